@@ -1,0 +1,66 @@
+// The ops that decoding adds to ops.h, under the same rules. Each row is the newest token of a sequence of its own.
+#pragma once
+
+#include "llmc/ops.h"
+
+namespace llmc {
+
+// One layer's keys and values, each (slots, NKV, capacity, HS). A sequence lives in one slot.
+struct KvCache {
+    floatX *keys, *values;
+    int capacity;
+};
+
+// The sequences being extended, as arrays of N on the device.
+struct DecodeRows {
+    int N;
+    int* tokens;
+    int* positions;    // of `tokens`; the cache holds all earlier ones
+    const int* slots;  // all different
+    SamplingRule* rules;
+    int* drawn;  // (slots, capacity): drawn[slot][p] is the token that was drawn to follow position p
+    int capacity;
+};
+
+// Stores the keys and values of qkv (T rows) at positions 0 to T - 1 of a slot.
+void cache_prompt(const KvCache& cache, int slot, const floatX* qkv, const Heads& heads, int T);
+// Stores each row's key and value at its position; out (N,NH,HS) attends to that position and all before it.
+// A row's result does not depend on the other rows.
+void attention_decode(floatX* out, const floatX* qkv, const KvCache& cache, const DecodeRows& rows, const Heads& heads);
+// Draws each row's next token from the first V of logits (N,Vp), which are left as they are. Records it in `drawn`,
+// makes it the row's token, and advances the row's position and generator.
+void sample_next(const DecodeRows& rows, const float* logits, int V, int Vp);
+
+// ---- The whole step as one op
+
+struct BlockWeights {
+    NormWeights ln1;
+    Linear qkv, attproj;
+    NormWeights ln2;
+    Linear fc, fcproj;
+};
+
+struct NetworkWeights {
+    int C, V;
+    Heads heads;
+    Activation activation;
+    const float* rope_table;  // or null
+    const floatX *wte, *wpe;  // wpe may be null
+    std::vector<BlockWeights> blocks;
+    NormWeights lnf;
+    Linear head;  // OC is Vp
+};
+
+// With few rows a step is bound by the gaps between kernels, so a back end may offer all of it fused.
+class FusedDecoder {
+  public:
+    virtual ~FusedDecoder() = default;
+    virtual int max_rows() const = 0;
+    // `steps` times: the forward pass, then sample_next. Leaves the last step's logits in `logits` (N,Vp).
+    virtual void extend(const DecodeRows& rows, float* logits, int steps) = 0;
+};
+
+// Null if the back end has none for this network. It reads the weights where they are, so it sees later updates.
+std::unique_ptr<FusedDecoder> make_fused_decoder(const NetworkWeights& network, const std::vector<KvCache>& caches);
+
+}  // namespace llmc

@@ -1,0 +1,187 @@
+// The model, as train_gpt2.cu defines it, for the services and tools that drive it. Llama is a configuration of it.
+// Call device::open first. Pointers here are host memory, and token ids must be below the vocabulary size.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "llmc/device_vector.h"
+#include "llmc/op_types.h"
+
+namespace llmc {
+
+enum class Positions { Learned, Rope, Alibi };
+
+// Llama 3's stretching of long wavelengths. A factor of 1 leaves RoPE as it is.
+struct RopeScaling {
+    float factor = 1.0f, low_freq_factor = 1.0f, high_freq_factor = 4.0f;
+    int original_seq_len = 8192;
+};
+
+struct ModelConfig {
+    int max_seq_len = 0;        // maxT
+    int vocab_size = 0;         // V
+    int padded_vocab_size = 0;  // Vp; the padding rows are zero
+    int num_layers = 0;         // L
+    int channels = 0;           // C
+    int num_heads = 0;          // NH
+    int num_kv_heads = 0;       // NKV, a divisor of NH
+    int head_size = 0;          // HS
+    int hidden = 0;             // H, the width of the MLP
+    NormSpec norm;              // LayerNorm has a bias and RMSNorm none
+    Activation activation = Activation::Gelu;
+    Positions positions = Positions::Learned;
+    float rope_theta = 10000.0f;
+    RopeScaling rope_scaling;
+    bool qkv_bias = true, attproj_bias = true, mlp_bias = true;
+    bool tied_head = true;
+
+    Heads heads() const { return {num_heads, num_kv_heads, head_size}; }
+};
+
+// ---- The tensor table
+
+// The first 16 are llm.c's, in the order of its files.
+// clang-format off
+enum TensorId {
+    WTE, WPE, LN1W, LN1B, QKVW, QKVB, ATTPROJW, ATTPROJB, LN2W, LN2B, FCW, FCB, FCPROJW, FCPROJB, LNFW, LNFB, HEADW,
+    NUM_TENSORS
+};
+// clang-format on
+
+// The role decides the initial values and weight decay, which touches all but gains and biases.
+enum class TensorRole {
+    Vocabulary,  // (Vp,C), of which V rows are real
+    Positions,
+    Gain,
+    Bias,
+    Matrix,          // (out,in)
+    ResidualMatrix,  // a matrix that writes into the residual stream, and so starts smaller
+};
+
+// `layers` arrays of (rows,cols), one after another from `offset` in the flat parameter vector.
+struct TensorSpec {
+    const char* name;
+    TensorRole role;
+    int64_t layers, rows, cols;  // layers is 0 where the configuration has no such tensor
+    const char* hf_gpt2;         // Hugging Face's names, with {} for the layer
+    const char* hf_llama;        // where it keeps a tensor in parts, their names in row order, joined by +
+    int64_t offset = 0;
+
+    int64_t layer_size() const { return rows * cols; }
+    int64_t size() const { return layers * layer_size(); }
+    bool decays() const { return role != TensorRole::Gain && role != TensorRole::Bias; }
+};
+
+using TensorTable = std::array<TensorSpec, NUM_TENSORS>;
+TensorTable tensor_table(const ModelConfig& config);
+inline int64_t parameter_count(const TensorTable& table) { return table.back().offset + table.back().size(); }
+
+// ---- Weights
+
+struct NetworkWeights;
+
+class Model {
+  public:
+    explicit Model(const ModelConfig& config);  // all weights zero
+    ~Model();
+
+    // For inference only, after the weights are written and before a Runner or Decoder is made.
+    void pack(WeightFormat format);
+    const NetworkWeights& network() const { return *network_; }
+
+    const ModelConfig config;
+    const TensorTable tensors;
+    DeviceVector params;  // floatX
+
+  private:
+    DeviceVector position_table_;  // RoPE's angles or ALiBi's slopes
+    std::unique_ptr<NetworkWeights> network_;
+};
+
+// ---- Batches of B sequences of T tokens
+
+struct BatchPlan {
+    int B = 4, T = 1024;
+    bool training = false;
+    // What the backward pass computes again instead of keeping: 0 nothing, 1 the MLP's activation, 2 the norms'
+    // outputs too, 3 the whole block. The results are the same bits.
+    int recompute = 0;
+    bool master_weights = true;  // keep fp32 weights beside narrower ones
+    int micro_batches = 1;       // per step
+};
+
+// The device memory that a Model and a Runner need together. It allocates nothing.
+size_t memory_needed(const ModelConfig& config, const BatchPlan& plan);
+
+// Everything that a resumed run needs besides the weights. The vectors are fp32, in the order of the tensor table.
+struct OptimizerState {
+    DeviceVector m, v;
+    DeviceVector master;  // empty without master weights, and in FP32, where the weights are their own masters
+    uint64_t rounding_rng = 13371337, rounding_rng_before_update = 13371337;
+};
+
+// inputs and targets are B * T ids. A negative target is left out of the loss, but counts in the mean's divisor.
+class Runner {
+  public:
+    Runner(Model& model, const BatchPlan& plan);  // master weights start as copies of the model's
+    ~Runner();
+    const BatchPlan& plan() const;
+
+    float mean_loss(const int* inputs, const int* targets);
+    std::vector<float> token_losses(const int* inputs, const int* targets);  // (B,T)
+    std::vector<float> logits(const int* inputs);                            // (B,T,V)
+
+    // A training step is `accumulate` for each micro-batch in turn, from 0, and then `update`.
+    void accumulate(const int* inputs, const int* targets, int micro_batch);
+    // Waits for the step's loss and gradient norm. Only needed to decide whether to update at all.
+    StepTotals totals();
+    // Clips and applies the gradient, unless the loss or the norm is not finite. Waits, and returns both.
+    StepTotals update(const UpdateRule& rule);
+
+    const DeviceVector& gradients() const;  // unclipped
+    OptimizerState& optimizer();
+    // Sets the model's weights to the bits that the last update rounded the master weights to.
+    void restore_weights_from_master();
+
+  private:
+    struct State;
+    std::unique_ptr<State> state_;
+};
+
+// ---- Decoding
+
+struct DecoderPlan {
+    int slots = 1;     // sequences held at once
+    int capacity = 0;  // positions per sequence, at most max_seq_len
+};
+
+// The device memory that a Model and a Decoder need together.
+size_t memory_needed(const ModelConfig& config, const DecoderPlan& plan);
+
+// A sequence whose slot holds positions 0 to position - 1, and whose newest token has not been through the model.
+struct Sequence {
+    int slot = 0, position = 0, token = 0;
+    SamplingRule rule;
+};
+
+class Decoder {
+  public:
+    Decoder(const Model& model, const DecoderPlan& plan);
+    ~Decoder();
+
+    // Starts a sequence in a slot: all of the prompt but its last token goes into the cache, in one pass.
+    Sequence prefill(int slot, const std::vector<int>& prompt, const SamplingRule& rule);
+    // Draws `steps` tokens for each sequence and advances it. Returns them as (sequences, steps).
+    // Each position + steps must be within the capacity.
+    std::vector<int> extend(std::vector<Sequence>& sequences, int steps);
+    // The V logits that the last `extend` drew the last token of sequences[index] from.
+    std::vector<float> logits(int index) const;
+
+  private:
+    struct State;
+    std::unique_ptr<State> state_;
+};
+
+}  // namespace llmc

@@ -1,0 +1,126 @@
+// Every op of the model. The linker picks who implements them: llmc/cuda or llmc/cpu.
+//
+// Pointers are device memory, dense and row-major, aligned for their element type and no more. Outputs overlap nothing
+// unless stated. A null bias, or a null gradient for it, means that there is none. Sums are taken in fp32, in an order
+// that depends on the shapes alone. Parameter gradients are fp32.
+//
+// B sequences of T tokens make N = B * T rows. C channels, OC output channels, H hidden units, V tokens padded to Vp.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "llmc/floatx.h"
+#include "llmc/op_types.h"
+
+namespace llmc {
+
+// ---- Embeddings
+
+// out (N,C) = wte[tokens] + wpe[position]. wpe may be null. Row n is at positions[n], or at n % T if that is null.
+void encoder_forward(floatX* out, const int* tokens, const int* positions, const floatX* wte, const floatX* wpe, int B,
+                     int T, int C);
+// Adds dout (N,C) to the rows of dwte (V,C) and of dwpe (T,C), which may be null.
+void encoder_backward(float* dwte, float* dwpe, const floatX* dout, const int* tokens, int B, int T, int C, int V);
+
+// ---- Norms. norm.h gives the order of rounding.
+
+struct NormWeights {
+    NormSpec spec;
+    const floatX* weight;  // (C)
+    const floatX* bias;    // (C)
+};
+struct NormStats {
+    float* mean;  // (N)
+    float* rstd;  // (N)
+};
+
+void norm_forward(floatX* out, NormStats stats, const floatX* inp, const NormWeights& norm, int64_t N, int C);
+// sum = inp + residual and out = norm(sum). sum may be residual, and out may be inp.
+void residual_norm_forward(floatX* sum, floatX* out, NormStats stats, const floatX* inp, const floatX* residual,
+                           const NormWeights& norm, int64_t N, int C);
+// The same `out` again, from the saved statistics.
+void norm_recompute(floatX* out, NormStats stats, const floatX* inp, const NormWeights& norm, int64_t N, int C);
+// dinp = the norm's gradient + dresidual, which may be null or dinp. Adds to dweight and dbias, and adds the column
+// sums of dinp to dinp_sum if that is given.
+void norm_backward(floatX* dinp, float* dweight, float* dbias, float* dinp_sum, const floatX* dout,
+                   const floatX* dresidual, const floatX* inp, NormStats stats, const NormWeights& norm, int64_t N,
+                   int C);
+
+// ---- Matrix products
+
+class PackedMatrix;  // a back end's own copy of a matrix, laid out for inference
+
+struct Linear {
+    const floatX* weight;  // (OC,C)
+    const floatX* bias;    // (OC)
+    int OC, C;
+    std::shared_ptr<const PackedMatrix> packed;  // if set, forward ops read this instead of `weight`
+};
+
+// Null if the back end reads `weight` as it is. Throws if it cannot hold that format.
+std::shared_ptr<const PackedMatrix> pack_matrix(const floatX* weight, int OC, int C, WeightFormat format);
+
+// out (N,OC) = inp (N,C) * weight^T + bias.
+void matmul_forward(floatX* out, const floatX* inp, const Linear& linear, int64_t N);
+// The same with fp32 results, for sampling.
+void logits_forward(float* out, const floatX* inp, const Linear& linear, int64_t N);
+// dinp (N,C) = dout (N,OC) * weight.
+void matmul_backward_input(floatX* dinp, const floatX* dout, const Linear& linear, int64_t N);
+// dweight (OC,C) = dout^T * inp, added to what is there if `accumulate`.
+void matmul_backward_weight(float* dweight, const floatX* dout, const floatX* inp, int64_t N, int C, int OC,
+                            bool accumulate);
+
+// ---- The MLP
+
+// pre (N,up.OC) = inp * weight^T + bias, and act (N,H) = activation(pre as stored).
+void matmul_activation_forward(floatX* act, floatX* pre, const floatX* inp, const Linear& up, Activation activation,
+                               int64_t N);
+// The same `act` again, from `pre`.
+void activation_forward(floatX* act, const floatX* pre, Activation activation, int64_t N, int H);
+// Back through the down projection and the activation: replaces `pre` with its gradient, given dout (N,down.OC), and
+// adds that gradient's column sums to dbias. `spare` (N,H) is overwritten.
+void matmul_activation_backward(floatX* pre, float* dbias, floatX* spare, const floatX* dout, const Linear& down,
+                                Activation activation, int64_t N);
+
+// ---- Attention, causal
+
+// Rotates the pair (i, i + HS/2) of every query and key head of qkv in place. A row of `table` is one position's HS/2
+// cosines, then its HS/2 sines. Positions are as for encoder_forward.
+void rope_forward(floatX* qkv, const float* table, const int* positions, const Heads& heads, int B, int T);
+// out (B,T,NH,HS). lse (B,NH,T) is the natural log of each row's sum of exp(score).
+void attention_forward(floatX* out, float* lse, const floatX* qkv, const Heads& heads, int B, int T);
+// dqkv, shaped like qkv. Given a `rope_table`, it is rotated back to the gradient of what rope_forward was handed.
+// Adds its column sums to dbias.
+void attention_backward(floatX* dqkv, float* dbias, const floatX* dout, const floatX* qkv, const floatX* out,
+                        const float* lse, const float* rope_table, const Heads& heads, int B, int T);
+
+// ---- The loss
+
+// losses (N) = cross entropy of the first V of logits (N,Vp). If dloss is not 0, logits are replaced by
+// dloss * (softmax - one-hot), with zeros in the padding. A negative target gives a loss and a gradient of 0.
+void classifier(floatX* logits, float* losses, const int* targets, float dloss, int64_t N, int V, int Vp);
+// *total += scale * sum(values).
+void add_sum(float* total, const float* values, float scale, int64_t count);
+
+// ---- The optimiser
+
+// *norm = the L2 norm of grads.
+void global_norm(float* norm, const float* grads, int64_t count);
+
+struct OptimizerVectors {
+    floatX* params;
+    float* master;  // fp32 weights that `params` is rounded from; null: params are updated directly
+    float *m, *v;
+    const float* grads;
+};
+
+// Clips by totals->grad_norm, then AdamW: w -= lr * (m^ / (sqrt(v^) + eps) + decay * w), over at most kMaxParamGroups
+// groups. params[i] = round_stochastically(w, rounding_seed, i). Changes nothing unless both totals are finite.
+inline constexpr int kMaxParamGroups = 20;
+void adamw_update(const OptimizerVectors& vectors, const std::vector<ParamGroup>& groups, const UpdateState* state,
+                  const StepTotals* totals);
+// params[i] = round_stochastically(master[i], seed, i): what the update with that seed left there.
+void round_weights(floatX* params, const float* master, uint32_t seed, int64_t count);
+
+}  // namespace llmc

@@ -1,0 +1,61 @@
+# Finds the compilers and the GPU, and sets the flags.
+
+BUILD ?= build
+
+# llm.c names a C compiler in CC; take its C++ sibling.
+ifeq ($(origin CXX),default)
+  ifneq ($(origin CC),default)
+    CXX := $(patsubst cc,c++,$(subst clang,clang++,$(subst gcc,g++,$(CC))))
+  endif
+endif
+
+WARNINGS := -Wall -Wextra -Wno-unknown-pragmas -Wno-psabi $(if $(filter 1,$(WERROR)),-Werror)
+OPENMP := $(if $(filter 1,$(NO_OMP)),,$(shell $(CXX) -fopenmp -shared -x c++ -include omp.h /dev/null -o /dev/null \
+    2>/dev/null && echo -fopenmp))
+# No fast-math and no silent FMA contraction: results must not depend on the compiler's mood.
+BASE_FLAGS := -std=c++17 -I. -pthread -ffp-contract=off $(WARNINGS) $(CPPFLAGS) $(CXXFLAGS)
+
+SERVICE_LIBS := -lpcre2-8 -lz -lzstd -ldl
+CPU_LIBS := -ldnnl $(OPENMP)
+
+ISAS := portable $(if $(filter x86_64%,$(shell $(CXX) -dumpmachine)),avx2 avx512)
+ISA_FLAGS_avx2 := -mavx2 -mfma -mf16c
+ISA_FLAGS_avx512 := $(ISA_FLAGS_avx2) -mavx512f
+
+# ---- CUDA. `make NVCC=` builds as if there were none.
+
+ifeq ($(origin NVCC),undefined)
+  NVCC := $(firstword $(shell command -v nvcc) $(wildcard $(CUDA_HOME)/bin/nvcc /usr/local/cuda/bin/nvcc))
+endif
+CUDA_ROOT := $(if $(NVCC),$(abspath $(dir $(realpath $(shell command -v $(NVCC))))..))
+CUDA_LIB_DIRS := $(wildcard $(CUDA_ROOT)/lib64 $(CUDA_ROOT)/targets/*/lib)
+CUDA_LIBS := $(CUDA_LIB_DIRS:%=-L%) $(CUDA_LIB_DIRS:%=-Wl,-rpath,%) -lcublasLt -lcudart_static -lrt
+
+# One or more of 75 to 120. With no GPU to ask: A100, H100, and PTX that any card after the A100 can compile.
+ifdef GPU_COMPUTE_CAPABILITY
+  ARCHS := $(subst .,,$(GPU_COMPUTE_CAPABILITY))
+  ARCH_SOURCE := from GPU_COMPUTE_CAPABILITY
+else
+  ARCHS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
+      | grep -E '^[0-9]+\.[0-9]$$' | tr -d . | sort -nu)
+  ARCH_SOURCE := the GPU in this machine
+  ifeq ($(ARCHS),)
+    ARCHS := 80 90
+    ARCH_SOURCE := no GPU found; set GPU_COMPUTE_CAPABILITY to choose
+  endif
+endif
+# Hopper's own instructions need the target 90a.
+arch_target = $(if $(filter 90,$1),90a,$1)
+GENCODE := $(foreach a,$(ARCHS),-gencode arch=compute_$(call arch_target,$a),code=sm_$(call arch_target,$a)) \
+    $(foreach a,$(filter-out 90,$(firstword $(ARCHS))),-gencode arch=compute_$a,code=compute_$a)
+
+# sm_75 has no bf16 tensor cores.
+PRECISION ?= $(if $(filter 75,$(ARCHS)),FP32,BF16)
+ifeq ($(filter BF16 FP32,$(PRECISION)),)
+  $(error PRECISION=$(PRECISION): choose BF16 or FP32. FP16 training would need loss scaling and has no model format)
+endif
+CUDA := cuda-$(PRECISION)
+
+FORCE_NVCC_O ?= 3
+NVCC_FLAGS := -std=c++17 -I. -O$(FORCE_NVCC_O) $(GENCODE) --expt-relaxed-constexpr -Xcompiler -Wall,-Wextra \
+    $(if $(filter 1,$(WERROR)),-Werror all-warnings -Xcompiler -Werror) $(NVCCFLAGS)
