@@ -1,0 +1,25 @@
+// A model's weights wherever they are kept. Every format reads into this and writes from it, with no device involved.
+#pragma once
+
+#include <functional>
+
+#include "llmc/gpt2.h"
+
+namespace llmc {
+
+struct Weights {
+    ModelConfig config;
+    DType dtype = DType::FP32;  // holds every value exactly
+    // Fills `values` with one layer of a tensor: (rows,cols) as the tensor table has it, padding rows included.
+    std::function<void(TensorId id, int layer, float* values)> read;
+};
+
+// A view of the model's current weights, valid while it lives.
+Weights weights_of(const Model& model);
+// The model must have been made from weights.config.
+void load_weights(Model& model, const Weights& weights);
+
+// Calls visit(id, layer, values) for each layer of each tensor, in the order of the flat parameter vector.
+void for_each_layer(const Weights& weights, const std::function<void(TensorId, int, std::vector<float>&)>& visit);
+
+}  // namespace llmc

@@ -1,0 +1,3 @@
+# Model downloads.
+
+SERVICE_LIBS += -lcurl
