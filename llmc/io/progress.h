@@ -1,0 +1,43 @@
+// Progress with an ETA, on stderr. A terminal gets one line, redrawn. Anything else gets a plain line every ten
+// seconds, so short jobs print nothing.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+
+namespace llmc {
+
+std::string format_duration(double seconds);  // "42s", "3m05s", "2h10m"
+std::string format_bytes(uint64_t bytes);     // "512 B", "10.8 MB"
+std::string format_count(int64_t count);      // "305,260"
+
+// For use by one thread at a time.
+class Progress {
+  public:
+    enum class Unit { kCount, kBytes };
+
+    // A `total` of 0 means unknown. `start` is what was done before, as by a resumed run; the ETA leaves it out.
+    Progress(std::string label, int64_t total, Unit unit = Unit::kCount, int64_t start = 0);
+    ~Progress() { clear(); }
+    Progress(const Progress&) = delete;
+    Progress& operator=(const Progress&) = delete;
+
+    // Cheap enough to call often. `note` ends the line, as in "loss 3.21".
+    void update(int64_t done, const std::string& note = "");
+    // Erases the terminal's line until the next update. Call it before printing anything else.
+    void clear();
+    // What `update` shows after `seconds`.
+    std::string line(int64_t done, double seconds, const std::string& note) const;
+
+  private:
+    using Clock = std::chrono::steady_clock;
+
+    std::string label_;
+    int64_t total_, start_;
+    Unit unit_;
+    bool terminal_, drawn_ = false;
+    Clock::time_point began_, next_;
+};
+
+}  // namespace llmc
