@@ -1,0 +1,62 @@
+// Batches of tokens from shards, in llm.c's order.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "llmc/io/state_file.h"
+
+namespace llmc {
+
+struct LoaderOptions {
+    std::string pattern;  // a path or a glob
+    int B = 4, T = 1024;
+    int vocab_size = 0;  // an id at or above it is an error
+    bool shuffle = false;
+    uint32_t seed = 42;  // the rank is added
+    int rank = 0, processes = 1;
+};
+
+// The files that a path or glob names, sorted bytewise. None is not an error.
+std::vector<std::string> matching_files(const std::string& pattern);
+
+class Loader {
+  public:
+    struct Shard {
+        std::string path;
+        int64_t tokens;
+    };
+
+    // Checks every shard's header. One too short for a batch is left out with a notice; none left is an error.
+    explicit Loader(LoaderOptions options);
+    ~Loader();
+
+    // Reads the next batch, going on into a new epoch at the end of the data.
+    void next();
+    const int* inputs() const { return tokens_.data(); }       // (B,T)
+    const int* targets() const { return tokens_.data() + 1; }  // (B,T)
+    // To the start of an epoch: the same first batch again, unless it shuffles.
+    void rewind();
+
+    const std::vector<Shard>& shards() const { return shards_; }
+    int64_t total_tokens() const;
+
+    const LoaderState& state() const { return state_; }
+    // Refuses, naming `source`, a state that these shards and this batch size cannot have produced.
+    void restore(const LoaderState& state, const std::string& source);
+
+  private:
+    struct OpenShard;
+    int64_t blocks_in(const Shard& shard) const;
+    const Shard& current_shard() const;
+    void enter_shard();
+
+    LoaderOptions options_;
+    std::vector<Shard> shards_;
+    LoaderState state_;
+    std::unique_ptr<OpenShard> open_;
+    std::vector<int> tokens_;  // B * T + 1
+};
+
+}  // namespace llmc

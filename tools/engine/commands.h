@@ -1,0 +1,15 @@
+// The commands of llmx that run a model. Each gets the words after its name, calls device::open, and returns the exit
+// code. `llmx` has already taken out --device, chosen the back end and said so on stderr.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace llmc {
+
+int train_command(const std::vector<std::string>& arguments);
+int generate_command(const std::vector<std::string>& arguments);
+int eval_command(const std::vector<std::string>& arguments);
+int convert_command(const std::vector<std::string>& arguments);
+
+}  // namespace llmc
