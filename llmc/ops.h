@@ -122,5 +122,7 @@ void adamw_update(const OptimizerVectors& vectors, const std::vector<ParamGroup>
                   const StepTotals* totals);
 // params[i] = round_stochastically(master[i], seed, i): what the update with that seed left there.
 void round_weights(floatX* params, const float* master, uint32_t seed, int64_t count);
+// master[i] = params[i]. Only a back end whose floatX is narrower than fp32 has it.
+void widen_weights(float* master, const floatX* params, int64_t count);
 
 }  // namespace llmc

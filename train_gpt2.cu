@@ -1,0 +1,604 @@
+// The model and its training loop, top to bottom: tensors, activations, forward, backward, update, decoding, loop.
+// It calls the ops of llmc/ops.h, and the linker picks the back end, so this one file serves the CPU and the GPU.
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "llmc/arena.h"
+#include "llmc/decode_ops.h"
+#include "llmc/error.h"
+#include "llmc/gpt2.h"
+#include "llmc/noise.h"
+#include "llmc/position_tables.h"
+
+namespace llmc {
+
+// ---------------------------------------------------------------------------------------------------------------------
+// The tensors
+
+TensorTable tensor_table(const ModelConfig& config) {
+    using Role = TensorRole;
+    const int64_t L = config.num_layers, C = config.channels, H = config.hidden, Vp = config.padded_vocab_size;
+    const int64_t maxT = config.max_seq_len, QKV = config.heads().qkv_width(), ATT = config.heads().out_width();
+    const int64_t FC = config.activation == Activation::SwiGlu ? 2 * H : H;
+    const bool wpe = config.positions == Positions::Learned, norm_bias = config.norm.kind == NormKind::Layer;
+    // clang-format off
+    TensorTable table = {{
+        {"wte",      Role::Vocabulary,     1,                       Vp,   C,   "wte.weight",              "model.embed_tokens.weight"},
+        {"wpe",      Role::Positions,      wpe,                     maxT, C,   "wpe.weight",              ""},
+        {"ln1w",     Role::Gain,           L,                       C,    1,   "h.{}.ln_1.weight",        "model.layers.{}.input_layernorm.weight"},
+        {"ln1b",     Role::Bias,           L * norm_bias,           C,    1,   "h.{}.ln_1.bias",          ""},
+        {"qkvw",     Role::Matrix,         L,                       QKV,  C,   "h.{}.attn.c_attn.weight", "model.layers.{}.self_attn.q_proj.weight+"
+                                                                                                          "model.layers.{}.self_attn.k_proj.weight+"
+                                                                                                          "model.layers.{}.self_attn.v_proj.weight"},
+        {"qkvb",     Role::Bias,           L * config.qkv_bias,     QKV,  1,   "h.{}.attn.c_attn.bias",   "model.layers.{}.self_attn.q_proj.bias+"
+                                                                                                          "model.layers.{}.self_attn.k_proj.bias+"
+                                                                                                          "model.layers.{}.self_attn.v_proj.bias"},
+        {"attprojw", Role::ResidualMatrix, L,                       C,    ATT, "h.{}.attn.c_proj.weight", "model.layers.{}.self_attn.o_proj.weight"},
+        {"attprojb", Role::Bias,           L * config.attproj_bias, C,    1,   "h.{}.attn.c_proj.bias",   "model.layers.{}.self_attn.o_proj.bias"},
+        {"ln2w",     Role::Gain,           L,                       C,    1,   "h.{}.ln_2.weight",        "model.layers.{}.post_attention_layernorm.weight"},
+        {"ln2b",     Role::Bias,           L * norm_bias,           C,    1,   "h.{}.ln_2.bias",          ""},
+        {"fcw",      Role::Matrix,         L,                       FC,   C,   "h.{}.mlp.c_fc.weight",    "model.layers.{}.mlp.gate_proj.weight+"
+                                                                                                          "model.layers.{}.mlp.up_proj.weight"},
+        {"fcb",      Role::Bias,           L * config.mlp_bias,     FC,   1,   "h.{}.mlp.c_fc.bias",      "model.layers.{}.mlp.gate_proj.bias+"
+                                                                                                          "model.layers.{}.mlp.up_proj.bias"},
+        {"fcprojw",  Role::ResidualMatrix, L,                       C,    H,   "h.{}.mlp.c_proj.weight",  "model.layers.{}.mlp.down_proj.weight"},
+        {"fcprojb",  Role::Bias,           L * config.mlp_bias,     C,    1,   "h.{}.mlp.c_proj.bias",    "model.layers.{}.mlp.down_proj.bias"},
+        {"lnfw",     Role::Gain,           1,                       C,    1,   "ln_f.weight",             "model.norm.weight"},
+        {"lnfb",     Role::Bias,           norm_bias,               C,    1,   "ln_f.bias",               ""},
+        {"headw",    Role::Vocabulary,     !config.tied_head,       Vp,   C,   "lm_head.weight",          "lm_head.weight"},
+    }};
+    // clang-format on
+    for (int id = 1; id < NUM_TENSORS; id++) table[id].offset = table[id - 1].offset + table[id - 1].size();
+    return table;
+}
+
+namespace {
+
+// One layer of a tensor within a flat vector; null where the model has no such tensor or layer.
+template <class T>
+T* slice(const DeviceVector& flat, const TensorSpec& tensor, int layer = 0) {
+    return layer >= 0 && layer < tensor.layers ? flat.as<T>() + tensor.offset + layer * tensor.layer_size() : nullptr;
+}
+
+TensorId head_tensor(const ModelConfig& config) { return config.tied_head ? WTE : HEADW; }
+
+}  // namespace
+
+Model::Model(const ModelConfig& shape)
+    : config(shape), tensors(tensor_table(shape)), params(dtype_of<floatX>, parameter_count(tensors)) {
+    const auto weights = [&](TensorId id, int l = 0) { return slice<const floatX>(params, tensors[id], l); };
+    const auto norm = [&](TensorId w, TensorId b, int l) {
+        return NormWeights{config.norm, weights(w, l), weights(b, l)};
+    };
+    const auto linear = [&](TensorId w, const floatX* bias, int l) {
+        return Linear{weights(w, l), bias, static_cast<int>(tensors[w].rows), static_cast<int>(tensors[w].cols), {}};
+    };
+    network_ = std::make_unique<NetworkWeights>();
+    NetworkWeights& net = *network_;
+    net.C = config.channels;
+    net.V = config.vocab_size;
+    net.heads = config.heads();
+    net.activation = config.activation;
+    net.wte = weights(WTE);
+    net.wpe = weights(WPE);
+    for (int l = 0; l < config.num_layers; l++) {
+        net.blocks.push_back({norm(LN1W, LN1B, l), linear(QKVW, weights(QKVB, l), l),
+                              linear(ATTPROJW, weights(ATTPROJB, l), l), norm(LN2W, LN2B, l),
+                              linear(FCW, weights(FCB, l), l), linear(FCPROJW, weights(FCPROJB, l), l)});
+    }
+    net.lnf = norm(LNFW, LNFB, 0);
+    net.head = linear(head_tensor(config), nullptr, 0);
+
+    if (config.positions == Positions::Learned) return;
+    const bool rope = config.positions == Positions::Rope;
+    const std::vector<float> table = rope ? rope_table(config) : alibi_slopes(config.num_heads);
+    position_table_ = DeviceVector(DType::FP32, table.size());
+    position_table_.write(0, table.data(), table.size());
+    (rope ? net.rope_table : net.heads.alibi) = position_table_.as<float>();
+}
+
+Model::~Model() = default;
+
+void Model::pack(WeightFormat format) {
+    const auto pack_one = [&](Linear& linear) {
+        linear.packed = pack_matrix(linear.weight, linear.OC, linear.C, format);
+    };
+    for (BlockWeights& block : network_->blocks) {
+        for (Linear* linear : {&block.qkv, &block.attproj, &block.fc, &block.fcproj}) pack_one(*linear);
+    }
+    pack_one(network_->head);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// The activations, for N = B * T rows
+
+namespace {
+
+struct BlockActs {
+    floatX* input;  // (N,C) the residual stream as it enters
+    floatX* ln1;    // (N,C)
+    NormStats ln1_stats;
+    floatX* qkv;       // (N,qkv_width)
+    floatX* atty;      // (N,NH,HS)
+    float* lse;        // (B,NH,T)
+    floatX* residual;  // (N,C) the stream after attention
+    floatX* ln2;       // (N,C)
+    NormStats ln2_stats;
+    floatX* fch;  // (N,FC) before the activation; the backward pass turns it into its own gradient
+    floatX* act;  // (N,H)
+};
+
+struct Activations {
+    std::vector<BlockActs> blocks;  // L + 1: the last holds only the final norm, as its input and ln1
+    floatX* branch;                 // (N,C) a branch's output before it joins the stream, or a norm output's gradient
+
+    floatX* lnf() const { return blocks.back().ln1; }
+};
+
+constexpr int kKeepNothing = 4;  // the recompute level of inference
+
+// What a recompute level does not keep is one buffer that all layers share.
+Activations lay_out_activations(Arena& arena, const ModelConfig& config, int64_t N, int recompute) {
+    const int64_t C = config.channels, FC = tensor_table(config)[FCW].rows;
+    const Heads heads = config.heads();
+    const auto rows = [&](int64_t width) { return arena.take<floatX>(N * width); };
+    const auto stats = [&] { return NormStats{arena.take<float>(N), arena.take<float>(N)}; };
+    Activations acts{{}, rows(C)};
+    BlockActs a{};
+    for (int l = 0; l <= config.num_layers; l++) {
+        const auto own_below = [&](int level) { return l == 0 || recompute < level; };
+        if (own_below(kKeepNothing)) a.input = rows(C), a.ln1_stats = stats();
+        if (own_below(2)) a.ln1 = rows(C);
+        if (l < config.num_layers) {
+            if (own_below(1)) a.act = rows(config.hidden);
+            if (own_below(2)) a.ln2 = rows(C);
+            if (own_below(3)) {
+                a.qkv = rows(heads.qkv_width());
+                a.atty = rows(heads.out_width());
+                a.lse = arena.take<float>(N * heads.NH);
+                a.residual = rows(C);
+                a.ln2_stats = stats();
+                a.fch = rows(FC);
+            }
+        }
+        acts.blocks.push_back(a);
+    }
+    return acts;
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Forward
+
+// The tokens of one pass. A prompt also fills a slot of the caches; a decoding step reads them, with one token a row.
+struct Pass {
+    const int* tokens;
+    int B, T;
+    const KvCache* caches = nullptr;  // one per layer
+    int prompt_slot = 0;
+    const DecodeRows* decoding = nullptr;
+
+    int64_t N() const { return int64_t{B} * T; }
+    const int* positions() const { return decoding ? decoding->positions : nullptr; }
+};
+
+// From a block's first norm to its MLP's activation: all that its backward pass reads.
+void block_forward(const NetworkWeights& net, const Activations& acts, const Pass& pass, int l) {
+    const BlockWeights& w = net.blocks[l];
+    const BlockActs& a = acts.blocks[l];
+    const int64_t N = pass.N();
+    matmul_forward(a.qkv, a.ln1, w.qkv, N);
+    if (net.rope_table) rope_forward(a.qkv, net.rope_table, pass.positions(), net.heads, pass.B, pass.T);
+    if (pass.decoding) {
+        attention_decode(a.atty, a.qkv, pass.caches[l], *pass.decoding, net.heads);
+    } else {
+        if (pass.caches) cache_prompt(pass.caches[l], pass.prompt_slot, a.qkv, net.heads, pass.T);
+        attention_forward(a.atty, a.lse, a.qkv, net.heads, pass.B, pass.T);
+    }
+    matmul_forward(acts.branch, a.atty, w.attproj, N);
+    residual_norm_forward(a.residual, a.ln2, a.ln2_stats, acts.branch, a.input, w.ln2, N, net.C);
+    matmul_activation_forward(a.act, a.fch, a.ln2, w.fc, net.activation, N);
+}
+
+// From the tokens to the final norm.
+void forward(const NetworkWeights& net, const Activations& acts, const Pass& pass) {
+    const int L = static_cast<int>(net.blocks.size());
+    const int64_t N = pass.N();
+    const BlockActs& first = acts.blocks[0];
+    encoder_forward(first.input, pass.tokens, pass.positions(), net.wte, net.wpe, pass.B, pass.T, net.C);
+    norm_forward(first.ln1, first.ln1_stats, first.input, net.blocks[0].ln1, N, net.C);
+    for (int l = 0; l < L; l++) {
+        const BlockActs &a = acts.blocks[l], &next = acts.blocks[l + 1];
+        block_forward(net, acts, pass, l);
+        matmul_forward(acts.branch, a.act, net.blocks[l].fcproj, N);
+        residual_norm_forward(next.input, next.ln1, next.ln1_stats, acts.branch, a.residual,
+                              l + 1 < L ? net.blocks[l + 1].ln1 : net.lnf, N, net.C);
+    }
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Batches: the loss, the backward pass and the update
+
+// Logits are by far the largest activation, so the head takes the rows in equal chunks of at most this many values:
+// 16,384 rows of GPT-2's vocabulary, which still keeps an H100's matrix products at full speed.
+constexpr int64_t kMaxChunkLogits = int64_t{16384} * 50304;
+
+struct BatchBuffers {
+    Activations acts;
+    int *inputs, *targets;  // (N)
+    float* losses;          // (N)
+    StepTotals* totals;
+    UpdateState* update;
+    int64_t chunk_rows;
+    floatX* logits;                    // (chunk_rows,Vp)
+    floatX *dresidual, *datty, *dqkv;  // in the logits' memory, which is free by then
+
+    void lay_out(Arena& arena, const ModelConfig& config, const BatchPlan& plan) {
+        const int64_t N = int64_t{plan.B} * plan.T, Vp = config.padded_vocab_size;
+        acts = lay_out_activations(arena, config, N, plan.training ? plan.recompute : kKeepNothing);
+        inputs = arena.take<int>(N);
+        targets = arena.take<int>(N);
+        losses = arena.take<float>(N);
+        totals = arena.take<StepTotals>(1);
+        update = arena.take<UpdateState>(1);
+        chunk_rows = std::min(N, round_up(ceil_div(N, ceil_div(N * Vp, kMaxChunkLogits)), 128));
+        const int64_t datty_at = round_up(N * config.channels, 128);
+        const int64_t dqkv_at = datty_at + round_up(N * config.heads().out_width(), 128);
+        const int64_t gradients = plan.training ? dqkv_at + N * config.heads().qkv_width() : 0;
+        dresidual = logits = arena.take<floatX>(std::max(chunk_rows * Vp, gradients));
+        datty = logits && plan.training ? logits + datty_at : nullptr;
+        dqkv = logits && plan.training ? logits + dqkv_at : nullptr;
+    }
+};
+
+bool has_master_weights(const BatchPlan& plan) {
+    return plan.training && plan.master_weights && dtype_of<floatX> != DType::FP32;
+}
+
+size_t weight_bytes(const ModelConfig& config) { return parameter_count(tensor_table(config)) * sizeof(floatX); }
+
+}  // namespace
+
+size_t memory_needed(const ModelConfig& config, const BatchPlan& plan) {
+    const size_t fp32_vectors = plan.training ? 3 + has_master_weights(plan) : 0;  // gradient, m, v, master
+    return weight_bytes(config) + fp32_vectors * parameter_count(tensor_table(config)) * sizeof(float) +
+           Arena::measure([&](Arena& arena) { BatchBuffers{}.lay_out(arena, config, plan); });
+}
+
+struct Runner::State : BatchBuffers {
+    Model& model;
+    const NetworkWeights& net;
+    const BatchPlan plan;
+    const int64_t N;
+    Arena arena;
+    DeviceVector grads;
+    OptimizerState optimizer;
+    device::Graph loss_graph, first_micro_batch_graph, later_micro_batch_graph;
+
+    State(Model& trained, const BatchPlan& batches)
+        : BatchBuffers{}, model(trained), net(model.network()), plan(batches), N(int64_t{plan.B} * plan.T) {}
+
+    Pass pass() const { return {inputs, plan.B, plan.T}; }
+    float* grad(TensorId id, int layer = 0) const { return slice<float>(grads, model.tensors[id], layer); }
+
+    void load(const int* host_inputs, const int* host_targets) const {
+        device::upload(inputs, host_inputs, N * sizeof(int));
+        device::upload(targets, host_targets, N * sizeof(int));
+    }
+
+    // Calls use(first row, rows) with each chunk's logits in place.
+    template <class Use>
+    void for_each_logits_chunk(Use use) const {
+        for (int64_t row = 0; row < N; row += chunk_rows) {
+            const int64_t rows = std::min(chunk_rows, N - row);
+            matmul_forward(logits, acts.lnf() + row * net.C, net.head, rows);
+            use(row, rows);
+        }
+    }
+
+    void evaluate(const int* host_inputs, const int* host_targets) {
+        load(host_inputs, host_targets);
+        loss_graph.run([&] {
+            forward(net, acts, pass());
+            for_each_logits_chunk([&](int64_t row, int64_t rows) {
+                classifier(logits, losses + row, targets + row, 0.0f, rows, net.V, net.head.OC);
+            });
+        });
+    }
+
+    // The first micro-batch overwrites the gradients of matrices. The other ops only add, so theirs start from zero.
+    void begin_step() const {
+        device::zero(&totals->loss, sizeof(float));
+        for (const TensorSpec& tensor : model.tensors) {
+            const bool overwritten = tensor.role == TensorRole::Matrix || tensor.role == TensorRole::ResidualMatrix ||
+                                     &tensor == &model.tensors[head_tensor(model.config)];
+            if (!overwritten && tensor.layers > 0) {
+                device::zero(slice<float>(grads, tensor), tensor.size() * sizeof(float));
+            }
+        }
+    }
+
+    // Loss and gradient in one visit to each chunk of logits. Leaves the final norm's gradient in acts.branch.
+    void head_backward(bool accumulate) const {
+        const float dloss = 1.0f / (static_cast<float>(N) * plan.micro_batches);
+        for_each_logits_chunk([&](int64_t row, int64_t rows) {
+            classifier(logits, losses + row, targets + row, dloss, rows, net.V, net.head.OC);
+            matmul_backward_weight(grad(head_tensor(model.config)), logits, acts.lnf() + row * net.C, rows, net.C,
+                                   net.head.OC, accumulate || row > 0);
+            matmul_backward_input(acts.branch + row * net.C, logits, net.head, rows);
+        });
+        add_sum(&totals->loss, losses, dloss, N);
+    }
+
+    // Takes dresidual from the block's output to its input. Each norm's backward pass also sums the columns of its
+    // result, which is the bias gradient of the projection before it.
+    void block_backward(int l, bool accumulate) const {
+        const BlockWeights& w = net.blocks[l];
+        const BlockActs& a = acts.blocks[l];
+        const int C = net.C;
+        const auto weight_backward = [&](TensorId id, const Linear& linear, const floatX* dout, const floatX* inp) {
+            matmul_backward_weight(grad(id, l), dout, inp, N, linear.C, linear.OC, accumulate);
+        };
+        if (plan.recompute >= 2) norm_recompute(a.ln1, a.ln1_stats, a.input, w.ln1, N, C);
+        if (plan.recompute == 3) block_forward(net, acts, pass(), l);
+        if (plan.recompute == 2) norm_recompute(a.ln2, a.ln2_stats, a.residual, w.ln2, N, C);
+        if (plan.recompute == 1 || plan.recompute == 2) activation_forward(a.act, a.fch, net.activation, N, w.fcproj.C);
+
+        weight_backward(FCPROJW, w.fcproj, dresidual, a.act);
+        matmul_activation_backward(a.fch, grad(FCB, l), a.act, dresidual, w.fcproj, net.activation, N);
+        weight_backward(FCW, w.fc, a.fch, a.ln2);
+        matmul_backward_input(acts.branch, a.fch, w.fc, N);
+        norm_backward(dresidual, grad(LN2W, l), grad(LN2B, l), grad(ATTPROJB, l), acts.branch, dresidual, a.residual,
+                      a.ln2_stats, w.ln2, N, C);
+
+        weight_backward(ATTPROJW, w.attproj, dresidual, a.atty);
+        matmul_backward_input(datty, dresidual, w.attproj, N);
+        attention_backward(dqkv, grad(QKVB, l), datty, a.qkv, a.atty, a.lse, net.rope_table, net.heads, plan.B, plan.T);
+        weight_backward(QKVW, w.qkv, dqkv, a.ln1);
+        matmul_backward_input(acts.branch, dqkv, w.qkv, N);
+        norm_backward(dresidual, grad(LN1W, l), grad(LN1B, l), grad(FCPROJB, l - 1), acts.branch, dresidual, a.input,
+                      a.ln1_stats, w.ln1, N, C);
+    }
+
+    void forward_and_backward(bool accumulate) const {
+        const int L = model.config.num_layers;
+        if (!accumulate) begin_step();
+        forward(net, acts, pass());
+        head_backward(accumulate);
+        norm_backward(dresidual, grad(LNFW), grad(LNFB), grad(FCPROJB, L - 1), acts.branch, nullptr,
+                      acts.blocks[L].input, acts.blocks[L].ln1_stats, net.lnf, N, net.C);
+        for (int l = L - 1; l >= 0; l--) block_backward(l, accumulate);
+        encoder_backward(grad(WTE), grad(WPE), dresidual, inputs, plan.B, plan.T, net.C, net.V);
+    }
+};
+
+Runner::Runner(Model& model, const BatchPlan& plan) : state_(std::make_unique<State>(model, plan)) {
+    if (plan.T > model.config.max_seq_len) {
+        fail("sequences of %d tokens are longer than the model's context of %d", plan.T, model.config.max_seq_len);
+    }
+    State& s = *state_;
+    s.arena.allocate([&](Arena& arena) { s.lay_out(arena, model.config, plan); });
+    if (!plan.training) return;
+    const int64_t P = model.params.size();
+    for (DeviceVector* vector : {&s.grads, &s.optimizer.m, &s.optimizer.v}) *vector = DeviceVector(DType::FP32, P);
+    if constexpr (dtype_of<floatX> != DType::FP32) {
+        if (!plan.master_weights) return;
+        s.optimizer.master = DeviceVector(DType::FP32, P);
+        widen_weights(s.optimizer.master.as<float>(), model.params.as<floatX>(), P);
+    }
+}
+
+Runner::~Runner() = default;
+const BatchPlan& Runner::plan() const { return state_->plan; }
+const DeviceVector& Runner::gradients() const { return state_->grads; }
+OptimizerState& Runner::optimizer() { return state_->optimizer; }
+
+std::vector<float> Runner::token_losses(const int* inputs, const int* targets) {
+    state_->evaluate(inputs, targets);
+    std::vector<float> losses(state_->N);
+    device::download(losses.data(), state_->losses, losses.size() * sizeof(float));
+    return losses;
+}
+
+float Runner::mean_loss(const int* inputs, const int* targets) {
+    double sum = 0;
+    for (const float loss : token_losses(inputs, targets)) sum += loss;
+    return static_cast<float>(sum / state_->N);
+}
+
+std::vector<float> Runner::logits(const int* inputs) {
+    const State& s = *state_;
+    const int64_t V = s.net.V, Vp = s.net.head.OC;
+    std::vector<float> logits(s.N * V);
+    std::vector<floatX> padded(s.chunk_rows * Vp);
+    device::upload(s.inputs, inputs, s.N * sizeof(int));
+    forward(s.net, s.acts, s.pass());
+    s.for_each_logits_chunk([&](int64_t row, int64_t rows) {
+        device::download(padded.data(), s.logits, rows * Vp * sizeof(floatX));
+        for (int64_t r = 0; r < rows; r++) {
+            convert(&logits[(row + r) * V], DType::FP32, &padded[r * Vp], dtype_of<floatX>, V);
+        }
+    });
+    return logits;
+}
+
+void Runner::accumulate(const int* inputs, const int* targets, int micro_batch) {
+    State& s = *state_;
+    s.load(inputs, targets);
+    device::Graph& graph = micro_batch == 0 ? s.first_micro_batch_graph : s.later_micro_batch_graph;
+    graph.run([&] { s.forward_and_backward(micro_batch > 0); });
+    if (micro_batch == s.plan.micro_batches - 1) global_norm(&s.totals->grad_norm, s.grads.as<float>(), s.grads.size());
+}
+
+StepTotals Runner::totals() {
+    StepTotals totals{};
+    device::download(&totals, state_->totals, sizeof totals);
+    return totals;
+}
+
+StepTotals Runner::update(const UpdateRule& rule) {
+    State& s = *state_;
+    OptimizerState& optimizer = s.optimizer;
+    uint64_t rng = optimizer.rounding_rng;
+    const UpdateState update{rule, static_cast<float>(1 - std::pow(rule.beta1, rule.step)),
+                             static_cast<float>(1 - std::pow(rule.beta2, rule.step)), random_u32(rng)};
+    device::upload(s.update, &update, sizeof update);
+
+    std::vector<ParamGroup> groups;
+    for (const TensorSpec& tensor : s.model.tensors) {
+        if (tensor.layers > 0) groups.push_back({tensor.offset, tensor.size(), tensor.decays()});
+    }
+    adamw_update({s.model.params.as<floatX>(), optimizer.master.as<float>(), optimizer.m.as<float>(),
+                  optimizer.v.as<float>(), s.grads.as<float>()},
+                 groups, s.update, s.totals);
+
+    const StepTotals result = totals();
+    if (std::isfinite(result.loss) && std::isfinite(result.grad_norm)) {
+        optimizer.rounding_rng_before_update = optimizer.rounding_rng;
+        optimizer.rounding_rng = rng;
+    }
+    return result;
+}
+
+void Runner::restore_weights_from_master() {
+    const OptimizerState& optimizer = state_->optimizer;
+    uint64_t rng = optimizer.rounding_rng_before_update;
+    round_weights(state_->model.params.as<floatX>(), optimizer.master.as<float>(), random_u32(rng),
+                  optimizer.master.size());
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Decoding: the same forward pass, with a cache
+
+namespace {
+
+struct DecodeBuffers {
+    Activations acts;
+    std::vector<KvCache> caches;
+    int* tokens;  // a prompt, or the newest token of each row
+    int *positions, *slots, *drawn;
+    SamplingRule* rules;
+    float* logits;  // (slots,Vp)
+
+    void lay_out(Arena& arena, const ModelConfig& config, const DecoderPlan& plan) {
+        const int64_t rows = std::max(plan.slots, plan.capacity), cached = int64_t{plan.slots} * plan.capacity;
+        const int64_t cache_size = cached * config.num_kv_heads * config.head_size;
+        acts = lay_out_activations(arena, config, rows, kKeepNothing);
+        caches.resize(config.num_layers);
+        for (KvCache& cache : caches) {
+            cache = {arena.take<floatX>(cache_size), arena.take<floatX>(cache_size), plan.capacity};
+        }
+        tokens = arena.take<int>(rows);
+        positions = arena.take<int>(plan.slots);
+        slots = arena.take<int>(plan.slots);
+        drawn = arena.take<int>(cached);
+        rules = arena.take<SamplingRule>(plan.slots);
+        logits = arena.take<float>(int64_t{plan.slots} * config.padded_vocab_size);
+    }
+};
+
+// Uploads one field of every sequence.
+template <class T>
+void upload_field(T* to, const std::vector<Sequence>& sequences, T Sequence::*field) {
+    std::vector<T> values;
+    for (const Sequence& sequence : sequences) values.push_back(sequence.*field);
+    device::upload(to, values.data(), values.size() * sizeof(T));
+}
+
+}  // namespace
+
+size_t memory_needed(const ModelConfig& config, const DecoderPlan& plan) {
+    return weight_bytes(config) + Arena::measure([&](Arena& arena) { DecodeBuffers{}.lay_out(arena, config, plan); });
+}
+
+struct Decoder::State : DecodeBuffers {
+    const NetworkWeights& net;
+    const DecoderPlan plan;
+    Arena arena;
+    std::unique_ptr<FusedDecoder> fused;
+    std::map<int, device::Graph> step_graphs;  // by the number of rows
+
+    State(const Model& model, const DecoderPlan& sizes) : DecodeBuffers{}, net(model.network()), plan(sizes) {}
+
+    void check_room(int slot, int64_t positions_needed) const {
+        if (slot < 0 || slot >= plan.slots) fail("slot %d is outside the decoder's %d slots", slot, plan.slots);
+        if (positions_needed > plan.capacity) {
+            fail("a sequence of %lld tokens is longer than the decoder's %d positions",
+                 static_cast<long long>(positions_needed), plan.capacity);
+        }
+    }
+
+    void run_steps(int N, int steps) {
+        const DecodeRows rows{N, tokens, positions, slots, rules, drawn, plan.capacity};
+        if (fused && N <= fused->max_rows()) return fused->extend(rows, logits, steps);
+        for (int step = 0; step < steps; step++) {
+            step_graphs[N].run([&] {
+                forward(net, acts, {tokens, N, 1, caches.data(), 0, &rows});
+                logits_forward(logits, acts.lnf(), net.head, N);
+                sample_next(rows, logits, net.V, net.head.OC);
+            });
+        }
+    }
+};
+
+Decoder::Decoder(const Model& model, const DecoderPlan& plan) : state_(std::make_unique<State>(model, plan)) {
+    if (plan.capacity > model.config.max_seq_len) {
+        fail("%d positions are more than the model's context of %d", plan.capacity, model.config.max_seq_len);
+    }
+    State& s = *state_;
+    s.arena.allocate([&](Arena& arena) { s.lay_out(arena, model.config, plan); });
+    s.fused = make_fused_decoder(s.net, s.caches);
+}
+
+Decoder::~Decoder() = default;
+
+Sequence Decoder::prefill(int slot, const std::vector<int>& prompt, const SamplingRule& rule) {
+    const State& s = *state_;
+    if (prompt.empty()) fail("a prompt needs at least one token");
+    s.check_room(slot, prompt.size());
+    const int T = static_cast<int>(prompt.size()) - 1;
+    if (T > 0) {
+        device::upload(s.tokens, prompt.data(), T * sizeof(int));
+        forward(s.net, s.acts, {s.tokens, 1, T, s.caches.data(), slot});
+    }
+    return {slot, T, prompt.back(), rule};
+}
+
+std::vector<int> Decoder::extend(std::vector<Sequence>& sequences, int steps) {
+    State& s = *state_;
+    const int N = static_cast<int>(sequences.size());
+    if (N == 0 || steps == 0) return {};
+    if (N > s.plan.slots) fail("%d sequences are more than the decoder's %d slots", N, s.plan.slots);
+    const auto drawn_at = [&](const Sequence& q) { return int64_t{q.slot} * s.plan.capacity + q.position; };
+    int64_t first = INT64_MAX, end = 0;
+    for (const Sequence& sequence : sequences) {
+        s.check_room(sequence.slot, int64_t{sequence.position} + steps);
+        first = std::min(first, drawn_at(sequence));
+        end = std::max(end, drawn_at(sequence) + steps);
+    }
+    upload_field(s.tokens, sequences, &Sequence::token);
+    upload_field(s.positions, sequences, &Sequence::position);
+    upload_field(s.slots, sequences, &Sequence::slot);
+    upload_field(s.rules, sequences, &Sequence::rule);
+    s.run_steps(N, steps);
+
+    std::vector<int> drawn(end - first), tokens;
+    std::vector<SamplingRule> rules(N);
+    device::download(drawn.data(), s.drawn + first, drawn.size() * sizeof(int));
+    device::download(rules.data(), s.rules, N * sizeof(SamplingRule));
+    for (int i = 0; i < N; i++) {
+        const int* own = &drawn[drawn_at(sequences[i]) - first];
+        tokens.insert(tokens.end(), own, own + steps);
+        sequences[i] = {sequences[i].slot, sequences[i].position + steps, tokens.back(), rules[i]};
+    }
+    return tokens;
+}
+
+std::vector<float> Decoder::logits(int index) const {
+    std::vector<float> logits(state_->net.V);
+    device::download(logits.data(), state_->logits + int64_t{index} * state_->net.head.OC,
+                     logits.size() * sizeof(float));
+    return logits;
+}
+
+}  // namespace llmc
