@@ -83,11 +83,18 @@ class Json {
 
   private:
     enum class Type { kNull, kBoolean, kInteger, kReal, kString, kArray, kObject };
-    struct Place;
+    // Where a container lies. The root's parent holds the source's name as its step.
+    struct Place {
+        std::shared_ptr<const Place> parent;
+        std::string step;  // of a member
+        uint32_t index;    // of an element
+        bool is_array;
+    };
     class Builder;
 
     explicit Json(Type type) : type_(type) {}
     void expect(Type type, const char* name) const;
+    static std::string name_of(const Place* parent, const std::string& key, uint32_t index);
     void dump_to(std::string& out, int indent, int depth) const;
 
     Type type_ = Type::kNull;

@@ -24,6 +24,7 @@ constexpr std::string_view kNumberPattern = R"(\p{N}+)";
 
 struct Merge {
     int left, right;
+    bool operator==(const Merge& other) const { return left == other.left && right == other.right; }
 };
 
 // Found in the text before it is cut into words.
@@ -38,10 +39,11 @@ struct Vocabulary {
     std::vector<std::string> tokens;  // raw bytes by id, added tokens included; empty for an unused id
     std::vector<Merge> merges;        // the earliest wins
     std::vector<AddedToken> added;
-    // Each in turn cuts the pieces so far into its matches and the gaps between them.
+    // Each in turn cuts the pieces so far into its matches and the gaps between them. Only those above.
     std::vector<std::string> split_patterns{std::string(kGpt2Pattern)};
-    bool nfc = false;            // normalise to Unicode's composed form first
-    bool ignore_merges = false;  // a word that is a token is that token
+    bool nfc = false;                  // normalise to Unicode's composed form first
+    bool ignore_merges = false;        // a word that is a token is that token
+    bool drops_unknown_bytes = false;  // as transformers does with a byte that has no token; otherwise an Error
     int end_of_text = -1;
     int begin_of_text = -1;  // what transformers puts before a prompt; -1 for nothing
 };

@@ -1,0 +1,94 @@
+#include "llmc/io/progress.h"
+
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <cstring>
+#include <utility>
+
+#include "llmc/error.h"
+#include "llmc/io/utf8.h"
+
+namespace llmc {
+namespace {
+
+std::chrono::milliseconds period(bool terminal) { return std::chrono::milliseconds(terminal ? 200 : 10'000); }
+
+bool stderr_can_redraw() {
+    const char* kind = std::getenv("TERM");
+    return ::isatty(STDERR_FILENO) && !(kind && std::strcmp(kind, "dumb") == 0);
+}
+
+size_t terminal_columns() {
+    winsize size{};
+    return ::ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+}
+
+}  // namespace
+
+std::string format_duration(double seconds) {
+    const long long whole = seconds > 0 ? std::llround(std::min(seconds, 1e12)) : 0;
+    if (whole < 60) return format("%llds", whole);
+    if (whole < 3600) return format("%lldm%02llds", whole / 60, whole % 60);
+    return format("%lldh%02lldm", whole / 3600, whole / 60 % 60);
+}
+
+std::string format_bytes(uint64_t bytes) {
+    if (bytes < 1000) return std::to_string(bytes) + " B";
+    const char* prefix = "kMGTPE";
+    double value = static_cast<double>(bytes) / 1000;
+    for (; value >= 999.95; value /= 1000) prefix++;
+    return format("%.1f %cB", value, *prefix);
+}
+
+std::string format_count(int64_t count) {
+    std::string text = std::to_string(count);
+    for (int at = static_cast<int>(text.size()) - 3; at > (count < 0 ? 1 : 0); at -= 3) text.insert(at, ",");
+    return text;
+}
+
+Progress::Progress(std::string label, int64_t total, Unit unit, int64_t start)
+    : label_(std::move(label)),
+      total_(total),
+      start_(start),
+      unit_(unit),
+      terminal_(stderr_can_redraw()),
+      began_(Clock::now()),
+      next_(began_ + period(terminal_)) {}
+
+std::string Progress::line(int64_t done, double seconds, const std::string& note) const {
+    const auto amount = [&](int64_t n) { return unit_ == Unit::kBytes ? format_bytes(n) : format_count(n); };
+    std::string text = label_ + ": " + amount(done);
+    if (total_ > 0) {
+        text +=
+            format(" of %s (%d%%)", amount(total_).c_str(), static_cast<int>(100.0 * std::min(done, total_) / total_));
+        if (done > start_) text += ", ETA " + format_duration(seconds * (total_ - done) / (done - start_));
+    }
+    return note.empty() ? text : text + ", " + note;
+}
+
+void Progress::update(int64_t done, const std::string& note) {
+    const Clock::time_point now = Clock::now();
+    if (now < next_) return;
+    next_ = now + period(terminal_);
+    std::string text = line(done, std::chrono::duration<double>(now - began_).count(), note);
+    if (!terminal_) {
+        std::fprintf(stderr, "%s\n", text.c_str());
+        return;
+    }
+    // A line that wrapped could not be erased.
+    text.resize(utf8_start(text, std::min(text.size(), terminal_columns() - 1)));
+    std::fprintf(stderr, "\r%s\x1b[K", text.c_str());
+    drawn_ = true;
+}
+
+void Progress::clear() {
+    if (!std::exchange(drawn_, false)) return;
+    std::fputs("\r\x1b[K", stderr);
+    next_ = Clock::now();
+}
+
+}  // namespace llmc
