@@ -1,0 +1,251 @@
+// The KV cache, attention over it, and the sampler.
+#include "llmc/decode_ops.h"
+
+#include "dev/test/ops/attention_reference.h"
+
+namespace llmc::test {
+namespace {
+
+// ---- The cache and attention
+
+enum Slopes { NoAlibi, Alibi };
+
+struct Row {
+    Kind kind;
+    int N, longest, NH, NKV, HS;  // `longest` is the most positions that a row attends to, or the prompt's length
+    Slopes slopes = NoAlibi;
+
+    std::string name() const {
+        return format("N%d_T%d_NH%d_NKV%d_HS%d%s", N, longest, NH, NKV, HS, slopes == Alibi ? "_Alibi" : "");
+    }
+};
+
+// A cache full of earlier values, and what it should hold after each `store`.
+struct Cache {
+    Cache(const Row& r, int slot_count, int positions)
+        : row(r), capacity(positions), keys(uniform(offset(slot_count, 0, 0), 2)), values(uniform(keys.size(), 2)) {}
+
+    int64_t offset(int64_t slot, int head, int position) const {
+        return ((slot * row.NKV + head) * capacity + position) * row.HS;
+    }
+    KvCache view() const { return {keys.ptr(), values.ptr(), capacity}; }
+    void store(int slot, int position, const floatX* qkv_row) {
+        for (int head = 0; head < row.NKV; head++) {
+            const floatX* key = qkv_row + (row.NH + head) * row.HS;
+            std::copy_n(key, row.HS, &keys.host[offset(slot, head, position)]);
+            std::copy_n(key + row.NKV * row.HS, row.HS, &values.host[offset(slot, head, position)]);
+        }
+    }
+    void expect_stored() const {
+        expect_close("keys", keys, [&](int64_t i) { return Expected{keys.at(i), 0}; });
+        expect_close("values", values, [&](int64_t i) { return Expected{values.at(i), 0}; });
+    }
+
+    const Row row;
+    const int capacity;
+    Tensor<floatX> keys, values;
+};
+
+void check_cache_prompt(const Row& row) {
+    const Heads heads{row.NH, row.NKV, row.HS};
+    Cache cache(row, row.N + 1, row.longest + 2);
+    const Tensor<floatX> qkv(uniform(int64_t{row.longest} * heads.qkv_width()));
+    cache_prompt(cache.view(), row.N - 1, qkv.ptr(), heads, row.longest);
+    for (int64_t t = 0; t < row.longest; t++) cache.store(row.N - 1, t, &qkv.host[t * heads.qkv_width()]);
+    cache.expect_stored();
+}
+
+void check_attention_decode(const Row& row) {
+    const Tensor<float> slopes(alibi_slopes(row.slopes == Alibi ? row.NH : 0));
+    const Heads heads{row.NH, row.NKV, row.HS, slopes.ptr()};
+    const int64_t N = row.N, width = heads.qkv_width();
+    Cache cache(row, row.N + 1, row.longest);
+    std::vector<int> places = random_ids(N, row.longest), slot_ids(N);
+    places.back() = 0;
+    places.front() = row.longest - 1;
+    for (int n = 0; n < N; n++) slot_ids[n] = row.N - n;
+    const Tensor<int> positions(places), slots(slot_ids);
+    const Tensor<floatX> qkv(uniform(N * width, 2)), out(N * heads.out_width()), alone(heads.out_width());
+    DecodeRows rows{row.N, nullptr, positions.ptr(), slots.ptr(), nullptr, nullptr, cache.capacity};
+    run_twice({&out, &cache.keys, &cache.values},
+              [&] { attention_decode(out.ptr(), qkv.ptr(), cache.view(), rows, heads); });
+
+    for (int n = 0; n < N; n++) cache.store(slot_ids[n], places[n], &qkv.host[n * width]);
+    cache.expect_stored();
+    Blend want(row.N * row.NH, row.HS);
+    parallel_for(N * row.NH, 16, [&](int64_t first, int64_t end) {
+        for (int64_t i = first; i < end; i++) {
+            const int64_t n = i / row.NH, h = i % row.NH, start = cache.offset(slot_ids[n], h / heads.group(), 0);
+            const HeadRows query(&qkv.host[n * width + h * row.HS], 0, 1, row.HS);
+            const HeadRows keys(&cache.keys.host[start], row.HS, places[n] + 1, row.HS);
+            const HeadRows values(&cache.values.host[start], row.HS, places[n] + 1, row.HS);
+            Softmax(query[0], keys, places[n], slopes.at(h)).blend(want, i, values);
+        }
+    });
+    expect_close("out", out, [&](int64_t i) { return rounded(want.at(i / row.HS, i % row.HS)); });
+
+    if (row.N == 1 || row.kind == Misaligned) return;
+    rows.N = 1;
+    attention_decode(alone.ptr(), qkv.ptr(), cache.view(), rows, heads);
+    expect(alone.download() == out.download().substr(0, alone.bytes()), "a row alone gives the same bits");
+}
+
+// clang-format off
+const bool prompts = add_rows("CachePrompt", check_cache_prompt, {
+    {Small, 1, 1, 1, 1, 1},
+    {Small, 2, 7, 6, 2, 6},
+    {Small, 3, 65, 4, 4, 64},
+    {Small, 2, 9, 3, 1, 80},
+    {Misaligned, 2, 5, 2, 1, 32},
+    {Large, 2, 1024, 12, 12, 64},
+});
+
+const bool decodes = add_rows("AttentionDecode", check_attention_decode, {
+    {Small, 1, 1, 2, 2, 64},
+    {Small, 3, 7, 2, 2, 64},
+    {Small, 3, 64, 2, 2, 64},
+    {Small, 3, 65, 4, 2, 32},
+    {Small, 2, 130, 3, 1, 128},
+    {Small, 3, 600, 1, 1, 64},
+    {Small, 2, 200, 4, 1, 80},
+    {Small, 2, 33, 5, 1, 96},
+    {Small, 2, 65, 12, 2, 6},
+    {Small, 2, 33, 7, 1, 20},
+    {Small, 2, 33, 8, 1, 64},
+    {Small, 2, 33, 12, 1, 32},
+    {Small, 2, 65, 2, 1, 160},
+    {Small, 3, 200, 6, 2, 64, Alibi},
+    {Small, 2, 33, 3, 3, 6, Alibi},
+    {Misaligned, 2, 9, 2, 1, 64, Alibi},
+    {Large, 1, 1024, 12, 12, 64},
+    {Large, 64, 288, 12, 12, 64},
+    {Large, 5, 4099, 14, 2, 128, Alibi},
+    {Large, 16384, 2, 4, 2, 32},
+});
+// clang-format on
+
+// ---- The sampler
+
+enum Logits { Spread, Ties, High, Low, Flat };
+
+struct SampleRow {
+    Kind kind;
+    int N, V, Vp;
+    Logits logits;
+    float temperature = 1;
+    int top_k = 0;
+    float top_p = 1;
+
+    std::string name() const {
+        const char* const names[] = {"Spread", "Ties", "High", "Low", "Flat"};
+        return format("N%d_V%d_Vp%d_%s_Temperature%ld_K%d_P%ld", N, V, Vp, names[logits],
+                      std::lround(100 * temperature), top_k, std::lround(100 * top_p));
+    }
+};
+
+std::vector<float> draw_logits(const SampleRow& row) {
+    std::vector<float> logits = uniform<float>(int64_t{row.N} * row.Vp);
+    for (size_t i = 0; i < logits.size(); i++) {
+        const float x = logits[i], by_kind[] = {9 * x * x * x, std::round(3 * x), 97 + 3 * x, -120 + 10 * x, -2};
+        logits[i] = static_cast<int>(i % row.Vp) < row.V ? by_kind[row.logits] : 1e4f;  // padding must never win
+    }
+    return logits;
+}
+
+// Whether a sampler that sums in fp32 may draw `token`.
+bool may_draw(int token, const float* logits, int V, const SamplingRule& rule, double coin) {
+    constexpr double kMassSlack = 1e-5;
+    if (token < 0 || token >= V) return false;
+    if (rule.temperature == 0) return token == std::max_element(logits, logits + V) - logits;
+    std::vector<float> ranked(logits, logits + V);
+    std::sort(ranked.begin(), ranked.end(), std::greater<>());
+    const auto weight = [&](float logit) { return std::exp((double{logit} - ranked[0]) / rule.temperature); };
+    const auto coin_picks_token = [&](float least) {
+        double before = 0, total = 0;
+        for (int v = 0; v < V; v++) {
+            if (v == token) before = total;
+            if (logits[v] >= least) total += weight(logits[v]);
+        }
+        return logits[token] >= least && before / total <= coin + kMassSlack &&
+               (before + weight(logits[token])) / total > coin - kMassSlack;
+    };
+    const float kth = ranked[rule.top_k > 0 ? std::min(rule.top_k, V) - 1 : V - 1];
+    if (rule.top_p >= 1) return coin_picks_token(kth);
+    double kept = 0, mass = 0;
+    for (int v = 0; v < V && ranked[v] >= kth; v++) kept += weight(ranked[v]);
+    for (int v = 0; v < V && ranked[v] >= kth && mass < rule.top_p + kMassSlack; v++) {
+        mass += weight(ranked[v]) / kept;
+        if (mass >= rule.top_p - kMassSlack && coin_picks_token(ranked[v])) return true;
+    }
+    return false;
+}
+
+void check_sample_next(const SampleRow& row) {
+    constexpr int kCapacity = 5;
+    std::vector<SamplingRule> rules_before;
+    std::vector<int> slot_ids;
+    for (int n = 0; n < row.N; n++) {
+        const uint64_t rng = (uint64_t{next_seed()} << 20) + 1;
+        const bool greedy = n == 2;  // rules differ within a batch
+        rules_before.push_back({greedy ? 0 : row.temperature, row.top_k, row.top_p, rng});
+        slot_ids.push_back(row.N - n);
+    }
+    const std::vector<int> places = random_ids(row.N, kCapacity);
+    std::vector<int> want_drawn((row.N + 1) * kCapacity, -7);
+    const Tensor<float> logits(draw_logits(row));
+    Tensor<int> tokens(row.N), positions(places), slots(slot_ids), drawn(want_drawn);
+    Tensor<SamplingRule> rules(rules_before);
+    const DecodeRows rows{row.N, tokens.ptr(), positions.ptr(), slots.ptr(), rules.ptr(), drawn.ptr(), kCapacity};
+    run_twice({&tokens, &positions, &drawn, &rules}, [&] { sample_next(rows, logits.ptr(), row.V, row.Vp); });
+
+    tokens.fetch();
+    positions.fetch();
+    rules.fetch();
+    parallel_for(row.N, 2, [&](int64_t first, int64_t end) {
+        for (int n = first; n < end; n++) {
+            SamplingRule rule = rules_before[n];
+            const double coin = rule.temperature == 0 ? 0 : random_coin(rule.rng);
+            expect(may_draw(tokens.host[n], &logits.host[int64_t{n} * row.Vp], row.V, rule, coin),
+                   format("row %d may draw %d with coin %.7f", n, tokens.host[n], coin));
+            expect(rules.host[n].rng == rule.rng, format("row %d's generator moves by the coins it drew", n));
+            expect(positions.host[n] == places[n] + 1, format("row %d's position advances", n));
+            want_drawn[slot_ids[n] * kCapacity + places[n]] = tokens.host[n];
+        }
+    });
+    expect(drawn.fetch() == want_drawn, "`drawn` gains the tokens and nothing else");
+    expect_close("logits", logits, [&](int64_t i) { return Expected{logits.at(i), 0}; });
+}
+
+// clang-format off
+const bool samples = add_rows("SampleNext", check_sample_next, {
+    {Small, 3, 1, 1, Spread},
+    {Small, 12, 4, 4, High},
+    {Small, 12, 4, 128, Low},
+    {Small, 8, 66, 128, Spread},
+    {Small, 8, 259, 259, Flat},
+    {Small, 8, 321, 384, Spread, 0.7f},
+    {Small, 4, 321, 384, High, 0.01f},
+    {Small, 4, 321, 384, Ties, 0},
+    {Small, 4, 321, 384, Low, 0},
+    {Small, 4, 321, 384, Spread, 1, 1},
+    {Small, 8, 321, 384, Spread, 3, 5},
+    {Small, 8, 321, 384, Low, 3, 40},
+    {Small, 8, 321, 384, Ties, 1, 3},
+    {Small, 4, 66, 128, Spread, 1, 1000},
+    {Small, 8, 321, 384, Spread, 1, 0, 0.6f},
+    {Small, 4, 321, 384, Spread, 1, 0, 0.01f},
+    {Small, 8, 321, 384, Ties, 1, 0, 0.1f},
+    {Small, 8, 259, 384, Flat, 1, 2, 0.5f},
+    {Small, 8, 321, 384, Spread, 4, 20, 0.5f},
+    {Small, 3, 50257, 50304, Spread},
+    {Small, 2, 50257, 50304, Spread, 0.8f, 40, 0.9f},
+    {Small, 1, 128256, 128256, Ties, 0},
+    {Misaligned, 2, 321, 384, Spread, 1, 9, 0.9f},
+    {Large, 64, 50257, 50304, Spread},
+    {Large, 16, 50257, 50304, Spread, 0.8f, 0, 0.9f},
+    {Large, 16, 128256, 128256, Ties, 1, 50, 0.95f},
+});
+// clang-format on
+
+}  // namespace
+}  // namespace llmc::test

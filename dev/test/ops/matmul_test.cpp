@@ -1,0 +1,277 @@
+// The matrix products, alone and fused with the MLP's activation.
+#include "dev/test/ops/harness.h"
+#include "llmc/ops.h"
+
+namespace llmc::test {
+namespace {
+
+constexpr Activation Gelu = Activation::Gelu, SwiGlu = Activation::SwiGlu;
+enum Bias { NoBias, WithBias };
+
+// The relative error allowed in tanh and the logistic function. With bf16 results, the GPU's quick tanh will do.
+constexpr double kFunctionSlack = kHalf ? 0x1p-11 : 1e-6;
+
+// A (OC,C) layer and N rows of input.
+struct Layer {
+    Layer(Kind kind, int64_t rows, int inputs, int outputs, Bias with_bias)
+        : N(rows),
+          C(inputs),
+          OC(outputs),
+          distinct(kind == Large ? std::min<int64_t>(N, 13) : N),
+          weight(uniform(OC * C, 3 / std::sqrt(static_cast<float>(C)))),
+          bias(uniform(with_bias == WithBias ? OC : 0)) {}
+
+    Linear linear() const { return {weight.ptr(), bias.ptr(), static_cast<int>(OC), static_cast<int>(C), packed}; }
+    Tensor<floatX> random_rows(int64_t width, float radius = 1) const {
+        return Tensor<floatX>(uniform(distinct * width, radius), N * width);
+    }
+    // Element i of inp * weight^T + bias.
+    Expected forward(const Tensor<floatX>& inp, int64_t i) const {
+        const floatX *x = &inp.host[i / OC * C], *w = &weight.host[i % OC * C];
+        Sum sum;
+        sum.add(bias.at(i % OC));
+        for (int64_t c = 0; c < C; c++) sum.add(double{widen(x[c])} * widen(w[c]));
+        return sum.in_fp32();
+    }
+    // Element i of dout * weight.
+    Expected backward(const Tensor<floatX>& dout, int64_t i) const {
+        const floatX *d = &dout.host[i / C * OC], *w = &weight.host[i % C];
+        Sum sum;
+        for (int64_t o = 0; o < OC; o++) sum.add(double{widen(d[o])} * widen(w[o * C]));
+        return sum.in_fp32();
+    }
+
+    const int64_t N, C, OC, distinct;
+    Tensor<floatX> weight, bias;
+    std::shared_ptr<const PackedMatrix> packed;
+};
+
+// ---- Plain products
+
+struct Row {
+    Kind kind;
+    int N, C, OC;
+    Bias bias = WithBias;
+
+    std::string name() const { return format("N%d_C%d_OC%d%s", N, C, OC, bias == WithBias ? "" : "_NoBias"); }
+};
+
+void expect_forward(const Layer& layer, double quantisation_slack = 0) {
+    const Tensor<floatX> inp = layer.random_rows(layer.C), out(layer.N * layer.OC);
+    const Tensor<float> logits(out.size());
+    run_twice({&out, &logits}, [&] {
+        matmul_forward(out.ptr(), inp.ptr(), layer.linear(), layer.N);
+        logits_forward(logits.ptr(), inp.ptr(), layer.linear(), layer.N);
+    });
+    std::vector<Expected> want(layer.distinct * layer.OC);
+    parallel_for(want.size(), 1 << 10, [&](int64_t first, int64_t end) {
+        for (int64_t i = first; i < end; i++) {
+            want[i] = layer.forward(inp, i);
+            want[i].slack += quantisation_slack;
+        }
+    });
+    expect_close("out", out, want.size(), [&](int64_t i) { return rounded(want[i]); });
+    expect_close("logits", logits, want.size(), [&](int64_t i) { return want[i]; });
+}
+
+void check_forward(const Row& row) { expect_forward(Layer(row.kind, row.N, row.C, row.OC, row.bias)); }
+
+void check_backward_input(const Row& row) {
+    const Layer layer(row.kind, row.N, row.C, row.OC, row.bias);
+    const Tensor<floatX> dout = layer.random_rows(row.OC), dinp(layer.N * row.C);
+    run_twice({&dinp}, [&] { matmul_backward_input(dinp.ptr(), dout.ptr(), layer.linear(), row.N); });
+    expect_close("dinp", dinp, layer.distinct * row.C, [&](int64_t i) { return rounded(layer.backward(dout, i)); });
+}
+
+void check_backward_weight(const Row& row) {
+    const int64_t N = row.N, C = row.C, OC = row.OC, distinct = row.kind == Large ? 5 : N;
+    const Tensor<floatX> inp(uniform(distinct * C), N * C), dout(uniform(distinct * OC), N * OC);
+    for (const bool accumulate : {false, true}) {
+        if (accumulate && OC * C > 1 << 24) continue;
+        const auto dweight = accumulate ? Tensor<float>(uniform<float>(OC * C, 8)) : Tensor<float>(OC * C);
+        run_twice({&dweight},
+                  [&] { matmul_backward_weight(dweight.ptr(), dout.ptr(), inp.ptr(), N, row.C, row.OC, accumulate); });
+        std::vector<double> times(distinct);
+        for (int64_t n = 0; n < distinct; n++) times[n] = occurrences(n, distinct, N);
+        expect_close(accumulate ? "dweight, accumulated," : "dweight", dweight, [&](int64_t i) {
+            const int64_t o = i / C, c = i % C;
+            Sum sum;
+            if (accumulate) sum.add(dweight.at(i));
+            for (int64_t n = 0; n < distinct; n++) sum.add(dout.at(n * OC + o) * inp.at(n * C + c), times[n]);
+            return sum.in_fp32();
+        });
+    }
+}
+
+void check_packed(const Row& row) {
+    for (const WeightFormat held_as : {WeightFormat::Native, WeightFormat::BF16, WeightFormat::Int8}) {
+        Layer layer(row.kind, row.N, row.C, row.OC, row.bias);
+        try {
+            layer.packed = pack_matrix(layer.weight.ptr(), row.OC, row.C, held_as);
+        } catch (const Error& error) {
+            expect(held_as != WeightFormat::Native && device::info().backend != "cpu",
+                   format("only a GPU refuses a format, and not its own: %s", error.what()));
+            continue;
+        }
+        if (layer.packed && held_as == WeightFormat::BF16) {
+            for (floatX& w : layer.weight.host) w = narrow<floatX>(widen(narrow<bf16>(widen(w))));
+        }
+        // Eight bits for the weights, and perhaps for the input, give an error whose deviation is 0.0056.
+        expect_forward(layer, layer.packed && held_as == WeightFormat::Int8 ? 6 * 0.0056 : 0);
+    }
+}
+
+// clang-format off
+const std::initializer_list<Row> kProducts = {
+    {Small, 1, 1, 1},
+    {Small, 1, 768, 40},
+    {Small, 2, 64, 259, NoBias},
+    {Small, 3, 1031, 17},
+    {Small, 7, 33, 31},
+    {Small, 8, 8, 8},
+    {Small, 9, 40, 72, NoBias},
+    {Small, 17, 256, 384},
+    {Small, 64, 64, 64},
+    {Small, 65, 130, 127},
+    {Small, 128, 128, 256},
+    {Small, 257, 72, 136},
+    {Small, 600, 20, 24, NoBias},
+    {Misaligned, 1, 64, 64},
+    {Misaligned, 16, 64, 32},
+    {Large, 1, 768, 2304},
+    {Large, 64, 3072, 768},
+    {Large, 4096, 768, 2304},
+    {Large, 4096, 768, 768},
+    {Large, 4096, 3072, 768},
+    {Large, 256, 768, 50304, NoBias},
+    {Large, 1000, 1600, 1608},
+    {Large, 1031, 770, 1283},
+    {Large, 65537, 16, 24},
+};
+const bool forward = add_rows("MatmulForward", check_forward, kProducts);
+const bool backward_input = add_rows("MatmulBackwardInput", check_backward_input, kProducts);
+const bool backward_weight = add_rows("MatmulBackwardWeight", check_backward_weight, kProducts);
+
+const bool packed = add_rows("PackedMatmul", check_packed, {
+    {Small, 1, 768, 96},
+    {Small, 1, 33, 31},
+    {Small, 3, 130, 259, NoBias},
+    {Small, 70, 64, 72},
+    {Misaligned, 2, 64, 32},
+});
+// clang-format on
+
+// ---- The MLP
+
+struct MlpRow {
+    Kind kind;
+    Activation activation;
+    int N, C, H;
+    Bias bias = WithBias;
+
+    int pre_width() const { return activation == Gelu ? H : 2 * H; }
+    std::string name() const {
+        const char* function = activation == Gelu ? "Gelu" : "SwiGlu";
+        return format("%s_N%d_C%d_H%d%s", function, N, C, H, bias == WithBias ? "" : "_NoBias");
+    }
+};
+
+double logistic(double x) { return 1 / (1 + std::exp(-x)); }
+// GELU is x * logistic(gate), since 1 + tanh(z) = 2 * logistic(2z).
+double gelu_gate(double x) { return std::sqrt(8 / M_PI) * (x + 0.044715 * x * x * x); }
+
+// Element i of activation(pre).
+Expected activated(const MlpRow& row, const Tensor<floatX>& pre, int64_t i) {
+    const int64_t at = i / row.H * row.pre_width() + i % row.H;
+    const double x = pre.at(at), linear = row.activation == Gelu ? x : x * pre.at(at + row.H);
+    return rounded({linear * logistic(row.activation == Gelu ? gelu_gate(x) : x), kFunctionSlack * std::abs(linear)});
+}
+
+// The derivative, by element i of `pre`, of the one activation that it feeds.
+Expected slope(const MlpRow& row, const Tensor<floatX>& pre, int64_t i) {
+    const double x = pre.at(i);
+    if (row.activation == Gelu) {
+        const double s = logistic(gelu_gate(x)), gate_slope = std::sqrt(8 / M_PI) * (1 + 3 * 0.044715 * x * x);
+        return {s + x * s * (1 - s) * gate_slope, 4 * kFunctionSlack};
+    }
+    if (i % row.pre_width() >= row.H) {
+        const double gate = pre.at(i - row.H);
+        return {gate * logistic(gate), kFunctionSlack * std::abs(gate)};
+    }
+    const double s = logistic(x), up = pre.at(i + row.H);
+    return {up * (s + x * s * (1 - s)), 4 * kFunctionSlack * std::abs(up)};
+}
+
+// Values over the whole bend of the activation, with some far beyond it.
+Tensor<floatX> random_pre(const MlpRow& row, int64_t distinct) {
+    std::vector<floatX> values = uniform(distinct * row.pre_width(), 5);
+    const float extremes[] = {10, -10, 20, -20, 100, -100, 0, 1e4f, -1e4f};
+    for (size_t k = 0; k < std::size(extremes) && 3 * k < values.size(); k++)
+        values[3 * k] = narrow<floatX>(extremes[k]);
+    return Tensor<floatX>(values, int64_t{row.N} * row.pre_width());
+}
+
+void check_activation(const MlpRow& row) {
+    const int64_t distinct = row.kind == Large ? 13 : row.N;
+    const Tensor<floatX> pre = random_pre(row, distinct), act(int64_t{row.N} * row.H);
+    run_twice({&act}, [&] { activation_forward(act.ptr(), pre.ptr(), row.activation, row.N, row.H); });
+    expect_close("act", act, distinct * row.H, [&](int64_t i) { return activated(row, pre, i); });
+}
+
+void check_mlp_forward(const MlpRow& row) {
+    const Layer up(row.kind, row.N, row.C, row.pre_width(), row.bias);
+    const Tensor<floatX> inp = up.random_rows(row.C, 2), act(up.N * row.H), again(act.size());
+    Tensor<floatX> pre(up.N * up.OC);
+    run_twice({&act, &pre},
+              [&] { matmul_activation_forward(act.ptr(), pre.ptr(), inp.ptr(), up.linear(), row.activation, row.N); });
+    expect_close("pre", pre, up.distinct * up.OC, [&](int64_t i) { return rounded(up.forward(inp, i)); });
+    pre.fetch(up.distinct * up.OC);
+    expect_close("act", act, up.distinct * row.H, [&](int64_t i) { return activated(row, pre, i); });
+    activation_forward(again.ptr(), pre.ptr(), row.activation, row.N, row.H);
+    expect(again.download() == act.download(), "activation_forward gives the same bits");
+}
+
+void check_mlp_backward(const MlpRow& row) {
+    const Layer down(row.kind, row.N, row.H, row.C, row.bias);
+    const int64_t width = row.pre_width();
+    const Tensor<floatX> dout = down.random_rows(row.C), spare(down.N * row.H);
+    Tensor<floatX> pre = random_pre(row, down.distinct);
+    const Tensor<float> dbias(uniform<float>(row.bias == WithBias ? width : 0));
+    run_twice({&pre, &dbias}, [&] {
+        matmul_activation_backward(pre.ptr(), dbias.ptr(), spare.ptr(), dout.ptr(), down.linear(), row.activation,
+                                   row.N);
+    });
+    expect_close("dpre", pre, down.distinct * width, [&](int64_t i) {
+        const Expected dact = rounded(down.backward(dout, i / width * row.H + i % row.H)), s = slope(row, pre, i);
+        const double slack = dact.slack * (std::abs(s.value) + s.slack) + std::abs(dact.value) * s.slack;
+        return rounded({dact.value * s.value, slack});
+    });
+    expect_column_sums("dbias", dbias, pre.fetch(down.distinct * width), row.N);
+}
+
+// clang-format off
+const std::initializer_list<MlpRow> kMlps = {
+    {Small, Gelu, 1, 1, 1},
+    {Small, Gelu, 1, 64, 256},
+    {Small, Gelu, 7, 33, 131},
+    {Small, Gelu, 130, 40, 160, NoBias},
+    {Small, Gelu, 128, 64, 256},
+    {Small, SwiGlu, 1, 64, 176, NoBias},
+    {Small, SwiGlu, 7, 33, 31},
+    {Small, SwiGlu, 65, 24, 68},
+    {Small, SwiGlu, 128, 64, 128, NoBias},
+    {Misaligned, Gelu, 9, 32, 64},
+    {Misaligned, SwiGlu, 9, 32, 64},
+    {Large, Gelu, 4096, 768, 3072},
+    {Large, Gelu, 1000, 1600, 6400},
+    {Large, Gelu, 65537, 16, 24},
+    {Large, SwiGlu, 2048, 576, 1536, NoBias},
+    {Large, SwiGlu, 1031, 770, 1283},
+};
+// clang-format on
+const bool activation = add_rows("ActivationForward", check_activation, kMlps);
+const bool mlp_forward = add_rows("MatmulActivationForward", check_mlp_forward, kMlps);
+const bool mlp_backward = add_rows("MatmulActivationBackward", check_mlp_backward, kMlps);
+
+}  // namespace
+}  // namespace llmc::test

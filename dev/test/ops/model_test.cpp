@@ -1,0 +1,197 @@
+// The whole model on this back end: different ways to the same result must agree.
+#include "dev/test/ops/harness.h"
+#include "llmc/gpt2.h"
+
+namespace llmc::test {
+namespace {
+
+enum Family { Gpt2, Llama, Qwen2, Alibi };
+
+struct Row {
+    Kind kind;
+    Family family;
+    int B, T, NH, NKV, HS, V;
+
+    std::string name() const {
+        const char* const names[] = {"Gpt2", "Llama", "Qwen2", "Alibi"};
+        return format("%s_B%d_T%d_NH%d_NKV%d_HS%d_V%d", names[family], B, T, NH, NKV, HS, V);
+    }
+};
+
+ModelConfig config_of(const Row& row) {
+    ModelConfig config{};
+    config.max_seq_len = row.T + 3;
+    config.vocab_size = row.V;
+    config.padded_vocab_size = static_cast<int>(round_up(row.V, 128));
+    config.num_layers = 2;
+    config.num_heads = row.NH;
+    config.num_kv_heads = row.NKV;
+    config.head_size = row.HS;
+    config.channels = row.NH * row.HS;
+    config.hidden = 4 * config.channels;
+    if (row.family == Alibi) config.positions = Positions::Alibi;
+    if (row.family == Llama || row.family == Qwen2) {
+        config.hidden = 2 * config.channels + 8;
+        config.norm.kind = NormKind::Rms;
+        config.activation = Activation::SwiGlu;
+        config.positions = Positions::Rope;
+        config.attproj_bias = config.mlp_bias = false;
+        config.qkv_bias = config.tied_head = row.family == Qwen2;
+    }
+    return config;
+}
+
+// Weights large enough that every part of the network shows in the logits, which are of order 1.
+std::vector<float> random_weights(const ModelConfig& config) {
+    std::vector<float> all;
+    for (const TensorSpec& tensor : tensor_table(config)) {
+        const bool gain = tensor.role == TensorRole::Gain;
+        const float radius = tensor.decays() ? std::sqrt(3.0f / static_cast<float>(tensor.cols)) : 0.2f;
+        std::vector<float> values = uniform<float>(tensor.size(), radius, gain ? 1 : 0);
+        if (tensor.role == TensorRole::Vocabulary && tensor.layers > 0) {
+            std::fill(values.begin() + config.vocab_size * tensor.cols, values.end(), 0.0f);
+        }
+        all.insert(all.end(), values.begin(), values.end());
+    }
+    return all;
+}
+
+struct Problem {
+    explicit Problem(const Row& r)
+        : row(r), model(config_of(r)), weights(random_weights(model.config)), tokens(random_ids(r.B * r.T + 1, r.V)) {
+        reset();
+    }
+
+    void reset() { model.params.write(0, weights.data(), model.params.size()); }
+    BatchPlan plan(int recompute, int micro_batches) const {
+        return {row.B / micro_batches, row.T, true, recompute, true, micro_batches};
+    }
+    void accumulate(Runner& runner) const {
+        for (int micro = 0; micro < runner.plan().micro_batches; micro++) {
+            const int* inputs = &tokens[micro * runner.plan().B * row.T];
+            runner.accumulate(inputs, inputs + 1, micro);
+        }
+    }
+
+    const Row row;
+    Model model;
+    const std::vector<float> weights;
+    const std::vector<int> tokens;
+};
+
+// The largest difference, as a share of the largest magnitude in `want`. NaN if there is any.
+double relative_gap(const float* got, const float* want, int64_t count) {
+    double gap = 0, size = 1e-30;
+    for (int64_t i = 0; i < count; i++) {
+        if (std::isnan(got[i] - want[i])) return NAN;
+        gap = std::max<double>(gap, std::abs(got[i] - want[i]));
+        size = std::max<double>(size, std::abs(want[i]));
+    }
+    return gap / size;
+}
+
+// Between two right ways to compute a tensor that round at different places.
+constexpr double kAgreement = kHalf ? 0.03 : 2e-5;
+
+void check_recompute(const Row& row) {
+    Problem problem(row);
+    const int steps = row.kind == Large ? 4 : 2;  // a GPU replays its later steps from a graph
+    std::vector<float> first;
+    for (int level = 0; level <= 3; level++) {
+        problem.reset();
+        Runner runner(problem.model, problem.plan(level, 1));
+        std::vector<float> losses;
+        for (int step = 1; step <= steps; step++) {
+            problem.accumulate(runner);
+            UpdateRule rule;
+            rule.step = step;
+            losses.push_back(runner.update(rule).loss);
+        }
+        expect(losses.back() < losses.front(), format("the loss falls at level %d", level));
+        std::vector<float> results = problem.model.params.read();
+        for (const auto& more : {losses, runner.optimizer().m.read()}) {
+            results.insert(results.end(), more.begin(), more.end());
+        }
+        if (level == 0) first = results;
+        expect(results == first, format("level %d gives the losses, weights and moments of level 0", level));
+    }
+}
+
+void check_micro_batches(const Row& row) {
+    Problem problem(row);
+    Runner whole(problem.model, problem.plan(0, 1)), parts(problem.model, problem.plan(0, 2));
+    problem.accumulate(whole);
+    problem.accumulate(parts);
+    const StepTotals want = whole.totals(), got = parts.totals();
+    const float evaluated = whole.mean_loss(&problem.tokens[0], &problem.tokens[1]);
+    expect(relative_gap(&got.loss, &want.loss, 1) < kAgreement / 10, format("loss %f is %f", got.loss, want.loss));
+    expect(relative_gap(&evaluated, &want.loss, 1) < 1e-6, format("mean_loss %f is %f", evaluated, want.loss));
+    expect(relative_gap(&got.grad_norm, &want.grad_norm, 1) < kAgreement / 5, "the gradient norms agree");
+    const std::vector<float> all = whole.gradients().read(), summed = parts.gradients().read();
+    for (const TensorSpec& tensor : problem.model.tensors) {
+        const double gap = relative_gap(summed.data() + tensor.offset, all.data() + tensor.offset, tensor.size());
+        expect(gap < kAgreement, format("the gradients of %s agree, not differ by %g", tensor.name, gap));
+    }
+}
+
+// Decodes to the end of the window from prompts of unequal length, then runs what was drawn through the full model.
+void check_decoding(const Row& row) {
+    constexpr int kSteps = 4;
+    Problem problem(row);
+    const int64_t B = row.B, T = row.T, V = row.V;
+    Decoder decoder(problem.model, {row.B, row.T});
+    std::vector<int> text = problem.tokens;
+    const auto prompt_length = [&](int64_t b) { return b == 1 ? 1 : std::max<int64_t>(1, T - kSteps - b); };
+    const auto prefill = [&] {
+        std::vector<Sequence> sequences;
+        for (int b = 0; b < B; b++) {
+            const std::vector<int> prompt(&text[b * T], &text[b * T + prompt_length(b)]);
+            sequences.push_back(decoder.prefill(row.B - 1 - b, prompt, {1, 0, 1, 1337u + b}));
+        }
+        return sequences;
+    };
+    std::vector<Sequence> sequences = prefill();
+    std::vector<int> drawn(B * kSteps);
+    std::vector<std::vector<float>> cached(B * kSteps);
+    for (int step = 0; step < kSteps; step++) {
+        const std::vector<int> next = decoder.extend(sequences, 1);
+        for (int b = 0; b < B; b++) {
+            text[b * T + prompt_length(b) + step] = drawn[b * kSteps + step] = next[b];
+            cached[b * kSteps + step] = decoder.logits(b);
+        }
+    }
+    sequences = prefill();
+    expect(decoder.extend(sequences, kSteps) == drawn, "several steps at once draw what single steps do");
+
+    const std::vector<float> full = Runner(problem.model, {row.B, row.T}).logits(text.data());
+    for (int64_t i = 0; i < B * kSteps; i++) {
+        const int b = i / kSteps, position = prompt_length(b) - 1 + i % kSteps;
+        const double gap = relative_gap(cached[i].data(), &full[(b * T + position) * V], V);
+        expect(gap < kAgreement, format("sequence %d's logits at %d agree, not differ by %g", b, position, gap));
+    }
+}
+
+// clang-format off
+const std::initializer_list<Row> kModels = {
+    {Small, Gpt2, 2, 9, 2, 2, 32, 66},
+    {Small, Llama, 2, 9, 3, 1, 32, 259},
+    {Small, Qwen2, 2, 7, 4, 2, 6, 66},
+    {Small, Alibi, 2, 7, 3, 3, 11, 66},
+    {Large, Gpt2, 4, 256, 4, 4, 64, 4225},
+    {Large, Llama, 4, 200, 3, 1, 128, 1000},
+};
+const bool recompute = add_rows("ModelRecompute", check_recompute, kModels);
+const bool micro_batches = add_rows("ModelMicroBatches", check_micro_batches, kModels);
+const bool decoding = add_rows("ModelDecoding", check_decoding, kModels);
+// One sequence, and more than a fused decoder is likely to take.
+const bool decoding_batches = add_rows("ModelDecoding", check_decoding, {
+    {Small, Gpt2, 1, 20, 2, 2, 64, 321},
+    {Small, Qwen2, 1, 20, 2, 1, 64, 321},
+    {Small, Alibi, 1, 20, 4, 2, 32, 66},
+    {Large, Gpt2, 1, 300, 12, 12, 64, 4225},
+    {Large, Llama, 40, 64, 9, 3, 64, 1000},
+});
+// clang-format on
+
+}  // namespace
+}  // namespace llmc::test
