@@ -42,7 +42,7 @@ $(foreach i,$(ISAS),$(call host_rules,cpu-$i,-O3 -fPIC $(OPENMP) -DLLMC_ISA=$i $
 CUDA_INCLUDES := $(addprefix -isystem ,$(filter-out /usr/include,$(wildcard $(CUDA_ROOT)/include $(CUDA_ROOT)/targets/*/include)))
 $(foreach v,cuda-BF16 cuda-FP32,$(eval $(call cuda_rule,$v)) \
     $(call host_rules,$v,-O2 $(call precision_flag,$v) $(CUDA_INCLUDES)))
-STANDIN_FLAGS := -Idev/test/standin -O1 -fno-strict-aliasing
+STANDIN_FLAGS := -Idev/test/standin -O1 -fno-strict-aliasing -fsanitize=alignment -fsanitize-undefined-trap-on-error
 $(foreach v,standin-BF16 standin-FP32,$(call host_rules,$v,$(STANDIN_FLAGS) $(call precision_flag,$v)))
 
 SERVICES := $(BUILD)/host/services.a

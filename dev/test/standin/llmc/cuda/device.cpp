@@ -1,0 +1,42 @@
+// The stand-in's twin of llmc/cuda/device.cpp: device memory is host memory, and nothing runs behind the host.
+#include "llmc/device.h"
+
+#include "llmc/cuda/launch_types.h"
+#include "llmc/cuda/runtime.h"
+
+namespace llmc {
+
+cudaStream_t cuda::stream() { return nullptr; }
+bool cuda::tf32_allowed() { return false; }
+
+// Fresh NaNs of exactly that size each time, so that an op cannot lean on what the last one left.
+void* cuda::scratch(size_t bytes) {
+    static void* memory = nullptr;
+    cudaFree(memory);
+    check(cudaMalloc(&memory, bytes), "allocate scratch memory");
+    return memory;
+}
+
+namespace device {
+
+void open(const Options&) {}
+size_t free_bytes() { return size_t{8} << 30; }
+size_t used_bytes() { return 0; }
+
+void* allocate(size_t bytes) {
+    void* memory = nullptr;
+    cuda::check(cudaMalloc(&memory, bytes), "allocate memory");
+    zero(memory, bytes);
+    return memory;
+}
+
+void release(void* memory) noexcept { cudaFree(memory); }
+void upload(void* to, const void* host, size_t bytes) { copy(to, host, bytes); }
+void download(void* host, const void* from, size_t bytes) { copy(host, from, bytes); }
+void copy(void* to, const void* from, size_t bytes) { cudaMemcpy(to, from, bytes, cudaMemcpyDefault); }
+void zero(void* to, size_t bytes) { cudaMemset(to, 0, bytes); }
+void synchronize() {}
+void Graph::run(const std::function<void()>& body) { body(); }
+
+}  // namespace device
+}  // namespace llmc

@@ -1,0 +1,50 @@
+// The stand-in's twin of llmc/cuda/ptx.cuh.
+#pragma once
+
+#include "llmc/cuda/portability.cuh"
+#include "llmc/dtype.h"
+
+namespace llmc::cuda {
+
+inline uint32_t pack_bf16x2(float low, float high) {
+    return narrow<bf16>(low).bits | uint32_t{narrow<bf16>(high).bits} << 16;
+}
+inline uint32_t pack_fp16x2(float low, float high) {
+    return narrow<fp16>(low).bits | uint32_t{narrow<fp16>(high).bits} << 16;
+}
+inline float2 unpack_fp16x2(uint32_t word) {
+    return {widen(fp16{static_cast<uint16_t>(word)}), widen(fp16{static_cast<uint16_t>(word >> 16)})};
+}
+
+inline float exp2_approx(float x) { return x < -126.0f ? 0.0f : exp2f(x); }
+inline float tanh_approx(float x) { return tanhf(x); }
+
+// The bytes are NaNs from now until they are waited for, which shows both a missing wait and a copy begun too early.
+inline void copy16_async(void* shared, const void* global, bool valid = true) {
+    auto& groups = standin::current->copy_groups;
+    if (groups.empty()) groups.emplace_back();
+    std::memset(standin::checked_alignment(static_cast<uint4*>(shared)), 0xff, 16);
+    groups.back().push_back({shared, valid ? standin::checked_alignment(static_cast<const uint4*>(global)) : nullptr});
+}
+
+inline void commit_copies() {
+    auto& groups = standin::current->copy_groups;
+    groups.resize(std::max<size_t>(groups.size(), 1) + 1);
+}
+
+template <int kPending>
+void wait_for_copies() {
+    for (auto& groups = standin::current->copy_groups; groups.size() > kPending + 1; groups.pop_front()) {
+        for (const standin::AsyncCopy& copy : groups.front()) {
+            copy.from ? std::memcpy(copy.to, copy.from, 16) : std::memset(copy.to, 0, 16);
+        }
+    }
+}
+
+inline void wait_for_previous_kernel() {}
+inline void let_next_kernel_start() {}
+inline void named_barrier(int id, int threads) { standin::block_barrier(id, threads); }
+inline void named_barrier_arrive(int id, int threads) { standin::block_barrier(id, threads, false); }
+inline void spin_pause() { standin::pause(); }
+
+}  // namespace llmc::cuda

@@ -1,0 +1,28 @@
+// What the toolkit and the card being compiled for can do. Kernels test these, and fall back inside the kernel.
+// -DLLMC_FORCE_FALLBACK takes the oldest path everywhere, so that tests cover it.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#if defined(__CUDA_ARCH__) && !defined(LLMC_FORCE_FALLBACK)
+#define LLMC_ARCH __CUDA_ARCH__
+#else
+#define LLMC_ARCH 0
+#endif
+
+// bf16 conversions and tensor cores, and cp.async.
+#define LLMC_HAS_AMPERE (LLMC_ARCH >= 800)
+// Dependent launch, clusters and bulk copies.
+#define LLMC_HAS_HOPPER (LLMC_ARCH >= 900 && __CUDACC_VER_MAJOR__ >= 12)
+
+#ifndef LLMC_WARP_SIZE
+#define LLMC_WARP_SIZE 32
+#endif
+
+#define LLMC_DEVICE __device__ __forceinline__
+
+namespace llmc::cuda {
+
+inline constexpr int kWarpSize = LLMC_WARP_SIZE;
+
+}  // namespace llmc::cuda

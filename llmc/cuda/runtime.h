@@ -1,0 +1,20 @@
+// What the ops of the CUDA back end share.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+
+namespace llmc::cuda {
+
+// The stream that every op runs on.
+cudaStream_t stream();
+
+// Device memory for use within one op, aligned to 256, holding anything. An op asks once, for all it needs: the next
+// call hands out the same memory. It grows outside graph recordings only, which a Graph's first, plain run sees to.
+void* scratch(size_t bytes);
+
+// Whether an FP32 build may use TF32 matrix products.
+bool tf32_allowed();
+
+}  // namespace llmc::cuda
