@@ -1,0 +1,51 @@
+// The gradient norm, clipping and AdamW. Weights are fp32, so nothing is rounded.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "llmc/cpu/elementwise.h"
+#include "llmc/device.h"
+#include "llmc/ops.h"
+
+namespace llmc {
+
+using namespace cpu;
+
+void global_norm(float* norm, const float* grads, int64_t count) {
+    thread_local std::vector<float> storage;
+    std::vector<float>& partials = storage;  // the workers must see this thread's
+    partials.resize(ceil_div(count, kTaskElements));
+    parallel_chunks(count, kTaskElements, [&](int64_t begin, int64_t end) {
+        partials[begin / kTaskElements] = LLMC_FOR_ISA(sum_of_squares)(grads + begin, end - begin);
+    });
+    *norm = static_cast<float>(std::sqrt(std::accumulate(partials.begin(), partials.end(), 0.0)));
+}
+
+void adamw_update(const OptimizerVectors& vectors, const std::vector<ParamGroup>& groups, const UpdateState* state,
+                  const StepTotals* totals) {
+    if (!std::isfinite(totals->loss) || !std::isfinite(totals->grad_norm)) return;
+    const UpdateRule& rule = state->rule;
+    const float clip = rule.clip > 0 && totals->grad_norm > rule.clip ? rule.clip / totals->grad_norm : 1;
+    float* weights = vectors.master ? vectors.master : vectors.params;
+    for (const ParamGroup& group : groups) {
+        const AdamStep step{clip,
+                            rule.beta1,
+                            rule.beta2,
+                            state->correction1,
+                            state->correction2,
+                            rule.eps,
+                            rule.learning_rate,
+                            group.decay ? rule.weight_decay : 0};
+        parallel_chunks(group.size, kTaskElements, [&](int64_t begin, int64_t end) {
+            const int64_t at = group.offset + begin, count = end - begin;
+            LLMC_FOR_ISA(adamw)(weights + at, vectors.m + at, vectors.v + at, vectors.grads + at, step, count);
+            if (vectors.master) std::copy_n(weights + at, count, vectors.params + at);
+        });
+    }
+}
+
+void round_weights(floatX* params, const float* master, uint32_t, int64_t count) {
+    device::copy(params, master, count * sizeof(float));
+}
+
+}  // namespace llmc

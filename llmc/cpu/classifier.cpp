@@ -1,0 +1,37 @@
+// Cross entropy and its gradient, one row at a time while the row is in cache.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "llmc/cpu/elementwise.h"
+#include "llmc/ops.h"
+
+namespace llmc {
+
+using namespace cpu;
+
+void classifier(floatX* logits, float* losses, const int* targets, float dloss, int64_t N, int V, int Vp) {
+    const bool gradient = dloss != 0;
+    parallel_rows(N, Vp, [&](int64_t n) {
+        float* row = logits + n * Vp;
+        const int target = targets[n];
+        if (target < 0) {
+            losses[n] = 0;
+            if (gradient) std::fill_n(row, Vp, 0.0f);
+            return;
+        }
+        const float peak = LLMC_FOR_ISA(max_of)(row, V), behind = peak - row[target];
+        const float total = LLMC_FOR_ISA(sum_of_exp)(gradient ? row : nullptr, row, peak, 1, V);
+        losses[n] = std::log(total) + behind;
+        if (!gradient) return;
+        row[target] -= total;
+        LLMC_FOR_ISA(scale_by)(row, dloss / total, V);
+        std::fill(row + V, row + Vp, 0.0f);
+    });
+}
+
+void add_sum(float* total, const float* values, float scale, int64_t count) {
+    *total += static_cast<float>(scale * std::accumulate(values, values + count, 0.0));
+}
+
+}  // namespace llmc

@@ -1,0 +1,50 @@
+// The kernels that run along one row or vector on the calling thread, and the loops that share them out.
+#pragma once
+
+#include "llmc/cpu/isa.h"
+#include "llmc/cpu/threads.h"
+
+namespace llmc::cpu {
+
+// Elements that are worth a task: a few microseconds from cache.
+inline constexpr int64_t kTaskElements = 1 << 14;
+
+// Calls body(row) for each of N rows of this width, on all threads.
+template <class Body>
+void parallel_rows(int64_t N, int64_t width, const Body& body) {
+    parallel_chunks(N, ceil_div(kTaskElements, width), [&](int64_t begin, int64_t end) {
+        for (int64_t row = begin; row < end; row++) body(row);
+    });
+}
+
+// Adds the column sums of values (N,C) to sums (C), if that is given, on all threads.
+void add_column_sums(float* sums, const float* values, int64_t N, int C);
+
+// One step's constants: m = beta1 * m + (1 - beta1) * clip * g, and so on.
+struct AdamStep {
+    float clip, beta1, beta2, correction1, correction2, eps, learning_rate, decay;
+};
+
+// An output may be one of the inputs.
+// clang-format off
+LLMC_PER_ISA(
+    void add(float* out, const float* a, const float* b, int64_t count);
+    void sum_columns(float* sums, const float* values, int64_t N, int C);
+    float sum_of_squares(const float* values, int64_t count);
+    float max_of(const float* values, int64_t count);  // ignores NaN
+    // Returns the sum of exp((values - shift) * scale), and stores the terms if `out` is given.
+    float sum_of_exp(float* out, const float* values, float shift, float scale, int64_t count);
+    void scale_by(float* values, float factor, int64_t count);
+
+    void gelu(float* act, const float* pre, int64_t count);
+    void gelu_backward(float* pre, const float* dact, int64_t count);
+    void swiglu(float* act, const float* gate, const float* up, int64_t count);
+    void swiglu_backward(float* gate, float* up, const float* dact, int64_t count);
+    // Rotates adjacent heads by one row of a RoPE table: forwards if `direction` is 1, back if it is -1.
+    void rotate_heads(float* heads, int count, int HS, const float* angles, float direction);
+
+    void adamw(float* params, float* m, float* v, const float* grads, const AdamStep& step, int64_t count);
+)
+// clang-format on
+
+}  // namespace llmc::cpu

@@ -1,0 +1,106 @@
+// The matrix and MLP ops of ops.h, as calls of run_gemm.
+#include "llmc/cpu/elementwise.h"
+#include "llmc/cpu/gemm.h"
+#include "llmc/device.h"
+#include "llmc/ops.h"
+
+namespace llmc {
+
+using namespace cpu;
+
+class PackedMatrix {
+  public:
+    PackedMatrix(const float* weight, int OC, int C, WeightFormat format) {
+        const int64_t width = round_up(OC, kPanel);
+        const int bytes = format == WeightFormat::Native ? 4 : format == WeightFormat::BF16 ? 2 : 1;
+        values_ = device::make_array<char>(width * C * bytes);
+        if (format == WeightFormat::Int8) scales_ = device::make_array<float>(width * ceil_div(C, kInt8Group));
+        panels_ = {format, active_isa(), values_.get(), scales_.get()};
+        parallel_for(width / kPanel, [&](int64_t panel) { LLMC_FOR_ISA(pack_panel)(panels_, panel, weight, OC, C); });
+    }
+
+    const Panels& panels() const { return panels_; }
+
+  private:
+    device::Array<char> values_;
+    device::Array<float> scales_;
+    Panels panels_;
+};
+
+namespace {
+
+Gemm forward_product(float* out, const float* inp, const Linear& linear, int64_t N) {
+    Gemm gemm{out, {inp, false}, {linear.weight, true}, N, linear.OC, linear.C, linear.bias};
+    if (linear.packed) gemm.panels = &linear.packed->panels();
+    return gemm;
+}
+
+Gemm backward_product(float* dinp, const float* dout, const Linear& linear, int64_t N) {
+    return {dinp, {dout, false}, {linear.weight, false}, N, linear.C, linear.OC};
+}
+
+}  // namespace
+
+std::shared_ptr<const PackedMatrix> pack_matrix(const floatX* weight, int OC, int C, WeightFormat format) {
+    return std::make_shared<const PackedMatrix>(weight, OC, C, format);
+}
+
+void matmul_forward(floatX* out, const floatX* inp, const Linear& linear, int64_t N) {
+    run_gemm(forward_product(out, inp, linear, N));
+}
+
+void logits_forward(float* out, const floatX* inp, const Linear& linear, int64_t N) {
+    matmul_forward(out, inp, linear, N);
+}
+
+void matmul_backward_input(floatX* dinp, const floatX* dout, const Linear& linear, int64_t N) {
+    run_gemm(backward_product(dinp, dout, linear, N));
+}
+
+void matmul_backward_weight(float* dweight, const floatX* dout, const floatX* inp, int64_t N, int C, int OC,
+                            bool accumulate) {
+    run_gemm({dweight, {dout, true}, {inp, false}, OC, C, N, nullptr, accumulate});
+}
+
+void matmul_activation_forward(floatX* act, floatX* pre, const floatX* inp, const Linear& up, Activation activation,
+                               int64_t N) {
+    if (activation == Activation::SwiGlu) {  // its two halves lie in different blocks
+        matmul_forward(pre, inp, up, N);
+        return activation_forward(act, pre, activation, N, up.OC / 2);
+    }
+    const auto activate = [&](const Block& block) {
+        for (int64_t row = block.row; row < block.row + block.rows; row++) {
+            const int64_t at = row * up.OC + block.col;
+            LLMC_FOR_ISA(gelu)(act + at, pre + at, block.cols);
+        }
+    };
+    run_gemm(forward_product(pre, inp, up, N), Epilogue(&activate));
+}
+
+void activation_forward(floatX* act, const floatX* pre, Activation activation, int64_t N, int H) {
+    parallel_rows(N, H, [&](int64_t row) {
+        if (activation == Activation::Gelu) return LLMC_FOR_ISA(gelu)(act + row * H, pre + row * H, H);
+        const float* gate = pre + row * 2 * H;
+        LLMC_FOR_ISA(swiglu)(act + row * H, gate, gate + H, H);
+    });
+}
+
+void matmul_activation_backward(floatX* pre, float* dbias, floatX* spare, const floatX* dout, const Linear& down,
+                                Activation activation, int64_t N) {
+    const int H = down.C, width = activation == Activation::Gelu ? H : 2 * H;
+    const auto differentiate = [&](const Block& block) {
+        for (int64_t row = block.row; row < block.row + block.rows; row++) {
+            float* x = pre + row * width + block.col;
+            const float* dact = spare + row * H + block.col;
+            if (activation == Activation::Gelu) {
+                LLMC_FOR_ISA(gelu_backward)(x, dact, block.cols);
+            } else {
+                LLMC_FOR_ISA(swiglu_backward)(x, x + H, dact, block.cols);
+            }
+        }
+    };
+    run_gemm(backward_product(spare, dout, down, N), Epilogue(&differentiate));
+    add_column_sums(dbias, pre, N, width);
+}
+
+}  // namespace llmc

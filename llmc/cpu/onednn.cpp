@@ -1,0 +1,41 @@
+// One block of a matrix product by oneDNN 2 or 3, on the calling thread alone.
+#include <dlfcn.h>
+#include <dnnl.h>
+
+#include <algorithm>
+
+#include "llmc/cpu/gemm.h"
+#include "llmc/error.h"
+
+namespace llmc::cpu {
+namespace {
+
+// oneDNN brings its own OpenMP runtime, whether or not we were built with one.
+void keep_onednn_on_this_thread() {
+    static const auto set_threads = reinterpret_cast<void (*)(int)>(dlsym(RTLD_DEFAULT, "omp_set_num_threads"));
+    if (set_threads != nullptr) set_threads(1);
+}
+
+}  // namespace
+
+std::string onednn_version() {
+    const dnnl_version_t* version = dnnl_version();
+    return format("%d.%d.%d", version->major, version->minor, version->patch);
+}
+
+void onednn_block(const Gemm& gemm, const Block& block) {
+    keep_onednn_on_this_thread();
+    const Factor &a = gemm.a, &b = gemm.b;
+    float* c = gemm.c + block.row * gemm.N + block.col;
+    if (gemm.bias != nullptr) {
+        for (int r = 0; r < block.rows; r++) std::copy_n(gemm.bias + block.col, block.cols, c + r * gemm.N);
+    }
+    const dnnl_status_t status =
+        dnnl_sgemm(a.transposed ? 'T' : 'N', b.transposed ? 'T' : 'N', block.rows, block.cols, gemm.K, 1.0f,
+                   a.data + block.row * (a.transposed ? 1 : gemm.K), a.transposed ? gemm.M : gemm.K,
+                   b.data + block.col * (b.transposed ? gemm.K : 1), b.transposed ? gemm.K : gemm.N,
+                   gemm.bias != nullptr || gemm.accumulate ? 1.0f : 0.0f, c, gemm.N);
+    if (status != dnnl_success) fail("oneDNN's matrix product failed with status %d", static_cast<int>(status));
+}
+
+}  // namespace llmc::cpu

@@ -1,0 +1,253 @@
+// Causal attention in blocks, with a running softmax and no T x T buffer.
+// Scores are held as (keys, queries), so a lane is one query: the softmax never sums across lanes, and keys and values
+// of any size are read where they lie.
+#include "llmc/cpu/attention.h"
+
+#include "llmc/cpu/elementwise.h"
+#include "llmc/cpu/simd/subnormals.h"
+#include "llmc/cpu/simd/tile.h"
+
+namespace llmc::cpu::LLMC_ISA {
+namespace {
+
+constexpr int kKeyBlock = 64;
+constexpr int kDiagonalKeys = 32;  // smaller steps along the diagonal skip more of what is masked
+constexpr float kMasked = -__builtin_inff();
+constexpr Rows<const float> kNoAddend{nullptr, 0};
+
+// Hands out pieces of the thread's scratch.
+class Scratch {
+  public:
+    explicit Scratch(int64_t floats) : next_(static_cast<float*>(thread_scratch(floats * sizeof(float)))) {}
+
+    Rows<float> take(int64_t rows, int64_t width) {
+        next_ += rows * width;
+        return {next_ - rows * width, width};
+    }
+
+  private:
+    float* next_;
+};
+
+// A run of keys, and the columns [col, col + cols) of a block of queries that can see any of them.
+struct Step {
+    int key, keys, col, cols;
+};
+
+// One query head of one sequence, at one block of queries.
+struct QueryBlock {
+    Rows<const float> q, k, v;  // from position 0
+    int HS, first, count;
+    float scale, slope;
+
+    QueryBlock(const AttentionInputs& inputs, int h, int first_query)
+        : HS(inputs.heads.HS), first(first_query), count(min(kQueryBlock, inputs.T - first)) {
+        const Heads& heads = inputs.heads;
+        q = {inputs.qkv + h * HS, heads.qkv_width()};
+        k = {inputs.qkv + (heads.NH + h / heads.group()) * HS, heads.qkv_width()};
+        v = k.from(0, heads.NKV * HS);
+        scale = 1 / __builtin_sqrtf(static_cast<float>(HS));
+        slope = heads.alibi ? heads.alibi[h] : 0;
+    }
+
+    int padded_count() const { return static_cast<int>(round_up(count, kLanes)); }
+
+    template <class Body>
+    void for_each_step(Body body) const {
+        for (int key = 0; key < first; key += kKeyBlock) body(Step{key, kKeyBlock, 0, padded_count()});
+        for (int col = 0; col < count; col += kDiagonalKeys) {
+            body(Step{first + col, min(kDiagonalKeys, count - col), col, padded_count() - col});
+        }
+    }
+
+    // out (keys, queries) = the step's rows of `rows` * transposed (HS, queries).
+    void dot(Rows<float> out, Rows<const float> rows, Rows<const float> transposed, const Step& step) const {
+        multiply({out.from(0, step.col), kNoAddend, rows.from(step.key, 0), 1, transposed.from(0, step.col), step.keys,
+                  step.cols, HS});
+    }
+
+    // sums (HS, queries) += the step's rows of `rows`, transposed, * weights (keys, queries). They go through `dense`,
+    // as walking down the columns of qkv would keep hitting the same cache sets.
+    void add_weighted(Rows<float> sums, Rows<const float> rows, Rows<const float> weights, Rows<float> dense,
+                      const Step& step) const {
+        copy_rows(dense, rows.from(step.key, 0), step.keys, HS);
+        const Rows<float> c = sums.from(0, step.col);
+        multiply({c, c, {dense.data, 1}, dense.stride, weights.from(0, step.col), HS, step.cols, step.keys});
+    }
+
+    // Key position minus query position, for the step's first key.
+    Vec distance(const Step& step, int col) const { return to_float(step.key - first - col - lane_index()); }
+
+    Vec score(Vec dot, Vec distance) const {
+        return distance > 0.0f ? splat(kMasked) : fma(dot, splat(scale), distance * slope);
+    }
+};
+
+void clear(Rows<float> rows, int count, int width) {
+    for (int r = 0; r < count; r++) memset(rows[r], 0, width * sizeof(float));
+}
+
+// to (count,HS) = from (HS,count) transposed, touching nothing beside it.
+void store_transposed(Rows<float> to, Rows<const float> from, Rows<float> dense, int count, int HS) {
+    transpose(dense, from, HS, count);
+    for (int r = 0; r < count; r++) {
+        for_each_vector(HS, [&](int64_t i, int n) { store(to[r] + i, load(dense[r] + i), n); });
+    }
+}
+
+// Each query's largest score so far, and its sums of exp(score - that) alone and times the values.
+struct RunningSoftmax {
+    Rows<float> weighted;
+    float peak[kQueryBlock], total[kQueryBlock];
+
+    // Turns one vector of queries' dot products into weights.
+    void absorb(const QueryBlock block, Rows<float> dots, const Step step, int col) {
+        const Vec old_peak = load(peak + col);
+        Vec new_peak = old_peak, distance = block.distance(step, col), sum{};
+        for (int key = 0; key < step.keys; key++, distance += 1.0f) {
+            const Vec score = block.score(load(dots[key] + col), distance);
+            store(dots[key] + col, score);
+            new_peak = max(score, new_peak);
+        }
+        for (int key = 0; key < step.keys; key++) {
+            const Vec weight = exp(load(dots[key] + col) - new_peak);
+            store(dots[key] + col, weight);
+            sum += weight;
+        }
+        const Vec shrink = exp(old_peak - new_peak);
+        store(peak + col, new_peak);
+        store(total + col, fma(load(total + col), shrink, sum));
+        rescale(col, shrink, block.HS);
+    }
+
+    void rescale(int col, Vec factor, int HS) const {
+        for (int d = 0; d < HS; d++) store(weighted[d] + col, load(weighted[d] + col) * factor);
+    }
+};
+
+LLMC_INLINE float dot_product(const float* a, const float* b, int count) {
+    Vec total{};
+    for_each_vector(count, [&](int64_t i, int n) { total = fma(load(a + i, n), load(b + i, n), total); });
+    return sum(total);
+}
+
+// Turns dot products into probabilities, and the probabilities' gradients into those of the dot products.
+void softmax_backward(const QueryBlock block, Rows<float> dots, Rows<float> grads, const float* lse,
+                      const float* expected, const Step step) {
+    for (int col = step.col; col < step.col + step.cols; col += kLanes) {
+        const int n = min(kLanes, block.count - col);
+        const Vec log_total = load(lse + col, n), mean = load(expected + col, n);
+        Vec distance = block.distance(step, col);
+        for (int key = 0; key < step.keys; key++, distance += 1.0f) {
+            const Vec probability = exp(block.score(load(dots[key] + col), distance) - log_total);
+            store(dots[key] + col, probability);
+            store(grads[key] + col, probability * (load(grads[key] + col) - mean) * block.scale);
+        }
+    }
+}
+
+struct HeadGradients {
+    Rows<float> q, k, v;  // from position 0
+};
+
+// dout, out and lse begin at the block's first query.
+void block_backward(const HeadGradients& d, const QueryBlock& block, Rows<const float> dout, Rows<const float> out,
+                    const float* lse) {
+    const int HS = block.HS, count = block.count;
+    const int64_t width = round_up(HS, kLanes);
+    Scratch scratch((6 * width + 2 * kKeyBlock) * kQueryBlock);
+    const Rows<float> q_t = scratch.take(HS, kQueryBlock), dout_t = scratch.take(HS, kQueryBlock),
+                      dq_t = scratch.take(HS, kQueryBlock), q_dense = scratch.take(kQueryBlock, width),
+                      dout_dense = scratch.take(kQueryBlock, width), dense = scratch.take(kQueryBlock, width),
+                      probabilities = scratch.take(kKeyBlock, kQueryBlock),
+                      grads = scratch.take(kKeyBlock, kQueryBlock);
+    copy_rows(q_dense, block.q.from(block.first, 0), count, HS);
+    copy_rows(dout_dense, dout, count, HS);
+    transpose(q_t, q_dense, count, HS);
+    transpose(dout_t, dout_dense, count, HS);
+    clear(dq_t, 1, HS * kQueryBlock);
+    float expected[kQueryBlock];  // the probabilities' gradients, averaged by the probabilities
+    for (int i = 0; i < count; i++) expected[i] = dot_product(dout_dense[i], out[i], HS);
+
+    block.for_each_step([&](const Step& step) {
+        block.dot(probabilities, block.k, q_t, step);
+        block.dot(grads, block.v, dout_t, step);
+        softmax_backward(block, probabilities, grads, lse, expected, step);
+        const Rows<float> dk = d.k.from(step.key, 0), dv = d.v.from(step.key, 0);
+        const int queries = count - step.col;
+        multiply({dv, dv, probabilities.from(0, step.col), 1, dout_dense.from(step.col, 0), step.keys, HS, queries});
+        multiply({dk, dk, grads.from(0, step.col), 1, q_dense.from(step.col, 0), step.keys, HS, queries});
+        block.add_weighted(dq_t, block.k, grads, dense, step);
+    });
+    store_transposed(d.q.from(block.first, 0), dq_t, dense, count, HS);
+}
+
+}  // namespace
+
+void attend(float* out, float* lse, const AttentionInputs& inputs, int h, int first) {
+    static_assert(kKeyBlock == kQueryBlock, "`dense` holds either");
+    const FlushSubnormals flush;
+    const QueryBlock block(inputs, h, first);
+    const int HS = block.HS;
+    const int64_t width = round_up(HS, kLanes);
+    Scratch scratch((3 * width + kKeyBlock) * kQueryBlock);
+    const Rows<float> q_t = scratch.take(HS, kQueryBlock), dense = scratch.take(kKeyBlock, width),
+                      dots = scratch.take(kKeyBlock, kQueryBlock);
+    RunningSoftmax softmax{scratch.take(HS, kQueryBlock), {}, {}};
+    for (float& peak : softmax.peak) peak = kMasked;
+    clear(softmax.weighted, 1, HS * kQueryBlock);
+    transpose(q_t, block.q.from(first, 0), block.count, HS);
+
+    block.for_each_step([&](const Step& step) {
+        block.dot(dots, block.k, q_t, step);
+        for (int col = step.col; col < step.col + step.cols; col += kLanes) softmax.absorb(block, dots, step, col);
+        block.add_weighted(softmax.weighted, block.v, dots, dense, step);
+    });
+    for (int col = 0; col < block.count; col += kLanes) softmax.rescale(col, 1.0f / load(softmax.total + col), HS);
+    const Rows<float> rows{out + h * HS, inputs.heads.out_width()};
+    store_transposed(rows.from(first, 0), softmax.weighted, dense, block.count, HS);
+    lse += int64_t{h} * inputs.T + first;
+    for (int i = 0; i < block.count; i++) lse[i] = softmax.peak[i] + __builtin_logf(softmax.total[i]);
+}
+
+void attend_backward(float* dqkv, const float* dout, const float* out, const float* lse, const AttentionInputs& inputs,
+                     int kv) {
+    const FlushSubnormals flush;
+    const Heads& heads = inputs.heads;
+    const int HS = heads.HS, T = inputs.T;
+    const Rows<float> all{dqkv, heads.qkv_width()}, dk = all.from(0, (heads.NH + kv) * HS),
+                                                    dv = dk.from(0, heads.NKV * HS);
+    const Rows<const float> douts{dout, heads.out_width()}, outs{out, heads.out_width()};
+    clear(dk, T, HS);
+    clear(dv, T, HS);
+    for (int h = kv * heads.group(); h < (kv + 1) * heads.group(); h++) {
+        for (int first = 0; first < T; first += kQueryBlock) {
+            block_backward({all.from(0, h * HS), dk, dv}, QueryBlock(inputs, h, first), douts.from(first, h * HS),
+                           outs.from(first, h * HS), lse + int64_t{h} * T + first);
+        }
+    }
+}
+
+void attend_cached(float* out, const float* query, const float* keys, const float* values, int count, int HS,
+                   float slope) {
+    const FlushSubnormals flush;
+    const int64_t width = round_up(HS, kLanes);
+    Scratch scratch(count + width);
+    const Rows<float> last = scratch.take(1, width), weights = scratch.take(1, count), result{out, 0};
+    const float scale = 1 / __builtin_sqrtf(static_cast<float>(HS));
+    for (int t = 0; t < count; t++) {
+        weights.data[t] =
+            dot_product(query, keys + int64_t{t} * HS, HS) * scale + slope * static_cast<float>(t + 1 - count);
+    }
+    const float total = sum_of_exp(weights.data, weights.data, max_of(weights.data, count), 1, count);
+    // The tile reads whole vectors, so the rows whose last vector would pass the end go through a padded copy.
+    const int in_place = max(0, count - static_cast<int>(ceil_div(width - HS, HS)));
+    multiply({result, kNoAddend, weights, 1, {values, HS}, 1, HS, in_place});
+    for (int t = in_place; t < count; t++) {
+        copy_rows(last, {values + int64_t{t} * HS, HS}, 1, HS);
+        multiply({result, result, weights.from(0, t), 1, last, 1, HS, 1});
+    }
+    scale_by(out, 1 / total, HS);
+}
+
+}  // namespace llmc::cpu::LLMC_ISA

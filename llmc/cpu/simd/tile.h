@@ -1,0 +1,127 @@
+// The register tile under every matrix product and attention, and the copies that lay out its factors.
+#pragma once
+
+#include "llmc/cpu/gemm.h"
+#include "llmc/cpu/simd/vec.h"
+
+namespace llmc::cpu::LLMC_ISA {
+
+// kTileRows x kTileVecs accumulators and a row of b fill the registers: 32 on AVX-512 and Arm, otherwise 16.
+#if LLMC_LANES == 16 || defined(__aarch64__)
+inline constexpr int kTileVecs = 4;
+#else
+inline constexpr int kTileVecs = 2;
+#endif
+inline constexpr int kTileCols = kTileVecs * kLanes;
+
+// Rows that are `stride` elements apart.
+template <class T>
+struct Rows {
+    T* data;
+    int64_t stride;
+
+    LLMC_INLINE T* operator[](int64_t row) const { return data + row * stride; }
+    LLMC_INLINE Rows from(int64_t row, int64_t col) const { return {data ? (*this)[row] + col : nullptr, stride}; }
+    LLMC_INLINE operator Rows<const T>() const { return {data, stride}; }
+};
+
+// c (M,N) = addend + a (M,K) * b (K,N).
+template <class Weight>
+struct Product {
+    Rows<float> c;
+    Rows<const float> addend;  // may be c, one row with a stride of 0, or null
+    Rows<const float> a;
+    int64_t a_step;        // between a row's elements
+    Rows<const Weight> b;  // readable to the end of its last vector
+    int M, N, K;
+    const float* scales = nullptr;  // int8 only: (N), multiplies a * b
+};
+
+void multiply(const Product<float>& product);
+
+// These pad each row of `to` with zeros to a whole vector. `rows` and `cols` are those of `from`.
+void copy_rows(Rows<float> to, Rows<const float> from, int rows, int cols);
+void transpose(Rows<float> to, Rows<const float> from, int rows, int cols);
+
+// ---- Vector v of a row of b
+
+LLMC_INLINE Vec load_weights(const float* row, int v) { return load(row + v * kLanes); }
+
+// Two vectors share one of 32-bit words, the first in the low halves, so that each widens in one instruction.
+LLMC_INLINE Vec load_weights(const bf16* row, int v) {
+    BitsVec words;
+    memcpy(&words, row + (v & ~1) * kLanes, sizeof words);
+    return Vec(v % 2 == 0 ? words << 16 : words & 0xffff0000u);
+}
+
+LLMC_INLINE Vec load_weights(const int8_t* row, int v) {
+    row += v * kLanes;
+#if defined(LLMC_VEC_AVX512)
+    return to_float(IntVec(_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(row)))));
+#elif defined(LLMC_VEC_AVX2)
+    return to_float(IntVec(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(row)))));
+#else
+    int8_t __attribute__((vector_size(kLanes))) bytes;
+    memcpy(&bytes, row, sizeof bytes);
+    return to_float(__builtin_convertvector(bytes, IntVec));
+#endif
+}
+
+// ---- The tile
+
+#define LLMC_UNROLL _Pragma("GCC unroll 16")
+
+inline constexpr int kCacheLine = 64;
+inline constexpr int kStreamAhead = 2048;  // bytes
+
+// Stores a tile that the edge of c cuts. `sums` holds `rows` rows of `width`.
+void store_cut_tile(Rows<float> c, Rows<const float> addend, const float* scales, const float* sums, int rows,
+                    int width, int cols);
+
+// TileRows x Vecs vectors of c from (row, col). A Streamed b is a whole panel on its way from memory.
+template <int TileRows, int Vecs, bool Streamed, class Weight>
+void multiply_tile(const Product<Weight>& p, int row, int col) {
+    const Rows<float> c = p.c.from(row, col);
+    const Rows<const float> addend = p.addend.from(row, col);
+    Vec sums[TileRows][Vecs];
+    LLMC_UNROLL for (int r = 0; r < TileRows; r++) {
+        LLMC_UNROLL for (int v = 0; v < Vecs; v++) {
+            sums[r][v] = Vec{};
+            if (v * sizeof(Vec) % kCacheLine == 0) __builtin_prefetch(c[r] + v * kLanes, 1);
+        }
+    }
+    const float* a = p.a[row];
+    const Weight* b = p.b.data + col;
+    const int64_t a_stride = p.a.stride, a_step = p.a_step, b_stride = Streamed ? kPanel : p.b.stride;
+    _Pragma("GCC unroll 2") for (int k = p.K; k > 0; k--, a += a_step, b += b_stride) {
+        Vec weights[Vecs];
+        LLMC_UNROLL for (int v = 0; v < Vecs; v++) {
+            weights[v] = load_weights(b, v);
+            if (Streamed && v * kLanes * sizeof(Weight) % kCacheLine == 0) {
+                __builtin_prefetch(b + v * kLanes + kStreamAhead / sizeof(Weight));
+            }
+        }
+        LLMC_UNROLL for (int r = 0; r < TileRows; r++) {
+            const Vec x = splat(a[r * a_stride]);
+            LLMC_UNROLL for (int v = 0; v < Vecs; v++) sums[r][v] = fma(x, weights[v], sums[r][v]);
+        }
+    }
+    const float* scales = p.scales ? p.scales + col : nullptr;
+    if (p.N - col < Vecs * kLanes) {
+        float spilled[TileRows * Vecs * kLanes];
+        LLMC_UNROLL for (int r = 0; r < TileRows; r++) {
+            LLMC_UNROLL for (int v = 0; v < Vecs; v++) store(spilled + (r * Vecs + v) * kLanes, sums[r][v]);
+        }
+        return store_cut_tile(c, addend, scales, spilled, TileRows, Vecs * kLanes, p.N - col);
+    }
+    LLMC_UNROLL for (int r = 0; r < TileRows; r++) {
+        LLMC_UNROLL for (int v = 0; v < Vecs; v++) {
+            Vec total = sums[r][v];
+            if (scales) total *= load(scales + v * kLanes);
+            if (addend.data) total += load(addend[r] + v * kLanes);
+            store(c[r] + v * kLanes, total);
+        }
+    }
+}
+
+}  // namespace llmc::cpu::LLMC_ISA
