@@ -48,6 +48,9 @@ struct Vocabulary {
     int begin_of_text = -1;  // what transformers puts before a prompt; -1 for nothing
 };
 
+// The 256 one-byte tokens, in GPT-2's order.
+std::vector<std::string> byte_tokens();
+
 // GPT-2's spelling of raw bytes as printable characters ("Ġthe" for " the"), used by JSON and GGUF vocabularies.
 std::string to_printable(std::string_view bytes);
 std::optional<std::string> from_printable(std::string_view spelling);

@@ -1,0 +1,166 @@
+#include "llmc/text/tokenizer.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "llmc/error.h"
+#include "llmc/io/file.h"
+#include "llmc/io/llmc_header.h"
+#include "llmc/io/utf8.h"
+#include "llmc/text/encoder.h"
+#include "llmc/text/tokenizer_files.h"
+#include "llmc/text/tokenizer_tables.h"
+#include "llmc/text/utf8_stream.h"
+
+namespace llmc {
+namespace {
+
+// In order of preference.
+struct FolderForm {
+    const char* file;
+    const char* merges;  // nullptr if `file` is all of it
+};
+constexpr FolderForm kFolderForms[] = {{"tokenizer.json", nullptr},
+                                       {"encoder.json", "vocab.bpe"},
+                                       {"vocab.json", "merges.txt"},
+                                       {"tokenizer.bin", nullptr},
+                                       {"gpt2_tokenizer.bin", nullptr}};
+
+const FolderForm* form_in(const std::string& folder) {
+    for (const FolderForm& form : kFolderForms) {
+        if (path_exists(join_path(folder, form.file)) && (!form.merges || path_exists(join_path(folder, form.merges))))
+            return &form;
+    }
+    return nullptr;
+}
+
+Tokenizer load_folder(const std::string& folder) {
+    const FolderForm* form = form_in(folder);
+    if (!form && path_exists(join_path(folder, "tokenizer.model"))) {
+        fail("%s has only tokenizer.model; SentencePiece is not implemented, only byte-level BPE", folder.c_str());
+    }
+    if (!form) {
+        fail(
+            "%s has no tokenizer: looked for tokenizer.json, encoder.json + vocab.bpe, vocab.json + merges.txt, "
+            "tokenizer.bin and gpt2_tokenizer.bin",
+            folder.c_str());
+    }
+    const std::string path = join_path(folder, form->file);
+    if (is_directory(path)) fail("%s is a folder, not a file", path.c_str());
+    return form->merges ? Tokenizer(read_vocab_and_merges(path, join_path(folder, form->merges)), path)
+                        : Tokenizer::load(path);
+}
+
+Vocabulary checked(Vocabulary vocabulary, const std::string& source) {
+    const std::vector<std::string>& tokens = vocabulary.tokens;
+    if (tokens.empty() || tokens.size() > kMostTokens) {
+        fail("%s has %zu tokens; expected 1 to %d", source.c_str(), tokens.size(), kMostTokens);
+    }
+    for (const std::string& token : tokens) {
+        if (token.size() <= kMostTokenBytes) continue;
+        fail("%s: the token %s is over the limit of %zu bytes", source.c_str(), quote(token).c_str(), kMostTokenBytes);
+    }
+    const auto check_id = [&](int id, const char* role) {
+        if (id >= 0 && id < static_cast<int>(tokens.size()) && !tokens[id].empty()) return;
+        fail("%s: %s is id %d, which is not among its %zu tokens", source.c_str(), role, id, tokens.size());
+    };
+    for (const Merge& merge : vocabulary.merges) {
+        for (const int id : {merge.left, merge.right}) check_id(id, "part of a merge");
+    }
+    for (const AddedToken& added : vocabulary.added) check_id(added.id, "an added token");
+    if (vocabulary.end_of_text != -1) check_id(vocabulary.end_of_text, "end-of-text");
+    if (vocabulary.begin_of_text != -1) check_id(vocabulary.begin_of_text, "begin-of-text");
+    return vocabulary;
+}
+
+}  // namespace
+
+Tokenizer::Tables::Tables(Vocabulary checked, std::string name)
+    : vocabulary(std::move(checked)),
+      source(std::move(name)),
+      splitter(vocabulary.split_patterns, source),
+      added_before_nfc(vocabulary, false),
+      added_after_nfc(vocabulary, true),
+      bpe(vocabulary.tokens, vocabulary.merges.size()),
+      special(vocabulary.tokens.size()) {
+    const std::vector<std::string>& tokens = vocabulary.tokens;
+    for (const AddedToken& added : vocabulary.added) special[added.id] = added.special;
+
+    std::unordered_map<std::string_view, int> ids(tokens.size());
+    for (size_t id = 0; id < tokens.size(); id++) ids.emplace(tokens[id], id);
+    for (const Merge& merge : vocabulary.merges) {
+        const std::string bytes = tokens[merge.left] + tokens[merge.right];
+        const auto joined = ids.find(bytes);
+        if (joined == ids.end())
+            fail("%s: a merge makes %s, which is not a token", source.c_str(), quote(bytes).c_str());
+        bpe.add(merge, joined->second);
+    }
+    if (!vocabulary.ignore_merges) return;
+    whole_words = std::move(ids);
+    for (const AddedToken& added : vocabulary.added) whole_words.erase(tokens[added.id]);
+}
+
+Tokenizer::Tokenizer(Vocabulary vocabulary, std::string source) {
+    Vocabulary sound = checked(std::move(vocabulary), source);
+    tables_ = std::make_shared<const Tables>(std::move(sound), std::move(source));
+}
+
+Tokenizer Tokenizer::load(const std::string& path) {
+    if (is_directory(path)) return load_folder(path);
+    const bool is_json = ends_with(path, ".json") || describe_contents(InputFile(path)) == "JSON";
+    return {is_json ? read_tokenizer_json(path) : read_tokenizer_bin(path), path};
+}
+
+bool Tokenizer::folder_has_one(const std::string& folder) { return form_in(folder) != nullptr; }
+
+const Vocabulary& Tokenizer::vocabulary() const { return tables_->vocabulary; }
+const std::string& Tokenizer::source() const { return tables_->source; }
+bool Tokenizer::is_special(int id) const { return id >= 0 && id < vocab_size() && tables_->special[id]; }
+
+std::vector<int> Tokenizer::encode(std::string_view text, SpecialTokens special) const {
+    std::vector<int> ids;
+    Encoder(*this, special, text.size()).encode(text, ids);
+    return ids;
+}
+
+const std::string& Tokenizer::token_bytes(int id) const {
+    if (id < 0 || id >= vocab_size())
+        fail("id %d is not among the %d tokens of %s", id, vocab_size(), source().c_str());
+    return vocabulary().tokens[id];
+}
+
+std::string Tokenizer::decode(const std::vector<int>& ids) const {
+    std::string text;
+    for (const int id : ids) text += token_bytes(id);
+    return text;
+}
+
+// FNV-1a. Runs keep this value, so it must never change.
+uint64_t Tokenizer::fingerprint() const {
+    uint64_t hash = 0xCBF29CE484222325;
+    const auto mix = [&](uint64_t value) { hash = (hash ^ value) * 0x100000001B3; };
+    for (const std::string& token : vocabulary().tokens) {
+        mix(token.size());
+        for (const unsigned char byte : token) mix(byte);
+    }
+    return hash;
+}
+
+void Tokenizer::save_json(const std::string& path) const { tokenizer_json(vocabulary(), source()).save(path); }
+
+void Tokenizer::save(const std::string& folder) const {
+    make_directories(folder);
+    save_json(join_path(folder, "tokenizer.json"));
+    tokenizer_config_json(vocabulary()).save(join_path(folder, "tokenizer_config.json"));
+}
+
+bool Tokenizer::fits_bin() const { return what_bin_cannot_hold(vocabulary()) == nullptr; }
+
+void Tokenizer::save_bin(const std::string& path) const {
+    if (const char* what = what_bin_cannot_hold(vocabulary())) {
+        fail("%s has %s, which llm.c's tokenizer file cannot hold; use tokenizer.json", source().c_str(), what);
+    }
+    write_tokenizer_bin(path, vocabulary());
+}
+
+}  // namespace llmc
