@@ -21,9 +21,10 @@ void load_checkpoint(const std::string& directory, int step, Model& model, Runne
 // One written by llm.c has no manifest, and so an empty record.
 Manifest inspect_checkpoint(const std::string& directory, int step);
 
+std::string manifest_path(const std::string& directory, int step);
 // The steps that have a DONE file, in rising order.
 std::vector<int> checkpoint_steps(const std::string& directory);
-// The names of a step's files and folders that are there, the DONE file first.
+// The names of a step's files that are there, the DONE file first.
 std::vector<std::string> checkpoint_files(const std::string& directory, int step);
 void remove_checkpoint(const std::string& directory, int step);
 

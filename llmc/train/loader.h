@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "llmc/io/shard.h"
 #include "llmc/io/state_file.h"
 
 namespace llmc {
@@ -20,6 +21,8 @@ struct LoaderOptions {
 
 // The files that a path or glob names, sorted bytewise. None is not an error.
 std::vector<std::string> matching_files(const std::string& pattern);
+// A path as a glob that matches only itself.
+std::string glob_literal(const std::string& path);
 
 class Loader {
   public:
@@ -30,7 +33,6 @@ class Loader {
 
     // Checks every shard's header. One too short for a batch is left out with a notice; none left is an error.
     explicit Loader(LoaderOptions options);
-    ~Loader();
 
     // Reads the next batch, going on into a new epoch at the end of the data.
     void next();
@@ -47,15 +49,14 @@ class Loader {
     void restore(const LoaderState& state, const std::string& source);
 
   private:
-    struct OpenShard;
     int64_t blocks_in(const Shard& shard) const;
-    const Shard& current_shard() const;
+    const Shard& shard_of(const LoaderState& state) const;
     void enter_shard();
 
     LoaderOptions options_;
     std::vector<Shard> shards_;
     LoaderState state_;
-    std::unique_ptr<OpenShard> open_;
+    std::unique_ptr<ShardReader> reader_;
     std::vector<int> tokens_;  // B * T + 1
 };
 

@@ -1,0 +1,128 @@
+#include "llmc/train/checkpoint.h"
+
+#include <zlib.h>
+
+#include <algorithm>
+#include <cinttypes>
+#include <filesystem>
+
+#include "llmc/error.h"
+#include "llmc/infer/native_model.h"
+#include "llmc/io/model_file.h"
+
+namespace llmc {
+namespace {
+
+std::string done_name(int step) { return format("DONE_%08d", step); }
+std::string llmc_model_name(int step) { return format("model_%08d.bin", step); }
+std::string native_model_name(int step) { return format("model_%08d.safetensors", step); }
+std::string state_name(int step) { return format("state_%08d_00000.bin", step); }
+std::string manifest_name(int step) { return format("manifest_%08d.json", step); }
+
+FileDigest digest(const std::string& directory, const std::string& name) {
+    const InputFile file(join_path(directory, name));
+    std::vector<unsigned char> piece(1 << 20);
+    uLong crc = 0;
+    for (uint64_t done = 0; done < file.size(); done += piece.size()) {
+        const auto bytes = static_cast<uInt>(std::min<uint64_t>(piece.size(), file.size() - done));
+        file.read_at(done, piece.data(), bytes);
+        crc = ::crc32(crc, piece.data(), bytes);
+    }
+    return {name, file.size(), static_cast<uint32_t>(crc)};
+}
+
+void verify(const std::string& directory, const FileDigest& saved) {
+    const std::string path = join_path(directory, saved.name);
+    const uint64_t bytes = InputFile(path).size();
+    if (bytes != saved.bytes) fail("%s has %" PRIu64 " bytes of the %" PRIu64 " saved", path.c_str(), bytes, saved.bytes);
+    if (digest(directory, saved.name).crc32 != saved.crc32) fail("%s does not match its checksum", path.c_str());
+}
+
+Weights open_weights(const std::string& directory, int step) {
+    const std::string native = join_path(directory, native_model_name(step));
+    return path_exists(native) ? open_native_model(native) : open_model_file(join_path(directory, llmc_model_name(step)));
+}
+
+// Returns the file's name.
+std::string write_weights(const std::string& directory, int step, const Model& model) {
+    if (beyond_model_file(model.config).empty()) {
+        write_model_file(join_path(directory, llmc_model_name(step)), weights_of(model), model.params.dtype());
+        return llmc_model_name(step);
+    }
+    OutputFile file(join_path(directory, native_model_name(step)));
+    write_native_model(file, weights_of(model));
+    file.commit();
+    return native_model_name(step);
+}
+
+}  // namespace
+
+void save_checkpoint(const std::string& directory, int step, const Model& model, Runner& runner, const Loader& loader,
+                     const RunRecord& record) {
+    remove_checkpoint(directory, step);  // a damaged one: its DONE file must not vouch for a mix of old and new
+    const std::string model_name = write_weights(directory, step, model);
+    write_state_file(join_path(directory, state_name(step)), step, model, runner, loader.state());
+    write_manifest(join_path(directory, manifest_name(step)),
+                   {step, model.config, {digest(directory, model_name), digest(directory, state_name(step))}, record});
+    write_file(join_path(directory, done_name(step)), "");
+}
+
+void load_checkpoint(const std::string& directory, int step, Model& model, Runner& runner, Loader& loader) {
+    const Weights weights = open_weights(directory, step);
+    if (config_to_json(weights.config) != config_to_json(model.config)) {
+        fail("step %d in %s holds a model of another shape", step, directory.c_str());
+    }
+    load_weights(model, weights);
+    const std::string state = join_path(directory, state_name(step));
+    loader.restore(read_state_file(state, model, runner, weights.dtype != model.params.dtype()).loader, state);
+}
+
+std::string manifest_path(const std::string& directory, int step) { return join_path(directory, manifest_name(step)); }
+
+Manifest inspect_checkpoint(const std::string& directory, int step) {
+    Manifest manifest;
+    if (path_exists(manifest_path(directory, step))) manifest = read_manifest(manifest_path(directory, step));
+    for (const FileDigest& file : manifest.files) verify(directory, file);
+    manifest.step = step;
+    manifest.config = open_weights(directory, step).config;
+    const std::string state = join_path(directory, state_name(step));
+    const int saved_step = inspect_state_file(state, parameter_count(tensor_table(manifest.config))).step;
+    if (saved_step != step) fail("%s holds step %d, not %d", state.c_str(), saved_step, step);
+    return manifest;
+}
+
+std::vector<int> checkpoint_steps(const std::string& directory) {
+    std::vector<int> steps;
+    if (!is_directory(directory)) return steps;
+    for (const auto& entry : std::filesystem::directory_iterator(directory)) {
+        const std::string name = entry.path().filename().string();
+        const long step = name.size() > 5 ? std::strtol(name.c_str() + 5, nullptr, 10) : -1;
+        if (step >= 0 && step <= INT32_MAX && name == done_name(static_cast<int>(step))) {
+            steps.push_back(static_cast<int>(step));
+        }
+    }
+    std::sort(steps.begin(), steps.end());
+    return steps;
+}
+
+std::vector<std::string> checkpoint_files(const std::string& directory, int step) {
+    std::vector<std::string> names;
+    for (const auto name_of_step : {done_name, llmc_model_name, native_model_name, manifest_name}) {
+        if (path_exists(join_path(directory, name_of_step(step)))) names.push_back(name_of_step(step));
+    }
+    for (const std::string& path : matching_files(join_path(glob_literal(directory), format("state_%08d_*.bin", step)))) {
+        names.push_back(std::filesystem::path(path).filename().string());
+    }
+    return names;
+}
+
+void remove_checkpoint(const std::string& directory, int step) {
+    for (const std::string& name : checkpoint_files(directory, step)) {
+        const std::string path = join_path(directory, name);
+        std::error_code problem;
+        std::filesystem::remove(path, problem);
+        if (problem) fail("cannot delete %s: %s", path.c_str(), problem.message().c_str());
+    }
+}
+
+}  // namespace llmc

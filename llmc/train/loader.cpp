@@ -1,0 +1,128 @@
+#include "llmc/train/loader.h"
+
+#include <glob.h>
+
+#include <algorithm>
+#include <cinttypes>
+#include <numeric>
+
+#include "llmc/error.h"
+#include "llmc/io/notice.h"
+
+namespace llmc {
+namespace {
+
+std::vector<int> identity(int64_t count) {
+    std::vector<int> order(count);
+    std::iota(order.begin(), order.end(), 0);
+    return order;
+}
+
+}  // namespace
+
+std::vector<std::string> matching_files(const std::string& pattern) {
+    if (path_exists(pattern)) return {pattern};
+    glob_t found{};
+    std::vector<std::string> paths;
+    if (::glob(pattern.c_str(), GLOB_NOSORT | GLOB_TILDE, nullptr, &found) == 0) {
+        paths.assign(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+    }
+    ::globfree(&found);
+    std::sort(paths.begin(), paths.end());
+    return paths;
+}
+
+std::string glob_literal(const std::string& path) {
+    std::string escaped;
+    for (const char letter : path) {
+        if (std::string_view("*?[\\").find(letter) != std::string_view::npos) escaped += '\\';
+        escaped += letter;
+    }
+    return escaped;
+}
+
+Loader::Loader(LoaderOptions options) : options_(std::move(options)) {
+    const std::vector<std::string> paths = matching_files(options_.pattern);
+    if (paths.empty()) fail("no file matches %s", options_.pattern.c_str());
+    std::vector<Shard> too_short;
+    for (const std::string& path : paths) {
+        const Shard shard{path, ShardReader(path).size()};
+        (blocks_in(shard) > 0 ? shards_ : too_short).push_back(shard);
+    }
+    const int64_t batch = int64_t{options_.B} * options_.T;
+    for (const Shard& shard : too_short) {
+        const std::string problem =
+            format("%s has %" PRId64 " tokens, and a batch of %d x %d needs %" PRId64, shard.path.c_str(), shard.tokens,
+                   options_.B, options_.T, batch * options_.processes + 1);
+        if (shards_.empty()) fail("%s; lower -b or -t", problem.c_str());
+        notice("%s: left out", problem.c_str());
+    }
+    tokens_.resize(batch + 1);
+    state_.shuffles = options_.shuffle;
+    if (state_.shuffles) {
+        state_.rng = Mt19937(options_.seed + options_.rank);
+        state_.shard_order = identity(static_cast<int64_t>(shards_.size()));
+    }
+    rewind();
+}
+
+int64_t Loader::blocks_in(const Shard& shard) const {
+    return std::max<int64_t>(shard.tokens - 1, 0) / options_.processes / options_.B / options_.T;
+}
+
+int64_t Loader::total_tokens() const {
+    int64_t total = 0;
+    for (const Shard& shard : shards_) total += shard.tokens;
+    return total;
+}
+
+const Loader::Shard& Loader::shard_of(const LoaderState& state) const {
+    return shards_[state.shuffles ? state.shard_order[state.shard_position] : state.shard_position];
+}
+
+void Loader::rewind() {
+    state_.shard_position = 0;
+    state_.rng.shuffle(state_.shard_order);
+    enter_shard();
+}
+
+void Loader::enter_shard() {
+    state_.blocks_taken = 0;
+    if (!state_.shuffles) return;
+    state_.block_order = identity(blocks_in(shard_of(state_)));
+    state_.rng.shuffle(state_.block_order);
+}
+
+void Loader::next() {
+    if (static_cast<int64_t>(state_.blocks_taken) == blocks_in(shard_of(state_))) {
+        if (++state_.shard_position == shards_.size()) {
+            rewind();
+        } else {
+            enter_shard();
+        }
+    }
+    const Shard& shard = shard_of(state_);
+    if (!reader_ || reader_->path() != shard.path) reader_ = std::make_unique<ShardReader>(shard.path);
+    const int64_t block = state_.shuffles ? state_.block_order[state_.blocks_taken] : state_.blocks_taken;
+    const int64_t batch = int64_t{options_.B} * options_.T;
+    reader_->read((block * options_.processes + options_.rank) * batch, batch + 1, tokens_.data(), options_.vocab_size);
+    state_.blocks_taken++;
+}
+
+void Loader::restore(const LoaderState& state, const std::string& source) {
+    const char* where = source.c_str();
+    if (state.shuffles != options_.shuffle) fail("%s was saved with -a %d; resume with that", where, !state.shuffles);
+    if (state.shard_position >= shards_.size() || (state.shuffles && state.shard_order.size() != shards_.size())) {
+        fail("%s was saved with other data: %s matches %zu shards now", where, options_.pattern.c_str(),
+             shards_.size());
+    }
+    const Shard& shard = shard_of(state);
+    const uint64_t blocks = blocks_in(shard);
+    if (state.blocks_taken > blocks || (state.shuffles && state.block_order.size() != blocks)) {
+        fail("%s was saved with another -b, -t or data: its place does not fit the %" PRIu64 " batches of %s", where,
+             blocks, shard.path.c_str());
+    }
+    state_ = state;
+}
+
+}  // namespace llmc

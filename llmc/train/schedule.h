@@ -1,0 +1,34 @@
+// llm.c's learning-rate schedules, in fp32 as it computes them.
+#pragma once
+
+#include <cmath>
+
+namespace llmc {
+
+enum class Decay { Cosine, Linear, Constant, Wsd };
+
+struct Schedule {
+    Decay decay = Decay::Cosine;
+    float peak = 3e-4f;
+    int warmup_steps = 0;
+    float final_fraction = 1.0f;  // of the peak, approached but not reached at the last step
+
+    // `step` counts from 0 and is below `total_steps`.
+    float rate(int step, int total_steps) const {
+        if (decay == Decay::Constant) return peak;
+        if (step < warmup_steps) return peak * static_cast<float>(step + 1) / static_cast<float>(warmup_steps);
+        const float floor = peak * final_fraction;
+        const auto progress_from = [&](int start) {
+            return static_cast<float>(step - start) / static_cast<float>(total_steps - start);
+        };
+        if (decay == Decay::Linear) return peak - progress_from(warmup_steps) * (peak - floor);
+        if (decay == Decay::Cosine) {
+            const float angle = static_cast<float>(M_PI * progress_from(warmup_steps));
+            return floor + 0.5f * (1.0f + std::cos(angle)) * (peak - floor);
+        }
+        const int plateau_end = static_cast<int>(0.8f * static_cast<float>(total_steps));
+        return step < plateau_end ? peak : floor + (1.0f - std::sqrt(progress_from(plateau_end))) * (peak - floor);
+    }
+};
+
+}  // namespace llmc
