@@ -52,7 +52,7 @@ ModelConfig gpt2_config(int max_seq_len, int vocab_size, int num_layers, int num
     config.channels = channels;
     config.num_heads = config.num_kv_heads = num_heads;
     config.head_size = num_heads > 0 && channels % num_heads == 0 ? channels / num_heads : 0;
-    config.hidden = 4 * std::clamp(channels, 0, kMostChannels);
+    config.hidden = usual_hidden_width(channels, Activation::Gelu);
     return config;
 }
 
@@ -60,7 +60,7 @@ ModelConfig llama_config(int max_seq_len, int vocab_size, int num_layers, int nu
                          int channels) {
     ModelConfig config = gpt2_config(max_seq_len, vocab_size, num_layers, num_heads, channels);
     config.num_kv_heads = num_kv_heads;
-    config.hidden = swiglu_width(channels);
+    config.hidden = usual_hidden_width(channels, Activation::SwiGlu);
     config.norm.kind = NormKind::Rms;
     config.activation = Activation::SwiGlu;
     config.positions = Positions::Rope;
@@ -68,7 +68,10 @@ ModelConfig llama_config(int max_seq_len, int vocab_size, int num_layers, int nu
     return config;
 }
 
-int swiglu_width(int channels) { return static_cast<int>(round_up(std::clamp(channels, 0, kMostChannels) * 8 / 3, 64)); }
+int usual_hidden_width(int channels, Activation activation) {
+    const int C = std::clamp(channels, 0, kMostChannels);
+    return activation == Activation::Gelu ? 4 * C : static_cast<int>(round_up(C * 8 / 3, 64));
+}
 
 bool is_descriptor(const std::string& name) {
     const auto opens_with = [&](const char* prefix) { return name.rfind(prefix, 0) == 0; };

@@ -18,8 +18,8 @@ ModelConfig gpt2_config(int max_seq_len, int vocab_size, int num_layers, int num
 ModelConfig llama_config(int max_seq_len, int vocab_size, int num_layers, int num_heads, int num_kv_heads,
                          int channels);
 
-// The hidden width at which SwiGLU has about the parameters of a GELU MLP of 4C.
-int swiglu_width(int channels);
+// 4C for GELU, and for SwiGLU the width that has about as many parameters.
+int usual_hidden_width(int channels, Activation activation);
 
 // Whether a name has the form of a descriptor (d12, gpt2:d12, gpt3:c768, llama:d12), known or not.
 bool is_descriptor(const std::string& name);

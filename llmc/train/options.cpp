@@ -1,0 +1,250 @@
+#include "llmc/train/options.h"
+
+#include <charconv>
+#include <filesystem>
+
+#include "llmc/error.h"
+#include "llmc/io/command_line.h"
+#include "llmc/io/notice.h"
+#include "llmc/train/checkpoint.h"
+
+namespace llmc {
+namespace {
+
+constexpr double kHuge = 1e30;
+
+// The flags that a checkpoint records. `Flags` is a CommandLine, or a Recorder. The last name is the long one.
+template <class Flags>
+void declare_settings(Flags& flags, TrainOptions& o) {
+    flags.section("Data");
+    flags.text("-i --train-data", "GLOB", "training shards; quote a pattern", o.train_data);
+    flags.text("-j --val-data", "GLOB", "validation shards", o.val_data);
+    flags.boolean("-a --overfit", "train on the first step's worth of the validation shards, again and again", o.overfit);
+    flags.integer("--seed", "of the initial weights and the data order", o.seed, 0, UINT32_MAX);
+
+    flags.section("Optimisation");
+    flags.integer("-b --batch-size", "sequences in a micro-batch", o.B, 1);
+    flags.integer("-t --seq-len", "tokens in a sequence; unless given, at most the model's context", o.T, 1);
+    flags.integer("-d --step-tokens", "tokens in a step, a multiple of b x t; -1: b x t", o.step_tokens, -1);
+    flags.integer("-x --steps", "steps in all; -1: one pass over the data", o.steps, -1, INT32_MAX - 1);
+    flags.real("-l --lr --learning-rate", "peak learning rate", o.schedule.peak, 0, kHuge);
+    flags.template choice<Decay>(
+        "-k --schedule", "how the rate falls; constant has no warm-up either", o.schedule.decay,
+        {{"cosine", Decay::Cosine}, {"linear", Decay::Linear}, {"constant", Decay::Constant}, {"wsd", Decay::Wsd}});
+    flags.integer("-u --warmup-steps", "steps over which the rate rises", o.schedule.warmup_steps, 0);
+    flags.real("-q --final-lr-fraction", "final rate as a fraction of the peak", o.schedule.final_fraction, 0, kHuge);
+    flags.real("-c --weight-decay", "of embeddings and matrices", o.update.weight_decay, 0, kHuge);
+    flags.real("--beta1", "AdamW's decay of the mean gradient", o.update.beta1, 0, 0.9999999);
+    flags.real("--beta2", "AdamW's decay of the mean square", o.update.beta2, 0, 0.9999999);
+    flags.real("--adam-eps", "added to AdamW's divisor", o.update.eps, 1e-31, 1);
+    flags.real("--grad-clip", "largest gradient norm; 0: no clipping", o.update.clip, 0, kHuge);
+    flags.real("-sl --skip-loss-z", "skip an update above this z-score of the loss; 0: never", o.skip_loss_z, 0, kHuge);
+    flags.real("-sg --skip-grad-z", "the same for the gradient norm", o.skip_grad_z, 0, kHuge);
+
+    flags.section("Evaluation");
+    flags.integer("-v --val-every", "steps between validations; 0: never", o.val_every, 0);
+    flags.integer("-m --val-batches", "micro-batches in a validation; -1: all", o.val_batches, -1);
+    flags.boolean("-h --hellaswag", "score HellaSwag every -v steps and at the end", o.hellaswag);
+    flags.text("--hellaswag-file", "FILE", "its examples; implies -h 1", o.hellaswag_file);
+    flags.integer("-s --sample-every", "steps between samples; 0: never", o.sample_every, 0);
+    flags.integer("-g --sample-length", "tokens in a sample, counting the opening end-of-text", o.sample_length, 1);
+    flags.text("--prompt", "TEXT", "what samples start with", o.prompt);
+    flags.real("--temperature", "of samples; 0: the likeliest token", o.sampling.temperature, 0, kHuge);
+    flags.integer("--top-k", "draw among this many likeliest tokens; 0: all", o.sampling.top_k, 0);
+
+    flags.section("Memory and speed");
+    flags.integer("-r --recompute", "in the backward pass: 0 nothing, 1 GELU, 2 norms too, 3 whole blocks", o.recompute,
+                  0, 3);
+    flags.boolean("-w --master-weights", "keep fp32 weights beside bf16 ones", o.master_weights);
+    flags.boolean("-f --tf32", "allow TF32 matrix products in an FP32 CUDA build", o.device.tf32);
+
+    flags.section("Checkpoints and output");
+    flags.integer("-n --checkpoint-every", "steps between checkpoints; 0: none", o.checkpoint_every, 0);
+    flags.integer("-nk --keep-checkpoints", "how many to keep; 0: all", o.checkpoints_kept, 0);
+    flags.integer("-nm --keep-every", "never delete one whose step is a multiple of this", o.major_checkpoint_every, 0);
+}
+
+// Takes CommandLine's place in declare_settings, and writes down each value as its flag would be typed.
+struct Recorder {
+    std::map<std::string, std::string> values;
+
+    void section(const char*) {}
+    void text(const std::string& names, const char*, const char*, const std::string& value) {
+        values[names.substr(names.rfind(' ') + 1)] = value;
+    }
+    void boolean(const char* names, const char*, bool value) { text(names, "", "", value ? "1" : "0"); }
+    void integer(const char* names, const char*, int64_t value, int64_t, int64_t = 0) {
+        text(names, "", "", std::to_string(value));
+    }
+    void real(const char* names, const char*, float value, double, double) {
+        char digits[32];
+        text(names, "", "", std::string(digits, std::to_chars(digits, digits + sizeof digits, value).ptr));
+    }
+    template <class Value>
+    void choice(const char* names, const char*, Value value, const std::vector<std::pair<std::string, Value>>& options) {
+        for (const auto& [word, option] : options) {
+            if (option == value) text(names, "", "", word);
+        }
+    }
+};
+
+const char* const kPathFlags[] = {"--train-data", "--val-data", "--hellaswag-file"};
+
+// 90, 90s, 1.5m or 2h.
+double parse_seconds(const std::string& flag, const std::string& text) {
+    const size_t unit = text.size() < 2 ? std::string::npos : std::string("smh").find(text.back());
+    if (unit == std::string::npos) return parse_real(flag, text, 0, 1e9);
+    return parse_real(flag, text.substr(0, text.size() - 1), 0, 1e9) * std::pow(60, unit);
+}
+
+// llm.c's launch scripts pass these, and its build without NCCL ignores them too.
+void declare_inert_flags(CommandLine& flags, int& processes) {
+    const auto whole = [&](const char* names, const char* help, int least, int most) {
+        flags.custom(names, "N", help, "",
+                     [=](const auto& flag, const auto& value) { parse_integer(flag, value, least, most); });
+    };
+    const auto anything = [](const auto&, const auto&) {};
+    flags.section("Accepted from llm.c, with no effect on one device");
+    whole("-ge --gelu-fusion", "the back end fuses where that is faster", 0, 2);
+    whole("-z --zero-stage", "ZeRO stage", 0, 3);
+    flags.integer("-pn --processes", "processes in all", processes, 1);
+    whole("-pr --rank", "this process", 0, INT32_MAX);
+    whole("-pg --gpus-per-node", "GPUs in a node", 1, INT32_MAX);
+    flags.custom("-pi -pm --rendezvous", "mpi|tcp|fs", "how processes meet", "",
+                 [](const auto& flag, const auto& value) { parse_choice(flag, value, {"mpi", "tcp", "fs"}); });
+    flags.custom("-ps --rendezvous-address", "IP", "for tcp", "", anything);
+    flags.custom("-pf -pp --rendezvous-folder", "DIR", "for fs", "", anything);
+}
+
+struct Parsed {
+    TrainOptions options;
+    std::string resume_folder;
+    int processes = 1;
+};
+
+std::optional<Parsed> parse(const std::vector<std::string>& arguments, TrainProgram program) {
+    Parsed parsed;
+    TrainOptions& o = parsed.options;
+    const bool llmx = program == TrainProgram::kLlmxTrain;
+    CommandLine flags(llmx ? "usage: llmx train --text FILE --out DIR [FLAGS]\n"
+                             "       llmx train --data DIR --model MODEL [FLAGS]\n"
+                             "       llmx train --resume DIR\n\n"
+                             "Trains or fine-tunes a model. --device cpu|cuda says where."
+                           : "usage: train_gpt2cu|train_gpt2 [FLAGS]\n\nTrains or fine-tunes a model, with llm.c's flags.");
+    flags.section("What to train on");
+    if (llmx) {
+        flags.custom("--text", "PATH", "a text file or folder (repeatable); flags left out are then chosen to suit it", "",
+                     [&](const auto&, const auto& value) { o.text.push_back(value); });
+        flags.custom("--time-budget", "TIME", "how long --text should take, as 90s, 10m or 2h", "3m",
+                     [&](const auto& flag, const auto& value) { o.time_budget = parse_seconds(flag, value); });
+    }
+    flags.custom("--data", "DIR", "a folder from `llmx prepare`: sets -i and -j", "",
+                 [&](const auto&, const auto& value) { use_prepared_data(o, value); });
+    flags.text("--tokenizer", "PATH", "if neither the model nor the data brings one", o.tokenizer);
+    flags.text("-e --model", "MODEL", "a file, folder or hub name; or a new one: d12, gpt3:c768, llama:d12", o.model);
+    declare_shape_flags(flags, o.shape);
+
+    declare_settings(flags, o);
+    flags.text("-o --out", "DIR", "folder for main.log and checkpoints", o.out);
+    flags.boolean("-y --continue", "go on from the newest whole checkpoint in -o, if there is one", o.resume);
+    flags.text("--resume", "DIR", "the same, with the flags that the run in DIR had", parsed.resume_folder);
+    flags.custom("--max-time", "TIME", "save and exit after this long", "",
+                 [&](const auto& flag, const auto& value) { o.max_time = parse_seconds(flag, value); });
+    flags.integer("-lg --telemetry-every", "steps between lines of device load; -1: never", o.telemetry_every, -1);
+
+    flags.section("Device");
+    flags.integer("--gpu", "which GPU", o.device.ordinal, 0);
+    flags.integer("--threads", "CPU threads; 0: one per core", o.device.threads, 0, 4096);
+    declare_inert_flags(flags, parsed.processes);
+    if (!flags.parse(arguments)) return std::nullopt;
+
+    Recorder recorder;
+    declare_settings(recorder, o);
+    recorder.values["--model"] = recorder.values["--data"] = "";
+    for (const auto& entry : recorder.values) {
+        if (flags.given(entry.first)) o.given_flags.insert(entry.first);
+    }
+    if (o.given("--hellaswag-file") && !o.given("--hellaswag")) o.hellaswag = true;
+    return parsed;
+}
+
+// The newest readable manifest's settings, as arguments.
+std::vector<std::string> saved_arguments(const std::string& folder) {
+    const std::vector<int> steps = checkpoint_steps(folder);
+    if (steps.empty()) fail("--resume: %s holds no checkpoint", folder.c_str());
+    std::map<std::string, std::string> settings;
+    for (auto step = steps.rbegin(); step != steps.rend() && settings.empty(); ++step) {
+        try {
+            settings = read_manifest(manifest_path(folder, *step)).record.settings;
+        } catch (const Error&) {  // choosing the checkpoint reports the damage
+        }
+    }
+    if (settings.empty()) {
+        fail("%s does not record its flags, as llm.c's runs do not; repeat them with -o and -y 1", folder.c_str());
+    }
+    for (const char* flag : kPathFlags) {
+        const auto path = settings.find(flag);
+        if (path == settings.end() || path->second.rfind("./", 0) != 0) continue;
+        const bool is_pattern = path->first != "--hellaswag-file";
+        path->second = join_path(is_pattern ? glob_literal(folder) : folder, path->second.substr(2));
+    }
+    std::vector<std::string> arguments;
+    for (const auto& [flag, value] : settings) arguments.insert(arguments.end(), {flag, value});
+    return arguments;
+}
+
+// A path or pattern that means the same from any working directory, and after `out` has moved.
+std::string portable_path(const std::string& path, const std::string& out, bool is_pattern) {
+    namespace fs = std::filesystem;
+    if (path.rfind("~/", 0) == 0) return path;
+    const auto literal = [&](const std::string& text) { return is_pattern ? glob_literal(text) : text; };
+    const std::string exact = path_exists(path) ? literal(path) : path;
+    const std::string absolute = (fs::path(literal(fs::current_path().string())) / exact).lexically_normal().string();
+    const std::string folder = join_path(literal(fs::absolute(out).lexically_normal().string()), "");
+    return absolute.rfind(folder, 0) == 0 ? "./" + absolute.substr(folder.size()) : absolute;
+}
+
+}  // namespace
+
+std::optional<TrainOptions> parse_train_options(const std::vector<std::string>& arguments, TrainProgram program) {
+    std::optional<Parsed> parsed = parse(arguments, program);
+    if (!parsed) return std::nullopt;
+    const TrainOptions typed = parsed->options;
+    std::string folder = parsed->resume_folder;
+    if (!folder.empty() && !typed.out.empty() && typed.out != folder) fail("--resume and --out name different folders");
+    // What --text chose depended on timing, so it is read back, not chosen again.
+    if (!typed.text.empty() && typed.resume && !checkpoint_steps(typed.out).empty()) folder = typed.out;
+    if (!folder.empty()) {
+        std::vector<std::string> all = saved_arguments(folder);
+        all.insert(all.end(), arguments.begin(), arguments.end());
+        parsed = parse(all, program);
+        parsed->options.out = folder;
+        parsed->options.resume = true;
+        parsed->options.text.clear();
+    }
+
+    const TrainOptions& o = parsed->options;
+    if (o.out.empty() && o.resume) fail("-y 1 needs -o, the folder to resume from");
+    if (o.out.empty() && !o.text.empty()) fail("--text needs --out, a folder for the model");
+    if (o.out.empty() && o.checkpoint_every > 0) notice("no checkpoints will be written: -n needs -o");
+    if (parsed->processes > 1) notice("-pn %d is ignored: this build trains on one device", parsed->processes);
+    return o;
+}
+
+std::map<std::string, std::string> saved_settings(const TrainOptions& options) {
+    TrainOptions copy = options;
+    Recorder recorder;
+    declare_settings(recorder, copy);
+    for (const std::string flag : kPathFlags) {
+        recorder.values[flag] = portable_path(recorder.values[flag], options.out, flag != "--hellaswag-file");
+    }
+    if (!options.hellaswag) recorder.values.erase("--hellaswag-file");
+    return recorder.values;
+}
+
+void use_prepared_data(TrainOptions& options, const std::string& folder) {
+    options.train_data = join_path(glob_literal(folder), "train_*.bin");
+    options.val_data = join_path(glob_literal(folder), "val_*.bin");
+}
+
+}  // namespace llmc

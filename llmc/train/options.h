@@ -1,0 +1,78 @@
+// The trainer's flags: llm.c's, each with a long name, and those that it lacks.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "llmc/gpt2.h"
+#include "llmc/train/schedule.h"
+#include "llmc/train/shape_flags.h"
+
+namespace llmc {
+
+struct TrainOptions {
+    // Data
+    std::string train_data = "dev/data/tinyshakespeare/tiny_shakespeare_train.bin";
+    std::string val_data = "dev/data/tinyshakespeare/tiny_shakespeare_val.bin";
+    std::string tokenizer;
+    bool overfit = false;
+    std::vector<std::string> text;  // `llmx train` alone
+    double time_budget = 180;       // seconds, for `text`
+
+    // Model
+    std::string model = "gpt2_124M_bf16.bin";
+    ShapeFlags shape;
+    int64_t seed = 42;
+
+    // Optimisation
+    int B = 4, T = 1024;
+    int64_t step_tokens = -1;  // -1: one micro-batch
+    int steps = -1;            // -1: one epoch
+    Schedule schedule;
+    UpdateRule update;  // the loop sets its rate and step
+    float skip_loss_z = 0, skip_grad_z = 0;
+
+    // Evaluation
+    int val_every = 20, val_batches = 20;
+    bool hellaswag = false;
+    std::string hellaswag_file = "dev/data/hellaswag/hellaswag_val.bin";
+    int sample_every = 20, sample_length = 64;
+    std::string prompt;
+    SamplingRule sampling;
+
+    // Output
+    std::string out;
+    int checkpoint_every = 0, checkpoints_kept = 0, major_checkpoint_every = 0;
+    bool resume = false;
+    double max_time = 0;  // seconds; 0: no limit
+    int telemetry_every = -1;
+    bool step_lines = true;  // off where a progress bar takes their place
+
+    // Device
+    int recompute = 1;
+    bool master_weights = true;
+    device::Options device;
+
+    std::set<std::string> given_flags;  // by long name
+    bool given(const std::string& long_name) const { return given_flags.count(long_name) > 0; }
+
+    int micro_batches() const { return step_tokens < 0 ? 1 : static_cast<int>(step_tokens / B / T); }
+    BatchPlan batch_plan() const { return {B, T, true, recompute, master_weights, micro_batches()}; }
+};
+
+enum class TrainProgram { kTrainGpt2, kLlmxTrain };
+
+// Nothing, with the help printed, for --help. `--resume DIR` puts the run's saved settings before the other arguments.
+std::optional<TrainOptions> parse_train_options(const std::vector<std::string>& arguments, TrainProgram program);
+
+// The flags that decide what a run computes and prints, as `--resume` would type them. Paths inside the output folder
+// are relative to it, so that it can be moved; the others are absolute.
+std::map<std::string, std::string> saved_settings(const TrainOptions& options);
+
+// Points the data flags at a folder that `llmx prepare` wrote.
+void use_prepared_data(TrainOptions& options, const std::string& folder);
+
+}  // namespace llmc

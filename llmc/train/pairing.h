@@ -1,0 +1,27 @@
+// Finds the tokenizer of a run, and refuses a model, tokenizer and data that do not belong together.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "llmc/text/tokenizer.h"
+#include "llmc/train/loader.h"
+#include "llmc/train/options.h"
+
+namespace llmc {
+
+// Of --tokenizer, the one that `llmx prepare` left beside the shards, and the model's own (a path, or empty): all that
+// are there must be the same.
+std::optional<Tokenizer> agreed_tokenizer(const TrainOptions& options, const std::string& models_tokenizer);
+
+// gpt2_tokenizer.bin in the working directory, where llm.c looks, if it is of the model's size.
+std::optional<Tokenizer> llmc_tokenizer(const ModelConfig& config);
+
+// A new model may have ids to spare. A trained one must have been trained with this tokenizer.
+bool tokenizer_fits(const Tokenizer& tokenizer, const ModelConfig& config, bool trained);
+
+// Reads the start of the first shard: an id outside the vocabulary is an Error. With `suspect_bytes`, so is a run of
+// ids too low to have come from a large vocabulary.
+void check_shard_fits(const Loader& loader, const ModelConfig& config, bool suspect_bytes);
+
+}  // namespace llmc

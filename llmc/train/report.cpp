@@ -1,0 +1,138 @@
+#include "llmc/train/report.h"
+
+#include <algorithm>
+
+#include "llmc/io/notice.h"
+#include "llmc/text/utf8_stream.h"
+
+namespace llmc {
+namespace {
+
+std::string settings_table(const Run& run) {
+    const TrainOptions& o = run.options;
+    const ModelConfig& config = run.model->config;
+    const device::Info device = device::info();
+    const std::string rule = "+" + std::string(23, '-') + "+" + std::string(52, '-') + "+\n";
+    std::string table = rule;
+    const auto text = [&](const char* name, const std::string& value) {
+        table += format("| %-21s | %-50s |\n", name, to_valid_utf8(value, Controls::kEscape).c_str());
+    };
+    const auto count = [&](const char* name, int64_t value) { text(name, std::to_string(value)); };
+    const auto every = [&](const char* name, bool on, int period, const std::string& detail) {
+        text(name, on ? format("every %d steps%s", period, detail.c_str()) : "off");
+    };
+
+    text("device", device.name);
+    text("precision", name_of(device.precision));
+    text("weights", run.resumed ? format("step %d of %s", run.first_step, o.out.c_str())
+                                : o.model + (o.shape.first_given.empty() ? "" : ", with shape flags"));
+    count("max_sequence_length T", config.max_seq_len);
+    count("vocab_size V", config.vocab_size);
+    count("num_layers L", config.num_layers);
+    text("num_heads NH", std::to_string(config.num_heads) +
+                             (config.num_kv_heads == config.num_heads ? "" : format(" (%d KV)", config.num_kv_heads)));
+    count("channels C", config.channels);
+    count("num_parameters", run.model->params.size());
+    table += rule;
+    text("train data", o.overfit ? o.val_data : o.train_data);
+    count("train tokens", run.train_data->total_tokens());
+    text("val data", run.val_data ? o.val_data : "none");
+    text("tokenizer", run.tokenizer ? run.tokenizer->source() : "none");
+    count("micro batch size B", o.B);
+    count("sequence length T", o.T);
+    count("total batch size", o.step_tokens);
+    count("train_num_batches", o.steps);
+    table += rule;
+    text("learning rate", format("%g", o.schedule.peak));
+    text("schedule", format("%s, warm-up %d, final fraction %g", saved_settings(o).at("--schedule").c_str(),
+                            o.schedule.warmup_steps, o.schedule.final_fraction));
+    text("AdamW", format("betas %g %g, decay %g, clip %g", o.update.beta1, o.update.beta2, o.update.weight_decay,
+                         o.update.clip));
+    count("recompute", o.recompute);
+    every("validation", run.val_data.has_value(), o.val_every, format(", %d batches", o.val_batches));
+    text("hellaswag", o.hellaswag ? o.hellaswag_file : "off");
+    every("samples", run.sampler.has_value(), o.sample_every, format(", %d tokens", o.sample_length));
+    every("checkpoints", run.folder && o.checkpoint_every > 0, o.checkpoint_every, "");
+    text("output", run.folder ? o.out : "none");
+    return table + rule;
+}
+
+}  // namespace
+
+double flops_per_token(const ModelConfig& config, int T) {
+    const double attention = static_cast<double>(config.num_layers) * config.heads().out_width() * T;
+    return 6 * (static_cast<double>(parameter_count(tensor_table(config))) + attention);
+}
+
+Report::Report(const Run& run)
+    : run_(run),
+      peak_flops_(device::info().peak_flops),
+      progress_("training", run.options.steps, Progress::Unit::kCount, run.first_step) {
+    if (run.folder) log_.emplace(run.folder->path(), run.first_step);
+    print(settings_table(run));
+}
+
+void Report::print(const std::string& lines) {
+    progress_.clear();
+    std::fputs(lines.c_str(), stdout);
+    std::fflush(stdout);
+}
+
+void Report::step(int step, const StepResult& result) {
+    const TrainOptions& o = run_.options;
+    const double raw_speed = static_cast<double>(o.step_tokens) / result.seconds;
+    double speed = raw_speed;
+    if (steps_timed_ == 0) {
+        first_seconds_ = result.seconds;
+        used_bytes_ = device::used_bytes();
+    } else {
+        later_seconds_ += result.seconds;
+        smoothed_speed_ = 0.95 * smoothed_speed_ + 0.05 * raw_speed;
+        speed = smoothed_speed_ / (1 - std::pow(0.95, steps_timed_));
+    }
+    steps_timed_++;
+    const double percent_of_peak = 100 * flops_per_token(run_.model->config, o.T) * raw_speed / peak_flops_;
+
+    const auto [loss, grad_norm] = result.totals;
+    if (!result.skipped_for.empty()) print("skipping update due to " + result.skipped_for + "\n");
+    if (o.step_lines) {
+        print(format("step %4d/%d | loss %7.6f (%+.2fz)| norm %6.4f (%+.2fz)| lr %.2e | %.2f ms | %.1f%% bf16 MFU | "
+                     "%.0f tok/s\n",
+                     step + 1, o.steps, loss, result.loss_z, grad_norm, result.grad_z, result.rate,
+                     1000 * result.seconds, percent_of_peak, speed));
+    }
+    if (o.telemetry_every > 0 && (step + 1) % o.telemetry_every == 0) print(device::telemetry() + "\n");
+    if (log_) log_->train(step, loss, result.rate, grad_norm);
+    progress_.update(step + 1, format("loss %.3f, %.0f tok/s, %.0f%% of peak", loss, speed, percent_of_peak));
+}
+
+void Report::validation(int step, float loss) {
+    print(format("val loss %f\n", loss));
+    if (log_) log_->validation(step, loss);
+}
+
+void Report::hellaswag(int step, const ChoiceScore& score) {
+    print(format("HellaSwag: %d/%d = %f\n", score.correct, score.total(), score.accuracy()));
+    if (log_) log_->hellaswag(step, score.accuracy());
+}
+
+void Report::sample(const std::string& text) { print("generating:\n---\n" + text + "\n---\n"); }
+
+void Report::checkpoint(int step) {
+    print(format("Writing checkpoint at step %d\n", step));
+    if (log_) log_->sync();
+}
+
+void Report::warn(const std::string& text) {
+    progress_.clear();
+    notice("%s", text.c_str());
+}
+
+void Report::finish() {
+    if (steps_timed_ == 0) return;
+    const double seconds = steps_timed_ == 1 ? first_seconds_ : later_seconds_ / (steps_timed_ - 1);
+    print(format("total average iteration time: %f ms\n", 1000 * seconds));
+    warn(format("device memory in use after the first step: %zu MiB", used_bytes_ >> 20));
+}
+
+}  // namespace llmc

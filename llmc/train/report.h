@@ -1,0 +1,52 @@
+// What a run tells: llm.c's lines on stdout and in main.log, and progress on stderr.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "llmc/io/progress.h"
+#include "llmc/train/hellaswag.h"
+#include "llmc/train/main_log.h"
+#include "llmc/train/run.h"
+
+namespace llmc {
+
+struct StepResult {
+    StepTotals totals{};
+    double loss_z = 0, grad_z = 0;
+    float rate = 0, seconds = 0;
+    std::string skipped_for;  // why there was no update; empty if there was one
+
+    bool finite() const { return std::isfinite(totals.loss) && std::isfinite(totals.grad_norm); }
+};
+
+// llm.c's count for one token, forward and backward: 6 a parameter, and attention at half its full cost.
+double flops_per_token(const ModelConfig& config, int T);
+
+class Report {
+  public:
+    explicit Report(const Run& run);  // prints the table of settings
+
+    void step(int step, const StepResult& result);
+    void validation(int step, float loss);
+    void hellaswag(int step, const ChoiceScore& score);
+    void sample(const std::string& text);
+    // Also puts the log on disk, so that it is never behind a checkpoint.
+    void checkpoint(int step);
+    void warn(const std::string& text);
+    void finish();
+
+  private:
+    void print(const std::string& lines);
+
+    const Run& run_;
+    const double peak_flops_;
+    std::optional<MainLog> log_;
+    Progress progress_;
+    // Over this process's steps, so that a resume does not lower them. The first, which warms up, is kept apart.
+    int steps_timed_ = 0;
+    double first_seconds_ = 0, later_seconds_ = 0, smoothed_speed_ = 0;
+    size_t used_bytes_ = 0;
+};
+
+}  // namespace llmc

@@ -1,0 +1,190 @@
+#include "llmc/train/run.h"
+
+#include <algorithm>
+#include <cinttypes>
+#include <filesystem>
+
+#include "llmc/error.h"
+#include "llmc/infer/model_source.h"
+#include "llmc/io/notice.h"
+#include "llmc/train/checkpoint.h"
+#include "llmc/train/hellaswag.h"
+#include "llmc/train/initial_weights.h"
+#include "llmc/train/memory_check.h"
+#include "llmc/train/model_shape.h"
+#include "llmc/train/pairing.h"
+
+namespace llmc {
+namespace {
+
+// Where the weights come from: a checkpoint, a named model, or neither for a new one.
+struct Origin {
+    ModelConfig config;
+    std::optional<Manifest> checkpoint;
+    std::optional<Weights> weights;
+};
+
+Origin open_named_model(Run& run) {
+    TrainOptions& o = run.options;
+    if (!o.shape.first_given.empty()) {
+        fail("%s shapes a new model, but -e %s has its own shape", o.shape.first_given.c_str(), o.model.c_str());
+    }
+    if (!o.given("--model") && !path_exists(o.model)) {
+        if (!path_exists("gpt2_124M.bin")) {
+            fail("-e: the default, %s, is not here. Try -e d12 for a new model, or -e openai-community/gpt2",
+                 o.model.c_str());
+        }
+        o.model = "gpt2_124M.bin";
+    }
+    const ModelSource source = open_model(o.model);
+    // Beside a lone file, a tokenizer is only a guess, which must not overrule the flag or the model's own size.
+    const bool guessed = !is_directory(source.path) && !is_directory(o.model);
+    std::string own = guessed && !o.tokenizer.empty() ? "" : source.tokenizer_path;
+    if (guessed && !own.empty() && !tokenizer_fits(Tokenizer::load(own), source.weights.config, true)) own = "";
+    run.tokenizer = agreed_tokenizer(o, own);
+    return {source.weights.config, std::nullopt, source.weights};
+}
+
+Origin find_origin(Run& run) {
+    TrainOptions& o = run.options;
+    if (std::optional<Manifest> checkpoint = o.resume ? run.folder->newest_whole_checkpoint() : std::nullopt) {
+        const std::string own = join_path(o.out, "tokenizer.json");
+        run.tokenizer = agreed_tokenizer(o, path_exists(own) ? own : "");
+        return {checkpoint->config, checkpoint, std::nullopt};
+    }
+    if (!o.given("--model") && !o.shape.first_given.empty()) o.model = "d12";
+    if (!is_descriptor(o.model)) return open_named_model(run);
+    ModelConfig base = config_from_descriptor(o.model);
+    run.tokenizer = agreed_tokenizer(o, "");
+    if (run.tokenizer) base.vocab_size = run.tokenizer->vocab_size();
+    return {apply_shape_flags(base, o.shape), std::nullopt, std::nullopt};
+}
+
+void settle_batch(TrainOptions& o, const ModelConfig& config) {
+    if (!o.given("--seq-len")) o.T = std::min(o.T, config.max_seq_len);
+    if (o.T > config.max_seq_len) fail("-t %d is longer than the model's context of %d", o.T, config.max_seq_len);
+    const int64_t batch = int64_t{o.B} * o.T;
+    if (batch >= INT32_MAX) fail("-b %d x -t %d is more tokens than a shard can hold", o.B, o.T);
+    if (o.step_tokens == -1) o.step_tokens = batch;
+    if (o.step_tokens < batch || o.step_tokens % batch != 0 || o.step_tokens / batch > INT32_MAX) {
+        fail("-d counts tokens and must be a multiple of -b x -t, %" PRId64 "; it is %" PRId64, batch, o.step_tokens);
+    }
+}
+
+Loader open_data(const char* flag, const std::string& pattern, const TrainOptions& o, int vocab_size, bool shuffle) {
+    if (matching_files(pattern).empty()) {
+        fail("%s: no file matches %s; `llmx prepare` makes token shards from text", flag, pattern.c_str());
+    }
+    if (is_directory(pattern)) fail("%s: %s is a folder; give it to --data", flag, pattern.c_str());
+    return Loader({pattern, o.B, o.T, vocab_size, shuffle, static_cast<uint32_t>(o.seed)});
+}
+
+void open_loaders(Run& run, const Origin& origin) {
+    TrainOptions& o = run.options;
+    const int V = origin.config.vocab_size;
+    run.train_data = o.overfit ? open_data("-j", o.val_data, o, V, false) : open_data("-i", o.train_data, o, V, true);
+    check_shard_fits(*run.train_data, origin.config, origin.weights && o.tokenizer.empty());
+    if (o.steps == -1) {
+        const int64_t tokens = run.train_data->total_tokens();
+        if (tokens < o.step_tokens) fail("the data's %" PRId64 " tokens are less than one step; lower -d", tokens);
+        o.steps = static_cast<int>(std::min<int64_t>(tokens / o.step_tokens, INT32_MAX - 1));
+    }
+    if (o.val_every == 0 || o.val_batches == 0) return;
+    run.val_data = open_data("-j", o.val_data, o, V, false);
+    if (o.val_batches == -1) {
+        o.val_batches = static_cast<int>(std::min<int64_t>(run.val_data->total_tokens() / o.B / o.T, INT32_MAX));
+    }
+}
+
+std::vector<EvalExample> open_hellaswag(TrainOptions& o, const ModelConfig& config) {
+    if (o.hellaswag && !o.given("--hellaswag-file") && !path_exists(o.hellaswag_file)) {
+        notice("skipping HellaSwag: %s is not there; `llmx prepare` writes it", o.hellaswag_file.c_str());
+        o.hellaswag = false;
+    }
+    if (!o.hellaswag) return {};
+    std::vector<EvalExample> examples = read_eval_file(o.hellaswag_file, config.vocab_size);
+    if (longest_row(examples) > o.T) {
+        notice("HellaSwag needs -t %d; at %d, long examples lose their first tokens", longest_row(examples), o.T);
+    }
+    return examples;
+}
+
+// The place in the data means nothing under another batch shape or other shards. Other changes are the user's to make.
+void compare_with_saved(const RunRecord& now, const Manifest& checkpoint, const TrainOptions& o) {
+    const RunRecord& saved = checkpoint.record;
+    if (checkpoint.step > o.steps) fail("%s is at step %d, past -x %d", o.out.c_str(), checkpoint.step, o.steps);
+    for (const auto& [flag, value] : now.settings) {
+        const auto before = saved.settings.find(flag);
+        if (before == saved.settings.end() || before->second == value) continue;
+        const std::string change = format("%s was %s and is now %s", flag.c_str(), before->second.c_str(), value.c_str());
+        if (flag == "--batch-size" || flag == "--seq-len" || flag == "--overfit") {
+            fail("cannot resume %s: %s. To start anew from its weights, use -e %s", o.out.c_str(), change.c_str(),
+                 o.out.c_str());
+        }
+        notice("%s", change.c_str());
+    }
+    if (!saved.shard_tokens.empty() && saved.shard_tokens != now.shard_tokens) {
+        fail("cannot resume %s: the shards of %s are not those it was trained on", o.out.c_str(),
+             (o.overfit ? o.val_data : o.train_data).c_str());
+    }
+}
+
+void build_model(Run& run, const Origin& origin) {
+    const TrainOptions& o = run.options;
+    device::open(o.device);
+    check_memory(origin.config, o, device::free_bytes());
+    run.model = std::make_unique<Model>(origin.config);
+    if (origin.weights) load_weights(*run.model, *origin.weights);
+    if (!origin.weights && !origin.checkpoint) initialize_weights(*run.model, static_cast<uint32_t>(o.seed));
+    run.runner = std::make_unique<Runner>(*run.model, o.batch_plan());
+    if (o.sample_every > 0) run.sampler.emplace(*run.model, o, run.tokenizer);
+}
+
+void resume(Run& run, const Manifest& checkpoint) {
+    load_checkpoint(run.options.out, checkpoint.step, *run.model, *run.runner, *run.train_data);
+    run.losses.recent = checkpoint.record.recent_losses;
+    run.grad_norms.recent = checkpoint.record.recent_norms;
+    run.first_step = checkpoint.step;
+    run.resumed = true;
+    notice("resuming %s from step %d", run.options.out.c_str(), checkpoint.step);
+}
+
+// The folder is to hold this run's tokenizer and no other. One that `llmx prepare` left there is the data's.
+void claim_folder(const Run& run) {
+    const std::string& out = run.folder->path();
+    run.folder->remove_partial_files();
+    const bool had_run = !run.resumed && run.folder->set_earlier_run_aside();
+    if (path_exists(join_path(out, "prepared.json"))) return;
+    if (run.tokenizer && (!run.resumed || !path_exists(join_path(out, "tokenizer.json")))) run.tokenizer->save(out);
+    if (run.tokenizer || !had_run) return;
+    for (const char* name : {"tokenizer.json", "tokenizer_config.json"}) std::filesystem::remove(join_path(out, name));
+}
+
+}  // namespace
+
+Run::Run(TrainOptions requested) : options(std::move(requested)) {
+    if (!options.out.empty()) folder.emplace(options.out);
+    const Origin origin = find_origin(*this);
+    if (!tokenizer) tokenizer = llmc_tokenizer(origin.config);
+    if (tokenizer && !tokenizer_fits(*tokenizer, origin.config, origin.weights.has_value())) {
+        fail("the tokenizer %s has %d tokens, and the model's vocabulary %d: they do not belong together",
+             tokenizer->source().c_str(), tokenizer->vocab_size(), origin.config.vocab_size);
+    }
+    settle_batch(options, origin.config);
+    open_loaders(*this, origin);
+    hellaswag = open_hellaswag(options, origin.config);
+    if (origin.checkpoint) compare_with_saved(record(), *origin.checkpoint, options);
+
+    build_model(*this, origin);
+    if (origin.checkpoint) resume(*this, *origin.checkpoint);
+    if (sampler && !tokenizer) notice("samples will be token ids: no tokenizer was found, and --tokenizer names one");
+    if (folder) claim_folder(*this);
+}
+
+RunRecord Run::record() const {
+    RunRecord record{saved_settings(options), {}, losses.recent, grad_norms.recent};
+    for (const Loader::Shard& shard : train_data->shards()) record.shard_tokens.push_back(shard.tokens);
+    return record;
+}
+
+}  // namespace llmc

@@ -1,0 +1,43 @@
+// Everything that the training loop works on, set up from the flags or from a checkpoint.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "llmc/io/eval_file.h"
+#include "llmc/train/loader.h"
+#include "llmc/train/options.h"
+#include "llmc/train/outliers.h"
+#include "llmc/train/run_folder.h"
+#include "llmc/train/sampler.h"
+
+namespace llmc {
+
+struct Run {
+    // Checks all that can be checked before it allocates, and changes no earlier run's files until it cannot fail.
+    explicit Run(TrainOptions requested);
+
+    TrainOptions options;  // with every "-1: choose" settled
+    int first_step = 0;
+    bool resumed = false;
+
+    std::unique_ptr<Model> model;
+    std::unique_ptr<Runner> runner;
+    std::optional<Tokenizer> tokenizer;
+    std::optional<Loader> train_data;
+    OutlierWindow losses, grad_norms;
+
+    // These are absent or empty when the flags turn them off.
+    std::optional<Loader> val_data;
+    std::vector<EvalExample> hellaswag;
+    std::optional<Sampler> sampler;
+    std::optional<RunFolder> folder;
+
+    RunRecord record() const;
+};
+
+// The loop, in train_gpt2.cu. Returns the exit code.
+int train(const TrainOptions& options);
+
+}  // namespace llmc

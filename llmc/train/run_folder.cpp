@@ -1,0 +1,83 @@
+#include "llmc/train/run_folder.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <filesystem>
+
+#include "llmc/error.h"
+#include "llmc/io/notice.h"
+#include "llmc/train/checkpoint.h"
+
+namespace llmc {
+
+RunFolder::RunFolder(std::string path) : path_(std::move(path)) {
+    make_directories(path_);
+    if (::access(path_.c_str(), W_OK) != 0) fail("cannot write to %s: %s", path_.c_str(), std::strerror(errno));
+    descriptor_ = ::open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (descriptor_ < 0) fail("cannot open %s: %s", path_.c_str(), std::strerror(errno));
+    // Any other failure is a file system without locks, which is no reason to refuse.
+    if (::flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+        ::close(descriptor_);
+        fail("another run is writing to %s; stop it, or choose another -o", path_.c_str());
+    }
+}
+
+RunFolder::~RunFolder() { ::close(descriptor_); }
+
+std::optional<Manifest> RunFolder::newest_whole_checkpoint() const {
+    const std::vector<int> steps = checkpoint_steps(path_);
+    for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
+        try {
+            return inspect_checkpoint(path_, *step);
+        } catch (const Error& error) {
+            if (*step == steps.front()) fail("no checkpoint in %s can be resumed: %s", path_.c_str(), error.what());
+            notice("passing over the checkpoint at step %d: %s", *step, error.what());
+        }
+    }
+    return std::nullopt;
+}
+
+bool RunFolder::set_earlier_run_aside() const {
+    const std::vector<int> steps = checkpoint_steps(path_);
+    if (steps.empty()) return false;
+    std::string aside;
+    for (int n = 1; aside.empty() || path_exists(aside); n++) aside = join_path(path_, format("previous_%d", n));
+    make_directories(aside);
+    for (const char* name : {"main.log", "tokenizer.json", "tokenizer_config.json"}) {
+        // Copies, so that the earlier run is whole in one place or the other if this is cut short.
+        const std::string from = join_path(path_, name);
+        if (path_exists(from)) write_file(join_path(aside, name), read_file(from, UINT32_MAX));
+    }
+    for (const int step : steps) {
+        for (const std::string& name : checkpoint_files(path_, step)) {
+            std::filesystem::rename(join_path(path_, name), join_path(aside, name));
+        }
+    }
+    notice("%s held an earlier run, up to step %d. It is now in %s; -y 1 would have continued it", path_.c_str(),
+           steps.back(), aside.c_str());
+    return true;
+}
+
+void RunFolder::remove_partial_files() const {
+    for (const char* pattern : {".model_*.partial", ".state_*.partial", ".manifest_*.partial", ".DONE_*.partial"}) {
+        for (const std::string& file : matching_files(join_path(glob_literal(path_), pattern))) ::unlink(file.c_str());
+    }
+}
+
+void RunFolder::prune(int step, int period, int kept, int major_period) const {
+    if (kept == 0) return;
+    std::vector<int> steps = checkpoint_steps(path_);
+    steps.erase(std::upper_bound(steps.begin(), steps.end(), step), steps.end());  // damaged ones from before a resume
+    steps.resize(steps.size() - std::min<size_t>(steps.size(), kept));
+    for (const int old : steps) {
+        const bool major = major_period > 0 && old % major_period == 0;
+        if (!major && old <= step - int64_t{kept} * period) remove_checkpoint(path_, old);
+    }
+}
+
+}  // namespace llmc

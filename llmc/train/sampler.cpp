@@ -1,0 +1,54 @@
+#include "llmc/train/sampler.h"
+
+#include <algorithm>
+
+#include "llmc/error.h"
+#include "llmc/text/utf8_stream.h"
+
+namespace llmc {
+
+DecoderPlan Sampler::plan(const ModelConfig& config, const TrainOptions& options) {
+    const int64_t longest = options.sample_length + static_cast<int64_t>(options.prompt.size());  // a token a byte
+    return {1, static_cast<int>(std::min<int64_t>(longest, config.max_seq_len))};
+}
+
+Sampler::Sampler(const Model& model, const TrainOptions& options, std::optional<Tokenizer> tokenizer)
+    : tokenizer_(std::move(tokenizer)),
+      rule_(options.sampling),
+      length_(options.sample_length - 1),
+      capacity_(plan(model.config, options).capacity),
+      decoder_(model, plan(model.config, options)) {
+    // GPT-2's end-of-text is its last id, and so is that of the tokenizers that we train.
+    const bool named = tokenizer_ && tokenizer_->end_of_text() >= 0;
+    opening_ = {named ? tokenizer_->end_of_text() : model.config.vocab_size - 1};
+    if (options.prompt.empty()) return;
+    if (!tokenizer_) fail("--prompt needs a tokenizer; give --tokenizer");
+    for (const int id : tokenizer_->encode(options.prompt)) opening_.push_back(id);
+}
+
+std::vector<int> Sampler::draw() {
+    std::vector<int> tokens = opening_;
+    SamplingRule rule = rule_;
+    for (int left = length_; left > 0;) {
+        const int held = static_cast<int>(tokens.size());
+        const int context = held <= capacity_ ? held : std::max(1, capacity_ / 2);
+        std::vector<Sequence> sequence = {decoder_.prefill(0, {tokens.end() - context, tokens.end()}, rule)};
+        const int steps = std::min(left, capacity_ - context + 1);
+        for (const int id : decoder_.extend(sequence, steps)) tokens.push_back(id);
+        rule = sequence[0].rule;
+        left -= steps;
+    }
+    return {tokens.end() - length_, tokens.end()};
+}
+
+std::string Sampler::text(const std::vector<int>& drawn) const {
+    std::vector<int> tokens(opening_.begin() + 1, opening_.end());
+    tokens.insert(tokens.end(), drawn.begin(), drawn.end());
+    std::string bytes;
+    for (const int id : tokens) {
+        bytes += tokenizer_ && id < tokenizer_->vocab_size() ? tokenizer_->token_bytes(id) : format("%d ", id);
+    }
+    return to_valid_utf8(bytes, Controls::kEscape);
+}
+
+}  // namespace llmc
