@@ -1,6 +1,7 @@
 // The model and its training loop, top to bottom: tensors, activations, forward, backward, update, decoding, loop.
 // It calls the ops of llmc/ops.h, and the linker picks the back end, so this one file serves the CPU and the GPU.
 #include <algorithm>
+#include <chrono>
 #include <cmath>
 #include <map>
 
@@ -10,6 +11,9 @@
 #include "llmc/gpt2.h"
 #include "llmc/noise.h"
 #include "llmc/position_tables.h"
+#include "llmc/train/checkpoint.h"
+#include "llmc/train/report.h"
+#include "llmc/train/stop_request.h"
 
 namespace llmc {
 
@@ -599,6 +603,128 @@ std::vector<float> Decoder::logits(int index) const {
     device::download(logits.data(), state_->logits + int64_t{index} * state_->net.head.OC,
                      logits.size() * sizeof(float));
     return logits;
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// The training loop
+
+namespace {
+
+// One such step may be a bad batch. This many in a row mean that the weights have diverged.
+constexpr int kMostNonFiniteSteps = 10;
+
+// Scores the step against the recent ones, and notes any reason not to apply it.
+void judge(Run& run, StepResult& result) {
+    const TrainOptions& options = run.options;
+    result.loss_z = run.losses.score(result.totals.loss);
+    result.grad_z = run.grad_norms.score(result.totals.grad_norm);
+    if (!result.finite()) {
+        result.skipped_for = "a loss or gradient that is not finite";
+    } else if (options.skip_loss_z > 0 && result.loss_z > options.skip_loss_z) {
+        result.skipped_for = format("loss z-score of %f", result.loss_z);
+    } else if (options.skip_grad_z > 0 && result.grad_z > options.skip_grad_z) {
+        result.skipped_for = format("grad z-score of %f", result.grad_z);
+    }
+}
+
+StepResult train_step(Run& run, int step) {
+    const TrainOptions& options = run.options;
+    Loader& data = *run.train_data;
+    const auto began = std::chrono::steady_clock::now();
+    if (options.overfit) data.rewind();
+    for (int micro_batch = 0; micro_batch < options.micro_batches(); micro_batch++) {
+        data.next();
+        run.runner->accumulate(data.inputs(), data.targets(), micro_batch);
+    }
+
+    StepResult result;
+    UpdateRule rule = options.update;
+    rule.learning_rate = result.rate = options.schedule.rate(step, options.steps);
+    rule.step = step + 1;
+    // The device waits for the host's verdict only when an outlier could be skipped.
+    const bool may_skip = options.skip_loss_z > 0 || options.skip_grad_z > 0;
+    result.totals = may_skip ? run.runner->totals() : run.runner->update(rule);
+    judge(run, result);
+    if (may_skip && result.skipped_for.empty()) run.runner->update(rule);
+    result.seconds = std::chrono::duration<float>(std::chrono::steady_clock::now() - began).count();
+    return result;
+}
+
+// A request to stop cuts these short and leaves them unreported; the resumed run does them again.
+void evaluate(Run& run, Report& report, const StopRequest& stop, int step) {
+    const TrainOptions& options = run.options;
+    const auto due = [&](int period) {
+        return step == options.steps || (period > 0 && step > 0 && step % period == 0);
+    };
+    if (run.val_data && (step == 0 || due(options.val_every))) {
+        double sum = 0;
+        run.val_data->rewind();
+        for (int batch = 0; batch < options.val_batches; batch++) {
+            if (stop.made()) return;
+            run.val_data->next();
+            sum += run.runner->mean_loss(run.val_data->inputs(), run.val_data->targets());
+        }
+        report.validation(step, static_cast<float>(sum / options.val_batches));
+    }
+    if (options.hellaswag && due(options.val_every)) {
+        const ChoiceScore score = score_choices(*run.runner, run.hellaswag, [&](int) { return !stop.made(); });
+        if (stop.made()) return;
+        report.hellaswag(step, score);
+    }
+    if (run.sampler && due(options.sample_every)) report.sample(run.sampler->text(run.sampler->draw()));
+}
+
+// A finite update can still ruin the weights, and only the next forward pass shows it.
+void require_sound_weights(Run& run, int step) {
+    if (std::isfinite(run.runner->mean_loss(run.train_data->inputs(), run.train_data->targets()))) return;
+    fail("the loss is not finite after step %d, so these weights were not saved; try a lower -l", step);
+}
+
+}  // namespace
+
+int train(const TrainOptions& requested) {
+    Run run(requested);
+    const TrainOptions& options = run.options;
+    const StopRequest stop(options.max_time);
+    Report report(run);
+    int saved_step = run.resumed ? run.first_step : -1, non_finite_steps = 0;
+    const auto save = [&](int step) {
+        if (!run.folder || step == saved_step) return;
+        require_sound_weights(run, step);
+        report.checkpoint(step);
+        save_checkpoint(options.out, step, *run.model, *run.runner, *run.train_data, run.record());
+        saved_step = step;
+    };
+    const auto prune = [&] {
+        run.folder->prune(saved_step, options.checkpoint_every, options.checkpoints_kept,
+                          options.major_checkpoint_every);
+    };
+
+    int step = run.first_step;
+    for (;; step++) {
+        evaluate(run, report, stop, step);
+        if (step == options.steps || stop.made()) break;
+        const int period = options.checkpoint_every;
+        if (period > 0 && step > 0 && step % period == 0 && non_finite_steps == 0) save(step);
+
+        const StepResult result = train_step(run, step);
+        report.step(step, result);
+        non_finite_steps = result.finite() ? 0 : non_finite_steps + 1;
+        if (non_finite_steps == kMostNonFiniteSteps) {
+            fail("the loss or gradient was not finite for %d steps in a row; try a lower -l", non_finite_steps);
+        }
+        if (step == saved_step && result.finite()) prune();  // only now is that checkpoint known to train on
+    }
+
+    const bool stopped = stop.made();
+    if (non_finite_steps > 0) require_sound_weights(run, step);
+    if (options.checkpoint_every > 0 || stopped) save(step);
+    if (step == saved_step && non_finite_steps == 0) prune();
+    report.finish();
+    if (!stopped) return 0;
+    report.warn(format("stopped by %s at step %d; %s", stop.cause().c_str(), step,
+                       run.folder ? ("--resume " + options.out + " goes on").c_str() : "with -o it would have saved"));
+    return stop.exit_code();
 }
 
 }  // namespace llmc

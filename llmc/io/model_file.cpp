@@ -34,7 +34,8 @@ Weights open_model_file(const std::string& path) {
     const TensorTable table = tensor_table(config);
     const uint64_t bytes = kHeaderBytes + parameter_count(table) * size_of(type);
     if (file->size() != bytes) {
-        fail("%s has %" PRIu64 " bytes, but its header (num_layers %d, channels %d, max_seq_len %d, "
+        fail("%s has %" PRIu64
+             " bytes, but its header (num_layers %d, channels %d, max_seq_len %d, "
              "padded_vocab_size %d, %s) implies %" PRIu64 ": it is %s",
              path.c_str(), file->size(), config.num_layers, config.channels, config.max_seq_len,
              config.padded_vocab_size, name_of(type), bytes, file->size() < bytes ? "cut short or damaged" : "damaged");

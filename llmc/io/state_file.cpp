@@ -130,7 +130,8 @@ void for_each_piece(const DeviceVector& from, Visit visit) {
 }
 
 void write_vector(OutputFile& file, const DeviceVector& from) {
-    for_each_piece(from, [&](int64_t, const auto& values) { file.write(values.data(), values.size() * sizeof(float)); });
+    for_each_piece(from,
+                   [&](int64_t, const auto& values) { file.write(values.data(), values.size() * sizeof(float)); });
 }
 
 }  // namespace

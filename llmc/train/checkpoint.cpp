@@ -34,13 +34,15 @@ FileDigest digest(const std::string& directory, const std::string& name) {
 void verify(const std::string& directory, const FileDigest& saved) {
     const std::string path = join_path(directory, saved.name);
     const uint64_t bytes = InputFile(path).size();
-    if (bytes != saved.bytes) fail("%s has %" PRIu64 " bytes of the %" PRIu64 " saved", path.c_str(), bytes, saved.bytes);
+    if (bytes != saved.bytes)
+        fail("%s has %" PRIu64 " bytes of the %" PRIu64 " saved", path.c_str(), bytes, saved.bytes);
     if (digest(directory, saved.name).crc32 != saved.crc32) fail("%s does not match its checksum", path.c_str());
 }
 
 Weights open_weights(const std::string& directory, int step) {
     const std::string native = join_path(directory, native_model_name(step));
-    return path_exists(native) ? open_native_model(native) : open_model_file(join_path(directory, llmc_model_name(step)));
+    return path_exists(native) ? open_native_model(native)
+                               : open_model_file(join_path(directory, llmc_model_name(step)));
 }
 
 // Returns the file's name.
@@ -110,7 +112,8 @@ std::vector<std::string> checkpoint_files(const std::string& directory, int step
     for (const auto name_of_step : {done_name, llmc_model_name, native_model_name, manifest_name}) {
         if (path_exists(join_path(directory, name_of_step(step)))) names.push_back(name_of_step(step));
     }
-    for (const std::string& path : matching_files(join_path(glob_literal(directory), format("state_%08d_*.bin", step)))) {
+    for (const std::string& path :
+         matching_files(join_path(glob_literal(directory), format("state_%08d_*.bin", step)))) {
         names.push_back(std::filesystem::path(path).filename().string());
     }
     return names;

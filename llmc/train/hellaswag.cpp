@@ -48,7 +48,8 @@ ChoiceScore score_choices(Runner& runner, const std::vector<EvalExample>& exampl
     const auto record = [&](const EvalExample& example, float loss) {
         pending.push_back(loss);
         if (pending.size() < example.endings.size()) return;
-        score.predictions.push_back(static_cast<int>(std::min_element(pending.begin(), pending.end()) - pending.begin()));
+        score.predictions.push_back(
+            static_cast<int>(std::min_element(pending.begin(), pending.end()) - pending.begin()));
         score.correct += score.predictions.back() == example.label;
         score.truncated += row_length(example) > T;
         score.ending_losses.push_back(std::exchange(pending, {}));

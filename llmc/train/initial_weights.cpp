@@ -36,7 +36,8 @@ void initialize_weights(Model& model, uint32_t seed) {
     for (int layer = 0; layer < config.num_layers; layer++) {
         for (const TensorSpec& tensor : model.tensors) {
             if (layer >= tensor.layers || tensor.role == TensorRole::Bias) continue;
-            const int64_t count = (tensor.role == TensorRole::Vocabulary ? config.vocab_size : tensor.rows) * tensor.cols;
+            const int64_t count =
+                (tensor.role == TensorRole::Vocabulary ? config.vocab_size : tensor.rows) * tensor.cols;
             if (values.size() < static_cast<size_t>(count)) values.resize(count);
             if (tensor.role == TensorRole::Gain) {
                 std::fill_n(values.begin(), count, 1.0f);

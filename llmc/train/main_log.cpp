@@ -16,7 +16,8 @@ std::string lines_before(const std::string& log, int first_step) {
     std::string kept;
     for (size_t start = 0, end; (end = log.find('\n', start)) != std::string::npos; start = end + 1) {
         const bool has_step = log.compare(start, 2, "s:") == 0;
-        if (has_step && std::strtol(&log[start + 2], nullptr, 10) < first_step) kept.append(log, start, end + 1 - start);
+        if (has_step && std::strtol(&log[start + 2], nullptr, 10) < first_step)
+            kept.append(log, start, end + 1 - start);
     }
     return kept;
 }
@@ -40,7 +41,9 @@ void MainLog::hellaswag(int step, double accuracy) { append(format("s:%d eval:%.
 
 void MainLog::sync() { check(::fsync(::fileno(file_)) == 0); }
 
-void MainLog::append(const std::string& line) { check(std::fputs(line.c_str(), file_) >= 0 && std::fflush(file_) == 0); }
+void MainLog::append(const std::string& line) {
+    check(std::fputs(line.c_str(), file_) >= 0 && std::fflush(file_) == 0);
+}
 
 // A lost line is not worth the steps since the last checkpoint.
 void MainLog::check(bool succeeded) {

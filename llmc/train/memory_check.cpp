@@ -32,8 +32,8 @@ int largest_micro_batch(const ModelConfig& config, const TrainOptions& options, 
 void check_memory(const ModelConfig& config, const TrainOptions& options, size_t free_bytes) {
     const size_t needed = memory_for_run(config, options);
     if (needed <= free_bytes) return;
-    const std::string problem = format("training at -b %d -t %d needs %.2f GiB of memory, and %.2f GiB is free", options.B,
-                                       options.T, gibibytes(needed), gibibytes(free_bytes));
+    const std::string problem = format("training at -b %d -t %d needs %.2f GiB of memory, and %.2f GiB is free",
+                                       options.B, options.T, gibibytes(needed), gibibytes(free_bytes));
     const int64_t step_tokens = int64_t{options.B} * options.T * options.micro_batches();
     TrainOptions trial = options;
     for (; trial.recompute <= 3; trial.recompute++) {

@@ -19,7 +19,8 @@ void declare_settings(Flags& flags, TrainOptions& o) {
     flags.section("Data");
     flags.text("-i --train-data", "GLOB", "training shards; quote a pattern", o.train_data);
     flags.text("-j --val-data", "GLOB", "validation shards", o.val_data);
-    flags.boolean("-a --overfit", "train on the first step's worth of the validation shards, again and again", o.overfit);
+    flags.boolean("-a --overfit", "train on the first step's worth of the validation shards, again and again",
+                  o.overfit);
     flags.integer("--seed", "of the initial weights and the data order", o.seed, 0, UINT32_MAX);
 
     flags.section("Optimisation");
@@ -81,7 +82,8 @@ struct Recorder {
         text(names, "", "", std::string(digits, std::to_chars(digits, digits + sizeof digits, value).ptr));
     }
     template <class Value>
-    void choice(const char* names, const char*, Value value, const std::vector<std::pair<std::string, Value>>& options) {
+    void choice(const char* names, const char*, Value value,
+                const std::vector<std::pair<std::string, Value>>& options) {
         for (const auto& [word, option] : options) {
             if (option == value) text(names, "", "", word);
         }
@@ -111,7 +113,9 @@ void declare_inert_flags(CommandLine& flags, int& processes) {
     whole("-pr --rank", "this process", 0, INT32_MAX);
     whole("-pg --gpus-per-node", "GPUs in a node", 1, INT32_MAX);
     flags.custom("-pi -pm --rendezvous", "mpi|tcp|fs", "how processes meet", "",
-                 [](const auto& flag, const auto& value) { parse_choice(flag, value, {"mpi", "tcp", "fs"}); });
+                 [](const auto& flag, const auto& value) {
+                     parse_choice(flag, value, {"mpi", "tcp", "fs"});
+                 });
     flags.custom("-ps --rendezvous-address", "IP", "for tcp", "", anything);
     flags.custom("-pf -pp --rendezvous-folder", "DIR", "for fs", "", anything);
 }
@@ -126,15 +130,16 @@ std::optional<Parsed> parse(const std::vector<std::string>& arguments, TrainProg
     Parsed parsed;
     TrainOptions& o = parsed.options;
     const bool llmx = program == TrainProgram::kLlmxTrain;
-    CommandLine flags(llmx ? "usage: llmx train --text FILE --out DIR [FLAGS]\n"
-                             "       llmx train --data DIR --model MODEL [FLAGS]\n"
-                             "       llmx train --resume DIR\n\n"
-                             "Trains or fine-tunes a model. --device cpu|cuda says where."
-                           : "usage: train_gpt2cu|train_gpt2 [FLAGS]\n\nTrains or fine-tunes a model, with llm.c's flags.");
+    CommandLine flags(
+        llmx ? "usage: llmx train --text FILE --out DIR [FLAGS]\n"
+               "       llmx train --data DIR --model MODEL [FLAGS]\n"
+               "       llmx train --resume DIR\n\n"
+               "Trains or fine-tunes a model. --device cpu|cuda says where."
+             : "usage: train_gpt2cu|train_gpt2 [FLAGS]\n\nTrains or fine-tunes a model, with llm.c's flags.");
     flags.section("What to train on");
     if (llmx) {
-        flags.custom("--text", "PATH", "a text file or folder (repeatable); flags left out are then chosen to suit it", "",
-                     [&](const auto&, const auto& value) { o.text.push_back(value); });
+        flags.custom("--text", "PATH", "a text file or folder (repeatable); flags left out are then chosen to suit it",
+                     "", [&](const auto&, const auto& value) { o.text.push_back(value); });
         flags.custom("--time-budget", "TIME", "how long --text should take, as 90s, 10m or 2h", "3m",
                      [&](const auto& flag, const auto& value) { o.time_budget = parse_seconds(flag, value); });
     }

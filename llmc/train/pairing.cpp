@@ -27,9 +27,10 @@ std::optional<Tokenizer> agreed_tokenizer(const TrainOptions& options, const std
         const Tokenizer other = Tokenizer::load(*path);
         if (!agreed) agreed = other;
         if (other == *agreed) continue;
-        fail("%s (%d tokens) and %s (%d) are different tokenizers. The model and its data must share one: make the "
-             "shards with `llmx prepare --tokenizer`",
-             agreed->source().c_str(), agreed->vocab_size(), other.source().c_str(), other.vocab_size());
+        fail(
+            "%s (%d tokens) and %s (%d) are different tokenizers. The model and its data must share one: make the "
+            "shards with `llmx prepare --tokenizer`",
+            agreed->source().c_str(), agreed->vocab_size(), other.source().c_str(), other.vocab_size());
     }
     return agreed;
 }
@@ -57,9 +58,10 @@ void check_shard_fits(const Loader& loader, const ModelConfig& config, bool susp
     shard.read(0, static_cast<int64_t>(ids.size()), ids.data(), config.vocab_size);
     const int highest = *std::max_element(ids.begin(), ids.end());
     if (suspect_bytes && ids.size() >= kEnough && highest < kByteLevel && config.vocab_size >= kLargeVocabulary) {
-        fail("%s looks byte-level (its first %zu ids are at most %d), but the model was trained with %d tokens. Make "
-             "the shards with the model's tokenizer, or name theirs with --tokenizer",
-             shard.path().c_str(), ids.size(), highest, config.vocab_size);
+        fail(
+            "%s looks byte-level (its first %zu ids are at most %d), but the model was trained with %d tokens. Make "
+            "the shards with the model's tokenizer, or name theirs with --tokenizer",
+            shard.path().c_str(), ids.size(), highest, config.vocab_size);
     }
 }
 

@@ -96,10 +96,11 @@ void Report::step(int step, const StepResult& result) {
     const auto [loss, grad_norm] = result.totals;
     if (!result.skipped_for.empty()) print("skipping update due to " + result.skipped_for + "\n");
     if (o.step_lines) {
-        print(format("step %4d/%d | loss %7.6f (%+.2fz)| norm %6.4f (%+.2fz)| lr %.2e | %.2f ms | %.1f%% bf16 MFU | "
-                     "%.0f tok/s\n",
-                     step + 1, o.steps, loss, result.loss_z, grad_norm, result.grad_z, result.rate,
-                     1000 * result.seconds, percent_of_peak, speed));
+        print(
+            format("step %4d/%d | loss %7.6f (%+.2fz)| norm %6.4f (%+.2fz)| lr %.2e | %.2f ms | %.1f%% bf16 MFU | "
+                   "%.0f tok/s\n",
+                   step + 1, o.steps, loss, result.loss_z, grad_norm, result.grad_z, result.rate, 1000 * result.seconds,
+                   percent_of_peak, speed));
     }
     if (o.telemetry_every > 0 && (step + 1) % o.telemetry_every == 0) print(device::telemetry() + "\n");
     if (log_) log_->train(step, loss, result.rate, grad_norm);

@@ -116,7 +116,8 @@ void compare_with_saved(const RunRecord& now, const Manifest& checkpoint, const 
     for (const auto& [flag, value] : now.settings) {
         const auto before = saved.settings.find(flag);
         if (before == saved.settings.end() || before->second == value) continue;
-        const std::string change = format("%s was %s and is now %s", flag.c_str(), before->second.c_str(), value.c_str());
+        const std::string change =
+            format("%s was %s and is now %s", flag.c_str(), before->second.c_str(), value.c_str());
         if (flag == "--batch-size" || flag == "--seq-len" || flag == "--overfit") {
             fail("cannot resume %s: %s. To start anew from its weights, use -e %s", o.out.c_str(), change.c_str(),
                  o.out.c_str());
