@@ -1,0 +1,158 @@
+// The norms' forward pass: one walk along a row for its statistics, and one, from the cache, to write it.
+#include "llmc/cpu/simd/norm_row.h"
+
+namespace llmc::cpu::LLMC_ISA {
+namespace {
+
+// A row whose statistics are known.
+template <class T>
+struct Row {
+    const T* x;
+    float mean, rstd;
+};
+
+// The sums of x and of x^2. Rms has no use for the first.
+template <NormKind kKind, class Load>
+LLMC_INLINE Pair<float> moments(int64_t C, Load load_x) {
+    return sum_row(C, [=](Pair<Vec>& sums, int64_t i, int n) {
+        const Vec x = load_x(i, n);
+        if constexpr (kKind == NormKind::Layer) sums.first += x;
+        sums.second = fma(x, x, sums.second);
+    });
+}
+
+// The mean and the variance from squares centred on `guess`. What is left of the mean corrects both, so a constant row
+// gets its exact value and no variance.
+template <class T>
+__attribute__((noinline)) Pair<float> centred_moments(const T* x, int64_t C, float guess) {
+    const Pair<float> sums =
+        moments<NormKind::Layer>(C, [=](int64_t i, int n) { return keep_first(load(x + i, n) - guess, n); });
+    const float left = sums.first / static_cast<float>(C);
+    return {guess + left, max(0.0f, sums.second / static_cast<float>(C) - left * left)};
+}
+
+// Adds the residual, leaving x in `sum` or else in `out`, and finds or fetches the statistics.
+template <class T, NormKind kKind>
+__attribute__((noinline)) Row<T> measure(const NormForward& a, const T* inp, int64_t row) {
+    constexpr bool kLayer = kKind == NormKind::Layer;
+    const int64_t C = a.C;
+    const T* x = inp;
+    Pair<float> sums{};
+    if (a.residual != nullptr) {
+        const T* residual = static_cast<const T*>(a.residual) + row * C;
+        T* sum = static_cast<T*>(a.sum != nullptr ? a.sum : a.out) + row * C;
+        sums = moments<kKind>(C, [=](int64_t i, int n) {
+            const Vec added = load(inp + i, n) + load(residual + i, n);
+            store(sum + i, added, n);
+            return rounded<T>(added);
+        });
+        x = sum;
+    } else if (!a.reuse_statistics) {
+        sums = moments<kKind>(C, [=](int64_t i, int n) { return load(inp + i, n); });
+    }
+    if (a.reuse_statistics) return {x, kLayer ? a.mean[row] : 0, a.rstd[row]};
+
+    float mean = 0, variance = sums.second / static_cast<float>(C);
+    if constexpr (kLayer) {
+        mean = sums.first / static_cast<float>(C);
+        // E[x^2] - mean^2 loses under half a bit while the mean is this small. Other rows take a second walk.
+        if (4 * mean * mean <= variance && variance < __builtin_inff()) {
+            variance -= mean * mean;
+        } else {
+            const Pair<float> centred = centred_moments(x, C, mean);
+            mean = centred.first;
+            variance = centred.second;
+        }
+        if (a.mean != nullptr) a.mean[row] = mean;
+    }
+    const float rstd = 1 / __builtin_sqrtf(variance + a.eps);
+    if (a.rstd != nullptr) a.rstd[row] = rstd;
+    return {x, mean, rstd};
+}
+
+// The two usual forms get loops without tests. All three round alike.
+enum class Form { LayerWeightBias, RmsWeight, Any };
+
+template <class T, class P, Form kForm>
+struct Normalised {
+    Row<T> row;
+    const P *weight, *bias;
+    float scale;
+
+    Normalised(const NormForward& a, const Row<T>& measured)
+        : row(measured), weight(static_cast<const P*>(a.weight)), bias(static_cast<const P*>(a.bias)), scale(a.scale) {}
+
+    LLMC_INLINE Vec operator()(int64_t i, int n) const {
+        const Vec x = load(row.x + i, n);
+        if constexpr (kForm == Form::RmsWeight) return x * row.rstd * load(weight + i, n);
+        const Vec normal = (x - row.mean) * row.rstd;
+        if constexpr (kForm == Form::LayerWeightBias) return fma(normal, load(weight + i, n), load(bias + i, n));
+        // Adding -0 changes nothing, not even the sign of a zero.
+        return fma(normal, weight != nullptr ? load(weight + i, n) : splat(1),
+                   bias != nullptr ? load(bias + i, n) : splat(-0.0f)) *
+               scale;
+    }
+};
+
+// Meanwhile it asks for `ahead`, so that memory is read and written at once.
+template <class T, class P, Form kForm>
+void write(const NormForward& a, const Row<T>& row, int64_t index, const T* ahead, Stores stores) {
+    const Normalised<T, P, kForm> normalised(a, row);
+    write_row(static_cast<T*>(a.out) + index * a.C, a.C, stores, [=](int64_t i, int n) {
+        __builtin_prefetch(ahead + i);
+        return normalised(i, n);
+    });
+}
+
+template <class T, class P>
+void write_rotated(const NormForward& a, const Row<T>& row, int64_t index, const T*, Stores) {
+    const Normalised<T, P, Form::Any> normalised(a, row);
+    const int64_t token = index / a.rope.rows_per_token, half = a.C / 2;
+    const float* angles = a.rope.table + (a.rope.positions != nullptr ? a.rope.positions[token] : token) * a.C;
+    T* out = static_cast<T*>(a.out) + index * a.C;
+    for_each_vector(half, [=](int64_t i, int n) {
+        const Vec low = normalised(i, n), high = normalised(half + i, n);
+        const Vec cosine = load(angles + i, n), sine = load(angles + half + i, n);
+        store(out + i, fma(low, cosine, -(high * sine)), n);
+        store(out + half + i, fma(high, cosine, low * sine), n);
+    });
+}
+
+template <class T, class P>
+auto choose_writer(const NormForward& a) {
+    if (a.rope.table != nullptr) return write_rotated<T, P>;
+    if (a.weight != nullptr && a.scale == 1) {
+        if (a.kind == NormKind::Layer && a.bias != nullptr) return write<T, P, Form::LayerWeightBias>;
+        if (a.kind == NormKind::Rms && a.bias == nullptr) return write<T, P, Form::RmsWeight>;
+    }
+    return write<T, P, Form::Any>;
+}
+
+// A row is measured one step before it is written, so that its divisions and square root overlap the stores of the
+// last.
+template <class T, class P>
+void forward_rows(const NormForward& a, int64_t begin, int64_t end, Stores stores) {
+    const auto measure_row = a.kind == NormKind::Layer ? measure<T, NormKind::Layer> : measure<T, NormKind::Rms>;
+    const auto write_out = choose_writer<T, P>(a);
+    const auto input = [&](int64_t row) { return static_cast<const T*>(a.inp) + a.layout.offset(min(row, end - 1)); };
+    if (a.out == a.inp || (a.residual != nullptr && a.sum == nullptr)) stores = Stores::Cached;  // out is in the cache
+    Row<T> row = measure_row(a, input(begin), begin);
+    const T* ahead = input(begin + 1);
+    for (int64_t n = begin; n < end; n++) {
+        const Row<T> next = n + 1 < end ? measure_row(a, ahead, n + 1) : row;
+        ahead = input(n + 2);
+        write_out(a, row, n, ahead, stores);
+        row = next;
+    }
+    finish(stores);
+}
+
+}  // namespace
+
+void norm_forward_rows(const NormForward& args, int64_t begin, int64_t end, Stores stores) {
+    with_types(args.dtype, args.param_dtype, [&](auto element, auto parameter) {
+        forward_rows<decltype(element), decltype(parameter)>(args, begin, end, stores);
+    });
+}
+
+}  // namespace llmc::cpu::LLMC_ISA
