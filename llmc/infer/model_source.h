@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "llmc/infer/weights.h"
+#include "llmc/text/tokenizer.h"
 
 namespace llmc {
 
@@ -23,8 +24,11 @@ struct ModelSource {
 };
 
 // A run's directory gives its newest whole checkpoint: model_STEP.bin or model_STEP.safetensors, with DONE_STEP.
-// A model file's tokenizer is the tokenizer.json, tokenizer.bin or gpt2_tokenizer.bin beside it.
+// A model file's tokenizer is looked for beside it, under the names that docs/models.md lists.
 // A hub name, OWNER/NAME or OWNER/NAME@REVISION, is downloaded first. Notices and progress go to stderr.
 ModelSource open_model(const std::string& name);
+
+// The `chosen` one (a file, a folder or a hub name), or else the model's own. One of the wrong size is an Error.
+Tokenizer model_tokenizer(const ModelSource& source, const std::string& chosen = "");
 
 }  // namespace llmc

@@ -1,0 +1,31 @@
+// Scores a model on a text or on multiple-choice examples. Each row is laid out alike at any batch size.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "llmc/train/hellaswag.h"
+
+namespace llmc {
+
+using OnProgress = std::function<void(int64_t done)>;
+
+// A text is read in windows of T tokens, each `stride` after the last. A window scores only what none before it has.
+struct Windows {
+    int T, stride;
+    int64_t count(int64_t targets) const { return 1 + ceil_div(std::max<int64_t>(targets - T, 0), stride); }
+};
+
+// The summed loss, in nats, of every token but the first. `on_logits` is optional and gets a row of V for each.
+double text_loss(Model& model, const std::vector<int>& tokens, const Windows& windows, int batch,
+                 const OnProgress& on_progress,
+                 const std::function<void(const float* logits, int64_t rows)>& on_logits);
+
+// The largest batch that choice_score runs.
+BatchPlan choice_plan(const ModelConfig& config, const std::vector<EvalExample>& examples, int batch);
+// As score_choices, but with rows of like length batched together, so that almost nothing is padding.
+// Progress counts endings.
+ChoiceScore choice_score(Model& model, const std::vector<EvalExample>& examples, int batch,
+                         const OnProgress& on_progress);
+
+}  // namespace llmc

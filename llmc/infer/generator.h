@@ -1,0 +1,93 @@
+// The generation engine: requests wait for a slot of one Decoder, run together, and give it up as they end.
+// What a request produces does not depend on the others. For use by one thread at a time.
+#pragma once
+
+#include <deque>
+#include <string>
+#include <vector>
+
+#include "llmc/gpt2.h"
+#include "llmc/infer/stop_filter.h"
+#include "llmc/text/tokenizer.h"
+#include "llmc/text/utf8_stream.h"
+
+namespace llmc {
+
+struct Request {
+    std::vector<int> prompt;  // at least one token
+    int max_tokens = 256;
+    SamplingRule rule;
+    std::vector<int> stop_tokens;
+    std::vector<std::string> stop_strings;
+    bool slide = false;        // go on past a full context with its newer half, and accept the end of a longer prompt
+    bool keep_logits = false;  // slower on a GPU, where it costs a wait for each token
+};
+
+// The generator state for a user's seed: nearby seeds give unrelated draws, and 0 is allowed.
+uint64_t rng_from_seed(uint64_t seed);
+// The positions that a request can fill, if the context allows.
+int64_t positions_wanted(const Request& request);
+// Throws if a decoder of this capacity cannot run the request.
+void check_request(const Request& request, const ModelConfig& config, int capacity);
+
+enum class Finish { NotYet, EndOfText, StopString, MaxTokens, ContextFull };
+const char* name_of(Finish finish);
+
+// What one step added to one request.
+struct Update {
+    int64_t request;            // as `submit` returned it
+    std::vector<int> tokens;    // a stop token is the last of them
+    std::string text;           // whole UTF-8 characters, without the stop token or stop string
+    std::vector<float> logits;  // (tokens,V), if they are kept
+    Finish finish = Finish::NotYet;
+};
+
+struct GenerationCounts {
+    int64_t prefill_tokens = 0, new_tokens = 0;
+    int64_t steps = 0, positions_read = 0;  // passes over the weights, and cached positions that they attended to
+    double prefill_seconds = 0, decode_seconds = 0;
+};
+
+class Generator {
+  public:
+    // `steps_per_call` tokens are drawn between waits for the device; 0 picks what suits the back end.
+    Generator(const Model& model, Tokenizer tokenizer, const DecoderPlan& plan, int steps_per_call = 0);
+
+    // Runs the kernels once, so that loading them is not charged to the first request. Call it while idle.
+    void warm_up();
+    // Requests are numbered from 0, and start in that order. One that cannot run is an Error.
+    int64_t submit(Request request);
+    // Frees its slot. No update follows.
+    void cancel(int64_t request);
+    bool idle() const { return waiting_.empty() && running_.empty(); }
+    // Fills the free slots, then advances every running request by one token or more.
+    std::vector<Update> step();
+    const GenerationCounts& counts() const { return counts_; }
+
+  private:
+    struct Job {
+        int64_t id;
+        Request request;
+        StopFilter stops;
+        Utf8Stream characters;
+        std::vector<int> context;  // the tokens that the model sees
+        Sequence sequence;
+        int drawn = 0;
+    };
+    void prefill(Job& job, int slot, const SamplingRule& rule, size_t newest_tokens);
+    void fill_slots(std::vector<Update>& updates);
+    int steps_that_fit() const;
+    void accept(Job& job, int token, Update& update);
+
+    const ModelConfig config_;
+    const Tokenizer tokenizer_;
+    const DecoderPlan plan_;
+    const int steps_per_call_;
+    Decoder decoder_;
+    std::deque<Job> waiting_;
+    std::vector<Job> running_;
+    int64_t submitted_ = 0;
+    GenerationCounts counts_;
+};
+
+}  // namespace llmc

@@ -1,0 +1,32 @@
+// Hugging Face's config.json for GPT-2, Llama and Qwen2, in the spellings of transformers 4 and 5.
+#pragma once
+
+#include <vector>
+
+#include "llmc/gpt2.h"
+#include "llmc/io/json.h"
+
+namespace llmc {
+
+// An option that is not implemented, or not known, is an Error that names it.
+ModelConfig config_from_hf(const Json& json);
+// eos_token_id, of config.json or generation_config.json.
+std::vector<int> stop_tokens_from_hf(const Json& json);
+
+enum class HfArchitecture { Gpt2, Llama, Qwen2 };
+
+// The configuration with the biases that the architecture cannot do without.
+ModelConfig widen_for_hf(ModelConfig config, HfArchitecture architecture);
+// Describes widen_for_hf(config), and notes under kOwnHfKey what is needed to get `config` back.
+Json config_to_hf(const ModelConfig& config, HfArchitecture architecture, DType dtype);
+
+constexpr const char* kOwnHfKey = "llmx";
+
+struct OptionalBias {
+    const char* name;  // in kOwnHfKey's "zero_biases"
+    bool ModelConfig::*present;
+    std::vector<TensorId> tensors;
+};
+const std::vector<OptionalBias>& optional_biases();
+
+}  // namespace llmc

@@ -1,0 +1,65 @@
+#include "llmc/infer/loaded_model.h"
+
+#include "llmc/error.h"
+#include "llmc/io/progress.h"
+
+namespace llmc {
+namespace {
+
+ModelSource open_on_device(const ModelFlags& flags) {
+    if (flags.model.empty()) fail("--model is needed: a file, a folder, or a hub name such as openai-community/gpt2");
+    device::Options options;
+    options.threads = flags.threads;
+    options.tf32 = false;
+    device::open(options);
+    return open_model(flags.model);
+}
+
+}  // namespace
+
+void ModelFlags::declare(CommandLine& command_line) {
+    command_line.section("Model");
+    command_line.text("-m --model", "NAME", "an llm.c .bin, a run's folder, a Hugging Face folder, or a hub name",
+                      model);
+    command_line.text("--tokenizer", "NAME", "a tokenizer to use instead of the model's own", tokenizer);
+    command_line.choice<WeightFormat>(
+        "--weights", "how matrices are held; native is fp32 on the CPU and the build's type on a GPU", weights,
+        {{"native", WeightFormat::Native}, {"bf16", WeightFormat::BF16}, {"int8", WeightFormat::Int8}});
+    command_line.integer("--threads", "CPU threads; 0 is one per core", threads, 0, 4096);
+}
+
+LoadedModel::LoadedModel(const ModelFlags& flags)
+    : format_(flags.weights),
+      source_(open_on_device(flags)),
+      tokenizer_(model_tokenizer(source_, flags.tokenizer)),
+      stop_tokens_(source_.stop_tokens) {
+    if (tokenizer_.end_of_text() >= 0) stop_tokens_.push_back(tokenizer_.end_of_text());
+}
+
+int LoadedModel::start_token() const {
+    if (tokenizer_.begin_of_text() >= 0) return tokenizer_.begin_of_text();
+    if (tokenizer_.end_of_text() >= 0) return tokenizer_.end_of_text();
+    for (const int id : stop_tokens_) {
+        if (id >= 0 && id < config().vocab_size) return id;
+    }
+    fail("%s names no end-of-text token, so there is none to start a text from", tokenizer_.source().c_str());
+}
+
+std::vector<int> LoadedModel::encode_prompt(std::string_view text) const {
+    std::vector<int> ids = tokenizer_.encode(text, SpecialTokens::kRecognise);
+    if (ids.empty() || tokenizer_.begin_of_text() >= 0) ids.insert(ids.begin(), start_token());
+    return ids;
+}
+
+Model& LoadedModel::load(size_t bytes_needed, const char* advice) {
+    if (const size_t free = device::free_bytes(); bytes_needed > free) {
+        fail("this needs %s of memory, and %s has %s free. %s", format_bytes(bytes_needed).c_str(),
+             device::info().name.c_str(), format_bytes(free).c_str(), advice);
+    }
+    model_ = std::make_unique<Model>(config());
+    load_weights(*model_, source_.weights);
+    model_->pack(format_);
+    return *model_;
+}
+
+}  // namespace llmc

@@ -1,0 +1,46 @@
+// What the commands that run a trained model share: their flags, and the steps from a name to weights on the device.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "llmc/infer/model_source.h"
+#include "llmc/io/command_line.h"
+
+namespace llmc {
+
+struct ModelFlags {
+    std::string model, tokenizer;
+    WeightFormat weights = WeightFormat::Native;
+    int threads = 0;
+
+    void declare(CommandLine& command_line);
+};
+
+// Construction opens the files and the device, so that a caller can check its input before the slow `load`.
+class LoadedModel {
+  public:
+    explicit LoadedModel(const ModelFlags& flags);
+
+    const ModelConfig& config() const { return source_.weights.config; }
+    const Tokenizer& tokenizer() const { return tokenizer_; }
+    const std::vector<int>& stop_tokens() const { return stop_tokens_; }
+    // What comes before a text: the begin-of-text token if the tokenizer adds one, or else end-of-text.
+    int start_token() const;
+    // The ids that transformers gives, special tokens recognised. An empty text becomes the start token.
+    std::vector<int> encode_prompt(std::string_view text) const;
+
+    // `bytes_needed` is memory_needed for the caller's plan. If the device has less, the Error ends with `advice`.
+    Model& load(size_t bytes_needed, const char* advice);
+
+  private:
+    const WeightFormat format_;
+    const ModelSource source_;
+    const Tokenizer tokenizer_;
+    std::vector<int> stop_tokens_;
+    std::unique_ptr<Model> model_;
+};
+
+}  // namespace llmc

@@ -1,0 +1,184 @@
+// llmx convert: a model and its tokenizer in another format. It uses no device.
+#include <filesystem>
+#include <optional>
+
+#include "llmc/error.h"
+#include "llmc/infer/export.h"
+#include "llmc/infer/native_model.h"
+#include "llmc/io/command_line.h"
+#include "llmc/io/model_file.h"
+#include "llmc/train/model_shape.h"
+#include "tools/engine/commands.h"
+
+namespace llmc {
+namespace {
+
+constexpr const char* kUsage = R"(usage: llmx convert IN OUT --to hf|llmc|gguf|llmx [options]
+
+IN is an llm.c .bin, a run's folder, a Hugging Face folder, or a hub name. OUT becomes:
+  hf    a folder for transformers
+  llmc  llm.c's model file, with its tokenizer beside it
+  gguf  one file for llama.cpp
+  llmx  one .safetensors file that holds any model, with its tokenizer beside it)";
+
+enum class Format { Unknown, Hf, Llmc, Gguf, Llmx };
+
+struct Options {
+    std::string in, out, tokenizer;
+    Format format = Format::Unknown;
+    std::optional<DType> dtype;
+    bool force = false, no_tokenizer = false;
+};
+
+Format format_by_extension(const std::string& path) {
+    const std::string extension = std::filesystem::path(path).extension().string();
+    if (extension == ".safetensors") return Format::Llmx;
+    return extension == ".bin" ? Format::Llmc : extension == ".gguf" ? Format::Gguf : Format::Unknown;
+}
+
+bool parse(const std::vector<std::string>& arguments, Options& o) {
+    CommandLine flags(kUsage);
+    std::vector<std::string> names;
+    flags.positionals(names, 2);
+    flags.choice<Format>("--to", "the format; without it, OUT's extension tells", o.format,
+                         {{"hf", Format::Hf}, {"llmc", Format::Llmc}, {"gguf", Format::Gguf}, {"llmx", Format::Llmx}});
+    flags.choice<std::optional<DType>>(
+        "--dtype", "the precision to write", o.dtype,
+        {{"same", std::nullopt}, {"fp32", DType::FP32}, {"bf16", DType::BF16}, {"fp16", DType::FP16}});
+    flags.text("--tokenizer", "NAME", "a tokenizer to use instead of the model's own", o.tokenizer);
+    flags.toggle("--no-tokenizer", "write the weights alone", o.no_tokenizer);
+    flags.toggle("--force", "replace what is at OUT", o.force);
+    if (!flags.parse(arguments)) return false;
+
+    if (names.size() != 2 || names[1].empty())
+        fail("convert needs the model and where to write it: llmx convert IN OUT --to FORMAT");
+    o.in = names[0];
+    o.out = names[1];
+    const Format named = format_by_extension(o.out);
+    if (o.format == Format::Unknown) o.format = named;
+    if (o.format == Format::Unknown) fail("--to is needed: hf, llmc, gguf or llmx");
+    if (o.format == Format::Llmx && named != Format::Llmx) fail("with --to llmx, OUT must end in .safetensors");
+    if (named != Format::Unknown && named != o.format)
+        fail("the extension of %s is that of another format than --to names", o.out.c_str());
+    if (o.no_tokenizer && o.format == Format::Gguf) fail("a GGUF file must hold a tokenizer; leave out --no-tokenizer");
+    if (o.no_tokenizer && !o.tokenizer.empty()) fail("give only one of --tokenizer and --no-tokenizer");
+    return true;
+}
+
+std::string sidecar(const Options& o, const char* extension) {
+    return std::filesystem::path(o.out).replace_extension().string() + "_tokenizer" + extension;
+}
+
+void refuse_to_replace(const Options& o, const ModelSource& source) {
+    std::error_code unused;
+    if (std::filesystem::equivalent(o.out, source.path, unused) || std::filesystem::equivalent(o.out, o.in, unused)) {
+        fail("%s is the model that is being read; choose another OUT", o.out.c_str());
+    }
+    if (path_exists(o.out) && is_directory(o.out) != (o.format == Format::Hf)) {
+        fail("%s is %s", o.out.c_str(),
+             o.format == Format::Hf ? "a file; --to hf writes a folder" : "a folder; name the file to write");
+    }
+    std::vector<std::string> paths = {o.out};
+    if (o.format == Format::Hf) {
+        paths.clear();
+        for (const std::string& name : hf_export_files()) paths.push_back(join_path(o.out, name));
+    }
+    for (const std::string& path : paths) {
+        if (!o.force && path_exists(path)) fail("%s exists; pass --force to replace it", path.c_str());
+    }
+}
+
+// The same tokenizer may be there already, as when one model is written in two formats.
+std::string plan_sidecar(const Options& o, const Tokenizer& tokenizer) {
+    const bool bin = o.format == Format::Llmc && tokenizer.fits_bin();
+    for (const std::string& path : {sidecar(o, ".json"), sidecar(o, ".bin")}) {
+        if (!o.force && path_exists(path) && Tokenizer::load(path) != tokenizer) {
+            fail("%s exists; pass --force to replace it", path.c_str());
+        }
+    }
+    if (o.format == Format::Llmc && !bin) {
+        std::fputs("llm.c's tokenizer file cannot hold this tokenizer, so it is written as JSON\n", stderr);
+    }
+    return sidecar(o, bin ? ".bin" : ".json");
+}
+
+void write_sidecar(const Options& o, const std::string& path, const Tokenizer& tokenizer) {
+    const std::string json = sidecar(o, ".json");
+    if (path == json) {
+        tokenizer.save_json(path);
+    } else {
+        tokenizer.save_bin(path);
+        if (path_exists(json)) tokenizer.save_json(json);  // it is found first, so it must not go stale
+    }
+    std::fprintf(stderr, "wrote %s\n", path.c_str());
+}
+
+// llm.c has no fp16 files, and fp32 holds those values exactly.
+DType choose_dtype(const Options& o, DType stored) {
+    if (o.format != Format::Llmc) return o.dtype.value_or(stored);
+    if (o.dtype == DType::FP16) fail("llm.c's format cannot hold fp16; choose --dtype fp32 or bf16");
+    return o.dtype.value_or(stored == DType::FP16 ? DType::FP32 : stored);
+}
+
+void refuse_overflow(Weights& weights) {
+    weights.read = [read = weights.read, table = tensor_table(weights.config)](TensorId id, int layer, float* values) {
+        read(id, layer, values);
+        for (int64_t i = 0; i < table[id].layer_size(); i++) {
+            if (std::isfinite(values[i]) && std::isinf(widen(narrow<fp16>(values[i])))) {
+                fail("fp16 cannot hold the value %g of %s; choose --dtype bf16 or fp32", values[i], table[id].name);
+            }
+        }
+    };
+}
+
+void write_one_file(const Options& o, const Weights& weights, const Tokenizer* tokenizer) {
+    if (const std::string beyond = beyond_model_file(weights.config); o.format == Format::Llmc && !beyond.empty()) {
+        fail("llm.c's format cannot hold %s. --to llmx holds any model", beyond.c_str());
+    }
+    const std::string tokenizer_path = tokenizer != nullptr ? plan_sidecar(o, *tokenizer) : "";
+    if (o.format == Format::Llmc) {
+        write_model_file(o.out, weights, weights.dtype);
+    } else {
+        OutputFile file(o.out);
+        write_native_model(file, weights);
+        file.commit();
+    }
+    if (tokenizer != nullptr) write_sidecar(o, tokenizer_path, *tokenizer);
+}
+
+std::optional<Tokenizer> choose_tokenizer(const Options& o, const ModelSource& source) {
+    if (o.no_tokenizer) return std::nullopt;
+    const bool findable =
+        !o.tokenizer.empty() || !source.tokenizer_path.empty() || source.weights.config.vocab_size == kGpt2VocabSize;
+    if (findable || o.format == Format::Gguf) return model_tokenizer(source, o.tokenizer);
+    std::fprintf(stderr, "no tokenizer comes with %s, so none is written; --tokenizer names one\n",
+                 source.path.c_str());
+    return std::nullopt;
+}
+
+}  // namespace
+
+int convert_command(const std::vector<std::string>& arguments) {
+    Options o;
+    if (!parse(arguments, o)) return 0;
+    ModelSource source = open_model(o.in);
+    refuse_to_replace(o, source);
+    const DType dtype = choose_dtype(o, source.weights.dtype);
+    if (dtype == DType::FP16 && source.weights.dtype != DType::FP16) refuse_overflow(source.weights);
+    source.weights.dtype = dtype;
+    const std::optional<Tokenizer> tokenizer = choose_tokenizer(o, source);
+    if (!o.tokenizer.empty()) source.hf_folder.clear();  // its files describe the other tokenizer
+
+    if (o.format != Format::Hf) make_directories(parent_directory(o.out));
+    if (o.format == Format::Hf) {
+        export_hf(o.out, source, tokenizer ? &*tokenizer : nullptr);
+    } else if (o.format == Format::Gguf) {
+        export_gguf(o.out, source, *tokenizer);
+    } else {
+        write_one_file(o, source.weights, tokenizer ? &*tokenizer : nullptr);
+    }
+    std::fprintf(stderr, "wrote %s in %s from %s\n", o.out.c_str(), name_of(dtype), source.path.c_str());
+    return 0;
+}
+
+}  // namespace llmc

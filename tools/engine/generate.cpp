@@ -1,0 +1,180 @@
+// llmx generate: continues one prompt, or a file of them.
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <map>
+#include <optional>
+
+#include "llmc/error.h"
+#include "llmc/infer/logits_file.h"
+#include "llmc/infer/prompt_file.h"
+#include "llmc/infer/speed_report.h"
+#include "llmc/io/progress.h"
+#include "tools/engine/commands.h"
+
+namespace llmc {
+namespace {
+
+constexpr const char* kUsage =
+    R"(usage: llmx generate --model NAME [--prompt TEXT | --prompts FILE] [--device cpu|cuda] [options]
+
+Prints the continuation on stdout as it is made, and the speed on stderr.)";
+
+struct Options {
+    ModelFlags model;
+    std::string prompt, prompt_file, prompts, logits;
+    TextOptions text;
+    Request request;
+    int64_t seed = 1337;
+    int batch = 0;
+    bool ids = false, ignore_eot = false;
+};
+
+bool parse(const std::vector<std::string>& arguments, Options& o) {
+    CommandLine flags(kUsage);
+    o.model.declare(flags);
+    flags.section("Input");
+    flags.text("-p --prompt", "TEXT", "the text to continue; without one, the model starts a new text", o.prompt);
+    flags.text("--prompt-file", "FILE", "take the prompt from a file; - is stdin", o.prompt_file);
+    flags.text("--prompts", "FILE", "JSON Lines with a \"prompt\" each, answered as JSON Lines; - is stdin", o.prompts);
+    flags.text("--encoding", "NAME", "of those files, if it is not UTF-8", o.text.encoding);
+    flags.integer("-b --batch", "prompts to run at once; 0 chooses", o.batch, 0, 4096);
+    flags.section("Sampling");
+    flags.real("--temperature", "0 is greedy", o.request.rule.temperature, 0, 1e6);
+    flags.integer("--top-k", "draw from the K likeliest tokens; 0 is all", o.request.rule.top_k, 0);
+    flags.real("--top-p", "draw from the fewest tokens that have this much probability", o.request.rule.top_p, 1e-9, 1);
+    flags.integer("--seed", "the same seed gives the same text", o.seed, 0);
+    flags.section("Stopping");
+    flags.integer("-n --max-tokens", "the most new tokens", o.request.max_tokens, 0);
+    flags.custom("--stop", "TEXT", "end before this text; may be repeated", "",
+                 [&](const auto& flag, const auto& value) {
+                     if (value.empty()) fail("%s needs some text", flag.c_str());
+                     o.request.stop_strings.push_back(value);
+                 });
+    flags.toggle("--ignore-eot", "go on past end-of-text", o.ignore_eot);
+    flags.toggle("--slide", "when the context is full, forget its older half and go on", o.request.slide);
+    flags.section("Output");
+    flags.toggle("--ids", "print the new ids, separated by spaces; with --prompts, add them to each row", o.ids);
+    flags.text("--logits", "FILE", "write the logits of each new token as a NumPy array", o.logits);
+    if (!flags.parse(arguments)) return false;
+
+    if (flags.given("--prompt") + flags.given("--prompt-file") + flags.given("--prompts") > 1) {
+        fail("give only one of --prompt, --prompt-file and --prompts");
+    }
+    for (const auto& [flag, path] : {std::pair{"--prompt-file", o.prompt_file}, std::pair{"--prompts", o.prompts}}) {
+        if (flags.given(flag) && path.empty()) fail("%s needs a file's name", flag);
+    }
+    o.request.rule.rng = rng_from_seed(o.seed);
+    o.request.keep_logits = !o.logits.empty();
+    return true;
+}
+
+std::vector<PromptRow> read_rows(const Options& o, const LoadedModel& model) {
+    Request request = o.request;
+    if (!o.ignore_eot) request.stop_tokens = model.stop_tokens();
+    if (!o.prompts.empty()) return read_prompt_file(o.prompts, o.text, model, request);
+
+    request.prompt = model.encode_prompt(o.prompt_file.empty() ? o.prompt : read_text(o.prompt_file, o.text));
+    const int context = model.config().max_seq_len;
+    if (request.prompt.size() > static_cast<size_t>(context)) {
+        const std::string problem =
+            format("the prompt has %zu tokens, and the model's context holds %d", request.prompt.size(), context);
+        if (!request.slide) fail("%s. Shorten it, or pass --slide to use its end", problem.c_str());
+        std::fprintf(stderr, "%s; using its end\n", problem.c_str());
+    }
+    check_request(request, model.config(), context);
+    return {{Json(), request}};
+}
+
+// No more cache than the rows can fill, and unless --batch says otherwise no more slots than fit.
+DecoderPlan plan_for(const std::vector<PromptRow>& rows, const ModelConfig& config, int batch) {
+    int64_t positions = 0;
+    for (const PromptRow& row : rows) positions = std::max(positions, positions_wanted(row.request));
+    const int wanted = batch > 0 ? batch : device::info().backend == "cpu" ? 16 : 64;
+    DecoderPlan plan{static_cast<int>(std::min<size_t>(wanted, rows.size())),
+                     static_cast<int>(std::min<int64_t>(positions, config.max_seq_len))};
+    while (batch == 0 && plan.slots > 1 && memory_needed(config, plan) > device::free_bytes() / 4 * 3) plan.slots /= 2;
+    return plan;
+}
+
+void print(const std::string& text) {
+    if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
+        fail("cannot write to stdout: %s", std::strerror(errno));
+    }
+}
+
+using KeepLogits = std::function<void(const Update&)>;
+
+void stream_one(Generator& generator, bool ids, const KeepLogits& keep_logits) {
+    const bool terminal = ::isatty(STDOUT_FILENO) != 0;
+    const char* separator = "";
+    while (!generator.idle()) {
+        const Update update = generator.step().at(0);
+        std::string shown;
+        if (ids) {
+            for (const int id : update.tokens) shown += std::exchange(separator, " ") + std::to_string(id);
+        } else {
+            shown = terminal ? to_valid_utf8(update.text, Controls::kEscape) : update.text;
+        }
+        print(update.finish != Finish::NotYet && (ids || terminal) ? shown + "\n" : shown);
+        keep_logits(update);
+        if (update.finish == Finish::ContextFull) {
+            std::fputs("stopped because the model's context is full; --slide goes on past it\n", stderr);
+        }
+    }
+}
+
+// Rows end in any order, and each is printed once all before it have been.
+void answer_rows(Generator& generator, const std::vector<PromptRow>& rows, bool ids, const KeepLogits& keep_logits) {
+    Progress progress("prompts", static_cast<int64_t>(rows.size()));
+    std::map<int64_t, Update> wholes;
+    int64_t printed = 0;
+    while (!generator.idle()) {
+        for (const Update& update : generator.step()) {
+            Update& whole = wholes[update.request];
+            whole.tokens.insert(whole.tokens.end(), update.tokens.begin(), update.tokens.end());
+            whole.logits.insert(whole.logits.end(), update.logits.begin(), update.logits.end());
+            whole.text += update.text;
+            whole.finish = update.finish;
+        }
+        for (; wholes[printed].finish != Finish::NotYet; wholes.erase(printed++)) {
+            progress.clear();
+            print(result_line(rows[printed], wholes[printed], ids));
+            keep_logits(wholes[printed]);
+        }
+        progress.update(printed);
+    }
+}
+
+}  // namespace
+
+int generate_command(const std::vector<std::string>& arguments) {
+    Options o;
+    if (!parse(arguments, o)) return 0;
+    LoadedModel loaded(o.model);
+    const ModelConfig& config = loaded.config();
+    const std::vector<PromptRow> rows = read_rows(o, loaded);
+    std::optional<LogitsFile> logits;
+    if (!o.logits.empty()) logits.emplace(o.logits, config.vocab_size);
+    const KeepLogits keep_logits = [&](const Update& update) {
+        if (logits) logits->append(update.logits.data(), static_cast<int64_t>(update.tokens.size()));
+    };
+
+    const DecoderPlan plan = plan_for(rows, config, o.batch);
+    const Model& model = loaded.load(memory_needed(config, plan), "Lower --batch or --max-tokens");
+    Generator generator(model, loaded.tokenizer(), plan);
+    if (device::info().backend != "cpu") generator.warm_up();
+    for (const PromptRow& row : rows) generator.submit(row.request);
+    if (o.prompts.empty()) {
+        stream_one(generator, o.ids, keep_logits);
+    } else {
+        answer_rows(generator, rows, o.ids, keep_logits);
+    }
+    if (logits) logits->commit();
+    std::fprintf(stderr, "%s\n", speed_report(generator.counts(), config, o.model.weights, device::info()).c_str());
+    return 0;
+}
+
+}  // namespace llmc
