@@ -10,14 +10,15 @@
 namespace llmc {
 
 // Where a document ends in plain text. An end-of-text token goes before each. A JSON Lines row is always one document.
-enum class DocumentSplit { kBlankLine, kLine, kFile };
+// kAuto cuts a lone file at its blank lines, as llm.c does, and takes each of several files whole.
+enum class DocumentSplit { kAuto, kBlankLine, kLine, kFile };
 
 struct PrepareOptions {
     std::vector<std::string> inputs;  // files and folders; "-" is stdin
     std::string out;                  // a folder
     std::string tokenizer;            // a path, or empty to train one of at most `vocab_size` tokens
     int vocab_size = 0;
-    DocumentSplit split = DocumentSplit::kBlankLine;
+    DocumentSplit split = DocumentSplit::kAuto;
     InputFormat format = InputFormat::kByName;
     std::string field = "text";  // of each JSON Lines row
     TextOptions text;
@@ -25,6 +26,8 @@ struct PrepareOptions {
     int64_t shard_tokens = 100'000'000;
     int threads = 0;  // 0 for every core; the output does not depend on it
 };
+
+constexpr int kLeastVocabSize = 257;  // every byte, and end-of-text
 
 struct Prepared {
     std::vector<std::string> train_shards, val_shards;  // paths, in order

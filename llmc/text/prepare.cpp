@@ -1,0 +1,225 @@
+#include "llmc/text/prepare.h"
+
+#include <algorithm>
+#include <cinttypes>
+#include <deque>
+#include <filesystem>
+#include <optional>
+
+#include "llmc/error.h"
+#include "llmc/io/file.h"
+#include "llmc/io/shard.h"
+#include "llmc/text/corpus.h"
+#include "llmc/text/ordered_jobs.h"
+#include "llmc/text/prepared_folder.h"
+#include "llmc/text/splitter.h"
+#include "llmc/text/train_bpe.h"
+
+namespace llmc {
+namespace {
+
+// The validation share is a twentieth, within these bounds; but never more than a tenth. The lower one is llm.c's
+// choice for Tiny Shakespeare.
+constexpr int64_t kValShare = 20, kUsualLeastVal = 32768, kMostVal = 1 << 20;
+constexpr size_t kMostShards = 1'000'000;  // six digits, so that names sort in order
+
+int64_t usual_val_tokens(int64_t total) {
+    return std::clamp(total / kValShare, std::min(kUsualLeastVal, total / 10), kMostVal);
+}
+
+// Does `work` on every batch in parallel, and gives the results to `consume` in order.
+template <class Result, class Work>
+void process(Corpus& corpus, const std::string& label, const Tokenizer& tokenizer, int slots, Work work,
+             std::function<void(Result)> consume) {
+    OrderedJobs<Result> jobs(slots, std::move(consume));
+    try {
+        corpus.read(label, Encoder(tokenizer, SpecialTokens::kAsText, 0), [&](TextBatch batch) {
+            const size_t bytes = batch.bytes();
+            jobs.submit(bytes, [&work, batch = std::move(batch)](int slot) { return work(batch, slot); });
+        });
+    } catch (const Error&) {
+        jobs.finish();  // an error earlier in the text comes first
+        throw;
+    }
+    jobs.finish();
+}
+
+Tokenizer train_tokenizer(Corpus& corpus, const PrepareOptions& options) {
+    if (const std::string name = corpus.one_time_input(); !name.empty()) {
+        fail("--vocab-size reads the text twice, and %s can be read only once; save it to a file first", name.c_str());
+    }
+    const std::string source = "the trained tokenizer";
+    WordCounts words;
+    const Tokenizer bytes_only(train_bpe(words, kLeastVocabSize), source);
+    const Splitter splitter(bytes_only.vocabulary().split_patterns, source);
+    const auto count = [&](const TextBatch& batch, int) {
+        WordCounts counts;
+        batch.for_each_piece(options.field, [&](std::string_view text, bool) {
+            splitter.for_each_word(text, [&](std::string_view word) { counts.add(word); });
+        });
+        return counts;
+    };
+    process<WordCounts>(corpus, "counting words", bytes_only, job_slots(options.threads), count,
+                        [&](const WordCounts& counts) { words.add(counts); });
+    return {train_bpe(words, options.vocab_size), source};
+}
+
+// Deals a stream of tokens to the validation shards and then the training shards.
+class ShardDealer {
+  public:
+    ShardDealer(const PrepareOptions& options, std::string folder, Prepared& result)
+        : options_(options), folder_(std::move(folder)), result_(result), val_tokens_(options.val_tokens) {}
+
+    // The validation share depends on the total, so tokens are held until it has reached its most.
+    void add(std::vector<int> ids) {
+        total_ += static_cast<int64_t>(ids.size());
+        held_.push_back(std::move(ids));
+        if (val_tokens_ >= 0 || total_ >= kValShare * kMostVal) write_held();
+    }
+
+    void finish() {
+        write_held();
+        close_shard();
+    }
+
+  private:
+    void write_held() {
+        if (val_tokens_ < 0) val_tokens_ = usual_val_tokens(total_);
+        for (; !held_.empty(); held_.pop_front())
+            write(held_.front().data(), static_cast<int64_t>(held_.front().size()));
+    }
+
+    void write(const int* ids, int64_t count) {
+        while (count > 0) {
+            const int64_t val_left = val_tokens_ - result_.val_tokens;
+            const bool is_val = val_left > 0;
+            if (!shard_) open_shard(is_val ? "val" : "train", is_val ? result_.val_shards : result_.train_shards);
+            const int64_t part = std::min({count, options_.shard_tokens - shard_->size(), is_val ? val_left : count});
+            shard_->write(ids, part);
+            (is_val ? result_.val_tokens : result_.train_tokens) += part;
+            if (shard_->size() == options_.shard_tokens || part == val_left) close_shard();
+            ids += part;
+            count -= part;
+        }
+    }
+
+    void open_shard(const char* split, std::vector<std::string>& paths) {
+        if (paths.size() == kMostShards)
+            fail("--shard-tokens %" PRId64 " makes over a million shards", options_.shard_tokens);
+        const std::string name = shard_name(split, paths.size());
+        shard_.emplace(join_path(folder_, name), result_.vocab_size);
+        paths.push_back(join_path(options_.out, name));
+    }
+
+    void close_shard() {
+        if (shard_) shard_->commit();
+        shard_.reset();
+    }
+
+    const PrepareOptions& options_;
+    std::string folder_;
+    Prepared& result_;
+    int64_t val_tokens_, total_ = 0;
+    std::deque<std::vector<int>> held_;
+    std::optional<ShardWriter> shard_;
+};
+
+Prepared write_shards(Corpus& corpus, const Tokenizer& tokenizer, const PrepareOptions& options,
+                      const std::string& folder) {
+    struct Encoded {
+        std::vector<int> ids;
+        int64_t documents = 0, text_bytes = 0;
+    };
+    std::vector<std::optional<Encoder>> encoders(job_slots(options.threads));
+    const auto encode = [&](const TextBatch& batch, int slot) {
+        if (!encoders[slot]) encoders[slot].emplace(tokenizer);
+        Encoded encoded;
+        encoded.ids.reserve(batch.bytes() / 3);
+        batch.for_each_piece(options.field, [&](std::string_view text, bool starts_document) {
+            if (starts_document) encoded.ids.push_back(tokenizer.end_of_text());
+            encoders[slot]->encode(text, encoded.ids);
+            encoded.documents += starts_document;
+            encoded.text_bytes += static_cast<int64_t>(text.size());
+        });
+        return encoded;
+    };
+    Prepared result;
+    result.vocab_size = tokenizer.vocab_size();
+    result.tokenizer = join_path(options.out, "tokenizer.json");
+    ShardDealer dealer(options, folder, result);
+    process<Encoded>(corpus, "tokenizing", tokenizer, static_cast<int>(encoders.size()), encode, [&](Encoded encoded) {
+        result.documents += encoded.documents;
+        result.text_bytes += encoded.text_bytes;
+        dealer.add(std::move(encoded.ids));
+    });
+    dealer.finish();
+    if (result.text_bytes == 0)
+        fail("there is no text in %s", options.inputs.size() == 1 ? options.inputs[0].c_str() : "the inputs");
+    if (result.train_tokens == 0) {
+        fail("--val-tokens %" PRId64 " leaves nothing to train on: the text has %" PRId64 " tokens", options.val_tokens,
+             result.val_tokens);
+    }
+    return result;
+}
+
+Json manifest(const Prepared& result, const Tokenizer& tokenizer) {
+    return Json::object()
+        .set("format_version", 1)
+        .set("vocab_size", result.vocab_size)
+        .set("tokenizer_fingerprint", format("%016" PRIx64, tokenizer.fingerprint()))
+        .set("documents", result.documents)
+        .set("text_bytes", result.text_bytes)
+        .set("train_tokens", result.train_tokens)
+        .set("train_shards", result.train_shards.size())
+        .set("val_tokens", result.val_tokens)
+        .set("val_shards", result.val_shards.size());
+}
+
+void check(const PrepareOptions& options) {
+    if (options.out.empty()) fail("--out is missing: name a folder for the shards");
+    if (options.tokenizer.empty() == (options.vocab_size == 0)) {
+        fail("give either --tokenizer PATH to use a tokenizer, or --vocab-size N to train one");
+    }
+    if (options.tokenizer.empty() && (options.vocab_size < kLeastVocabSize || options.vocab_size > kMostTokens)) {
+        fail("--vocab-size %d: expected %d to %d", options.vocab_size, kLeastVocabSize, kMostTokens);
+    }
+    if (options.shard_tokens < 1 || options.shard_tokens > kMostShardTokens) {
+        fail("--shard-tokens %" PRId64 ": expected 1 to %" PRId64, options.shard_tokens, kMostShardTokens);
+    }
+}
+
+// Whether the tokenizer was read from the tokenizer.json in `folder`.
+bool is_kept_in(const std::string& folder, const Tokenizer& tokenizer) {
+    std::error_code not_there;
+    return std::filesystem::equivalent(tokenizer.source(), join_path(folder, "tokenizer.json"), not_there);
+}
+
+}  // namespace
+
+Prepared prepare(const PrepareOptions& options) {
+    check(options);
+    Corpus corpus(options);
+    std::optional<Tokenizer> tokenizer;
+    if (!options.tokenizer.empty()) tokenizer = Tokenizer::load(options.tokenizer);
+    if (tokenizer && tokenizer->end_of_text() < 0) {
+        fail("%s has no end-of-text token to put between documents; name one as \"eos_token\" in tokenizer_config.json",
+             tokenizer->source().c_str());
+    }
+    const bool tokenizer_is_there = tokenizer && is_kept_in(options.out, *tokenizer);
+    PreparedFolder folder(options.out, tokenizer_is_there);
+    if (!tokenizer) tokenizer = train_tokenizer(corpus, options);
+    if (!tokenizer_is_there) {
+        tokenizer->save(folder.staging());
+        if (tokenizer->fits_bin()) tokenizer->save_bin(join_path(folder.staging(), "gpt2_tokenizer.bin"));
+    }
+    Prepared result = write_shards(corpus, *tokenizer, options, folder.staging());
+    manifest(result, *tokenizer).save(join_path(folder.staging(), kPreparedManifest));
+    folder.commit();
+    if (result.vocab_size < options.vocab_size) {
+        std::fprintf(stderr, "note: the text has enough different words for only %d tokens, not %d\n",
+                     result.vocab_size, options.vocab_size);
+    }
+    return result;
+}
+
+}  // namespace llmc

@@ -1,0 +1,36 @@
+// The folder that `prepare` writes. New files are made out of sight, then take the place of all of the earlier ones.
+#pragma once
+
+#include <string>
+
+namespace llmc {
+
+constexpr const char* kPreparedManifest = "prepared.json";
+
+// "train_000012.bin"
+std::string shard_name(const std::string& split, size_t index);
+
+class PreparedFolder {
+  public:
+    // Refuses a folder that another `prepare` is writing, or that holds shards or a tokenizer from somewhere else.
+    // If `has_the_tokenizer`, the tokenizer's files there are the input, and are left alone.
+    PreparedFolder(std::string path, bool has_the_tokenizer);
+    ~PreparedFolder();
+    PreparedFolder(const PreparedFolder&) = delete;
+    PreparedFolder& operator=(const PreparedFolder&) = delete;
+
+    const std::string& staging() const { return staging_; }
+    // If this fails or is never called, the folder is as it was.
+    void commit();
+
+  private:
+    bool is_output(const std::string& name) const;
+    void refuse_foreign_files() const;
+    void undo_unfinished_commit() const;
+
+    std::string path_, staging_, replaced_;
+    bool has_the_tokenizer_, made_folder_;
+    int lock_ = -1;
+};
+
+}  // namespace llmc

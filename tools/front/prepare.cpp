@@ -1,0 +1,126 @@
+// `llmx prepare`: text to token shards, and HellaSwag to llm.c's eval file.
+#include "llmc/text/prepare.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "llmc/error.h"
+#include "llmc/io/byte_input.h"
+#include "llmc/io/command_line.h"
+#include "llmc/io/file.h"
+#include "llmc/io/progress.h"
+#include "llmc/io/shard.h"
+#include "llmc/text/corpus.h"
+#include "llmc/text/hellaswag.h"
+#include "tools/front/commands.h"
+
+namespace llmc {
+namespace {
+
+constexpr const char* kUsage =
+    "usage: llmx prepare INPUT... --out DIR (--tokenizer PATH | --vocab-size N)\n"
+    "       llmx prepare --hellaswag FILE --out DIR --tokenizer PATH\n\n"
+    "Turns text into DIR/train_*.bin and DIR/val_*.bin, and saves the tokenizer beside them.\n"
+    "An INPUT is a text file, a JSON Lines file, a folder of those, or - for stdin; plain, gzip or zstd.";
+
+void declare_flags(CommandLine& flags, PrepareOptions& options, std::string& hellaswag) {
+    flags.positionals(options.inputs);
+    flags.text("--out -o", "DIR", "where to write; what an earlier prepare left there is replaced", options.out);
+    flags.text("--tokenizer", "PATH", "llm.c's .bin, a tokenizer.json, or a folder that holds a tokenizer",
+               options.tokenizer);
+    flags.custom("--vocab-size", "N", "train a tokenizer of N tokens on the text instead", "",
+                 [&](const auto& flag, const auto& value) {
+                     options.vocab_size = static_cast<int>(parse_integer(flag, value, kLeastVocabSize, kMostTokens));
+                 });
+    flags.text("--hellaswag", "FILE", "write DIR/hellaswag_val.bin from HellaSwag's JSON Lines", hellaswag);
+
+    flags.section("Reading");
+    flags.choice("--split", "where plain text's documents end; auto is blank-line for one file, and file for several",
+                 options.split,
+                 {{"auto", DocumentSplit::kAuto},
+                  {"blank-line", DocumentSplit::kBlankLine},
+                  {"line", DocumentSplit::kLine},
+                  {"file", DocumentSplit::kFile}});
+    flags.choice("--format", "auto takes .jsonl, .ndjson and .json for JSON Lines", options.format,
+                 {{"auto", InputFormat::kByName}, {"text", InputFormat::kText}, {"jsonl", InputFormat::kJsonLines}});
+    flags.text("--field", "NAME", "the field of JSON Lines that holds the text", options.field);
+    flags.text("--encoding", "NAME", "such as windows-1252, for text that is not UTF-8 and has no byte-order mark",
+               options.text.encoding);
+    flags.toggle("--raw", "keep every byte: no decoding, and no change to line ends", options.text.raw);
+
+    flags.section("Writing");
+    flags.custom(
+        "--val-tokens", "N", "tokens held out from the front for validation", "by the size of the text",
+        [&](const auto& flag, const auto& value) { options.val_tokens = parse_integer(flag, value, 0, INT64_MAX); });
+    flags.integer("--shard-tokens", "tokens in each shard", options.shard_tokens, 1, kMostShardTokens);
+    flags.integer("--threads", "0 uses every core; the output is the same", options.threads, 0, 1024);
+}
+
+bool input_is_hellaswag(const PrepareOptions& options) {
+    if (options.inputs.size() != 1) return false;
+    const std::string& path = options.inputs[0];
+    if (!is_json_lines(path, options.format) || regular_file_size(path) == 0) return false;
+    JsonLines lines;
+    JsonLinesInput(path, options.text).read(lines);
+    lines.text.resize(std::min(lines.text.size(), lines.text.find('\n', lines.text.find('{'))));
+    bool found = false;
+    lines.for_each_row([&](const Json& row) {
+        found = row.is_object() && row.find("ctx") && row.find("endings") && !row.find(options.field);
+    });
+    return found;
+}
+
+void print_shards(const char* split, int64_t tokens, const std::vector<std::string>& paths, const std::string& out) {
+    std::string files = paths.empty() ? "no file" : paths[0];
+    if (paths.size() > 1) files = format("%zu files, %s_*.bin", paths.size(), join_path(out, split).c_str());
+    std::printf("%-10s %s tokens in %s\n", split, format_count(tokens).c_str(), files.c_str());
+}
+
+void print_summary(const Prepared& result, const std::string& out) {
+    std::printf("%-10s %s in %s document%s\n", "text", format_bytes(result.text_bytes).c_str(),
+                format_count(result.documents).c_str(), result.documents == 1 ? "" : "s");
+    std::printf("%-10s %s tokens in %s\n", "tokenizer", format_count(result.vocab_size).c_str(),
+                result.tokenizer.c_str());
+    print_shards("train", result.train_tokens, result.train_shards, out);
+    print_shards("val", result.val_tokens, result.val_shards, out);
+}
+
+void write_hellaswag(const std::string& rows, const PrepareOptions& options, const std::string& path) {
+    if (options.out.empty()) fail("--out is missing: name a folder for hellaswag_val.bin");
+    if (options.tokenizer.empty())
+        fail("--tokenizer is missing: HellaSwag needs the tokenizer of the model that it scores");
+    const std::vector<EvalExample> examples = read_hellaswag(rows, Tokenizer::load(options.tokenizer), options.text);
+    make_directories(options.out);
+    write_eval_file(path, examples);
+    std::printf("%-10s %s examples in %s\n", "hellaswag", format_count(static_cast<int64_t>(examples.size())).c_str(),
+                path.c_str());
+}
+
+}  // namespace
+
+int prepare_command(const std::vector<std::string>& arguments) {
+    PrepareOptions options;
+    std::string hellaswag;
+    CommandLine flags(kUsage);
+    declare_flags(flags, options, hellaswag);
+    if (!flags.parse(arguments)) return 0;
+    if (options.text.raw && !options.text.encoding.empty())
+        fail("--raw does no decoding, so it cannot go with --encoding");
+    if (hellaswag.empty() && input_is_hellaswag(options)) hellaswag = std::exchange(options.inputs, {})[0];
+
+    if (hellaswag.empty() || !options.inputs.empty()) {
+        const Prepared result = prepare(options);
+        print_summary(result, options.out);
+        options.tokenizer = result.tokenizer;
+    }
+    const std::string eval_path = join_path(options.out, "hellaswag_val.bin");
+    if (!hellaswag.empty()) {
+        write_hellaswag(hellaswag, options, eval_path);
+    } else if (path_exists(eval_path)) {
+        std::fprintf(stderr, "note: %s is from before; if the tokenizer has changed, make it again with --hellaswag\n",
+                     eval_path.c_str());
+    }
+    return 0;
+}
+
+}  // namespace llmc
