@@ -5,9 +5,14 @@
 #include "llmc/cuda/runtime.h"
 
 namespace llmc {
+namespace {
+
+device::Options options;
+
+}  // namespace
 
 cudaStream_t cuda::stream() { return nullptr; }
-bool cuda::tf32_allowed() { return false; }
+bool cuda::tf32_allowed() { return options.tf32; }
 
 // Fresh NaNs of exactly that size each time, so that an op cannot lean on what the last one left.
 void* cuda::scratch(size_t bytes) {
@@ -19,7 +24,7 @@ void* cuda::scratch(size_t bytes) {
 
 namespace device {
 
-void open(const Options&) {}
+void open(const Options& wanted) { options = wanted; }
 size_t free_bytes() { return size_t{8} << 30; }
 size_t used_bytes() { return 0; }
 

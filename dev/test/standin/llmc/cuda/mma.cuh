@@ -5,7 +5,9 @@
 
 namespace llmc::cuda {
 
-inline void mma_bf16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+// dot(x, y) multiplies what one word of a and one of b hold.
+template <class Dot>
+void emulate_mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, Dot dot) {
     struct Operands {
         uint32_t a[4], b[2];
     };
@@ -14,13 +16,24 @@ inline void mma_bf16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_
     const auto of_lane = [&](int lane) { return reinterpret_cast<const Operands*>(lanes[lane].bytes); };
     const int g = standin::current->lane / 4, c = 2 * (standin::current->lane % 4);
     for (int i = 0; i < 4; i++) {
-        for (int k = 0; k < 8; k++) {  // pairs of the summed index
+        for (int k = 0; k < 8; k++) {
             const uint32_t x = of_lane(4 * g + k % 4)->a[i / 2 + 2 * (k / 4)];
             const uint32_t y = of_lane(4 * (c + i % 2) + k % 4)->b[k / 4];
-            d[i] += __uint_as_float(x << 16) * __uint_as_float(y << 16) +
-                    __uint_as_float(x & 0xffff0000u) * __uint_as_float(y & 0xffff0000u);
+            d[i] += dot(x, y);
         }
     }
+}
+
+inline void mma_bf16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    emulate_mma(d, a, b0, b1, [](uint32_t x, uint32_t y) {
+        return __uint_as_float(x << 16) * __uint_as_float(y << 16) +
+               __uint_as_float(x & 0xffff0000u) * __uint_as_float(y & 0xffff0000u);
+    });
+}
+
+inline void mma_tf32(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    emulate_mma(d, a, b0, b1,
+                [](uint32_t x, uint32_t y) { return __uint_as_float(x & ~0x1fffu) * __uint_as_float(y & ~0x1fffu); });
 }
 
 inline void load_matrices(uint32_t (&out)[4], const void* shared_row) {

@@ -1,0 +1,99 @@
+// Clipping, AdamW and the rounding of the working weights, in one sweep over all parameter groups.
+#pragma once
+
+#include "llmc/noise.h"
+#include "llmc/ops.h"
+#include "llmc/spans.cuh"
+
+namespace llmc::cuda {
+
+inline constexpr int kAdamThreads = 256;
+
+// A block works within one group.
+struct GroupTable {
+    ParamGroup groups[kMaxParamGroups];
+    unsigned first_block[kMaxParamGroups + 1];
+};
+
+// W working weights, which are only 8 bytes in bf16: the fp32 arrays set the width.
+template <int W, class E>
+struct alignas(W * sizeof(E)) WeightSpan {
+    E values[W];
+};
+
+template <int W>
+__global__ void __launch_bounds__(kAdamThreads)
+    adamw_kernel(OptimizerVectors vectors, const __grid_constant__ GroupTable table, const UpdateState* state,
+                 const StepTotals* totals) {
+    int g = 0;
+    while (blockIdx.x >= table.first_block[g + 1]) g++;
+    const int64_t within = (int64_t{blockIdx.x - table.first_block[g]} * kAdamThreads + threadIdx.x) * W;
+    if (within >= table.groups[g].size) return;
+    const int64_t at = table.groups[g].offset + within;
+
+    auto* working = reinterpret_cast<WeightSpan<W, floatX>*>(vectors.params + at);
+    const Span<W> grads = load_span<W>(vectors.grads + at);
+    Span<W> m = load_span<W>(vectors.m + at), v = load_span<W>(vectors.v + at), weights;
+    if (vectors.master) {
+        weights = load_span<W>(vectors.master + at);
+    } else {
+        const WeightSpan<W, floatX> stored = *working;
+#pragma unroll
+        for (int i = 0; i < W; i++) weights[i] = to_float(stored.values[i]);
+    }
+
+    const UpdateState step = *state;
+    const UpdateRule& rule = step.rule;
+    const float norm = totals->grad_norm;
+    if (!isfinite(norm) || !isfinite(totals->loss)) return;
+    const float clipping = rule.clip > 0.0f && norm > rule.clip ? rule.clip / norm : 1.0f;
+    const float decay = table.groups[g].decay ? rule.weight_decay : 0.0f;
+    const float unbias1 = 1.0f / step.correction1, unbias2 = 1.0f / step.correction2;
+    WeightSpan<W, floatX> rounded;
+#pragma unroll
+    for (int i = 0; i < W; i++) {
+        const float grad = grads[i] * clipping;
+        m[i] = rule.beta1 * m[i] + (1.0f - rule.beta1) * grad;
+        v[i] = rule.beta2 * v[i] + (1.0f - rule.beta2) * grad * grad;
+        weights[i] -= rule.learning_rate * (m[i] * unbias1 / (sqrtf(v[i] * unbias2) + rule.eps) + decay * weights[i]);
+        rounded.values[i] = round_stochastically<floatX>(weights[i], step.rounding_seed, at + i);
+    }
+    store_span(vectors.m + at, m);
+    store_span(vectors.v + at, v);
+    if (vectors.master) store_span(vectors.master + at, weights);
+    *working = rounded;
+}
+
+template <int W>
+void launch_adamw(const OptimizerVectors& vectors, const std::vector<ParamGroup>& groups, const UpdateState* state,
+                  const StepTotals* totals, cudaStream_t stream) {
+    if (groups.size() > kMaxParamGroups) fail("%zu parameter groups are more than %d", groups.size(), kMaxParamGroups);
+    GroupTable table{};
+    for (size_t g = 0; g < groups.size(); g++) {
+        table.groups[g] = groups[g];
+        table.first_block[g + 1] = table.first_block[g] + ceil_div(groups[g].size, kAdamThreads * W);
+    }
+    launch(adamw_kernel<W>, {table.first_block[groups.size()], kAdamThreads, 0, stream}, vectors, table, state, totals);
+}
+
+inline void adamw_update(const OptimizerVectors& vectors, const std::vector<ParamGroup>& groups,
+                         const UpdateState* state, const StepTotals* totals, cudaStream_t stream) {
+    int64_t edges = 0;
+    for (const ParamGroup& group : groups) edges |= group.offset | group.size;
+    const auto run = [&](auto W) { launch_adamw<W()>(vectors, groups, state, totals, stream); };
+    with_span_width<float>(run, edges, vectors.params, vectors.master, vectors.m, vectors.v, vectors.grads);
+}
+
+template <class E>
+__global__ void round_weights_kernel(E* params, const float* master, uint32_t seed, int64_t count) {
+    const int64_t i = global_thread();
+    if (i < count) params[i] = round_stochastically<E>(master[i], seed, i);
+}
+
+template <class E>
+__global__ void widen_weights_kernel(float* master, const E* params, int64_t count) {
+    const int64_t i = global_thread();
+    if (i < count) master[i] = to_float(params[i]);
+}
+
+}  // namespace llmc::cuda

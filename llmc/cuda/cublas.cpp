@@ -1,0 +1,126 @@
+// Matrix products through cuBLASLt. It is column-major, so it is asked for out^T = b * a^T.
+#include <cublasLt.h>
+
+#include <algorithm>
+#include <array>
+#include <map>
+
+#include "llmc/cuda/product.h"
+#include "llmc/device.h"
+#include "llmc/error.h"
+
+namespace llmc::cuda {
+namespace {
+
+constexpr size_t kWorkspaceBytes = 32 << 20;  // what cuBLAS asks for on Hopper
+constexpr size_t kMaxPlans = 4096;            // prompts bring a new shape for each length
+
+void check(cublasStatus_t status, const char* action) {
+    if (status != CUBLAS_STATUS_SUCCESS) fail("cuBLASLt failed to %s: %s", action, cublasLtGetStatusString(status));
+}
+
+cudaDataType_t cublas_type(DType type) {
+    return type == DType::FP32 ? CUDA_R_32F : type == DType::BF16 ? CUDA_R_16BF : CUDA_R_16F;
+}
+
+// The largest power of two, up to 256, that divides an address.
+uint32_t alignment(const void* address) {
+    const uintptr_t bits = reinterpret_cast<uintptr_t>(address) | 256;
+    return static_cast<uint32_t>(bits & -bits);
+}
+
+// The algorithm is the heuristic's first, never one picked by timing: that could change the bits between runs.
+class Plan {
+  public:
+    Plan(cublasLtHandle_t handle, const Product& p, bool tf32) {
+        const cublasComputeType_t compute = tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+        check(cublasLtMatmulDescInit(&operation_, compute, CUDA_R_32F), "describe a product");
+        set(CUBLASLT_MATMUL_DESC_TRANSA, p.b.transposed ? CUBLAS_OP_N : CUBLAS_OP_T);
+        set(CUBLASLT_MATMUL_DESC_TRANSB, p.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+        if (p.bias) {
+            set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+            set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
+        }
+        describe(b_, p.type, p.b.transposed ? p.N : p.K, p.b.transposed ? p.K : p.N);
+        describe(a_, p.type, p.a.transposed ? p.M : p.K, p.a.transposed ? p.K : p.M);
+        describe(out_, p.out_type, p.N, p.M);
+
+        cublasLtMatmulPreferenceOpaque_t preference;
+        check(cublasLtMatmulPreferenceInit(&preference), "describe a product");
+        const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+            check(cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof value),
+                  "describe a product");
+        };
+        prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{kWorkspaceBytes});
+        prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+        prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(p.b.data));
+        prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(p.a.data));
+        prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(p.out));
+        prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(p.out));
+        int found = 0;
+        const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(handle, &operation_, &b_, &a_, &out_, &out_,
+                                                                     &preference, 1, &choice_, &found);
+        usable_ = status == CUBLAS_STATUS_SUCCESS && found > 0 && choice_.state == CUBLAS_STATUS_SUCCESS;
+    }
+
+    bool run(cublasLtHandle_t handle, const Product& p, void* workspace, cudaStream_t stream) {
+        if (!usable_) return false;
+        if (p.bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
+        const float alpha = 1.0f, beta = p.accumulate ? 1.0f : 0.0f;
+        const cublasStatus_t status =
+            cublasLtMatmul(handle, &operation_, &alpha, p.b.data, &b_, p.a.data, &a_, &beta, p.out, &out_, p.out, &out_,
+                           &choice_.algo, workspace, kWorkspaceBytes, stream);
+        if (status == CUBLAS_STATUS_NOT_SUPPORTED) return usable_ = false;
+        check(status, "multiply");
+        return true;
+    }
+
+  private:
+    template <class Value>
+    void set(cublasLtMatmulDescAttributes_t attribute, Value value) {
+        check(cublasLtMatmulDescSetAttribute(&operation_, attribute, &value, sizeof value), "describe a product");
+    }
+
+    static void describe(cublasLtMatrixLayoutOpaque_t& layout, DType type, int64_t adjacent, int64_t strided) {
+        check(cublasLtMatrixLayoutInit(&layout, cublas_type(type), adjacent, strided, adjacent), "describe a matrix");
+    }
+
+    cublasLtMatmulDescOpaque_t operation_;
+    cublasLtMatrixLayoutOpaque_t a_, b_, out_;
+    cublasLtMatmulHeuristicResult_t choice_{};
+    bool usable_;
+};
+
+struct Library {
+    cublasLtHandle_t handle = nullptr;
+    void* workspace = device::allocate(kWorkspaceBytes);
+    std::map<std::array<int64_t, 13>, Plan> plans;
+
+    Library() { check(cublasLtCreate(&handle), "start"); }
+};
+
+}  // namespace
+
+bool cublas_product(const Product& p, bool tf32, cudaStream_t stream) {
+    if (p.bias && p.out_type != p.type) return false;  // it takes the bias in the output's type
+    tf32 = tf32 && p.type == DType::FP32;
+    static Library* const library = new Library;  // outlives CUDA itself
+    if (library->plans.size() > kMaxPlans) library->plans.clear();
+    const std::array<int64_t, 13> key = {p.M,
+                                         p.N,
+                                         p.K,
+                                         static_cast<int>(p.type),
+                                         static_cast<int>(p.out_type),
+                                         p.a.transposed,
+                                         p.b.transposed,
+                                         p.accumulate,
+                                         tf32,
+                                         alignment(p.a.data),
+                                         alignment(p.b.data),
+                                         alignment(p.out),
+                                         p.bias ? alignment(p.bias) : 0};
+    Plan& plan = library->plans.try_emplace(key, library->handle, p, tf32).first->second;
+    return plan.run(library->handle, p, library->workspace, stream);
+}
+
+}  // namespace llmc::cuda

@@ -1,0 +1,68 @@
+// The matrix products and the MLP's ops for floatX.
+#include "llmc/activation.cuh"
+#include "llmc/cuda/runtime.h"
+#include "llmc/matmul.cuh"
+#include "llmc/ops.h"
+
+namespace llmc {
+namespace {
+
+constexpr DType kType = dtype_of<floatX>;
+
+void multiply(const cuda::Product& product) {
+    if (cuda::cublas_product(product, cuda::tf32_allowed(), cuda::stream())) return;
+    cuda::plain_product<floatX>(product, cuda::stream());
+}
+
+template <class Out>
+cuda::Product forward_product(Out* out, const floatX* inp, const Linear& linear, int64_t N) {
+    return {out, dtype_of<Out>, {inp, false}, {linear.weight, false}, kType, N, linear.OC, linear.C, linear.bias};
+}
+
+cuda::Product input_gradient_product(floatX* dinp, const floatX* dout, const Linear& linear, int64_t N) {
+    return {dinp, kType, {dout, false}, {linear.weight, true}, kType, N, linear.C, linear.OC};
+}
+
+}  // namespace
+
+std::shared_ptr<const PackedMatrix> pack_matrix(const floatX*, int, int, WeightFormat format) {
+    if (format == WeightFormat::Native || (format == WeightFormat::BF16 && kType == DType::BF16)) return nullptr;
+    fail("this CUDA build holds weights as %s only; %s weights need --device cpu", name_of(kType),
+         format == WeightFormat::Int8 ? "int8" : "bf16");
+}
+
+void matmul_forward(floatX* out, const floatX* inp, const Linear& linear, int64_t N) {
+    multiply(forward_product(out, inp, linear, N));
+}
+
+void logits_forward(float* out, const floatX* inp, const Linear& linear, int64_t N) {
+    multiply(forward_product(out, inp, linear, N));
+}
+
+void matmul_backward_input(floatX* dinp, const floatX* dout, const Linear& linear, int64_t N) {
+    multiply(input_gradient_product(dinp, dout, linear, N));
+}
+
+void matmul_backward_weight(float* dweight, const floatX* dout, const floatX* inp, int64_t N, int C, int OC,
+                            bool accumulate) {
+    multiply({dweight, DType::FP32, {dout, true}, {inp, true}, kType, OC, C, N, nullptr, accumulate});
+}
+
+void activation_forward(floatX* act, const floatX* pre, Activation activation, int64_t N, int H) {
+    cuda::activation_forward(act, pre, activation, N, H, cuda::stream());
+}
+
+void matmul_activation_forward(floatX* act, floatX* pre, const floatX* inp, const Linear& up, Activation activation,
+                               int64_t N) {
+    matmul_forward(pre, inp, up, N);
+    activation_forward(act, pre, activation, N, activation == Activation::SwiGlu ? up.OC / 2 : up.OC);
+}
+
+void matmul_activation_backward(floatX* pre, float* dbias, floatX* spare, const floatX* dout, const Linear& down,
+                                Activation activation, int64_t N) {
+    matmul_backward_input(spare, dout, down, N);
+    void* workspace = cuda::scratch(cuda::activation_backward_workspace(N, down.C));
+    cuda::activation_backward(pre, dbias, spare, activation, N, down.C, workspace, cuda::stream());
+}
+
+}  // namespace llmc

@@ -1,0 +1,36 @@
+// The loss and the optimiser's ops for floatX.
+#include "llmc/adamw.cuh"
+#include "llmc/classifier.cuh"
+#include "llmc/cuda/runtime.h"
+#include "llmc/totals.cuh"
+
+namespace llmc {
+
+void classifier(floatX* logits, float* losses, const int* targets, float dloss, int64_t N, int V, int Vp) {
+    cuda::classifier<floatX>({logits, losses, targets, dloss, N, V, Vp}, cuda::stream());
+}
+
+void add_sum(float* total, const float* values, float scale, int64_t count) {
+    cuda::add_sum(total, values, scale, count, cuda::stream());
+}
+
+void global_norm(float* norm, const float* grads, int64_t count) {
+    cuda::global_norm(norm, grads, count, cuda::scratch(cuda::kGlobalNormWorkspace), cuda::stream());
+}
+
+void adamw_update(const OptimizerVectors& vectors, const std::vector<ParamGroup>& groups, const UpdateState* state,
+                  const StepTotals* totals) {
+    cuda::adamw_update(vectors, groups, state, totals, cuda::stream());
+}
+
+void round_weights(floatX* params, const float* master, uint32_t seed, int64_t count) {
+    cuda::launch(cuda::round_weights_kernel<floatX>, cuda::thread_per_item(count, cuda::stream()), params, master, seed,
+                 count);
+}
+
+void widen_weights(float* master, const floatX* params, int64_t count) {
+    cuda::launch(cuda::widen_weights_kernel<floatX>, cuda::thread_per_item(count, cuda::stream()), master, params,
+                 count);
+}
+
+}  // namespace llmc

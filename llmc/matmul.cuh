@@ -1,0 +1,40 @@
+// The matrix product for shapes and cards that nothing faster serves.
+#pragma once
+
+#include "llmc/cuda/product.h"
+#include "llmc/plain_tile.cuh"
+
+namespace llmc::cuda {
+
+template <class E>
+LLMC_DEVICE PlainTile::Operand<E> tile_of(Factor factor, int64_t first_row, int64_t rows, int64_t K) {
+    const int64_t row_step = factor.transposed ? 1 : K;
+    return {static_cast<const E*>(factor.data) + first_row * row_step, row_step, factor.transposed ? rows : 1,
+            rows - first_row};
+}
+
+template <class Out, class E>
+__global__ void __launch_bounds__(PlainTile::kThreads) plain_product_kernel(Product p) {
+    __shared__ PlainTile::Staging staging;
+    const int64_t across = ceil_div(p.N, PlainTile::kSide);
+    const int64_t first_m = blockIdx.x / across * PlainTile::kSide, first_n = blockIdx.x % across * PlainTile::kSide;
+    PlainTile tile;
+    tile.add_product(tile_of<E>(p.a, first_m, p.M, p.K), tile_of<E>(p.b, first_n, p.N, p.K), p.K, staging);
+    PlainTile::each([&](int i, int j) {
+        const int64_t m = first_m + PlainTile::row(i), n = first_n + PlainTile::column(j);
+        if (m >= p.M || n >= p.N) return;
+        Out& out = static_cast<Out*>(p.out)[m * p.N + n];
+        const float bias = p.bias ? to_float(static_cast<const E*>(p.bias)[n]) : 0.0f;
+        out = from_float<Out>(tile.at[i][j] + bias + (p.accumulate ? to_float(out) : 0.0f));
+    });
+}
+
+// The output is E or fp32.
+template <class E>
+void plain_product(const Product& p, cudaStream_t stream) {
+    const auto tiles = static_cast<unsigned>(ceil_div(p.M, PlainTile::kSide) * ceil_div(p.N, PlainTile::kSide));
+    launch(p.out_type == DType::FP32 ? plain_product_kernel<float, E> : plain_product_kernel<E, E>,
+           {tiles, PlainTile::kThreads, 0, stream}, p);
+}
+
+}  // namespace llmc::cuda

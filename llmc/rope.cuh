@@ -1,0 +1,42 @@
+// Rotary positions, in place on the query and key heads of qkv.
+#pragma once
+
+#include "llmc/op_types.h"
+#include "llmc/spans.cuh"
+
+namespace llmc::cuda {
+
+// `direction` is 1, or -1 to turn a gradient back.
+template <int W, class E>
+__global__ void rope_kernel(E* qkv, const float* table, const int* positions, Heads heads, int64_t N, int T,
+                            float direction) {
+    const int half = heads.HS / 2, pairs_per_row = (heads.NH + heads.NKV) * half;
+    const int64_t n = global_thread() * W / pairs_per_row;
+    if (n >= N) return;
+    const int pair = static_cast<int>(global_thread() * W - n * pairs_per_row), head = pair / half, i = pair % half;
+    const float* angles = table + (positions ? positions[n] : n % T) * heads.HS + i;
+    E* values = qkv + n * heads.qkv_width() + head * heads.HS + i;
+    const Span<W> cosines = load_span<W>(angles), sines = load_span<W>(angles + half);
+    Span<W> x = load_span<W>(values), y = load_span<W>(values + half);
+#pragma unroll
+    for (int k = 0; k < W; k++) {
+        const float sine = direction * sines[k], turned_x = x[k] * cosines[k] - y[k] * sine;
+        y[k] = y[k] * cosines[k] + x[k] * sine;
+        x[k] = turned_x;
+    }
+    store_span(values, x);
+    store_span(values + half, y);
+}
+
+template <class E>
+void rope(E* qkv, const float* table, const int* positions, const Heads& heads, int B, int T, float direction,
+          cudaStream_t stream) {
+    const int64_t N = int64_t{B} * T, pairs = N * (heads.NH + heads.NKV) * (heads.HS / 2);
+    const auto run = [&](auto W) {
+        launch(rope_kernel<W(), E>, thread_per_item(pairs / W(), stream), qkv, table, positions, heads, N, T,
+               direction);
+    };
+    with_span_width<E>(run, heads.HS / 2, qkv, table);
+}
+
+}  // namespace llmc::cuda

@@ -1,0 +1,69 @@
+// W adjacent elements as floats, so that one kernel serves both the packed path and the fallback (W = 1).
+#pragma once
+
+#include <type_traits>
+
+#include "llmc/cuda_utils.cuh"
+
+namespace llmc::cuda {
+
+template <int W>
+struct Span {
+    float values[W];
+
+    LLMC_DEVICE float& operator[](int i) { return values[i]; }
+    LLMC_DEVICE float operator[](int i) const { return values[i]; }
+
+    LLMC_DEVICE void operator+=(const Span& other) {
+#pragma unroll
+        for (int i = 0; i < W; i++) values[i] += other[i];
+    }
+};
+
+template <int W, class T>
+LLMC_DEVICE Span<W> load_span(const T* address) {
+    constexpr int kSize = Packed128<T>::size;
+    Span<W> span;
+    if constexpr (W == 1) {
+        span[0] = to_float(*address);
+    } else {
+        static_assert(W % kSize == 0);
+#pragma unroll
+        for (int start = 0; start < W; start += kSize) {
+            const Packed128<T> packed = load128(address + start);
+#pragma unroll
+            for (int i = 0; i < kSize; i++) span[start + i] = packed[i];
+        }
+    }
+    return span;
+}
+
+template <int W, class T>
+LLMC_DEVICE void store_span(T* address, const Span<W>& span) {
+    if constexpr (W == 1) {
+        *address = from_float<T>(span[0]);
+    } else {
+#pragma unroll
+        for (int start = 0; start < W; start += Packed128<T>::size) {
+            store128(address + start, Packed128<T>::from([&](int i) { return span[start + i]; }));
+        }
+    }
+}
+
+template <int W>
+LLMC_DEVICE void add_span(float* address, Span<W> span) {
+    span += load_span<W>(address);
+    store_span(address, span);
+}
+
+// Calls body with W as a constant: a whole packet of T if rows of `width` at these addresses allow it, otherwise 1.
+template <class T, class Body, class... Pointers>
+void with_span_width(Body body, int64_t width, Pointers... pointers) {
+    if (width % Packed128<T>::size == 0 && aligned16(pointers...)) {
+        body(std::integral_constant<int, Packed128<T>::size>{});
+    } else {
+        body(std::integral_constant<int, 1>{});
+    }
+}
+
+}  // namespace llmc::cuda
