@@ -1,0 +1,99 @@
+"""A model's shape and options: ModelConfig of llmc/gpt2.h."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+FAMILIES = ("gpt2", "llama", "qwen2", "alibi")
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    """Llama 3's stretching of long wavelengths. A factor of 1 leaves RoPE as it is."""
+
+    factor: float = 1.0
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    original_seq_len: int = 8192
+
+
+@dataclass(frozen=True)
+class Config:
+    """The defaults are GPT-2 124M."""
+
+    max_seq_len: int = 1024
+    vocab_size: int = 50257
+    num_layers: int = 12
+    channels: int = 768
+    num_heads: int = 12
+    num_kv_heads: int = 12
+    head_size: int = 64
+    hidden: int = 3072
+    norm: Literal["layer", "rms"] = "layer"
+    norm_eps: float = 1e-5
+    activation: Literal["gelu", "swiglu"] = "gelu"
+    positions: Literal["learned", "rope", "alibi"] = "learned"
+    rope_theta: float = 10000.0
+    rope_scaling: RopeScaling = RopeScaling()
+    qkv_bias: bool = True
+    attproj_bias: bool = True
+    mlp_bias: bool = True
+    tied_head: bool = True
+
+    @property
+    def padded_vocab_size(self) -> int:
+        return -(-self.vocab_size // 128) * 128
+
+    @property
+    def qkv_widths(self) -> list[int]:
+        return [heads * self.head_size for heads in (self.num_heads, self.num_kv_heads, self.num_kv_heads)]
+
+    @property
+    def is_gpt2(self) -> bool:
+        """Whether llm.c's model file can hold it."""
+        return self == family_config(
+            "gpt2", self.num_layers, self.channels, self.num_heads, self.vocab_size, self.max_seq_len
+        )
+
+
+def family_config(
+    family: str,
+    layers: int,
+    channels: int,
+    heads: int,
+    vocab_size: int = 50257,
+    max_seq_len: int = 1024,
+    *,
+    kv_heads: int | None = None,
+    head_size: int | None = None,
+    hidden: int | None = None,
+) -> Config:
+    """`alibi` is GPT-2 with ALiBi for positions. `llama` has an untied head; `qwen2` ties it and has a QKV bias."""
+    if heads % (kv_heads or heads):
+        raise ValueError(f"{kv_heads} KV heads do not divide {heads} heads")
+    if not head_size and channels % heads:
+        raise ValueError(f"{heads} heads do not divide {channels} channels")
+    gpt2 = Config(
+        max_seq_len=max_seq_len,
+        vocab_size=vocab_size,
+        num_layers=layers,
+        channels=channels,
+        num_heads=heads,
+        num_kv_heads=kv_heads or heads,
+        head_size=head_size or channels // heads,
+        hidden=hidden or 4 * channels,
+    )
+    if family in ("gpt2", "alibi"):
+        return replace(gpt2, positions="alibi") if family == "alibi" else gpt2
+    return replace(
+        gpt2,
+        hidden=hidden or channels // 3 * 8,
+        norm="rms",
+        activation="swiglu",
+        positions="rope",
+        qkv_bias=family == "qwen2",
+        attproj_bias=False,
+        mlp_bias=False,
+        tied_head=family == "qwen2",
+    )

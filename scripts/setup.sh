@@ -1,0 +1,74 @@
+#!/usr/bin/env bash
+# Installs what is missing, on Debian or Ubuntu, as root or through sudo.
+#
+# usage: scripts/setup.sh [test] [demo] [lint] [python] [venv]
+#   (always)  the compiler and the libraries that the programs need; not the CUDA toolkit
+#   test      GoogleTest
+#   demo      the fortunes text
+#   lint      clang-format and clang-tidy
+#   python    Python, with its venv module and headers
+#   venv      python, and dev/requirements.txt in $LLMX_VENV or ~/.cache/llmx/venv (about 6 GB, with PyTorch)
+set -euo pipefail
+source "$(dirname "$0")/common.sh"
+
+missing=()
+
+# need PACKAGE PROBE...: the package is wanted unless the probe succeeds.
+need() { "${@:2}" > /dev/null 2>&1 || missing+=("$1"); }
+has_header() { "${CXX:-g++}" ${CPPFLAGS:-} -DPCRE2_CODE_UNIT_WIDTH=8 -x c++ -E -include "$1" /dev/null; }
+has_python_headers() { [[ -e $(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]]; }
+
+need_build_tools() {
+    need g++ command -v "${CXX:-g++}"
+    need make command -v make
+    need ca-certificates test -s /etc/ssl/certs/ca-certificates.crt
+    need libdnnl-dev has_header dnnl.h
+    need libpcre2-dev has_header pcre2.h
+    need zlib1g-dev has_header zlib.h
+    need libzstd-dev has_header zstd.h
+    need libcurl4-openssl-dev has_header curl/curl.h
+    need nlohmann-json3-dev has_header nlohmann/json_fwd.hpp
+}
+
+install_packages() {
+    local as_root=()
+    command -v apt-get > /dev/null || die "this is not Debian or Ubuntu; install what they call ${missing[*]}"
+    if ((EUID != 0)); then
+        command -v sudo > /dev/null || die "sudo is not here; as root, run: apt-get install ${missing[*]}"
+        as_root=(sudo)
+    fi
+    say "installing ${missing[*]}"
+    local apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
+    "${apt[@]}" update >&2 || say "some package lists could not be updated; trying with those that are here"
+    "${apt[@]}" install --no-install-recommends "${missing[@]}" > /dev/null || die "apt-get could not install ${missing[*]}"
+}
+
+fill_venv() {
+    [[ -x $VENV/bin/pip ]] || python3 -m venv "$VENV"
+    say "checking the Python packages in $VENV"
+    # Compiling all of PyTorch and transformers to bytecode would take longer than the tests that use them.
+    "$VENV/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile -r dev/requirements.txt >&2
+}
+
+want_venv=0
+need_build_tools
+for part in "$@"; do
+    case $part in
+        test) need libgtest-dev has_header gtest/gtest.h ;;
+        demo) need fortunes test -e /usr/share/games/fortunes/wisdom ;;
+        lint)
+            need clang-format command -v clang-format
+            need clang-tidy command -v clang-tidy
+            need git command -v git
+            ;;
+        python | venv)
+            need python3-venv python3 -c 'import ensurepip, venv'
+            need python3-dev has_python_headers
+            [[ $part == python ]] || want_venv=1
+            ;;
+        -h | --help) print_usage && exit ;;
+        *) die "unknown part '$part'; see scripts/setup.sh --help" ;;
+    esac
+done
+((${#missing[@]} == 0)) || install_packages
+((want_venv == 0)) || fill_venv

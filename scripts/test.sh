@@ -1,0 +1,65 @@
+#!/usr/bin/env bash
+# Installs what is missing, builds, and runs the tests, with the GPU's where there is one.
+# Ends with "N passed, N failed, N skipped", and fails unless the second is 0.
+#
+# usage: scripts/test.sh [--python | --no-python]
+#   --python     also install PyTorch and the other Python tools, and test against them
+#   --no-python  leave those tests out; by default they run if the tools are already there
+set -euo pipefail
+source "$(dirname "$0")/common.sh"
+source scripts/tally.sh
+
+python_tests=if-there
+case ${1:-} in
+    '') ;;
+    --python) python_tests=install ;;
+    --no-python) python_tests=never ;;
+    -h | --help) print_usage && exit ;;
+    *) die "unknown flag '$1'; see scripts/test.sh --help" ;;
+esac
+(($# <= 1)) || die "give one flag at most; see scripts/test.sh --help"
+
+if [[ $python_tests == install ]]; then
+    scripts/setup.sh test python
+    scripts/setup.sh venv &
+    downloads=$!
+else
+    scripts/setup.sh test
+fi
+
+say "building with $JOBS jobs"
+programs=(./test_gpt2 $(make_here -s list-tests))
+gpu_programs=($(make_here -s list-gpu-tests) ./test_gpt2cu ./test_gpt2fp32cu)
+if can_use_gpu; then
+    make_here tests gpu-tests >&2
+else
+    make_here tests >&2
+    has_card && say "there is a GPU but no nvcc; install the CUDA toolkit to test on it"
+    skip_all "needs a GPU" "${gpu_programs[@]}"
+    gpu_programs=()
+fi
+
+python=
+if [[ $python_tests == install ]]; then
+    wait "$downloads" || die "the Python packages could not be installed"
+    python=$VENV/bin/python
+elif [[ $python_tests == if-there ]]; then
+    has_tools='import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, sys.argv[1:])))'
+    for candidate in python3 "$VENV/bin/python"; do
+        "$candidate" -c "$has_tools" pytest torch transformers tiktoken onnx 2> /dev/null && python=$candidate
+    done
+fi
+
+say "testing; the logs are in $LOGS"
+export OMP_WAIT_POLICY=passive # programs share the cores
+if [[ -n $python ]]; then
+    start pytest "$python" -m pytest -q -rfEs --durations=10
+else
+    skip_all "run with --python" pytest
+fi
+for program in "${programs[@]}"; do start "$(basename "$program")" "$program"; done
+for program in "${gpu_programs[@]}"; do
+    wait # one at a time, since some cases take gigabytes
+    start "$(basename "$program")" "$program"
+done
+finish
