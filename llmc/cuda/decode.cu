@@ -1,0 +1,26 @@
+// The plain ops of decode_ops.h.
+#include "llmc/decode/attention.cuh"
+#include "llmc/sampler.cuh"
+
+namespace llmc {
+
+using namespace cuda;
+
+void cache_prompt(const KvCache& cache, int slot, const floatX* qkv, const Heads& heads, int T) {
+    const bool packed = heads.HS % x128::size == 0 && aligned16(qkv, cache.keys, cache.values);
+    const int64_t pieces = int64_t{T} * heads.NKV * heads.HS / (packed ? x128::size : 1);
+    launch(packed ? cache_prompt_kernel<uint4> : cache_prompt_kernel<floatX>, thread_per_item(pieces, stream()), cache,
+           slot, qkv, heads, T);
+}
+
+void attention_decode(floatX* out, const floatX* qkv, const KvCache& cache, const DecodeRows& rows,
+                      const Heads& heads) {
+    launch_attention_decode<FastDiv>(out, qkv, cache, rows, heads);
+}
+
+void sample_next(const DecodeRows& rows, const float* logits, int V, int Vp) {
+    using Threads = Team<512>;
+    launch(sample_kernel<Threads>, {dim3(rows.N), dim3(Threads::kThreads), 0, stream(), true}, rows, logits, V, Vp);
+}
+
+}  // namespace llmc

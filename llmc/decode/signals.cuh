@@ -1,0 +1,129 @@
+// The instructions by which the fused decoder's threads signal to each other, and its weight copies. They need arch 80.
+// The stand-in has a twin of this file.
+#pragma once
+
+#include "llmc/cuda/ptx.cuh"
+
+namespace llmc::cuda {
+
+// ---- Between blocks. These pass by the L1 cache. Each 4-byte word, or aligned 8-byte word, arrives whole.
+
+LLMC_DEVICE void store_relaxed(uint32_t* address, uint32_t word) {
+    asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(address), "r"(word) : "memory");
+}
+LLMC_DEVICE void store_relaxed(uint64_t* address, uint64_t word) {
+    asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(word) : "memory");
+}
+
+LLMC_DEVICE uint4 load128_relaxed(const void* address) {
+    uint64_t low, high;
+    asm volatile("ld.relaxed.gpu.global.v2.u64 {%0, %1}, [%2];" : "=l"(low), "=l"(high) : "l"(address) : "memory");
+    return {static_cast<uint32_t>(low), static_cast<uint32_t>(low >> 32), static_cast<uint32_t>(high),
+            static_cast<uint32_t>(high >> 32)};
+}
+
+LLMC_DEVICE void increment_release(uint32_t* counter) {
+    asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+LLMC_DEVICE uint32_t load_acquire(const uint32_t* counter) {
+    uint32_t count;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+    return count;
+}
+
+// ---- Within a block
+
+// A barrier in shared memory that completes a lap each time enough arrivals have come. Waiting is not arriving.
+struct LapBarrier {
+    uint64_t state;
+
+    // A block barrier must follow.
+    LLMC_DEVICE void init(int arrivals) {
+#if LLMC_HAS_AMPERE
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+#endif
+#if LLMC_HAS_HOPPER
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+    }
+
+    LLMC_DEVICE void arrive() {
+#if LLMC_HAS_AMPERE
+        asm volatile("{.reg .b64 s; mbarrier.arrive.shared.b64 s, [%0];}" ::"r"(shared_address(this)) : "memory");
+#endif
+    }
+
+    // Whether the latest lap to complete had this parity. A new barrier counts as having completed lap -1.
+    LLMC_DEVICE bool completed(uint32_t parity) {
+        uint32_t done = 0;
+#if LLMC_HAS_HOPPER
+        asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2, 1000; selp.u32 %0, 1, 0, p;}"
+                     : "=r"(done)
+                     : "r"(shared_address(this)), "r"(parity)
+                     : "memory");
+#elif LLMC_HAS_AMPERE
+        asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                     : "=r"(done)
+                     : "r"(shared_address(this)), "r"(parity)
+                     : "memory");
+#endif
+        return done != 0;
+    }
+};
+
+// What a LapBarrier must expect for one copy_rows_async to complete a lap.
+LLMC_DEVICE int arrivals_per_copy() { return LLMC_HAS_HOPPER ? 1 : kWarpSize; }
+
+// A whole warp starts copying `rows` rows of `packets` 16-byte packets to shared memory, `stride` packets apart.
+// Lane r gives the source of row r. They are read once, so they are the first to leave the L2 cache.
+LLMC_DEVICE void copy_rows_async(uint4* to, int stride, const void* own_source, int rows, int packets,
+                                 LapBarrier& landed) {
+#if LLMC_HAS_AMPERE
+    const int lane = threadIdx.x % kWarpSize;
+    const uint32_t barrier = shared_address(&landed);
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+#endif
+#if LLMC_HAS_HOPPER
+    if (lane == 0) {
+        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(rows * packets * 16)
+                     : "memory");
+    }
+    __syncwarp();
+    if (lane < rows) {
+        asm volatile(
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], "
+            "%4;" ::"r"(shared_address(to + lane * stride)),
+            "l"(own_source), "r"(packets * 16), "r"(barrier), "l"(policy)
+            : "memory");
+    }
+#elif LLMC_HAS_AMPERE
+    for (int row = 0; row < rows; row++) {
+        const auto* from =
+            reinterpret_cast<const uint4*>(__shfl_sync(~0u, reinterpret_cast<uint64_t>(own_source), row));
+        for (int p = lane; p < packets; p += kWarpSize) {
+            asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(
+                             shared_address(to + row * stride + p)),
+                         "l"(from + p), "l"(policy)
+                         : "memory");
+        }
+    }
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+#endif
+}
+
+// A whole warp asks for bytes to be brought into the L2 cache. `from` is a multiple of 16.
+LLMC_DEVICE void prefetch_to_l2(const void* from, int bytes) {
+    const int lane = threadIdx.x % kWarpSize;
+#if LLMC_HAS_HOPPER
+    if (lane == 0 && bytes >= 16) {
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes & ~15));
+    }
+#else
+    for (int at = lane * 128; at < bytes; at += kWarpSize * 128) {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(from) + at));
+    }
+#endif
+}
+
+}  // namespace llmc::cuda

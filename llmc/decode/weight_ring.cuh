@@ -1,0 +1,110 @@
+// A block's weights stream through a ring in its shared memory. They depend on no activation, so the loading warp runs
+// ahead across phases, layers and tokens, and memory stays busy while the workers wait for each other.
+#pragma once
+
+#include "llmc/decode/fused_job.cuh"
+
+namespace llmc::cuda {
+
+struct RingBarriers {
+    LapBarrier filled[kMaxSlots], emptied[kMaxSlots];
+
+    // By the whole block.
+    LLMC_DEVICE void init() {
+        if (threadIdx.x < kMaxSlots) {
+            filled[threadIdx.x].init(arrivals_per_copy());
+            emptied[threadIdx.x].init(kSquadWarps);
+        }
+        __syncthreads();
+    }
+};
+
+struct RingCursor {
+    int slot = 0;
+    uint32_t parity = 0;  // of the lap
+
+    LLMC_DEVICE void advance(int by, int slots) {
+        slot += by;
+        if (slot >= slots) slot -= slots, parity ^= 1;
+    }
+    LLMC_DEVICE uint4* data(const FusedPlan& plan) const {
+        return dynamic_shared<uint4>() + slot * kTileRows * plan.slot_stride;
+    }
+};
+
+// One warp.
+class RingLoader {
+  public:
+    LLMC_DEVICE RingLoader(const FusedJob& job, RingBarriers& barriers)
+        : job_(job), barriers_(barriers), oldest_{job.plan.slots - job.plan.slots_in_flight, 1} {}
+
+    LLMC_DEVICE void run() {
+        for (int step = 0; step < job_.steps; step++) {
+            for (int p = 0; p < job_.products(); p++) load_product(job_.plan.products[job_.id_of(p)], job_.tensors[p]);
+        }
+        commit_copies();
+        wait_for_copies<0>();
+    }
+
+  private:
+    LLMC_DEVICE void load_product(const ProductShape& shape, const ProductTensors tensors) {
+        const bool gated = shape.finish == Finish::SwiGlu;
+        if (blockIdx.x == 0) {
+            if (tensors.bias) prefetch_to_l2(tensors.bias, (shape.outputs << gated) * sizeof(floatX));
+            if (tensors.gain) prefetch_to_l2(tensors.gain, shape.packets * sizeof(x128));
+            if (tensors.shift) prefetch_to_l2(tensors.shift, shape.packets * sizeof(x128));
+        }
+        const OutputRange own(shape);
+        for (int first = own.first; first < own.end; first += 1 << shape.tile_bits) {
+            const int rows = min(kTileRows, (own.end - first) << gated);
+            const int lane = min(lane_index(), rows - 1);  // gate rows alternate with their partners
+            const int64_t row = gated ? first + lane / 2 + lane % 2 * shape.outputs : first + lane;
+            const uint4* source = reinterpret_cast<const uint4*>(tensors.weight) + row * shape.packets;
+            for (int done = 0; done < shape.packets; done += job_.plan.chunk_packets) {
+                fill_slot(source + done, rows, min(job_.plan.chunk_packets, shape.packets - done));
+            }
+        }
+    }
+
+    LLMC_DEVICE void fill_slot(const uint4* own_source, int rows, int packets) {
+        const FusedPlan& plan = job_.plan;
+        spin_until([&] { return barriers_.emptied[next_.slot].completed(next_.parity ^ 1); });
+        spin_until([&] { return barriers_.filled[oldest_.slot].completed(oldest_.parity); });
+        __syncwarp();
+        copy_rows_async(next_.data(plan), plan.slot_stride, own_source, rows, packets, barriers_.filled[next_.slot]);
+        next_.advance(1, plan.slots);
+        oldest_.advance(1, plan.slots);
+    }
+
+    const FusedJob& job_;
+    RingBarriers& barriers_;
+    RingCursor next_, oldest_;  // oldest_ is slots_in_flight behind
+};
+
+// A worker's side. Squads take the slots in turn, and there is a whole number of turns in a lap, so a slot always has
+// the same squad, which therefore cannot mistake one lap for another.
+class RingReader {
+  public:
+    LLMC_DEVICE explicit RingReader(RingBarriers& barriers)
+        : barriers_(barriers), turn_(warp_index() / kSquadWarps), next_{turn_, 0} {}
+
+    // Calls use(index, data) on those of the next `count` slots that fall to this squad.
+    template <class Use>
+    LLMC_DEVICE void read(const FusedPlan& plan, int count, Use use) {
+        for (; turn_ < count; turn_ += kSquads) {
+            spin_until([&] { return barriers_.filled[next_.slot].completed(next_.parity); });
+            use(turn_, next_.data(plan));
+            __syncwarp();
+            if (lane_index() == 0) barriers_.emptied[next_.slot].arrive();
+            next_.advance(kSquads, plan.slots);
+        }
+        turn_ -= count;
+    }
+
+  private:
+    RingBarriers& barriers_;
+    int turn_;
+    RingCursor next_;
+};
+
+}  // namespace llmc::cuda
