@@ -1,6 +1,8 @@
 #include "llmc/train/options.h"
 
+#include <algorithm>
 #include <charconv>
+#include <cinttypes>
 #include <filesystem>
 
 #include "llmc/error.h"
@@ -245,6 +247,17 @@ std::map<std::string, std::string> saved_settings(const TrainOptions& options) {
     }
     if (!options.hellaswag) recorder.values.erase("--hellaswag-file");
     return recorder.values;
+}
+
+void settle_batch(TrainOptions& o, const ModelConfig& config) {
+    if (!o.given("--seq-len")) o.T = std::min(o.T, config.max_seq_len);
+    if (o.T > config.max_seq_len) fail("-t %d is longer than the model's context of %d", o.T, config.max_seq_len);
+    const int64_t batch = int64_t{o.B} * o.T;
+    if (batch >= INT32_MAX) fail("-b %d x -t %d is more tokens than a shard can hold", o.B, o.T);
+    if (o.step_tokens == -1) o.step_tokens = batch;
+    if (o.step_tokens < batch || o.step_tokens % batch != 0 || o.step_tokens / batch > INT32_MAX) {
+        fail("-d counts tokens and must be a multiple of -b x -t, %" PRId64 "; it is %" PRId64, batch, o.step_tokens);
+    }
 }
 
 void use_prepared_data(TrainOptions& options, const std::string& folder) {

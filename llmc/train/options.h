@@ -72,6 +72,9 @@ std::optional<TrainOptions> parse_train_options(const std::vector<std::string>& 
 // are relative to it, so that it can be moved; the others are absolute.
 std::map<std::string, std::string> saved_settings(const TrainOptions& options);
 
+// Gives -t and -d their values where those depend on the model, and refuses a batch that does not add up.
+void settle_batch(TrainOptions& options, const ModelConfig& config);
+
 // Points the data flags at a folder that `llmx prepare` wrote.
 void use_prepared_data(TrainOptions& options, const std::string& folder);
 

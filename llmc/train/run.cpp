@@ -60,17 +60,6 @@ Origin find_origin(Run& run) {
     return {apply_shape_flags(base, o.shape), std::nullopt, std::nullopt};
 }
 
-void settle_batch(TrainOptions& o, const ModelConfig& config) {
-    if (!o.given("--seq-len")) o.T = std::min(o.T, config.max_seq_len);
-    if (o.T > config.max_seq_len) fail("-t %d is longer than the model's context of %d", o.T, config.max_seq_len);
-    const int64_t batch = int64_t{o.B} * o.T;
-    if (batch >= INT32_MAX) fail("-b %d x -t %d is more tokens than a shard can hold", o.B, o.T);
-    if (o.step_tokens == -1) o.step_tokens = batch;
-    if (o.step_tokens < batch || o.step_tokens % batch != 0 || o.step_tokens / batch > INT32_MAX) {
-        fail("-d counts tokens and must be a multiple of -b x -t, %" PRId64 "; it is %" PRId64, batch, o.step_tokens);
-    }
-}
-
 Loader open_data(const char* flag, const std::string& pattern, const TrainOptions& o, int vocab_size, bool shuffle) {
     if (matching_files(pattern).empty()) {
         fail("%s: no file matches %s; `llmx prepare` makes token shards from text", flag, pattern.c_str());

@@ -1,0 +1,117 @@
+#include "llmc/train/recipe.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "llmc/train/model_shape.h"
+#include "llmc/train/report.h"
+
+namespace llmc {
+namespace {
+
+struct Size {
+    int layers, channels, heads, context;
+};
+constexpr Size kSizes[] = {{2, 64, 2, 64},   {3, 96, 3, 64},      {3, 128, 4, 64},
+                           {4, 192, 6, 128}, {6, 256, 4, 256},    {6, 384, 6, 256},
+                           {8, 512, 8, 512}, {12, 768, 12, 1024}, {24, 1024, 16, 1024}};
+
+// Fewer than the usual 20, since most of a tiny model's parameters are embeddings.
+constexpr double kLeastTokensPerParameter = 4;
+// There is no dropout, so a model that is larger or trains for longer than this mostly learns the text by heart.
+constexpr double kMostParametersPerToken = 6, kMostEpochs = 12, kMostFineTuningEpochs = 3;
+
+int64_t power_of_two_within(double value, int64_t least, int64_t most) {
+    int64_t power = least;
+    while (power * 2 <= most && static_cast<double>(power * 2) <= value) power *= 2;
+    return power;
+}
+
+double most_tokens(const TextRun& run) {
+    return (run.fine_tuning ? kMostFineTuningEpochs : kMostEpochs) * static_cast<double>(run.train_tokens);
+}
+
+template <class Value, class Choice>
+void unless_given(const TrainOptions& options, const char* flag, Value& value, Choice choice) {
+    if (!options.given(flag)) value = static_cast<Value>(choice);
+}
+
+}  // namespace
+
+double flop_budget(const device::Info& device, double seconds) {
+    return device.peak_flops * (device.backend == "cpu" ? 0.4 : 0.25) * seconds;
+}
+
+int choose_vocab_size(double flops, uint64_t text_bytes) {
+    // The output layer costs as much as V / 12C blocks, and a token needs a few hundred bytes of text to be learned.
+    const double by_compute = 2048 * std::pow(flops / 1e13, 0.3);
+    return static_cast<int>(
+        power_of_two_within(std::min(by_compute, static_cast<double>(text_bytes) / 400), 512, 32768));
+}
+
+void choose_shape(TrainOptions& options, double flops, int vocab_size, int64_t train_tokens) {
+    Size chosen = kSizes[0];
+    for (const Size& size : kSizes) {
+        const ModelConfig config = gpt2_config(size.context, vocab_size, size.layers, size.heads, size.channels);
+        const auto parameters = static_cast<double>(parameter_count(tensor_table(config)));
+        const bool affordable = flops / flops_per_token(config, size.context) >= kLeastTokensPerParameter * parameters;
+        if (affordable && parameters <= kMostParametersPerToken * static_cast<double>(train_tokens)) chosen = size;
+    }
+    ShapeFlags& shape = options.shape;
+    if (!shape.channels && !shape.heads && !shape.head_size)
+        shape.heads = round_up(chosen.heads, shape.kv_heads.value_or(1));
+    if (!shape.channels)
+        shape.channels = round_up(chosen.channels, 2 * shape.head_size.value_or(shape.heads.value_or(1)));
+    if (!shape.layers) shape.layers = chosen.layers;
+    if (!shape.context) shape.context = options.given("--seq-len") ? options.T : chosen.context;
+    if (shape.first_given.empty()) shape.first_given = "--text";
+}
+
+void choose_batch_and_rate(TrainOptions& o, double flops, const TextRun& run) {
+    constexpr double kStepsWanted = 2000, kFineTuningStepsWanted = 200;
+    constexpr int64_t kMostMicroBatchTokens = 65536, kMostStepTokens = 524288;
+    const int maxT = run.config.max_seq_len;
+    const double tokens = std::min(flops / flops_per_token(run.config, std::min(maxT, 1024)), most_tokens(run));
+    const int64_t step_tokens =
+        power_of_two_within(tokens / (run.fine_tuning ? kFineTuningStepsWanted : kStepsWanted), 512, kMostStepTokens);
+
+    // A micro-batch must also fit in the validation text.
+    const int64_t room =
+        std::max<int64_t>(1, std::min({kMostMicroBatchTokens, run.val_tokens - 1, run.train_tokens - 1}));
+    const int64_t longest = run.fine_tuning ? std::min<int64_t>({maxT, 1024, step_tokens / 4}) : maxT;
+    unless_given(o, "--seq-len", o.T, std::min(longest, power_of_two_within(static_cast<double>(room), 1, room)));
+    const int64_t sequences = std::max<int64_t>(1, (o.given("--step-tokens") ? o.step_tokens : step_tokens) / o.T);
+    int64_t B = std::clamp<int64_t>(room / o.T, 1, sequences);
+    while (sequences % B != 0) B--;
+    unless_given(o, "--batch-size", o.B, B);
+    unless_given(o, "--step-tokens", o.step_tokens, (o.given("--batch-size") ? o.B : sequences) * o.T);
+
+    unless_given(o, "--learning-rate", o.schedule.peak,
+                 run.fine_tuning ? 1e-4 : std::min(4e-3, 0.5 / run.config.channels));
+    unless_given(o, "--schedule", o.schedule.decay, Decay::Linear);
+    unless_given(o, "--final-lr-fraction", o.schedule.final_fraction, 0);
+    unless_given(o, "--weight-decay", o.update.weight_decay, 0.1);
+    unless_given(o, "--recompute", o.recompute, 0);
+    unless_given(o, "--temperature", o.sampling.temperature, 0.7);
+    unless_given(o, "--top-k", o.sampling.top_k, 40);
+    unless_given(o, "--sample-length", o.sample_length, 200);
+}
+
+void choose_length(TrainOptions& o, const TextRun& run, double affordable_steps) {
+    constexpr double kLeastSteps = 10, kMostSteps = 1e9;
+    const auto step_tokens = static_cast<double>(o.step_tokens);
+    unless_given(o, "--steps", o.steps,
+                 std::clamp(std::min(affordable_steps, most_tokens(run) / step_tokens), kLeastSteps, kMostSteps));
+    if (o.steps == -1) o.steps = static_cast<int>(std::max<int64_t>(1, run.train_tokens / o.step_tokens));
+    const auto part = [&](int parts) { return std::max<int64_t>(1, ceil_div(o.steps, parts)); };
+    unless_given(o, "--warmup-steps", o.schedule.warmup_steps, part(20));
+    // Ten validations, which together cost about 3% of the training.
+    const int64_t whole = (run.val_tokens - 1) / o.B / o.T;
+    unless_given(o, "--val-every", o.val_every, whole > 0 ? part(10) : 0);
+    unless_given(o, "--val-batches", o.val_batches, std::min(whole, part(100) * o.micro_batches()));
+    unless_given(o, "--sample-every", o.sample_every, part(1));
+    unless_given(o, "--checkpoint-every", o.checkpoint_every, part(4));
+    unless_given(o, "--keep-checkpoints", o.checkpoints_kept, 2);
+}
+
+}  // namespace llmc

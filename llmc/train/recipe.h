@@ -1,0 +1,28 @@
+// The model, batch and schedule that `llmx train --text` chooses. Pure arithmetic; a flag that was given always wins.
+#pragma once
+
+#include "llmc/train/options.h"
+
+namespace llmc {
+
+// The arithmetic that a device gets through in `seconds` of training a small model.
+double flop_budget(const device::Info& device, double seconds);
+
+int choose_vocab_size(double flops, uint64_t text_bytes);
+
+// Fills in the sizes that options.shape lacks.
+void choose_shape(TrainOptions& options, double flops, int vocab_size, int64_t train_tokens);
+
+struct TextRun {
+    ModelConfig config;
+    bool fine_tuning;
+    int64_t train_tokens, val_tokens;
+};
+
+// Sets -b, -t, -d and the optimiser's flags.
+void choose_batch_and_rate(TrainOptions& options, double flops, const TextRun& run);
+
+// Sets -x, and the periods that follow from it, given how many steps there is time for.
+void choose_length(TrainOptions& options, const TextRun& run, double affordable_steps);
+
+}  // namespace llmc

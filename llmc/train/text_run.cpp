@@ -1,0 +1,148 @@
+#include "llmc/train/text_run.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cinttypes>
+#include <filesystem>
+
+#include "llmc/infer/model_source.h"
+#include "llmc/io/notice.h"
+#include "llmc/io/progress.h"
+#include "llmc/text/prepare.h"
+#include "llmc/train/checkpoint.h"
+#include "llmc/train/initial_weights.h"
+#include "llmc/train/memory_check.h"
+#include "llmc/train/model_shape.h"
+#include "llmc/train/recipe.h"
+#include "llmc/train/run_folder.h"
+
+namespace llmc {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
+
+// As stored, so compressed text counts for less than it is. A pipe counts as a few megabytes.
+uint64_t stored_bytes(const std::vector<std::string>& paths) {
+    namespace fs = std::filesystem;
+    uint64_t bytes = 0;
+    for (const std::string& path : paths) {
+        if (path != "-" && !path_exists(path)) fail("--text: %s does not exist", path.c_str());
+        if (!is_directory(path)) {
+            bytes += fs::is_regular_file(path) ? fs::file_size(path) : 4 << 20;
+            continue;
+        }
+        for (const auto& entry :
+             fs::recursive_directory_iterator(path, fs::directory_options::skip_permission_denied)) {
+            if (entry.is_regular_file()) bytes += entry.file_size();
+        }
+    }
+    return bytes;
+}
+
+// An earlier run's tokens stay as they are, since its checkpoints need them.
+std::string folder_for_tokens(const std::string& out) {
+    const bool earlier_run = !checkpoint_steps(out).empty() || path_exists(join_path(out, "previous_1"));
+    std::string folder = join_path(out, "tokens");
+    for (int n = 2; earlier_run && path_exists(folder); n++) folder = join_path(out, format("tokens_%d", n));
+    return folder;
+}
+
+Prepared prepare_text(TrainOptions& o, const std::string& tokenizer, int vocab_size) {
+    PrepareOptions request;
+    request.inputs = o.text;
+    request.out = folder_for_tokens(o.out);
+    request.tokenizer = tokenizer;
+    request.vocab_size = tokenizer.empty() ? vocab_size : 0;
+    request.threads = o.device.threads;
+    const Prepared prepared = prepare(request);
+    use_prepared_data(o, request.out);
+    if (tokenizer.empty()) o.shape.vocab_size = prepared.vocab_size;  // a short text has fewer merges to give
+    return prepared;
+}
+
+void fit_micro_batch(TrainOptions& o, const ModelConfig& config) {
+    settle_batch(o, config);
+    if (!o.given("--batch-size")) {
+        const auto room = static_cast<size_t>(0.9 * static_cast<double>(device::free_bytes()));
+        o.B = std::max(1, largest_micro_batch(config, o, room));
+    }
+    check_memory(config, o, device::free_bytes());
+}
+
+// On a model of its own, so that the run starts untouched.
+double seconds_per_step(const TrainOptions& o, const ModelConfig& config) {
+    Model model(config);
+    initialize_weights(model);
+    Runner runner(model, o.batch_plan());
+    Loader data({o.train_data, o.B, o.T, config.vocab_size});
+    const auto step = [&] {
+        for (int micro_batch = 0; micro_batch < o.micro_batches(); micro_batch++) {
+            data.next();
+            runner.accumulate(data.inputs(), data.targets(), micro_batch);
+        }
+        runner.update(o.update);
+    };
+    step();  // chooses kernels and touches memory for the first time
+    const Clock::time_point start = Clock::now();
+    int steps = 0;
+    for (; steps == 0 || seconds_since(start) < std::min(2.0, o.time_budget / 20); steps++) step();
+    return seconds_since(start) / steps;
+}
+
+void announce(const TrainOptions& o, const TextRun& run) {
+    const double tokens = static_cast<double>(o.steps) * static_cast<double>(o.step_tokens);
+    notice("%s %s parameters (%d layers of %d, %s token ids) on %s tokens: %s steps of %s, %.1f passes over the text",
+           run.fine_tuning ? "fine-tuning" : "training",
+           format_count(parameter_count(tensor_table(run.config))).c_str(), run.config.num_layers, run.config.channels,
+           format_count(run.config.vocab_size).c_str(), format_count(run.train_tokens).c_str(),
+           format_count(o.steps).c_str(), format_count(o.step_tokens).c_str(),
+           tokens / static_cast<double>(run.train_tokens));
+    if (!o.given("--steps")) notice("the length comes from timing this machine: add -x %d to repeat the run", o.steps);
+    if (o.val_every == 0 && !o.given("--val-every")) notice("no validation: the text is too short for this batch");
+}
+
+}  // namespace
+
+TrainOptions plan_text_run(TrainOptions o) {
+    const Clock::time_point start = Clock::now();
+    for (const char* flag : {"--train-data", "--val-data", "--data"}) {
+        if (o.given(flag)) fail("--text and %s both name the data; give one", flag);
+    }
+    const uint64_t text_bytes = stored_bytes(o.text);
+    const RunFolder folder(o.out);
+    device::open(o.device);
+    const double flops = flop_budget(device::info(), o.time_budget);
+
+    std::optional<ModelSource> source;
+    std::string tokenizer = o.tokenizer;
+    if (o.given("--model") && !is_descriptor(o.model)) {
+        source = open_model(o.model);
+        if (tokenizer.empty()) tokenizer = source->tokenizer_path;
+        if (tokenizer.empty()) fail("%s comes without a tokenizer; give --tokenizer", o.model.c_str());
+    }
+    ModelConfig config = source ? source->weights.config : config_from_descriptor(o.given("--model") ? o.model : "d12");
+    const Prepared prepared =
+        prepare_text(o, tokenizer, o.shape.vocab_size.value_or(choose_vocab_size(flops, text_bytes)));
+    if (!source) {
+        config.vocab_size = prepared.vocab_size;
+        if (!o.given("--model")) choose_shape(o, flops, prepared.vocab_size, prepared.train_tokens);
+        config = apply_shape_flags(config, o.shape);
+    }
+
+    const TextRun run{config, source.has_value(), prepared.train_tokens, prepared.val_tokens};
+    choose_batch_and_rate(o, flops, run);
+    fit_micro_batch(o, config);
+    double affordable_steps = 0;
+    if (!o.given("--steps")) {
+        constexpr double kShareForSteps = 0.95;  // the rest is for validation, checkpoints and the sample
+        const double step_seconds = seconds_per_step(o, config);
+        const double left = std::max(o.time_budget - seconds_since(start), o.time_budget / 2);
+        affordable_steps = kShareForSteps * left / step_seconds;
+    }
+    choose_length(o, run, affordable_steps);
+    announce(o, run);
+    return o;
+}
+
+}  // namespace llmc

@@ -1,0 +1,35 @@
+// `main` of llmx-cpu and llmx-cuda, to which `llmx` hands the commands that run a model.
+#include <map>
+
+#include "llmc/device.h"
+#include "llmc/error.h"
+#include "tools/engine/commands.h"
+
+namespace llmc {
+namespace {
+
+// This back end's line of `llmx --version`.
+int version_command(const std::vector<std::string>&) {
+    device::open();
+    const device::Info info = device::info();
+    std::printf("%s: %s in %s, with %s\n", info.backend.c_str(), info.name.c_str(), name_of(info.precision),
+                info.libraries.c_str());
+    return 0;
+}
+
+int dispatch(const std::vector<std::string>& words) {
+    const std::map<std::string, int (*)(const std::vector<std::string>&)> commands = {
+        {"train", train_command},
+        {"--version", version_command},
+    };
+    const auto command = words.empty() ? commands.end() : commands.find(words[0]);
+    if (command == commands.end()) fail("this program is a part of llmx; see `llmx --help`");
+    return command->second({words.begin() + 1, words.end()});
+}
+
+}  // namespace
+}  // namespace llmc
+
+int main(int argc, char** argv) {
+    return llmc::report_errors([&] { return llmc::dispatch({argv + 1, argv + argc}); });
+}
