@@ -676,7 +676,8 @@ void evaluate(Run& run, Report& report, const StopRequest& stop, int step) {
 
 // A finite update can still ruin the weights, and only the next forward pass shows it.
 void require_sound_weights(Run& run, int step) {
-    if (std::isfinite(run.runner->mean_loss(run.train_data->inputs(), run.train_data->targets()))) return;
+    const std::vector<int> zeros(int64_t{run.options.B} * run.options.T);
+    if (std::isfinite(run.runner->mean_loss(zeros.data(), zeros.data()))) return;
     fail("the loss is not finite after step %d, so these weights were not saved; try a lower -l", step);
 }
 

@@ -81,6 +81,17 @@ void load_checkpoint(const std::string& directory, int step, Model& model, Runne
 
 std::string manifest_path(const std::string& directory, int step) { return join_path(directory, manifest_name(step)); }
 
+std::string verified_model_path(const std::string& directory, int step) {
+    const bool native = path_exists(join_path(directory, native_model_name(step)));
+    const std::string name = native ? native_model_name(step) : llmc_model_name(step);
+    if (path_exists(manifest_path(directory, step))) {
+        for (const FileDigest& file : read_manifest(manifest_path(directory, step)).files) {
+            if (file.name == name) verify(directory, file);
+        }
+    }
+    return join_path(directory, name);
+}
+
 Manifest inspect_checkpoint(const std::string& directory, int step) {
     Manifest manifest;
     if (path_exists(manifest_path(directory, step))) manifest = read_manifest(manifest_path(directory, step));

@@ -21,6 +21,9 @@ void load_checkpoint(const std::string& directory, int step, Model& model, Runne
 // One written by llm.c has no manifest, and so an empty record.
 Manifest inspect_checkpoint(const std::string& directory, int step);
 
+// The step's model file, checked against the manifest if there is one. The state file need not be there.
+std::string verified_model_path(const std::string& directory, int step);
+
 std::string manifest_path(const std::string& directory, int step);
 // The steps that have a DONE file, in rising order.
 std::vector<int> checkpoint_steps(const std::string& directory);

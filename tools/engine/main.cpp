@@ -19,8 +19,8 @@ int version_command(const std::vector<std::string>&) {
 
 int dispatch(const std::vector<std::string>& words) {
     const std::map<std::string, int (*)(const std::vector<std::string>&)> commands = {
-        {"train", train_command},
-        {"--version", version_command},
+        {"train", train_command},     {"generate", generate_command}, {"eval", eval_command},
+        {"convert", convert_command}, {"--version", version_command},
     };
     const auto command = words.empty() ? commands.end() : commands.find(words[0]);
     if (command == commands.end()) fail("this program is a part of llmx; see `llmx --help`");
