@@ -1,0 +1,18 @@
+// The stand-in's twin of llmc/cuda/row_ptx.cuh.
+#pragma once
+
+#include "llmc/cuda/ptx.cuh"
+
+namespace llmc::cuda {
+
+inline uint32_t add_fp16x2(uint32_t a, uint32_t b) {
+    const float2 x = unpack_fp16x2(a), y = unpack_fp16x2(b);
+    return pack_fp16x2(x.x + y.x, x.y + y.y);
+}
+
+inline uint4 load16_once(const void* global) { return __ldg(static_cast<const uint4*>(global)); }
+
+// A real read, so that AddressSanitizer checks the address.
+inline void prefetch_l2(const void* global) { static_cast<void>(*static_cast<const volatile char*>(global)); }
+
+}  // namespace llmc::cuda

@@ -1,0 +1,27 @@
+// The sizes that the norm kernels and their launch plans agree on.
+#pragma once
+
+#include "llmc/dtype.h"
+
+namespace llmc::cuda::norm {
+
+inline constexpr int kPackBytes = 16;
+inline constexpr int kMaxThreads = 1024;
+inline constexpr int kMaxCluster = 8;  // the largest size that every device with clusters accepts
+
+inline constexpr int kColumnSums = 3;      // dweight, dbias and dinp_sum, in that order
+inline constexpr int kMaxStages = 4;       // of the backward kernel's ring
+inline constexpr int kStripColumns = 256;  // in a block of the general backward kernel
+
+// Of a thread's packs, how many lie within the row at any width that is given this many. Tiles are 1 to 4, or 8.
+LLMC_HOST_DEVICE constexpr int certain_packs(int packs) { return packs > 4 ? 4 : packs - 1; }
+
+inline constexpr int kFewRowsWarps = 8;  // the most that the few-rows kernel gives a row
+
+// The shared memory of the RowTeams in a block, where `threads` counts those of a whole cluster.
+LLMC_HOST_DEVICE constexpr int team_bytes(int threads, int warp_size) { return 16 * (1 + threads / warp_size); }
+
+// The backward kernel needs about 50 registers for each pack that a thread holds.
+LLMC_HOST_DEVICE constexpr int max_backward_threads(int packs) { return packs > 2 ? 256 : 512; }
+
+}  // namespace llmc::cuda::norm
