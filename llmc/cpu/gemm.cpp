@@ -11,8 +11,8 @@
 namespace llmc::cpu {
 namespace {
 
-// A block of c and its rows of a fit a 1 MB L2 together.
-constexpr int kMaxBlockRows = 44 * kTileRows, kMaxBlockPanels = 6;
+// kDepth columns of this many rows of a stay in a 512 KB L2 while the panels pass.
+constexpr int kMaxBlockRows = 44 * kTileRows, kMaxBlockPanels = 12;
 // Copying an element of a factor takes as long as this many multiply-adds.
 constexpr double kCopyCost = 8;
 // oneDNN orders its sums by the shape it is given, so its blocks must not depend on the threads.

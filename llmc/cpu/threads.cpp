@@ -112,6 +112,28 @@ class Signal {
     std::condition_variable changed_;
 };
 
+// ---- Placing
+
+int current_cpu() {
+#ifdef __linux__
+    return sched_getcpu();
+#else
+    return -1;
+#endif
+}
+
+// On a busy machine Linux wakes a worker on its waker's core, and is slow to part them. Pinning would part them too,
+// but for good, whatever else came to run there.
+void leave_cpu([[maybe_unused]] int cpu, [[maybe_unused]] int threads) {
+#ifdef __linux__
+    cpu_set_t mask;
+    if (cpu != current_cpu() || sched_getaffinity(0, sizeof mask, &mask) != 0 || CPU_COUNT(&mask) < threads) return;
+    cpu_set_t others = mask;
+    CPU_CLR(cpu, &others);
+    if (sched_setaffinity(0, sizeof others, &others) == 0) sched_setaffinity(0, sizeof mask, &mask);
+#endif
+}
+
 // ---- Running
 
 // One loop's tasks, dealt into a run for each thread.
@@ -169,6 +191,7 @@ class Pool {
     void run(int threads) {
         hire(threads - 1);
         const uint64_t number = door_ / kNextLoop + 1;
+        caller_cpu_.store(current_cpu(), std::memory_order_relaxed);
         door_ = number * kNextLoop + kOpen;
         opened_.notify();
         loop.work(0);
@@ -198,6 +221,7 @@ class Pool {
         for (uint64_t seen = 0;;) {
             if (thread > awake_) recalled_.wait([&] { return thread <= awake_; });
             opened_.wait([&] { return door_ / kNextLoop != seen; });
+            leave_cpu(caller_cpu_.load(std::memory_order_relaxed), thread_count());
             uint64_t door = door_;
             while ((door & kOpen) != 0 && !door_.compare_exchange_weak(door, door + 1)) continue;
             seen = door / kNextLoop;
@@ -210,6 +234,7 @@ class Pool {
     int workers_ = 0;
     std::atomic<int> awake_{kMaxThreads};
     alignas(64) std::atomic<uint64_t> door_{0};
+    std::atomic<int> caller_cpu_{-1};
     alignas(64) Signal opened_, emptied_, recalled_;
 };
 

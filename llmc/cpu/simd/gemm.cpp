@@ -1,4 +1,4 @@
-// Matrix products in fp32, whose factors are copied piece by piece into the layout that the tile reads.
+// Matrix products in fp32. The right factor is copied piece by piece into the panels that the tile reads.
 #include <utility>
 
 #include "llmc/cpu/simd/subnormals.h"
@@ -8,17 +8,17 @@
 namespace llmc::cpu::LLMC_ISA {
 namespace {
 
+// The rows [row, end) of one tile's width.
 template <int Vecs>
-void multiply_strip(const Product<float>& p, int col) {
+void multiply_tiles(const Product<float>& p, int row, int end, int col, Fetches fetches = {}) {
     if constexpr (Vecs > 1) {
-        if (p.N - col <= (Vecs - 1) * kLanes) return multiply_strip<Vecs - 1>(p, col);
+        if (p.N - col <= (Vecs - 1) * kLanes) return multiply_tiles<Vecs - 1>(p, row, end, col);
     }
-    int row = 0;
-    for (; row + kTileRows <= p.M; row += kTileRows) multiply_tile<kTileRows, Vecs, false>(p, row, col);
-    const int left = p.M - row;
+    for (; row + kTileRows <= end; row += kTileRows) multiply_tile<kTileRows, Vecs, false>(p, row, col, fetches);
+    const int left = end - row;
     if (left >= 4) multiply_tile<4, Vecs, false>(p, row, col);
     if (left == 2 || left == 3) multiply_tile<2, Vecs, false>(p, row, col);
-    if (left % 2 == 1) multiply_tile<1, Vecs, false>(p, p.M - 1, col);
+    if (left % 2 == 1) multiply_tile<1, Vecs, false>(p, end - 1, col);
 }
 
 // Transposes a square in registers: swaps its off-diagonal quarters, then theirs, down to single lanes.
@@ -48,21 +48,62 @@ void transpose_cut_square(Rows<float> to, Rows<const float> from, int rows, int 
     copy_rows(to, square, cols, kLanes);
 }
 
-// Copies rows x cols from (row, col) of a factor of that height and width.
-void copy_piece(Rows<float> to, const Factor& factor, int64_t height, int64_t width, int64_t row, int64_t col, int rows,
-                int cols) {
-    if (factor.transposed) return transpose(to, {factor.data + col * height + row, height}, cols, rows);
-    copy_rows(to, {factor.data + row * width + col, width}, rows, cols);
+// A rectangle of a matrix, as it is stored.
+struct Piece {
+    Rows<const float> from{};
+    int rows = 0, cols = 0;
+};
+
+// Deals a piece out in equal shares, as runs of kPanel floats.
+class RunDealer {
+  public:
+    RunDealer(const Piece& piece, int shares)
+        : piece_(piece), share_((piece.rows * static_cast<int>(ceil_div(piece.cols, kPanel)) + shares - 1) / shares) {}
+
+    LLMC_INLINE const float** deal(const float** to, const float** end) {
+        for (int i = 0; i < share_ && row_ < piece_.rows && to < end; i++) {
+            *to++ = piece_.from[row_] + col_;
+            col_ += kPanel;
+            if (col_ >= piece_.cols) col_ = 0, row_++;
+        }
+        return to;
+    }
+
+  private:
+    const Piece piece_;
+    const int share_;
+    int row_ = 0, col_ = 0;
+};
+
+// rows x cols from (row, col) of a factor of that height and width.
+Piece piece_of(const Factor& factor, int64_t height, int64_t width, int64_t row, int64_t col, int rows, int cols) {
+    if (factor.transposed) return {{factor.data + col * height + row, height}, cols, rows};
+    return {{factor.data + row * width + col, width}, rows, cols};
+}
+
+// Multiplies by one panel, while fetching each tile of c and the pieces that come next.
+void multiply_and_fetch(const Product<float>& p, const Piece& next_a, const Piece& next_b) {
+    constexpr int kAcross = kPanel / kTileCols, kRunsPerTile = kDepth / kFetchSpacing;
+    const int shares = max(1, p.M / kTileRows);
+    RunDealer a_runs(next_a, shares), b_runs(next_b, shares);
+    for (int row = 0; row < p.M; row += kTileRows) {
+        const int end = min(row + kTileRows, p.M);
+        const float *runs[kAcross * kRunsPerTile], **last = runs, **const limit = runs + kAcross * kRunsPerTile;
+        for (int r = row; r < end; r++) *last++ = p.c[r];
+        last = a_runs.deal(b_runs.deal(last, limit), limit);
+        const float** next = runs;
+        for (int col = 0; col < p.N; col += kTileCols, next += kRunsPerTile) {
+            multiply_tiles<kTileVecs>(p, row, end, col, {next, last});
+        }
+    }
 }
 
 }  // namespace
 
-void store_cut_tile(Rows<float> c, Rows<const float> addend, const float* scales, const float* sums, int rows,
-                    int width, int cols) {
+void store_cut_tile(Rows<float> c, Rows<const float> addend, const float* sums, int rows, int width, int cols) {
     for (int r = 0; r < rows; r++) {
         for_each_vector(cols, [&](int64_t i, int n) {
             Vec total = load(sums + r * width + i);
-            if (scales) total *= load(scales + i, n);
             if (addend.data) total += load(addend[r] + i, n);
             store(c[r] + i, total, n);
         });
@@ -70,7 +111,7 @@ void store_cut_tile(Rows<float> c, Rows<const float> addend, const float* scales
 }
 
 void multiply(const Product<float>& product) {
-    for (int col = 0; col < product.N; col += kTileCols) multiply_strip<kTileVecs>(product, col);
+    for (int col = 0; col < product.N; col += kTileCols) multiply_tiles<kTileVecs>(product, 0, product.M, col);
 }
 
 void copy_rows(Rows<float> to, Rows<const float> from, int rows, int cols) {
@@ -92,20 +133,34 @@ void transpose(Rows<float> to, Rows<const float> from, int rows, int cols) {
 }
 
 void gemm_block(const Gemm& gemm, const Block& block) {
-    constexpr int kPaddedDepth = kDepth + 16;  // keeps a tile's rows in different cache sets
     const FlushSubnormals flush;
-    auto* scratch = static_cast<float*>(thread_scratch((kDepth * kPanel + block.rows * kPaddedDepth) * sizeof(float)));
-    const Rows<float> b{scratch, kPanel}, a{b[kDepth], kPaddedDepth}, c{gemm.c + block.row * gemm.N, gemm.N};
-    const Rows<const float> first_addend = gemm.accumulate ? c : Rows<const float>{gemm.bias, 0};
-    const int64_t end = block.col + block.cols;
+    // a is read where it lies, unless its rows are whole pages apart and so compete for the same cache sets.
+    const bool copy_a = (gemm.a.transposed ? gemm.M : gemm.K) % 1024 == 0;
+    const int64_t side = round_up(max(block.rows, kDepth), 2 * kLineFloats) + kLineFloats, end = block.col + block.cols;
+    auto* scratch = static_cast<float*>(thread_scratch((kDepth * kPanel + side * side) * sizeof(float)));
+    const Rows<float> panel{scratch, kPanel}, a_copy{panel[kDepth], side}, c{gemm.c + block.row * gemm.N, gemm.N};
+    const auto depth_at = [&](int64_t k) { return static_cast<int>(min<int64_t>(kDepth, gemm.K - k)); };
+    const auto cols_at = [&](int64_t col) { return static_cast<int>(min<int64_t>(kPanel, end - col)); };
+    const auto a_at = [&](int64_t k) {
+        return k < gemm.K ? piece_of(gemm.a, gemm.M, gemm.K, block.row, k, block.rows, depth_at(k)) : Piece{};
+    };
+    const auto b_at = [&](int64_t k, int64_t col) {
+        return k < gemm.K ? piece_of(gemm.b, gemm.K, gemm.N, k, col, depth_at(k), cols_at(col)) : Piece{};
+    };
     for (int64_t k = 0; k < gemm.K; k += kDepth) {
-        const int depth = static_cast<int>(min<int64_t>(kDepth, gemm.K - k));
-        const Rows<const float> addend = k == 0 ? first_addend : c;
-        copy_piece(a, gemm.a, gemm.M, gemm.K, block.row, k, block.rows, depth);
+        const Rows<const float> addend = k > 0 || gemm.accumulate ? c : Rows<const float>{gemm.bias, 0};
+        const Piece a = a_at(k);
+        if (copy_a) copy_rows(a_copy, a.from, a.rows, a.cols);
+        const Rows<const float> stored = copy_a ? a_copy : a.from;
+        const Rows<const float> a_rows{stored.data, gemm.a.transposed ? 1 : stored.stride};
+        const int64_t a_step = gemm.a.transposed ? stored.stride : 1;
         for (int64_t col = block.col; col < end; col += kPanel) {
-            const int cols = static_cast<int>(min<int64_t>(kPanel, end - col));
-            copy_piece(b, gemm.b, gemm.K, gemm.N, k, col, depth, cols);
-            multiply({c.from(0, col), addend.from(0, col), a, 1, b, block.rows, cols, depth});
+            const Piece b = b_at(k, col);
+            (gemm.b.transposed ? transpose : copy_rows)(panel, b.from, b.rows, b.cols);
+            const bool last = col + kPanel >= end;
+            multiply_and_fetch(
+                {c.from(0, col), addend.from(0, col), a_rows, a_step, panel, block.rows, cols_at(col), depth_at(k)},
+                last ? a_at(k + kDepth) : Piece{}, last ? b_at(k + kDepth, block.col) : b_at(k, col + kPanel));
         }
     }
 }

@@ -25,6 +25,14 @@ struct Rows {
     LLMC_INLINE operator Rows<const T>() const { return {data, stride}; }
 };
 
+// Runs of kPanel floats that will be needed soon. A tile asks for one every kFetchSpacing terms: asked for all at
+// once, they would fill the processor's queue of misses and stall it.
+struct Fetches {
+    const float* const* next = nullptr;
+    const float* const* end = nullptr;
+};
+inline constexpr int kFetchSpacing = 8;
+
 // c (M,N) = addend + a (M,K) * b (K,N).
 template <class Weight>
 struct Product {
@@ -34,7 +42,7 @@ struct Product {
     int64_t a_step;        // between a row's elements
     Rows<const Weight> b;  // readable to the end of its last vector
     int M, N, K;
-    const float* scales = nullptr;  // int8 only: (N), multiplies a * b
+    const float* scales = nullptr;  // multiplies the columns of a * b; readable to the end of the panel
 };
 
 void multiply(const Product<float>& product);
@@ -71,29 +79,48 @@ LLMC_INLINE Vec load_weights(const int8_t* row, int v) {
 
 #define LLMC_UNROLL _Pragma("GCC unroll 16")
 
-inline constexpr int kCacheLine = 64;
+inline constexpr int kCacheLine = 64, kLineFloats = kCacheLine / sizeof(float);
 inline constexpr int kStreamAhead = 2048;  // bytes
 
 // Stores a tile that the edge of c cuts. `sums` holds `rows` rows of `width`.
-void store_cut_tile(Rows<float> c, Rows<const float> addend, const float* scales, const float* sums, int rows,
-                    int width, int cols);
+void store_cut_tile(Rows<float> c, Rows<const float> addend, const float* sums, int rows, int width, int cols);
+
+template <int TileRows, int Vecs, class Weight>
+LLMC_INLINE void store_tile(const Product<Weight>& p, int row, int col, Vec (&sums)[TileRows][Vecs]) {
+    const Rows<float> c = p.c.from(row, col);
+    const Rows<const float> addend = p.addend.from(row, col);
+    if (p.scales) {
+        LLMC_UNROLL for (int v = 0; v < Vecs; v++) {
+            const Vec scale = load(p.scales + col + v * kLanes);
+            LLMC_UNROLL for (int r = 0; r < TileRows; r++) sums[r][v] *= scale;
+        }
+    }
+    if (p.N - col < Vecs * kLanes) {
+        float spilled[TileRows * Vecs * kLanes];
+        LLMC_UNROLL for (int r = 0; r < TileRows; r++) {
+            LLMC_UNROLL for (int v = 0; v < Vecs; v++) store(spilled + (r * Vecs + v) * kLanes, sums[r][v]);
+        }
+        return store_cut_tile(c, addend, spilled, TileRows, Vecs * kLanes, p.N - col);
+    }
+    if (addend.data) {
+        LLMC_UNROLL for (int r = 0; r < TileRows; r++) {
+            LLMC_UNROLL for (int v = 0; v < Vecs; v++) sums[r][v] += load(addend[r] + v * kLanes);
+        }
+    }
+    LLMC_UNROLL for (int r = 0; r < TileRows; r++) {
+        LLMC_UNROLL for (int v = 0; v < Vecs; v++) store(c[r] + v * kLanes, sums[r][v]);
+    }
+}
 
 // TileRows x Vecs vectors of c from (row, col). A Streamed b is a whole panel on its way from memory.
 template <int TileRows, int Vecs, bool Streamed, class Weight>
-void multiply_tile(const Product<Weight>& p, int row, int col) {
-    const Rows<float> c = p.c.from(row, col);
-    const Rows<const float> addend = p.addend.from(row, col);
+__attribute__((noinline)) void multiply_tile(const Product<Weight>& p, int row, int col, Fetches fetches = {}) {
     Vec sums[TileRows][Vecs];
-    LLMC_UNROLL for (int r = 0; r < TileRows; r++) {
-        LLMC_UNROLL for (int v = 0; v < Vecs; v++) {
-            sums[r][v] = Vec{};
-            if (v * sizeof(Vec) % kCacheLine == 0) __builtin_prefetch(c[r] + v * kLanes, 1);
-        }
-    }
+    LLMC_UNROLL for (int r = 0; r < TileRows; r++) { LLMC_UNROLL for (int v = 0; v < Vecs; v++) sums[r][v] = Vec{}; }
     const float* a = p.a[row];
     const Weight* b = p.b.data + col;
     const int64_t a_stride = p.a.stride, a_step = p.a_step, b_stride = Streamed ? kPanel : p.b.stride;
-    _Pragma("GCC unroll 2") for (int k = p.K; k > 0; k--, a += a_step, b += b_stride) {
+    const auto add_term = [&]() __attribute__((always_inline)) {
         Vec weights[Vecs];
         LLMC_UNROLL for (int v = 0; v < Vecs; v++) {
             weights[v] = load_weights(b, v);
@@ -105,23 +132,18 @@ void multiply_tile(const Product<Weight>& p, int row, int col) {
             const Vec x = splat(a[r * a_stride]);
             LLMC_UNROLL for (int v = 0; v < Vecs; v++) sums[r][v] = fma(x, weights[v], sums[r][v]);
         }
-    }
-    const float* scales = p.scales ? p.scales + col : nullptr;
-    if (p.N - col < Vecs * kLanes) {
-        float spilled[TileRows * Vecs * kLanes];
-        LLMC_UNROLL for (int r = 0; r < TileRows; r++) {
-            LLMC_UNROLL for (int v = 0; v < Vecs; v++) store(spilled + (r * Vecs + v) * kLanes, sums[r][v]);
-        }
-        return store_cut_tile(c, addend, scales, spilled, TileRows, Vecs * kLanes, p.N - col);
-    }
-    LLMC_UNROLL for (int r = 0; r < TileRows; r++) {
-        LLMC_UNROLL for (int v = 0; v < Vecs; v++) {
-            Vec total = sums[r][v];
-            if (scales) total *= load(scales + v * kLanes);
-            if (addend.data) total += load(addend[r] + v * kLanes);
-            store(c[r] + v * kLanes, total);
+        a += a_step;
+        b += b_stride;
+    };
+    int left = p.K;
+    if constexpr (!Streamed && TileRows == kTileRows && Vecs == kTileVecs) {
+        for (; fetches.next < fetches.end && left >= kFetchSpacing; fetches.next++, left -= kFetchSpacing) {
+            LLMC_UNROLL for (int i = 0; i < kPanel; i += kLineFloats) __builtin_prefetch(*fetches.next + i, 0, 2);
+            _Pragma("GCC unroll 2") for (int k = 0; k < kFetchSpacing; k++) add_term();
         }
     }
+    _Pragma("GCC unroll 2") for (; left > 0; left--) add_term();
+    store_tile(p, row, col, sums);
 }
 
 }  // namespace llmc::cpu::LLMC_ISA
