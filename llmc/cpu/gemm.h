@@ -19,14 +19,17 @@ struct Factor {
 };
 
 // A right factor (K,N) cut into panels (K,kPanel), the last padded with zeros.
-// An Int8 weight is values[k][n] * scales[k / kInt8Group][n], with the scales in panels too.
+//
+// An Int8 weight is means[k] + spreads[k] * scales[k / kDepth][n] * values[k][n]. Trained models have a few inputs
+// that are a hundred times the rest, whose weights hardly differ between outputs; without their own mean and spread,
+// rounding those weights costs GPT-2 over 1% of its perplexity.
 struct Panels {
     WeightFormat format;
     Isa isa;  // that laid them out
     void* values;
-    float* scales;
+    float* scales;           // in panels too
+    float *means, *spreads;  // (K)
 };
-inline constexpr int kInt8Group = 128;
 
 // c (M,N) = a (M,K) * b (K,N), plus either the bias or what c holds.
 struct Gemm {
@@ -36,6 +39,8 @@ struct Gemm {
     const float* bias = nullptr;  // (N)
     bool accumulate = false;
     const Panels* panels = nullptr;  // read instead of b; a must not be transposed
+    // With Int8 panels, a holds the inputs times the spreads, and these (M) their dot products with the means.
+    const float* row_offsets = nullptr;
 };
 
 // A part of c. `col` is a multiple of kPanel.
@@ -67,11 +72,19 @@ bool uses_onednn();
 std::string onednn_version();
 void onednn_block(const Gemm& gemm, const Block& block);
 
-LLMC_PER_ISA(void gemm_block(const Gemm& gemm, const Block& block);
-             void packed_block(const Gemm& gemm, const Block& block);
-             // Fills one panel from the rows of weight (N,K).
-             void pack_panel(const Panels& panels, int64_t panel, const float* weight, int64_t N, int64_t K);
-             // Runs independent multiply-adds in registers, and returns how many operations they were.
-             double run_multiply_adds();)
+// clang-format off
+LLMC_PER_ISA(
+    void gemm_block(const Gemm& gemm, const Block& block);
+    // Runs independent multiply-adds in registers, and returns how many operations they were.
+    double run_multiply_adds();
+
+    // From weight (N,K): the means and spreads of up to kPanel inputs from `first`, and then each panel.
+    void measure_inputs(const Panels& panels, int64_t first, const float* weight, int64_t N, int64_t K);
+    void pack_panel(const Panels& panels, int64_t panel, const float* weight, int64_t N, int64_t K);
+    // Makes one row of a for Int8 panels, and returns its offset.
+    float spread_input(float* a, const float* inp, const Panels& panels, int64_t K);
+    void packed_block(const Gemm& gemm, const Block& block);
+)
+// clang-format on
 
 }  // namespace llmc::cpu

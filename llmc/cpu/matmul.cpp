@@ -1,4 +1,6 @@
 // The matrix and MLP ops of ops.h, as calls of run_gemm.
+#include <algorithm>
+
 #include "llmc/cpu/elementwise.h"
 #include "llmc/cpu/gemm.h"
 #include "llmc/device.h"
@@ -14,16 +16,34 @@ class PackedMatrix {
         const int64_t width = round_up(OC, kPanel);
         const int bytes = format == WeightFormat::Native ? 4 : format == WeightFormat::BF16 ? 2 : 1;
         values_ = device::make_array<char>(width * C * bytes);
-        if (format == WeightFormat::Int8) scales_ = device::make_array<float>(width * ceil_div(C, kInt8Group));
-        panels_ = {format, active_isa(), values_.get(), scales_.get()};
+        if (format == WeightFormat::Int8) {
+            scales_ = device::make_array<float>(width * ceil_div(C, kDepth));
+            means_ = device::make_array<float>(C);
+            spreads_ = device::make_array<float>(C);
+        }
+        panels_ = {format, active_isa(), values_.get(), scales_.get(), means_.get(), spreads_.get()};
+        parallel_chunks(means_ ? C : 0, kPanel,
+                        [&](int64_t first, int64_t) { LLMC_FOR_ISA(measure_inputs)(panels_, first, weight, OC, C); });
         parallel_for(width / kPanel, [&](int64_t panel) { LLMC_FOR_ISA(pack_panel)(panels_, panel, weight, OC, C); });
     }
 
-    const Panels& panels() const { return panels_; }
+    // Makes `gemm` read this matrix. It must run before the calling thread prepares another.
+    void prepare(Gemm& gemm) const {
+        gemm.panels = &panels_;
+        if (panels_.format != WeightFormat::Int8) return;
+        thread_local std::vector<float> storage;
+        storage.resize(std::max<size_t>(storage.size(), gemm.M * (gemm.K + 1)));
+        float *a = storage.data(), *offsets = a + gemm.M * gemm.K;
+        parallel_rows(gemm.M, gemm.K, [&](int64_t row) {
+            offsets[row] = LLMC_FOR_ISA(spread_input)(a + row * gemm.K, gemm.a.data + row * gemm.K, panels_, gemm.K);
+        });
+        gemm.a.data = a;
+        gemm.row_offsets = offsets;
+    }
 
   private:
     device::Array<char> values_;
-    device::Array<float> scales_;
+    device::Array<float> scales_, means_, spreads_;
     Panels panels_;
 };
 
@@ -31,7 +51,7 @@ namespace {
 
 Gemm forward_product(float* out, const float* inp, const Linear& linear, int64_t N) {
     Gemm gemm{out, {inp, false}, {linear.weight, true}, N, linear.OC, linear.C, linear.bias};
-    if (linear.packed) gemm.panels = &linear.packed->panels();
+    if (linear.packed) linear.packed->prepare(gemm);
     return gemm;
 }
 

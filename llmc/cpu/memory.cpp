@@ -96,6 +96,17 @@ void release(void* memory) noexcept {
     munmap(entry.mapped().first, entry.mapped().second);
 }
 
+void discard(const void* memory, size_t bytes) {
+    const size_t page = sysconf(_SC_PAGESIZE), lead = -reinterpret_cast<uintptr_t>(memory) % page;
+    if (bytes < lead + page) return;
+    char* first = static_cast<char*>(const_cast<void*>(memory)) + lead;
+    const size_t length = (bytes - lead) / page * page;
+#ifdef MADV_NOHUGEPAGE
+    madvise(first, length, MADV_NOHUGEPAGE);  // or the system would fill the holes to make huge pages again
+#endif
+    madvise(first, length, MADV_DONTNEED);
+}
+
 void copy(void* to, const void* from, size_t bytes) {
     cpu::parallel_chunks(bytes, kCopyChunk, [&](int64_t begin, int64_t end) {
         std::memcpy(static_cast<char*>(to) + begin, static_cast<const char*>(from) + begin, end - begin);

@@ -16,7 +16,7 @@ Rows<Weight> panel_values(const Panels& panels, int64_t panel, int64_t K) {
 }
 
 Rows<float> panel_scales(const Panels& panels, int64_t panel, int64_t K) {
-    return {panels.scales + panel * ceil_div(K, kInt8Group) * kPanel, kPanel};
+    return {panels.scales + panel * ceil_div(K, kDepth) * kPanel, kPanel};
 }
 
 // ---- Packing
@@ -32,12 +32,20 @@ void pack_bf16(Rows<bf16> to, Rows<const float> from, int depth) {
     }
 }
 
+// Takes each input's mean and spread out of the first `cols` columns.
+void standardise(Rows<float> piece, const float* means, const float* spreads, int depth, int cols) {
+    for (int k = 0; k < depth; k++) {
+        const float mean = means[k], factor = spreads[k] > 0 ? 1 / spreads[k] : 0;
+        for_each_vector(cols, [&](int64_t i, int n) { store(piece[k] + i, (load(piece[k] + i) - mean) * factor, n); });
+    }
+}
+
 void pack_int8(Rows<int8_t> to, float* scales, Rows<const float> from, int depth) {
     using ByteVec = int8_t __attribute__((vector_size(kLanes)));
     for (int col = 0; col < kPanel; col += kLanes) {
-        IntVec peak{};  // compared as integers, so that a NaN wins and reaches the results
-        for (int k = 0; k < depth; k++) peak = max(peak, IntVec(abs(load(from[k] + col))));
-        const Vec scale = Vec(peak) / 127.0f;
+        Vec peak{};
+        for (int k = 0; k < depth; k++) peak = max(peak, abs(load(from[k] + col)));
+        const Vec scale = peak / 127.0f;
         store(scales + col, scale);
         for (int k = 0; k < depth; k++) {
             const Vec steps = load(from[k] + col) / scale;
@@ -76,30 +84,61 @@ void multiply_piece(const Product<Weight>& p) {
 template <class Weight>
 void multiply_panels(const Gemm& gemm, const Block& block) {
     constexpr bool kScaled = sizeof(Weight) == 1;
-    constexpr int kPiece = kScaled ? kInt8Group : kDepth;
     const Rows<const float> a{gemm.a.data + block.row * gemm.K, gemm.K}, bias{gemm.bias, 0};
     const int64_t end = block.col + block.cols;
     for (int64_t col = block.col; col < end; col += kPanel) {
         const Rows<Weight> values = panel_values<Weight>(*gemm.panels, col / kPanel, gemm.K);
         const Rows<float> c{gemm.c + block.row * gemm.N + col, gemm.N};
         const int cols = static_cast<int>(min<int64_t>(kPanel, end - col));
-        for (int64_t k = 0; k < gemm.K; k += kPiece) {
-            const int depth = static_cast<int>(min<int64_t>(kPiece, gemm.K - k));
-            const float* scales = kScaled ? panel_scales(*gemm.panels, col / kPanel, gemm.K)[k / kPiece] : nullptr;
+        for (int64_t k = 0; k < gemm.K; k += kDepth) {
+            const int depth = static_cast<int>(min<int64_t>(kDepth, gemm.K - k));
+            const float* scales = kScaled ? panel_scales(*gemm.panels, col / kPanel, gemm.K)[k / kDepth] : nullptr;
             multiply_piece<Weight>({c, k == 0 ? bias.from(0, col) : c, a.from(0, k), 1, values.from(k, 0), block.rows,
                                     cols, depth, scales});
+        }
+        for (int r = 0; kScaled && r < block.rows; r++) {
+            const float offset = gemm.row_offsets[block.row + r];
+            for_each_vector(cols, [&](int64_t i, int n) { store(c[r] + i, load(c[r] + i, n) + offset, n); });
         }
     }
 }
 
 }  // namespace
 
+void measure_inputs(const Panels& panels, int64_t first, const float* weight, int64_t N, int64_t K) {
+    const int count = static_cast<int>(min<int64_t>(kPanel, K - first));
+    const Rows<const float> rows{weight + first, K};
+    Vec sums[kPanelVecs] = {}, squares[kPanelVecs] = {};  // of differences from the first row, which keeps them small
+    for (int64_t row = 1; row < N; row++) {
+        for_each_vector(count, [&](int64_t i, int n) {
+            const Vec difference = load(rows[row] + i, n) - load(rows[0] + i, n);
+            sums[i / kLanes] += difference;
+            squares[i / kLanes] += difference * difference;
+        });
+    }
+    for_each_vector(count, [&](int64_t i, int n) {
+        const Vec mean = sums[i / kLanes] / static_cast<float>(N), square = squares[i / kLanes] / static_cast<float>(N);
+        store(panels.means + first + i, load(rows[0] + i, n) + mean, n);
+        store(panels.spreads + first + i, sqrt(max(square - mean * mean, square / static_cast<float>(N))), n);
+    });
+}
+
+float spread_input(float* a, const float* inp, const Panels& panels, int64_t K) {
+    Vec offset{};
+    for_each_vector(K, [&](int64_t i, int n) {
+        const Vec x = load(inp + i, n);
+        store(a + i, x * load(panels.spreads + i, n), n);
+        offset = fma(x, load(panels.means + i, n), offset);
+    });
+    return sum(offset);
+}
+
 void pack_panel(const Panels& panels, int64_t panel, const float* weight, int64_t N, int64_t K) {
-    constexpr size_t kPieceBytes = kInt8Group * kPanel * sizeof(float);
-    const Rows<float> piece{static_cast<float*>(memset(thread_scratch(kPieceBytes), 0, kPieceBytes)), kPanel};
+    constexpr size_t kBytes = kDepth * kPanel * sizeof(float);
+    const Rows<float> piece{static_cast<float*>(memset(thread_scratch(kBytes), 0, kBytes)), kPanel};
     const int cols = static_cast<int>(min<int64_t>(kPanel, N - panel * kPanel));
-    for (int64_t k = 0; k < K; k += kInt8Group) {
-        const int depth = static_cast<int>(min<int64_t>(kInt8Group, K - k));
+    for (int64_t k = 0; k < K; k += kDepth) {
+        const int depth = static_cast<int>(min<int64_t>(kDepth, K - k));
         transpose(piece, {weight + panel * kPanel * K + k, K}, cols, depth);
         switch (panels.format) {
             case WeightFormat::Native:
@@ -107,8 +146,9 @@ void pack_panel(const Panels& panels, int64_t panel, const float* weight, int64_
                 break;
             case WeightFormat::BF16: pack_bf16(panel_values<bf16>(panels, panel, K).from(k, 0), piece, depth); break;
             case WeightFormat::Int8:
+                standardise(piece, panels.means + k, panels.spreads + k, depth, cols);
                 pack_int8(panel_values<int8_t>(panels, panel, K).from(k, 0),
-                          panel_scales(panels, panel, K)[k / kInt8Group], piece, depth);
+                          panel_scales(panels, panel, K)[k / kDepth], piece, depth);
                 break;
         }
     }
