@@ -22,8 +22,9 @@ class PackedMatrix {
             spreads_ = device::make_array<float>(C);
         }
         panels_ = {format, active_isa(), values_.get(), scales_.get(), means_.get(), spreads_.get()};
-        parallel_chunks(means_ ? C : 0, kPanel,
-                        [&](int64_t first, int64_t) { LLMC_FOR_ISA(measure_inputs)(panels_, first, weight, OC, C); });
+        parallel_chunks(means_ ? C : 0, kPanel, [&](int64_t first, int64_t) {
+            LLMC_FOR_ISA(measure_inputs)(panels_, first, weight, OC, C);
+        });
         parallel_for(width / kPanel, [&](int64_t panel) { LLMC_FOR_ISA(pack_panel)(panels_, panel, weight, OC, C); });
     }
 

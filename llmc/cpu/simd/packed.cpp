@@ -147,8 +147,8 @@ void pack_panel(const Panels& panels, int64_t panel, const float* weight, int64_
             case WeightFormat::BF16: pack_bf16(panel_values<bf16>(panels, panel, K).from(k, 0), piece, depth); break;
             case WeightFormat::Int8:
                 standardise(piece, panels.means + k, panels.spreads + k, depth, cols);
-                pack_int8(panel_values<int8_t>(panels, panel, K).from(k, 0),
-                          panel_scales(panels, panel, K)[k / kDepth], piece, depth);
+                pack_int8(panel_values<int8_t>(panels, panel, K).from(k, 0), panel_scales(panels, panel, K)[k / kDepth],
+                          piece, depth);
                 break;
         }
     }
