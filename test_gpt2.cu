@@ -61,9 +61,11 @@ bool check_one_batch(const Model& model, Runner& runner, const DebugState& state
 
     runner.accumulate(state.inputs.data(), state.targets.data(), 0);
     const std::vector<float> gradients = runner.gradients().read();
-    for (const TensorSpec& tensor : model.tensors) {
+    for (int id = 0; id < NUM_TENSORS; id++) {
+        const TensorSpec& tensor = model.tensors[id];
         if (tensor.layers == 0) continue;
-        okay &= check_gap(format("d%s", tensor.name), tensor_gap(gradients, state.gradients, tensor), limits.gradients);
+        okay &=
+            check_gap(format("d%s", tensor.name), tensor_gap(gradients, state.gradients, tensor), limits.gradient(id));
     }
     return okay;
 }
@@ -171,7 +173,9 @@ bool check_reference(const Reference& reference, const Options& options) {
     if (published) std::puts("This is OpenAI's 124M on llm.c's batch, so its published losses apply.");
     const std::vector<float>& losses = published ? kPublishedLosses : state.losses;
     const int steps = static_cast<int>(losses.empty() ? kPublishedLosses.size() : losses.size());
-    const Limits limits = agreement_limits(device::info().precision, state.weights_exact_in_bf16);
+    const Limits limits = agreement_limits(device::info().precision, state.random_weights);
+    if (!state.random_weights)
+        std::puts("Trained weights get wide limits. A random model from dev/reference is a sharper test.");
 
     bool okay = check_one_batch(model, *runner, state, limits);
     okay &= check_steps(*runner, state, losses, steps, limits);

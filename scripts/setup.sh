@@ -15,7 +15,7 @@ missing=()
 
 # need PACKAGE PROBE...: the package is wanted unless the probe succeeds.
 need() { "${@:2}" > /dev/null 2>&1 || missing+=("$1"); }
-has_header() { "${CXX:-g++}" ${CPPFLAGS:-} -DPCRE2_CODE_UNIT_WIDTH=8 -x c++ -E -include "$1" /dev/null; }
+has_header() { "${CXX:-g++}" ${CPPFLAGS:-} -x c++ -E -include "$1" /dev/null; }
 has_python_headers() { [[ -e $(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]]; }
 
 need_build_tools() {
@@ -23,7 +23,7 @@ need_build_tools() {
     need make command -v make
     need ca-certificates test -s /etc/ssl/certs/ca-certificates.crt
     need libdnnl-dev has_header dnnl.h
-    need libpcre2-dev has_header pcre2.h
+    need libutf8proc-dev has_header utf8proc.h
     need zlib1g-dev has_header zlib.h
     need libzstd-dev has_header zstd.h
     need libcurl4-openssl-dev has_header curl/curl.h

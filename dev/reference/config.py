@@ -52,7 +52,7 @@ class Config:
     @property
     def is_gpt2(self) -> bool:
         """Whether llm.c's model file can hold it."""
-        return self == family_config(
+        return self.channels % self.num_heads == 0 and self == family_config(
             "gpt2", self.num_layers, self.channels, self.num_heads, self.vocab_size, self.max_seq_len
         )
 

@@ -74,16 +74,15 @@ def make_batch(args: argparse.Namespace, config: Config) -> tuple[Tensor, Tensor
     return ids[:-1].view(args.batch_size, -1), ids[1:].view(args.batch_size, -1)
 
 
-def write_weights(prefix: str, model: Transformer, exact_in_bf16: bool) -> Path:
-    """In the most common format that holds the model. Returns the path to give to test_gpt2."""
-    dtype = torch.bfloat16 if exact_in_bf16 else torch.float32
+def write_weights(prefix: str, model: Transformer) -> Path:
+    """In the most common format that holds the model. Only random models go beyond GPT-2, and bf16 holds those exactly."""
     if model.config.is_gpt2:
         llmc_files.write_model(path := Path(f"{prefix}.bin"), model, torch.float32)
         llmc_files.write_model(Path(f"{prefix}_bf16.bin"), model, torch.bfloat16)
     elif model.config.positions == "rope":
-        hugging_face.write_llama_folder(path := Path(prefix), model, dtype)
+        hugging_face.write_llama_folder(path := Path(prefix), model, torch.bfloat16)
     else:
-        native_file.write_model(path := Path(f"{prefix}.safetensors"), model, dtype)
+        native_file.write_model(path := Path(f"{prefix}.safetensors"), model, torch.bfloat16)
     return path
 
 
@@ -104,18 +103,17 @@ def write(args: argparse.Namespace) -> None:
     model = hugging_face.load_gpt2(args.pretrained) if args.pretrained else random_model(config_of(args), args.seed)
     batch = make_batch(args, model.config)
     model.to(args.device)
-    exact_in_bf16 = all(torch.equal(p.bfloat16().float(), p) for p in model.parameters())
     state_path = Path(f"{args.out}_debug_state.bin")
     steps_path = state_path.with_suffix(".json")
     state_path.parent.mkdir(parents=True, exist_ok=True)
     steps_path.unlink(missing_ok=True)  # it would describe the files that are about to be replaced
-    model_path = write_weights(args.out, model, exact_in_bf16)
+    model_path = write_weights(args.out, model)
     with sdpa_kernel(SDPBackend.MATH):  # the fused kernels are less exact
         llmc_files.write_debug_state(state_path, model, *batch)
         losses = train(model, batch, args)
     if losses:
         steps = {"learning_rate": args.learning_rate, "weight_decay": args.weight_decay, "losses": losses}
-        steps_path.write_text(json.dumps({**steps, "weights_exact_in_bf16": exact_in_bf16}, indent=2) + "\n")
+        steps_path.write_text(json.dumps({**steps, "random_weights": not args.pretrained}, indent=2) + "\n")
         print("losses:", *losses)
     print(f"check with: ./test_gpt2 --model {model_path} --state {state_path}")
 

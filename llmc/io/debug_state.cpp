@@ -14,7 +14,7 @@ void read_steps(const std::string& path, DebugState& state) {
     state.rule.learning_rate = static_cast<float>(steps.at("learning_rate").number());
     state.rule.weight_decay = static_cast<float>(steps.at("weight_decay").number());
     for (const Json& loss : steps.at("losses").elements()) state.losses.push_back(static_cast<float>(loss.number()));
-    state.weights_exact_in_bf16 = steps.at("weights_exact_in_bf16").boolean();
+    state.random_weights = steps.at("random_weights").boolean();
 }
 
 }  // namespace

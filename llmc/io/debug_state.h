@@ -17,8 +17,8 @@ struct DebugState {
 
     // From the .json of the same name that dev/reference writes. llm.c's own state has none, and so no losses.
     UpdateRule rule{1e-4f};
-    std::vector<float> losses;  // before each of the first steps on this batch
-    bool weights_exact_in_bf16 = false;
+    std::vector<float> losses;    // before each of the first steps on this batch
+    bool random_weights = false;  // made by dev/reference, and so exact in bf16
 };
 
 // The file does not hold the model's shape, so its size and ids are checked against `config`.

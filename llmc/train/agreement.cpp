@@ -49,10 +49,17 @@ Gap tensor_gap(const std::vector<float>& got, const std::vector<float>& want, co
     return worst;
 }
 
-Limits agreement_limits(DType precision, bool weights_exact_in_bf16) {
-    if (precision == DType::FP32) return {{1e-5, 1e-5, 1e-4}, {2e-4, 1e-4, 2e-3}, 1e-4, 1e-3};
-    if (weights_exact_in_bf16) return {{0.025, 0.005, 0.15}, {0.04, 0.015, 0.3}, 0.01, 0.05};
-    return {{0.05, 0.02, 0.3}, {0.3, 0.15, 2}, 0.05, 0.1};
+Limits agreement_limits(DType precision, bool random_weights) {
+    if (random_weights) {
+        constexpr Gap kFp32{5e-5, 3e-5, 5e-4}, kBf16{0.03, 0.012, 0.2};
+        if (precision == DType::FP32) return {{1e-5, 1e-5, 1e-4}, kFp32, kFp32, 3e-5, 2e-4};
+        return {{0.02, 0.004, 0.12}, kBf16, kBf16, 0.01, 0.02};
+    }
+    // Four times PyTorch's own distance from float64, on OpenAI's 124M.
+    constexpr Gap kFp32{6e-3, 1.6e-3, 0.04};
+    if (precision == DType::FP32) return {{1e-5, 1e-5, 1e-4}, kFp32, kFp32, 1e-4, 1e-3};
+    // Twice what rounding that model's weights and activations to bf16 does in PyTorch.
+    return {{0.02, 0.004, 0.12}, {0.7, 0.2, 4}, {2, 2, 4}, 0.05, 0.1};
 }
 
 }  // namespace llmc

@@ -23,11 +23,13 @@ Gap matrix_gap(const float* got, const float* want, int64_t rows, int64_t cols);
 Gap tensor_gap(const std::vector<float>& got, const std::vector<float>& want, const TensorSpec& tensor);
 
 struct Limits {
-    Gap logits, gradients;
+    Gap logits, gradients, final_gain_gradient;
     double loss, later_loss;  // absolute: before the first update, and after any
+
+    const Gap& gradient(int id) const { return id == LNFW ? final_gain_gradient : gradients; }
 };
 
-// A BF16 build that must round the reference's weights computes a slightly different model, and gets wider limits.
-Limits agreement_limits(DType precision, bool weights_exact_in_bf16);
+// Trained weights amplify rounding a hundredfold or more, PyTorch's own included, and so get wider limits.
+Limits agreement_limits(DType precision, bool random_weights);
 
 }  // namespace llmc

@@ -27,10 +27,10 @@ float* largest(float* values, int64_t count) {
 
 const Fault kFaults[] = {
     {"a scale slightly off",
-     [](float* g, int64_t size) { std::for_each(g, g + size, [](float& x) { x *= kHalf ? 1.03f : 1.0003f; }); }},
+     [](float* g, int64_t size) { std::for_each(g, g + size, [](float& x) { x *= kHalf ? 1.025f : 1.0001f; }); }},
     {"an error in every element",
      [](float* g, int64_t size) {
-         for (int64_t i = 0; i < size; i++) g[i] *= 1 + (i % 2 == 0 ? 1.0f : -1.0f) * (kHalf ? 0.06f : 0.0003f);
+         for (int64_t i = 0; i < size; i++) g[i] *= 1 + (i % 2 == 0 ? 1.0f : -1.0f) * (kHalf ? 0.05f : 0.0001f);
      }},
     {"one element of the wrong sign", [](float* g, int64_t size) { *largest(g, size) *= -1; }},
     {"one element not written", [](float* g, int64_t size) { *largest(g, size) = 0; }},
@@ -48,7 +48,7 @@ void check_gradients(const Row& row) {
     Runner runner(model, {state.B, state.T, true});
     runner.accumulate(state.inputs.data(), state.targets.data(), 0);
     const std::vector<float> gradients = runner.gradients().read();
-    const Limits limits = agreement_limits(dtype_of<floatX>, state.weights_exact_in_bf16);
+    const Limits limits = agreement_limits(dtype_of<floatX>, state.random_weights);
     expect(std::abs(runner.totals().loss - state.loss) <= limits.loss, "the loss is PyTorch's");
 
     for (const TensorSpec& tensor : model.tensors) {

@@ -53,7 +53,7 @@ TEST(ReferenceProgram, FailsOnOneWrongLogitLossOrGradient) {
     for (const size_t offset : {kLogitsAt, kLossAt - 4, kLossAt, kLossAt + 4, state.size() - 4}) {
         float right = 0;
         std::memcpy(&right, &state[offset], sizeof right);
-        for (const float wrong : {right + 0.002f, NAN}) {
+        for (const float wrong : {right + 0.001f, NAN}) {
             const Outcome outcome = WorkingFolder().test(with_value(state, offset, wrong));
             EXPECT_EQ(outcome.exit_code, 1) << offset << ": " << wrong;
             EXPECT_TRUE(contains(outcome.out, "overall okay: 0\n")) << outcome.err;
