@@ -207,7 +207,7 @@ std::string portable_path(const std::string& path, const std::string& out, bool 
     const auto literal = [&](const std::string& text) { return is_pattern ? glob_literal(text) : text; };
     const std::string exact = path_exists(path) ? literal(path) : path;
     const std::string absolute = (fs::path(literal(fs::current_path().string())) / exact).lexically_normal().string();
-    const std::string folder = join_path(literal(fs::absolute(out).lexically_normal().string()), "");
+    const std::string folder = join_path(literal((fs::current_path() / out).lexically_normal().string()), "");
     return absolute.rfind(folder, 0) == 0 ? "./" + absolute.substr(folder.size()) : absolute;
 }
 

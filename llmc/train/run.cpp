@@ -139,15 +139,21 @@ void resume(Run& run, const Manifest& checkpoint) {
     notice("resuming %s from step %d", run.options.out.c_str(), checkpoint.step);
 }
 
-// The folder is to hold this run's tokenizer and no other. One that `llmx prepare` left there is the data's.
+// The folder is to hold this run's checkpoints and tokenizer, and no others.
 void claim_folder(const Run& run) {
-    const std::string& out = run.folder->path();
+    const auto in_folder = [&](const char* name) { return join_path(run.folder->path(), name); };
+    const std::string held = in_folder("tokenizer.json");
+    const bool already_held = run.tokenizer && path_exists(held) && Tokenizer::load(held) == *run.tokenizer;
+    const bool earlier_runs = path_exists(in_folder("main.log")) && !path_exists(in_folder("prepared.json"));
+    if (run.tokenizer && path_exists(held) && !already_held && !earlier_runs) {
+        fail("%s is not this run's tokenizer and would be overwritten; choose another -o", held.c_str());
+    }
     run.folder->remove_partial_files();
-    const bool had_run = !run.resumed && run.folder->set_earlier_run_aside();
-    if (path_exists(join_path(out, "prepared.json"))) return;
-    if (run.tokenizer && (!run.resumed || !path_exists(join_path(out, "tokenizer.json")))) run.tokenizer->save(out);
-    if (run.tokenizer || !had_run) return;
-    for (const char* name : {"tokenizer.json", "tokenizer_config.json"}) std::filesystem::remove(join_path(out, name));
+    if (!run.resumed) run.folder->set_earlier_run_aside();
+    if (already_held) return;
+    if (run.tokenizer) return run.tokenizer->save(run.folder->path());
+    if (!earlier_runs) return;
+    for (const char* name : {"tokenizer.json", "tokenizer_config.json"}) std::filesystem::remove(in_folder(name));
 }
 
 }  // namespace

@@ -42,9 +42,9 @@ std::optional<Manifest> RunFolder::newest_whole_checkpoint() const {
     return std::nullopt;
 }
 
-bool RunFolder::set_earlier_run_aside() const {
+void RunFolder::set_earlier_run_aside() const {
     const std::vector<int> steps = checkpoint_steps(path_);
-    if (steps.empty()) return false;
+    if (steps.empty()) return;
     std::string aside;
     for (int n = 1; aside.empty() || path_exists(aside); n++) aside = join_path(path_, format("previous_%d", n));
     make_directories(aside);
@@ -60,7 +60,6 @@ bool RunFolder::set_earlier_run_aside() const {
     }
     notice("%s held an earlier run, up to step %d. It is now in %s; -y 1 would have continued it", path_.c_str(),
            steps.back(), aside.c_str());
-    return true;
 }
 
 void RunFolder::remove_partial_files() const {

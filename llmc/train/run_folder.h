@@ -21,8 +21,8 @@ class RunFolder {
     // Says which damaged ones it passed over. Nothing if there is no checkpoint; an Error if all are damaged.
     std::optional<Manifest> newest_whole_checkpoint() const;
     // Moves an earlier run's checkpoints, log and tokenizer to previous_N/, and says so: a later resume must not find
-    // them, and they may have cost days. Returns whether there was one.
-    bool set_earlier_run_aside() const;
+    // them, and they may have cost days.
+    void set_earlier_run_aside() const;
     // Deletes the files of saves that a crash cut short.
     void remove_partial_files() const;
     // Deletes checkpoints older than both the `kept` newest and `kept` periods before `step`, except at multiples of

@@ -119,7 +119,7 @@ TrainOptions plan_text_run(TrainOptions o) {
     if (o.given("--model") && !is_descriptor(o.model)) {
         source = open_model(o.model);
         if (tokenizer.empty()) tokenizer = source->tokenizer_path;
-        if (tokenizer.empty()) fail("%s comes without a tokenizer; give --tokenizer", o.model.c_str());
+        if (tokenizer.empty()) tokenizer = model_tokenizer(*source).source();
     }
     ModelConfig config = source ? source->weights.config : config_from_descriptor(o.given("--model") ? o.model : "d12");
     const Prepared prepared =
