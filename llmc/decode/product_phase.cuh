@@ -2,6 +2,7 @@
 // Values are rounded to floatX wherever the plain forward pass stores them.
 #pragma once
 
+#include "llmc/activation.cuh"
 #include "llmc/decode/input_phase.cuh"
 #include "llmc/decode/tile_product.cuh"
 #include "llmc/decode/weight_ring.cuh"
@@ -9,9 +10,6 @@
 namespace llmc::cuda {
 
 LLMC_DEVICE float as_stored(float x) { return to_float(from_float<floatX>(x)); }
-
-// x * sigmoid(gate), which both activations are.
-LLMC_DEVICE float gated_by(float x, float gate) { return __fdividef(x, 1.0f + exp2_approx(-kLog2E * gate)); }
 
 class ProductPhase {
   public:
@@ -103,10 +101,9 @@ class ProductPhase {
             float& stream = own_stream(job_, crew_.row)[output - own_.first];
             value = stream = as_stored(stream + value);
         } else if (shape_.finish == Finish::Gelu) {
-            constexpr float kTwiceRootTwoOverPi = 1.5957691216057308f;
-            value = gated_by(value, kTwiceRootTwoOverPi * fmaf(0.044715f * value * value, value, value));
+            value = gelu<floatX>(value);
         } else if (gated) {
-            value = gated_by(value, value) * as_stored(total(2 * crew_.rank + 1) + to_float(biases.partner));
+            value = value * sigmoid(value) * as_stored(total(2 * crew_.rank + 1) + to_float(biases.partner));
         }
         job_.outputs[id_].post(at, from_float<floatX>(value), tag);
     }
