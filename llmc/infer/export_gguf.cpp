@@ -10,8 +10,8 @@
 namespace llmc {
 namespace {
 
-std::string gguf_names(TensorId id, Family family) {
-    const bool fused = family == Family::Gpt2;
+std::string gguf_names(TensorId id, ModelFamily family) {
+    const bool fused = family == ModelFamily::Gpt2;
     const auto block = [](std::initializer_list<const char*> parts, const char* kind) {
         std::string names;
         for (const char* part : parts) names += format("%sblk.{}.%s.%s", names.empty() ? "" : "+", part, kind);
@@ -108,7 +108,7 @@ void describe_tokenizer(GgufWriter& gguf, const ModelSource& source, const Token
 }
 
 void describe_network(GgufWriter& gguf, const ModelConfig& config, DType dtype) {
-    const bool gpt2 = family_of(config) == Family::Gpt2;
+    const bool gpt2 = family_of(config) == ModelFamily::Gpt2;
     const std::string architecture = gpt2 ? "gpt2" : "llama";
     gguf.set_text("general.architecture", architecture);
     gguf.set_integer("general.file_type", dtype == DType::FP32 ? 0 : dtype == DType::FP16 ? 1 : 32);
@@ -161,8 +161,8 @@ void export_gguf(const std::string& path, const ModelSource& source, const Token
     if (const std::string beyond = beyond_families(config); !beyond.empty()) {
         fail("llama.cpp's GPT-2 and Llama cannot hold %s. --to llmx holds any model", beyond.c_str());
     }
-    const Family family = family_of(config);
-    if (family == Family::Gpt2) config.qkv_bias = config.attproj_bias = config.mlp_bias = true;
+    const ModelFamily family = family_of(config);
+    if (family == ModelFamily::Gpt2) config.qkv_bias = config.attproj_bias = config.mlp_bias = true;
     const Weights weights = with_zero_biases(source.weights, config);
     const TensorTable table = tensor_table(config);
     const auto parts = [&](TensorId id, int layer) {
@@ -186,7 +186,7 @@ void export_gguf(const std::string& path, const ModelSource& source, const Token
     gguf.write_header();
     if (!divisors.empty()) gguf.write_tensor(divisors.data());
     for_each_layer(weights, [&](TensorId id, int layer, std::vector<float>& values) {
-        if (family == Family::Llama && (id == QKVW || id == QKVB))
+        if (family == ModelFamily::Llama && (id == QKVW || id == QKVB))
             interleave_rope_pairs(values, config, table[id].cols);
         for (const TensorPart& part : parts(id, layer)) gguf.write_tensor(&values[part.offset()]);
     });

@@ -25,7 +25,7 @@ HfArchitecture choose_architecture(const ModelConfig& config, const Tokenizer* t
     if (const std::string beyond = beyond_families(config); !beyond.empty()) {
         fail("transformers' GPT-2, Llama and Qwen2 cannot hold %s. --to llmx holds any model", beyond.c_str());
     }
-    if (family_of(config) == Family::Gpt2) return HfArchitecture::Gpt2;
+    if (family_of(config) == ModelFamily::Gpt2) return HfArchitecture::Gpt2;
     const bool qwen2_shape = config.qkv_bias && !config.attproj_bias && !config.mlp_bias;
     if (qwen2_shape && (tokenizer == nullptr || splits_like_qwen2(tokenizer->vocabulary())))
         return HfArchitecture::Qwen2;

@@ -33,7 +33,7 @@ bool is_inert(const std::string& key) {
     return false;
 }
 
-// An object whose every member must be read, be off, or be inert.
+// An object whose every member must be read, be empty, or be inert. Even `false` may turn something off that we do.
 class Options {
   public:
     explicit Options(const Json& json) : json_(json) {}
@@ -63,9 +63,8 @@ class Options {
     }
     void refuse_the_rest() const {
         for (const Json& member : json_.members()) {
-            const bool off = member.is_null() || (member.is_boolean() && !member.boolean()) ||
-                             (member.is_object() && member.members().empty());
-            if (off || read_.count(member.key()) > 0 || is_inert(member.key())) continue;
+            const bool empty = member.is_null() || (member.is_object() && member.members().empty());
+            if (empty || read_.count(member.key()) > 0 || is_inert(member.key())) continue;
             member.refuse(
                 "llmx does not implement this option. If it does not change what the model computes, "
                 "name it in the variable LLMX_IGNORE_CONFIG");
@@ -90,7 +89,6 @@ ModelConfig read_gpt2(Options& options) {
     options.require_one_of("activation_function", {"gelu_new", "gelu_pytorch_tanh", "gelu_fast"});
     options.require("scale_attn_weights", true);
     options.require("scale_attn_by_inverse_layer_idx", false);
-    options.require("add_cross_attention", false);
     ModelConfig config;
     config.vocab_size = options.size("vocab_size", kGpt2VocabSize);
     config.max_seq_len = options.size("n_positions", 1024);
@@ -154,7 +152,6 @@ ModelConfig read_llama_family(Options& options, bool qwen2) {
     config.tied_head = options.flag("tie_word_embeddings", false);
     read_rope(options, config);
     if (qwen2) {
-        options.require("use_sliding_window", false);
         for (const char* then_unused : {"sliding_window", "max_window_layers"}) options.find(then_unused);
         config.attproj_bias = config.mlp_bias = false;
     } else {
@@ -212,6 +209,11 @@ Json llama_family_options(const ModelConfig& config, bool qwen2) {
 ModelConfig config_from_hf(const Json& json) {
     Options options(json);
     options.require_one_of("model_type", {"gpt2", "llama", "qwen2"});
+    options.require("is_causal", true);
+    for (const char* key : {"add_cross_attention", "is_encoder_decoder", "tie_encoder_decoder", "use_sliding_window",
+                            "rope_interleaved", "use_mrope"}) {
+        options.require(key, false);
+    }
     const std::string& type = options.at("model_type").string();
     ModelConfig config = type == "gpt2" ? read_gpt2(options) : read_llama_family(options, type == "qwen2");
     if (config.vocab_size > INT32_MAX / 2) options.at("vocab_size").refuse("that is too many tokens");

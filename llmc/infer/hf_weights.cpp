@@ -20,12 +20,12 @@ constexpr std::string_view kGpt2Prefix = "transformer.";  // the original publis
 constexpr const char* kHeadName = "lm_head.weight";
 
 std::vector<TensorPart> hf_parts(const ModelConfig& config, const TensorSpec& spec, int layer) {
-    return tensor_parts(config, spec, family_of(config) == Family::Gpt2 ? spec.hf_gpt2 : spec.hf_llama, layer);
+    return tensor_parts(config, spec, family_of(config) == ModelFamily::Gpt2 ? spec.hf_gpt2 : spec.hf_llama, layer);
 }
 
 // GPT-2's four matrices per layer are stored (in,out).
 bool is_transposed(const ModelConfig& config, const TensorSpec& spec) {
-    return family_of(config) == Family::Gpt2 &&
+    return family_of(config) == ModelFamily::Gpt2 &&
            (spec.role == TensorRole::Matrix || spec.role == TensorRole::ResidualMatrix);
 }
 
@@ -208,7 +208,7 @@ void write_hf_weights(const std::string& path, const Weights& weights) {
     for (const TensorSpec& spec : table) {
         for (int layer = 0; layer < spec.layers; layer++) {
             for (const TensorPart& part : hf_parts(config, spec, layer)) {
-                const bool prefixed = family_of(config) == Family::Gpt2 && part.name != kHeadName;
+                const bool prefixed = family_of(config) == ModelFamily::Gpt2 && part.name != kHeadName;
                 tensors.push_back({std::string(prefixed ? kGpt2Prefix : "") + part.name,
                                    stored_shape(part, is_transposed(config, spec))});
             }

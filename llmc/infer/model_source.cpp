@@ -65,11 +65,6 @@ ModelSource open_file(const std::string& path) {
     return source;
 }
 
-std::string checked_model_path(const std::string& folder, int step) {
-    const std::string stem = join_path(folder, format("model_%08d", step));
-    return path_exists(stem + ".safetensors") ? stem + ".safetensors" : stem + ".bin";
-}
-
 ModelSource open_run(const std::string& folder) {
     const std::vector<int> steps = checkpoint_steps(folder);
     if (steps.empty()) {
@@ -77,7 +72,7 @@ ModelSource open_run(const std::string& folder) {
     }
     for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
         try {
-            return open_file(checked_model_path(folder, *step));
+            return open_file(verified_model_path(folder, *step));
         } catch (const Error& error) {
             std::fprintf(stderr, "skipping the checkpoint of step %d: %s\n", *step, error.what());
         }

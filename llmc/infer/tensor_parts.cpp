@@ -5,13 +5,13 @@
 
 namespace llmc {
 
-Family family_of(const ModelConfig& config) {
-    return config.positions == Positions::Learned ? Family::Gpt2 : Family::Llama;
+ModelFamily family_of(const ModelConfig& config) {
+    return config.positions == Positions::Learned ? ModelFamily::Gpt2 : ModelFamily::Llama;
 }
 
 std::string beyond_families(const ModelConfig& config) {
     if (config.positions == Positions::Alibi) return "ALiBi positions";
-    if (family_of(config) == Family::Llama) {
+    if (family_of(config) == ModelFamily::Llama) {
         if (config.norm.kind != NormKind::Rms) return "RoPE together with LayerNorm";
         if (config.activation != Activation::SwiGlu) return "RoPE together with GELU";
         return "";

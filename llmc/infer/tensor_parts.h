@@ -9,9 +9,9 @@
 
 namespace llmc {
 
-enum class Family { Gpt2, Llama };  // Qwen2 is of Llama's
+enum class ModelFamily { Gpt2, Llama };  // Qwen2 is of Llama's
 
-Family family_of(const ModelConfig& config);
+ModelFamily family_of(const ModelConfig& config);
 // What makes a configuration neither a GPT-2 nor a Llama, as in "ALiBi positions"; empty if it is one.
 std::string beyond_families(const ModelConfig& config);
 

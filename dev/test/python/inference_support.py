@@ -1,0 +1,178 @@
+"""Runs llmx as a user would, and makes small models with transformers to hold it against."""
+
+import json
+import os
+import random
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+
+ROOT = Path(__file__).resolve().parents[3]
+END = "<|endoftext|>"
+LLAMA3_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+PROMPTS = [
+    "The meaning of life is",
+    "Once upon a time, in a village by the sea,",
+    "def fibonacci(n):\n    if n < 2:\n",
+    "Q: What is 1234 + 56789?\nA:",
+    "I'LL say it's   fine,\t\tand they've\n\n\ngone",
+    "Le café de l'hôtel était fermé, alors",
+    "東京は日本の首都です。",
+    "Emoji 🙂🚀 and a cafe\u0301 walk into",
+    "The end.<|endoftext|>A new story",
+    "<|im_start|>user\nName three rivers.<|im_end|>\n<|im_start|>assistant\n",
+    "A",
+    " leading and trailing spaces  ",
+    "ROMEO:\nBut soft, what light",
+    "In 1969, astronauts",
+    '{"name": "Ada", "born":',
+    "Москва — столица",
+    "1, 2, 3, 5, 8, 13,",
+    "Dear Sir or Madam,\r\n\r\nI am writing to",
+    "Photosynthesis is the process by which plants turn light into chemical energy. " * 3 + "In short,",
+    "https://example.org/search?q=",
+]
+
+
+def llmx(*arguments, fails=False, env=None, **options):
+    """The engine on the CPU, with no way to reach a hub unless `env` gives one."""
+    command = [ROOT / "llmx-cpu", *map(str, arguments)]
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1"} if env is None else env
+    done = subprocess.run(command, capture_output=True, env=environment, timeout=7200, **options)
+    done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+    assert done.returncode == int(fails), done.stderr
+    return done
+
+
+def refusal(*arguments, **options):
+    done = llmx(*arguments, fails=True, **options)
+    assert done.stdout == ""
+    return done.stderr
+
+
+def generate_rows(model, rows, *flags, **options):
+    lines = "".join(json.dumps(row) + "\n" for row in rows).encode()
+    done = llmx("generate", "--model", model, "--prompts", "-", "--ids", *flags, input=lines, **options)
+    return [json.loads(line) for line in done.stdout.split("\n")[:-1]]
+
+
+def load_theirs(name):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, output_loading_info=True
+    )
+    assert not report["missing_keys"]
+    return model.eval(), transformers.AutoTokenizer.from_pretrained(name)
+
+
+@torch.no_grad()
+def assert_generates_like(ours, theirs, prompts, tokens, scratch, tolerance, **options):
+    """The same prompt ids, greedy tokens and text as transformers. Returns the largest gap between logits."""
+    model, tokenizer = load_theirs(theirs)
+    flags = ["--temperature", 0, "--max-tokens", tokens, "--ignore-eot", "--logits", scratch / "logits.npy"]
+    rows = generate_rows(ours, prompts, *flags, **options)
+    logits = torch.from_numpy(np.load(scratch / "logits.npy")).split(tokens)
+    worst = 0.0
+    for prompt, row, our_logits in zip(prompts, rows, logits, strict=True):
+        assert row["prompt_ids"] == tokenizer(prompt).input_ids
+        # Agreeing at every position of our sequence is agreeing on the whole greedy continuation.
+        their_logits = model(torch.tensor([row["prompt_ids"] + row["ids"][:-1]]), logits_to_keep=tokens).logits[0]
+        assert row["ids"] == their_logits.argmax(-1).tolist()
+        assert row["completion"] == tokenizer.decode(row["ids"], clean_up_tokenization_spaces=False)
+        worst = max(worst, (our_logits - their_logits).abs().max().item())
+    assert worst < tolerance
+    return worst
+
+
+def corpus(sentences):
+    """Text with rules that a tiny model learns in a few steps."""
+    chooser = random.Random(0)
+    facts = [
+        "The café on the corner sells 1250 cakes a day.",
+        "A quick brown fox jumps over the lazy dog, and it's gone.",
+        "Rivers run down to the sea;\nclouds carry them back.",
+        "In 1969 three people flew to the Moon 🚀 and home again.",
+    ]
+    return "".join(chooser.choice(facts) + "\n" for _ in range(sentences))
+
+
+def make_tokenizer(style):
+    """A small byte-level BPE that splits text as `style`'s publisher does."""
+    split = tokenizers.pre_tokenizers
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=style == "llama3"))
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    steps = [split.ByteLevel(add_prefix_space=False, use_regex=style in ("gpt2", "smollm"))]
+    if style == "smollm":
+        steps.insert(0, split.Digits(individual_digits=True))
+    if style in ("llama3", "qwen2"):
+        pattern = LLAMA3_PATTERN if style == "llama3" else LLAMA3_PATTERN.replace("{1,3}", "")
+        steps.insert(0, split.Split(tokenizers.Regex(pattern), "isolated"))
+    if style == "qwen2":
+        tokenizer.normalizer = tokenizers.normalizers.NFC()
+    tokenizer.pre_tokenizer = steps[0] if len(steps) == 1 else split.Sequence(steps)
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=330, initial_alphabet=split.ByteLevel.alphabet(), show_progress=False
+    )
+    tokenizer.train_from_iterator([corpus(50)], trainer)
+    tokenizer.add_special_tokens([END, "<|begin|>"])
+    if style == "llama3":
+        begin = ("<|begin|>", tokenizer.token_to_id("<|begin|>"))
+        tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<|begin|> $A", special_tokens=[begin])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=END)
+
+
+LLAMA = {
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+GPT2 = {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 256}
+# name: the model type, its options, and the tokenizer's style
+SHAPES = {
+    "gpt2": ("gpt2", GPT2, "gpt2"),
+    "gpt2-untied": ("gpt2", {**GPT2, "n_inner": 40, "layer_norm_epsilon": 0.01, "tie_word_embeddings": False}, "gpt2"),
+    "llama": ("llama", {**LLAMA, "tie_word_embeddings": True}, "smollm"),
+    "llama3": ("llama", {**LLAMA, "head_dim": 16, "rope_parameters": LLAMA3_ROPE}, "llama3"),
+    "llama-biased": ("llama", {**LLAMA, "attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.01}, "gpt2"),
+    "qwen2": ("qwen2", {**LLAMA, "num_key_value_heads": 1}, "qwen2"),
+}
+
+
+def make_folder(folder, shape, dtype=torch.float32, spare_rows=3, **saving):
+    """A random model as transformers saves it. No tensor is trivial."""
+    model_type, options, style = SHAPES[shape]
+    tokenizer = make_tokenizer(style)
+    ids = {"vocab_size": len(tokenizer) + spare_rows, "eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(model_type, **options, **ids)
+    )
+    torch.manual_seed(0)
+    for name, parameter in model.named_parameters():
+        is_gain = parameter.dim() == 1 and name.endswith("weight")
+        torch.nn.init.normal_(parameter, mean=float(is_gain), std=0.2)
+    model.to(dtype).save_pretrained(folder, **saving)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def edit_json(path, **changes):
+    """A change to ... removes the key."""
+    edited = {**json.loads(path.read_text()), **changes}
+    path.write_text(json.dumps({key: value for key, value in edited.items() if value is not ...}))
