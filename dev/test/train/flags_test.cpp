@@ -1,0 +1,205 @@
+// What the trainer's flags do, and that bad flags and files get one error that names them.
+#include <cstring>
+
+#include "dev/test/train/trainer.h"
+#include "llmc/io/model_file.h"
+#include "llmc/train/initial_weights.h"
+#include "llmc/train/memory_check.h"
+#include "llmc/train/model_shape.h"
+
+namespace llmc::test {
+namespace {
+
+struct Flags : Trainer {
+    Flags() { device::open(); }
+
+    std::vector<double> losses(const std::string& flags) const { return train_losses(train("-x 4 " + flags).out); }
+
+    void write_model(const std::string& name, const ModelConfig& config) const {
+        Model model(config);
+        initialize_weights(model);
+        write_model_file(dir / name, weights_of(model), DType::FP32);
+    }
+    template <class Value>
+    void patch(const std::string& from, const std::string& to, size_t index, Value value) const {
+        std::string bytes = read_bytes(dir / from);
+        std::memcpy(&bytes[index * sizeof value], &value, sizeof value);
+        write_bytes(dir / to, bytes);
+    }
+};
+
+TEST_F(Flags, MistakesAreRefusedByName) {
+    for (const auto& [flags, message] : std::vector<std::pair<std::string, std::string>>{
+             {"-wd 0.1", "unknown flag -wd"},
+             {"-bs 4", "unknown flag -bs"},
+             {"-l abc", "-l needs a number"},
+             {"-b -1", "-b must be at least 1"},
+             {"-k cosin", "-k needs one of"},
+             {"-r 4", "-r must be at most 3"},
+             {"-x", "-x needs a value"},
+             {"-y true", "-y 1 needs -o"},
+             {"-d 15", "-d counts tokens"},
+             {"-d 0", "-d counts tokens"},
+             {"-d 2000", "less than one step"},
+             {"-t 17", "-t 17 is longer than the model's context of 16"},
+             {"-b 2000000000", "-b 2000000000"},
+             {"-b 50", "val.bin has 200 tokens"},
+             {"-i nothing*.bin", "-i: no file matches nothing*.bin"},
+             {"-j .", "-j: . is a folder"},
+             {"-i train_0.bin train_1.bin", "quote a pattern"},
+             {"-e d13", "-e d13: no such size"},
+             {"-e val.bin", "--layers shapes a new model"},
+             {"--heads 3", "num_heads (3) must divide channels (16)"},
+             {"--heads 4 --kv-heads 3", "num_kv_heads (3) must divide"},
+             {"--positions rope --heads 16", "RoPE needs an even one"},
+             {"--vocab-size 40", "train_0.bin"},
+             {"--hellaswag-file none.bin", "none.bin"},
+             {"--tokenizer none.json", "none.json"},
+             {"-s 1 --prompt hello", "--prompt needs a tokenizer"},
+             {"-o val.bin", "cannot make the folder val.bin"},
+             {"--resume nowhere", "nowhere holds no checkpoint"},
+             {"--max-time soon", "--max-time needs a number"},
+             {"--layers 1000 --channels 60000", "GiB"},
+         }) {
+        EXPECT_HAS(refusal(flags), message);
+    }
+    shape = "";
+    EXPECT_HAS(refusal(""), "gpt2_124M_bf16.bin, is not here");
+}
+
+TEST_F(Flags, PlainMeaningsAreFollowed) {
+    EXPECT_EQ(losses("-x 1e1").size(), 10u);
+    EXPECT_EQ(losses("-x -1 -d 100").size(), 13u);
+    EXPECT_TRUE(val_losses(train("-x 2 -v 0 -j absent.bin").out).empty());
+    EXPECT_EQ(val_losses(train("-x 7 -v 3").out).size(), 4u);
+    EXPECT_EQ(val_losses(train("-x 0 -m -1").out), val_losses(train("-x 0 -m 20").out));
+    EXPECT_EQ(losses("-a 1 -i absent.bin -l 0"), std::vector<double>(4, losses("-a 1").front()));
+    EXPECT_HAS(train("-x 1 -h 1").err, "skipping HellaSwag");
+    const auto lines = [&](const char* flags) { return lines_starting(train(flags).out, "").size(); };
+    EXPECT_EQ(lines("-x 4 -lg 2"), lines("-x 4") + 2);
+}
+
+TEST_F(Flags, SomeChangeNothingAndTheOthersDo) {
+    const std::vector<double> usual = losses("");
+    for (const char* flags : {"-r 0", "-r 2", "-r 3", "-w 0", "-f 0", "--threads 2", "-s 1 -v 1", "-sl 5 -sg 5",
+                              "-ge 2 -z 1 -pn 8 -pr 3 -pg 8 -pi tcp -ps 127.0.0.1 -pf x"}) {
+        EXPECT_EQ(losses(flags), usual) << flags;
+    }
+    for (const char* flags :
+         {"--seed 1", "--beta1 0.5", "--beta2 0.5", "--adam-eps 0.01", "--grad-clip 0", "-c 1", "-u 3", "-q 0",
+          "--norm rms", "--norm-eps 0.1", "--mlp swiglu", "--positions rope", "--positions alibi", "--bias 0",
+          "--qkv-bias 0", "--tied-head 0", "--kv-heads 1", "--head-size 4", "--hidden 8"}) {
+        EXPECT_NE(losses(flags), usual) << flags;
+    }
+}
+
+TEST_F(Flags, HelpGivesEveryLlmcFlagALongName) {
+    const Outcome help = bare("--help");
+    EXPECT_EQ(help.exit_code, 0);
+    std::istringstream llmc("i j e o n nk nm y b t d x k l u q c sl sg v m s g h a f w ge r z lg pn pr pg pi ps pf");
+    for (std::string flag; llmc >> flag;) {
+        const std::vector<std::string> lines = lines_starting(help.out, "  -" + flag + ", ");
+        ASSERT_EQ(lines.size(), 1u) << flag;
+        EXPECT_HAS(lines[0], ", --");
+    }
+}
+
+TEST_F(Flags, DamagedModelHeadersNameTheFileAndField) {
+    write_model("good.bin", gpt2_config(16, 66, 2, 2, 16));
+    shape = "-e bad.bin";
+    struct Case {
+        int slot, value;
+        const char* message;
+    };
+    for (const Case& c : {Case{1, 4, "version"}, Case{2, -1, "max_seq_len is -1"}, Case{3, 0, "vocab_size is 0"},
+                          Case{4, 1, "num_layers 1"}, Case{4, 3, "cut short"}, Case{5, 0, "num_heads is 0"},
+                          Case{5, 3, "num_heads (3)"}, Case{6, 1 << 30, "channels is 1073741824"},
+                          Case{7, 65, "padded_vocab_size is 65"}, Case{3, INT32_MAX, "vocab_size is"}}) {
+        patch("good.bin", "bad.bin", c.slot, c.value);
+        const std::string error = refusal("");
+        EXPECT_HAS(error, "bad.bin");
+        EXPECT_HAS(error, c.message);
+    }
+    EXPECT_HAS(refusal("-e val.bin"), "token shard");
+}
+
+TEST_F(Flags, PaddingRowsOfAModelFileDoNotReachTraining) {
+    write_model("good.bin", gpt2_config(16, 66, 1, 2, 16));
+    patch("good.bin", "padded.bin", 256 + 70 * 16, 1000.0f);
+    shape = "-x 3 -n 3";
+    train("-e good.bin -o good");
+    train("-e padded.bin -o padded");
+    EXPECT_TRUE(same("good/model_00000003.bin", "padded/model_00000003.bin"));
+    const std::string padding = read_bytes(dir / "good/model_00000003.bin").substr(1024 + 66 * 64, 62 * 64);
+    EXPECT_EQ(padding, std::string(62 * 64, '\0'));
+}
+
+TEST_F(Flags, SmallAndLargeVocabulariesTrainAndSample) {
+    for (const int V : {66, 256, 259, 321, 393, 128256}) {
+        SCOPED_TRACE(V);
+        const int high = std::min(V - 1, 70000);
+        std::vector<int> ids(200, high);
+        for (size_t i = 0; i < ids.size(); i += 2) ids[i] = 3;
+        write_shard(dir / "ids.bin", ids, V);
+        const std::string flags = format("-i ids.bin -j ids.bin --vocab-size %d -s 100 -g 40 ", V);
+        // -g is well past the context of 16.
+        std::istringstream untrained(lines_starting(train(flags + "-x 0").out, "").end()[-2]);
+        int count = 0;
+        for (int id = 0; untrained >> id; count++) EXPECT_LT(id, V);
+        EXPECT_EQ(count, 39);
+        const std::string out = train(flags + "-x 60 -l 0.02 --tied-head 0 --temperature 0").out;
+        EXPECT_LT(val_losses(out).back(), 0.1);
+        EXPECT_HAS(out, format(" 3 %d 3 %d 3 ", high, high));
+    }
+}
+
+TEST_F(Flags, ByteLevelShardsDoNotGoWithGpt2) {
+    write_model("gpt2.bin", gpt2_config(16, kGpt2VocabSize, 1, 1, 4));
+    shape = "-e gpt2.bin";
+    EXPECT_HAS(refusal(""), "train_0.bin looks byte-level");
+}
+
+TEST_F(Flags, OutOfMemoryNamesAMicroBatchThatFits) {
+    const ModelConfig d12 = config_from_descriptor("d12");
+    TrainOptions options;
+    const size_t free = size_t{4} << 30;
+    const std::string error = error_of([&] { check_memory(d12, options, free); });
+    EXPECT_HAS(error, format("needs %.2f GiB of memory, and 4.00 GiB is free", memory_for_run(d12, options) / 0x1p30));
+    options.B = largest_micro_batch(d12, options, free);
+    EXPECT_HAS(error, format("fit with -b %d -d 4096", options.B));
+    EXPECT_LE(memory_for_run(d12, options), free);
+    EXPECT_HAS(error_of([&] { check_memory(d12, options, 1 << 30); }), "Even -b 1 -r 3");
+}
+
+TEST(Shapes, DescriptorsAreLlmcs) {
+    EXPECT_EQ(parameter_count(tensor_table(config_from_descriptor("d12"))), 124475904);
+    struct Case {
+        const char* name;
+        int L, C, HS;
+    };
+    for (const Case& c : {Case{"d6", 6, 384, 64},
+                          {"gpt2:d24", 24, 1024, 64},
+                          {"d36", 36, 1280, 64},
+                          {"d48", 48, 1600, 64},
+                          {"d60", 60, 1920, 64},
+                          {"d72", 72, 2880, 96},
+                          {"d84", 84, 3456, 96},
+                          {"gpt3:c384", 6, 384, 64},
+                          {"gpt3:c768", 12, 768, 64},
+                          {"gpt3:c1024", 24, 1024, 64},
+                          {"gpt3:c1536", 24, 1536, 96},
+                          {"gpt3:c2048", 24, 2048, 128},
+                          {"gpt3:c2560", 32, 2560, 80},
+                          {"gpt3:c4096", 32, 4096, 128},
+                          {"gpt3:c5140", 40, 5120, 128},
+                          {"gpt3:c12288", 96, 12288, 128}}) {
+        const ModelConfig config = config_from_descriptor(c.name);
+        validate_config(config, c.name);
+        EXPECT_EQ(std::tuple(config.num_layers, config.channels, config.head_size), std::tuple(c.L, c.C, c.HS));
+        EXPECT_EQ(config.max_seq_len, contains(c.name, "gpt3") ? 2048 : 1024);
+        EXPECT_EQ(beyond_model_file(config), "");
+    }
+}
+
+}  // namespace
+}  // namespace llmc::test
