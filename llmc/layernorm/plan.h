@@ -117,12 +117,16 @@ inline bool is_plain_form(const NormForward& a) {
     return a.weight && (a.bias != nullptr) == (a.kind == NormKind::Layer) && a.param_dtype == a.dtype && a.scale == 1;
 }
 
+inline bool fits_few_rows(const RowSplit& split, const Limits& limits) {
+    return split.packs <= 4 && split.cluster == 1 && split.threads <= kFewRowsWarps * limits.warp_size;
+}
+
 inline ForwardPlan plan_forward(const NormForward& a, const Limits& limits) {
     const RowSplit split = forward_split(a.C, a.dtype, limits);
     const int block_rows = min_block_rows(split, limits);
     if (split.packs == 0 || a.rope.table || !is_aligned(a)) return {split, block_rows, ForwardKernel::General};
     const bool few_rows = a.layout.count() <= limits.multiprocessors && is_plain_form(a) && !a.reuse_statistics &&
-                          split.packs <= 4 && split.threads * split.cluster <= kFewRowsWarps * limits.warp_size;
+                          fits_few_rows(split, limits);
     return few_rows ? ForwardPlan{split, 1, ForwardKernel::FewRows}
                     : ForwardPlan{split, block_rows, ForwardKernel::Registers};
 }

@@ -1,0 +1,42 @@
+# The kernel lab. Every .cu file here is a program: `make layernorm_forward && ./layernorm_forward 8`.
+# docs/kernel-lab.md explains it. GPU_COMPUTE_CAPABILITY and NVCC are as in the main build.
+.DEFAULT_GOAL := all
+.DELETE_ON_ERROR:
+.SUFFIXES:
+.SECONDARY:
+
+ROOT := ../..
+include $(ROOT)/make/toolchain.mk
+ifeq ($(NVCC),)
+  $(error nvcc not found. The lab needs the CUDA toolkit; dev/cpu is the lab for the CPU)
+endif
+
+OBJECTS := $(ROOT)/build/lab-$(subst $() ,-,$(ARCHS))
+objects = $(patsubst %,$(OBJECTS)/%.o,$(basename $1))
+
+PROGRAMS := $(basename $(wildcard *.cu))
+HARNESS := $(call objects,$(addprefix dev/cuda/,$(wildcard harness/*.cu harness/*.cpp)) \
+    llmc/io/command_line.cpp llmc/io/file.cpp)
+
+.PHONY: all clean
+all: $(PROGRAMS)
+
+$(PROGRAMS): %: $(OBJECTS)/dev/cuda/%.o $(HARNESS)
+	$(CXX) -pthread $(LDFLAGS) $^ -Wl,--as-needed $(CUDA_LIBS) -ldl -o $@
+
+$(filter %norm_forward %norm_backward fused_residual_forward,$(PROGRAMS)): $(OBJECTS)/dev/cuda/norm/shipped.o
+
+# Entries take their precision from a flag. ENABLE_BF16 is for those that use the trainer's floatX instead.
+define compile
+@mkdir -p $(@D)
+$(NVCC) $(NVCC_FLAGS) -I$(ROOT) $(if $(filter BF16,$(PRECISION)),-DENABLE_BF16) -MMD -MP -MF $(@:.o=.d) -c $< -o $@
+endef
+$(OBJECTS)/%.o: $(ROOT)/%.cu
+	$(compile)
+$(OBJECTS)/%.o: $(ROOT)/%.cpp
+	$(compile)
+
+clean:
+	rm -rf $(ROOT)/build/lab-* $(PROGRAMS)
+
+-include $(shell find $(OBJECTS) -name '*.d' 2>/dev/null)
