@@ -37,7 +37,7 @@ def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
     add("-b", "--batch-size", type=positive, default=4)
     add("-t", "--seq-len", type=positive, default=64)
     add("--steps", type=int, default=10, help="training steps to record; 0 records none (%(default)s)")
-    add("--learning-rate", type=float, default=1e-4)
+    add("--learning-rate", type=float, help="(1e-4 as in llm.c; 2e-5 for a random model, which falls smoothly there)")
     add("--weight-decay", type=float, default=0.0)
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     add = parser.add_argument_group("the random model").add_argument
@@ -48,7 +48,10 @@ def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
         add(f"--{flag}", type=positive)
     add("--rope-factor", type=float, default=1.0, help="Llama 3 scaling, from an original context of half the length")
     add("--seed", type=int, default=0)
-    return parser.parse_args(arguments)
+    args = parser.parse_args(arguments)
+    if args.learning_rate is None:
+        args.learning_rate = 1e-4 if args.pretrained else 2e-5
+    return args
 
 
 def config_of(args: argparse.Namespace) -> Config:
