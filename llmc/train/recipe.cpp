@@ -38,8 +38,11 @@ void unless_given(const TrainOptions& options, const char* flag, Value& value, C
 
 }  // namespace
 
+// A CPU's peak is measured, and so varies; the same command on the same machine must choose the same model.
 double flop_budget(const device::Info& device, double seconds) {
-    return device.peak_flops * (device.backend == "cpu" ? 0.4 : 0.25) * seconds;
+    constexpr double kFlopsPerThread = 45e9, kShareOfGpuPeak = 0.25;
+    return seconds *
+           (device.backend == "cpu" ? kFlopsPerThread * device.processors : kShareOfGpuPeak * device.peak_flops);
 }
 
 int choose_vocab_size(double flops, uint64_t text_bytes) {

@@ -173,6 +173,11 @@ Run::Run(TrainOptions requested) : options(std::move(requested)) {
 
     build_model(*this, origin);
     if (origin.checkpoint) resume(*this, *origin.checkpoint);
+    if (!resumed && !origin.weights && origin.config.positions == Positions::Learned &&
+        options.T < origin.config.max_seq_len) {
+        notice("-t %d leaves the rest of the model's %d positions untrained; --context shortens it", options.T,
+               origin.config.max_seq_len);
+    }
     if (sampler && !tokenizer) notice("samples will be token ids: no tokenizer was found, and --tokenizer names one");
     if (folder) claim_folder(*this);
 }

@@ -49,7 +49,7 @@ void RunFolder::set_earlier_run_aside() const {
     for (int n = 1; aside.empty() || path_exists(aside); n++) aside = join_path(path_, format("previous_%d", n));
     make_directories(aside);
     for (const char* name : {"main.log", "tokenizer.json", "tokenizer_config.json"}) {
-        // Copies, so that the earlier run is whole in one place or the other if this is cut short.
+        // Copied, not moved: the new run replaces only those that differ.
         const std::string from = join_path(path_, name);
         if (path_exists(from)) write_file(join_path(aside, name), read_file(from, UINT32_MAX));
     }
