@@ -121,6 +121,28 @@ TEST_F(Checkpoints, ABf16CheckpointResumesFromItsMasterWeights) {
     expect_same_end("whole", "cut", 6);
 }
 
+TEST_F(Checkpoints, TheBf16BuildResumesExactlyAndTradesCheckpointsWithFp32) {
+    program = fs::read_symlink("/proc/self/exe").parent_path() / "train_gpt2-standin-BF16";
+    const std::string flags = "-x 6 -n 3 -v 0 ";
+    std::vector<double> losses;
+    for (const std::string master : {"-w 0 ", "-w 1 "}) {
+        SCOPED_TRACE(master);
+        losses = train_losses(train(flags + master + "-o whole").out);
+        EXPECT_EQ(open_model_file(dir / "whole/model_00000003.bin").dtype, DType::BF16);
+        copy_step("whole", 3, "cut");
+        train(flags + master + "-o cut -y 1");
+        expect_same_end("whole", "cut", 6);
+        copy_step("whole", 3, "cut");
+        const char* other = master == "-w 0 " ? "-w 1 " : "-w 0 ";
+        expect_near(train_losses(train(flags + other + "-o cut -y 1").out), {losses.begin() + 3, losses.end()}, 0.01);
+    }
+    const std::string bf16_program = std::exchange(program, "train_gpt2");
+    copy_step("whole", 3, "cut");
+    EXPECT_NEAR(train_losses(train(flags + "-x 4 -o cut -y 1").out).at(0), losses[3], 0.01);
+    program = bf16_program;
+    expect_near(train_losses(train(flags + "-o cut -y 1").out), {losses.begin() + 4, losses.end()}, 0.01);
+}
+
 TEST_F(Checkpoints, SignalsSaveAndExit) {
     struct Case {
         int signal;

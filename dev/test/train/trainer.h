@@ -18,7 +18,7 @@ namespace llmc::test {
 
 // One of our programs, with arguments separated by spaces.
 inline std::vector<std::string> command(const std::string& program, const std::string& arguments) {
-    std::vector<std::string> words = {project_path(program)};
+    std::vector<std::string> words = {program[0] == '/' ? program : project_path(program)};
     std::istringstream stream(arguments);
     for (std::string word; stream >> word;) words.push_back(word);
     return words;
@@ -67,6 +67,7 @@ inline std::vector<int> walk(int count, int seed) {
 // A folder with two training shards of unequal length and one for validation, and a tiny model to train in it.
 struct Trainer : testing::Test {
     const TempDir dir;
+    std::string program = "train_gpt2";
     std::string data = "-i train_*.bin -j val.bin -b 2 -t 5 -m 2 -s 0 -l 0.01 --threads 1";
     std::string shape = "--layers 1 --channels 16 --heads 2 --context 16 --vocab-size 66";
 
@@ -76,7 +77,7 @@ struct Trainer : testing::Test {
         write_shard(dir / "val.bin", walk(200, 3), 66);
     }
 
-    Outcome bare(const std::string& flags) const { return run(command("train_gpt2", flags), "", dir.path()); }
+    Outcome bare(const std::string& flags) const { return run(command(program, flags), "", dir.path()); }
     Outcome attempt(const std::string& flags) const { return bare(data + " " + shape + " " + flags); }
     Outcome train(const std::string& flags) const {
         Outcome outcome = attempt(flags);
