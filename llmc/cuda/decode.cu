@@ -1,4 +1,5 @@
 // The plain ops of decode_ops.h.
+#include "llmc/cuda/runtime.h"
 #include "llmc/decode/attention.cuh"
 #include "llmc/sampler.cuh"
 
@@ -15,7 +16,8 @@ void cache_prompt(const KvCache& cache, int slot, const floatX* qkv, const Heads
 
 void attention_decode(floatX* out, const floatX* qkv, const KvCache& cache, const DecodeRows& rows,
                       const Heads& heads) {
-    launch_attention_decode<FastDiv>(out, qkv, cache, rows, heads);
+    void* workspace = scratch(attention_decode_workspace(rows.N, heads, cache.capacity));
+    launch_attention_decode<FastDiv>(out, qkv, cache, rows, heads, workspace, stream());
 }
 
 void sample_next(const DecodeRows& rows, const float* logits, int V, int Vp) {

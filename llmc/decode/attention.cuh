@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "llmc/cuda/runtime.h"
 #include "llmc/decode/warp_attention.cuh"
 #include "llmc/fastdiv.h"
 
@@ -18,6 +17,13 @@ constexpr int heads_per_block(int group) {
     int heads = std::min(group, kDecodeMaxWarps);
     while (group % heads != 0) heads--;
     return heads;
+}
+
+// They share the head's keys, a slice each.
+template <class Divisor>
+LLMC_HOST_DEVICE int warps_per_head(const Divisor& block_heads) {
+    const int most = block_heads.quotient(kDecodeMaxWarps);
+    return most < kDecodeMaxWarpsPerHead ? most : kDecodeMaxWarpsPerHead;
 }
 
 // Divisor is FastDiv in the product. dev/cuda/attention_decode.cu races it against other ways to divide.
@@ -43,7 +49,7 @@ struct DecodeAttention {
 template <bool kPacked, class Divisor>
 __global__ void __launch_bounds__(kDecodeMaxWarps* kWarpSize) attention_decode_kernel(DecodeAttention<Divisor> op) {
     const int HS = op.shape.HS, floats = op.shape.partial_floats(), block_heads = op.block_heads.divisor;
-    const int slices = op.block_heads.quotient(blockDim.x / kWarpSize);  // warps that share a head's keys
+    const int slices = warps_per_head(op.block_heads);
     const int slice = op.block_heads.quotient(warp_index()), member = warp_index() - slice * block_heads;
     const int head = blockIdx.y * block_heads + member, kv_head = op.group.quotient(head), split = blockIdx.z;
     const int64_t row = blockIdx.x;
@@ -99,29 +105,40 @@ __global__ void merge_splits_kernel(DecodeAttention<Divisor> op) {
     op.out[(row * op.heads.NH + head) * op.shape.HS + column] = merged.output();
 }
 
+inline int most_splits(int capacity) { return KeySplits(capacity - 1, kDecodeKeysPerSplit, kDecodeMaxSplits).count; }
+
+inline size_t attention_decode_workspace(int N, const Heads& heads, int capacity) {
+    const int splits = most_splits(capacity);
+    return splits == 1 ? 0 : sizeof(float) * N * heads.NH * splits * HeadShape(heads.HS).partial_floats();
+}
+
 template <class Divisor>
 void launch_attention_decode(floatX* out, const floatX* qkv, const KvCache& cache, const DecodeRows& rows,
-                             const Heads& heads) {
+                             const Heads& heads, void* workspace, cudaStream_t stream) {
     if (heads.HS > kMaxDecodeHeadSize) {
         fail("decoding on a GPU takes head sizes up to %d, not %d; use the CPU", kMaxDecodeHeadSize, heads.HS);
     }
     const HeadShape shape(heads.HS);
-    const int block_heads = heads_per_block(heads.group());
-    const int warps = block_heads * std::min(kDecodeMaxWarpsPerHead, kDecodeMaxWarps / block_heads);
-    const int splits = KeySplits(cache.capacity - 1, kDecodeKeysPerSplit, kDecodeMaxSplits).count;
-    const size_t partial_bytes = shape.partial_floats() * sizeof(float);
-    auto* partials = static_cast<float*>(splits > 1 ? scratch(partial_bytes * rows.N * heads.NH * splits) : nullptr);
-    const DecodeAttention<Divisor> op{
-        out,    qkv,     cache, rows.positions, rows.slots, heads, shape, Divisor(heads.group()), Divisor(block_heads),
-        splits, partials};
+    const Divisor group(heads.group()), block_heads(heads_per_block(heads.group()));
+    const int splits = most_splits(cache.capacity), warps = block_heads.divisor * warps_per_head(block_heads);
+    const DecodeAttention<Divisor> op{out,
+                                      qkv,
+                                      cache,
+                                      rows.positions,
+                                      rows.slots,
+                                      heads,
+                                      shape,
+                                      group,
+                                      block_heads,
+                                      splits,
+                                      static_cast<float*>(workspace)};
 
     const bool packed = heads.HS % kLaneColumns == 0 && aligned16(qkv, cache.keys, cache.values);
-    launch(
-        packed ? attention_decode_kernel<true, Divisor> : attention_decode_kernel<false, Divisor>,
-        {dim3(rows.N, heads.NH / block_heads, splits), dim3(warps * kWarpSize), warps * partial_bytes, stream(), true},
-        op);
-    if (splits > 1)
-        launch(merge_splits_kernel<Divisor>, {dim3(rows.N, heads.NH), dim3(heads.HS), 0, stream(), true}, op);
+    const dim3 grid(rows.N, heads.NH / block_heads.divisor, splits);
+    launch(packed ? attention_decode_kernel<true, Divisor> : attention_decode_kernel<false, Divisor>,
+           {grid, dim3(warps * kWarpSize), sizeof(float) * warps * shape.partial_floats(), stream, true}, op);
+    if (splits == 1) return;
+    launch(merge_splits_kernel<Divisor>, {dim3(rows.N, heads.NH), dim3(heads.HS), 0, stream, true}, op);
 }
 
 // A thread for each of the (T, NKV, HS) elements, in units of Piece.

@@ -1,5 +1,5 @@
 // Where the fused decoder's time goes, and what its tuning constants are worth.
-// usage: fused_decode SHAPE [ROWS [FIRST_POSITION]]
+// usage: fused_timeline SHAPE [ROWS [FIRST_POSITION]]
 #include <chrono>
 #include <cstdio>
 
@@ -114,7 +114,7 @@ class Bench {
 };
 
 int run(int argc, char** argv) {
-    if (argc < 2) fail("usage: fused_decode SHAPE [ROWS [FIRST_POSITION]]");
+    if (argc < 2) fail("usage: fused_timeline SHAPE [ROWS [FIRST_POSITION]]");
     device::open();
     const int N = argc > 2 ? static_cast<int>(parse_integer("ROWS", argv[2], 1, kFusedMaxRows)) : 1;
     const int first = argc > 3 ? static_cast<int>(parse_integer("FIRST_POSITION", argv[3], 0, 1 << 20)) : 32;
