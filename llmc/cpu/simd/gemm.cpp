@@ -48,12 +48,6 @@ void transpose_cut_square(Rows<float> to, Rows<const float> from, int rows, int 
     copy_rows(to, square, cols, kLanes);
 }
 
-// A rectangle of a matrix, as it is stored.
-struct Piece {
-    Rows<const float> from{};
-    int rows = 0, cols = 0;
-};
-
 // Deals a piece out in equal shares, as runs of kPanel floats.
 class RunDealer {
   public:
@@ -81,23 +75,6 @@ Piece piece_of(const Factor& factor, int64_t height, int64_t width, int64_t row,
     return {{factor.data + row * width + col, width}, rows, cols};
 }
 
-// Multiplies by one panel, while fetching each tile of c and the pieces that come next.
-void multiply_and_fetch(const Product<float>& p, const Piece& next_a, const Piece& next_b) {
-    constexpr int kAcross = kPanel / kTileCols, kRunsPerTile = kDepth / kFetchSpacing;
-    const int shares = max(1, p.M / kTileRows);
-    RunDealer a_runs(next_a, shares), b_runs(next_b, shares);
-    for (int row = 0; row < p.M; row += kTileRows) {
-        const int end = min(row + kTileRows, p.M);
-        const float *runs[kAcross * kRunsPerTile], **last = runs, **const limit = runs + kAcross * kRunsPerTile;
-        for (int r = row; r < end; r++) *last++ = p.c[r];
-        last = a_runs.deal(b_runs.deal(last, limit), limit);
-        const float** next = runs;
-        for (int col = 0; col < p.N; col += kTileCols, next += kRunsPerTile) {
-            multiply_tiles<kTileVecs>(p, row, end, col, {next, last});
-        }
-    }
-}
-
 }  // namespace
 
 void store_cut_tile(Rows<float> c, Rows<const float> addend, const float* sums, int rows, int width, int cols) {
@@ -112,6 +89,22 @@ void store_cut_tile(Rows<float> c, Rows<const float> addend, const float* sums, 
 
 void multiply(const Product<float>& product) {
     for (int col = 0; col < product.N; col += kTileCols) multiply_tiles<kTileVecs>(product, 0, product.M, col);
+}
+
+void multiply_and_fetch(const Product<float>& p, const Piece& first, const Piece& second) {
+    constexpr int kAcross = kPanel / kTileCols, kRunsPerTile = kDepth / kFetchSpacing;
+    const int shares = max(1, p.M / kTileRows);
+    RunDealer first_runs(first, shares), second_runs(second, shares);
+    for (int row = 0; row < p.M; row += kTileRows) {
+        const int end = min(row + kTileRows, p.M);
+        const float *runs[kAcross * kRunsPerTile], **last = runs, **const limit = runs + kAcross * kRunsPerTile;
+        for (int r = row; r < end; r++) *last++ = p.c[r];
+        last = second_runs.deal(first_runs.deal(last, limit), limit);
+        const float** next = runs;
+        for (int col = 0; col < p.N; col += kTileCols, next += kRunsPerTile) {
+            multiply_tiles<kTileVecs>(p, row, end, col, {next, last});
+        }
+    }
 }
 
 void copy_rows(Rows<float> to, Rows<const float> from, int rows, int cols) {
@@ -160,7 +153,7 @@ void gemm_block(const Gemm& gemm, const Block& block) {
             const bool last = col + kPanel >= end;
             multiply_and_fetch(
                 {c.from(0, col), addend.from(0, col), a_rows, a_step, panel, block.rows, cols_at(col), depth_at(k)},
-                last ? a_at(k + kDepth) : Piece{}, last ? b_at(k + kDepth, block.col) : b_at(k, col + kPanel));
+                last ? b_at(k + kDepth, block.col) : b_at(k, col + kPanel), last ? a_at(k + kDepth) : Piece{});
         }
     }
 }

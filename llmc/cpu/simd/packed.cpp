@@ -7,8 +7,10 @@ namespace llmc::cpu::LLMC_ISA {
 namespace {
 
 constexpr int kPanelVecs = kPanel / kLanes;
+// A streamed tile is at least four vectors wide, as those share their words.
+constexpr int kStreamRows = kTileRows * kTileVecs / 4;
 // With more rows than this, widening a piece of the panel once beats widening it in every tile.
-constexpr int kMaxStreamedRows = 2 * kTileRows;
+constexpr int kMaxStreamedRows = 2 * kStreamRows;
 
 template <class Weight>
 Rows<Weight> panel_values(const Panels& panels, int64_t panel, int64_t K) {
@@ -41,44 +43,59 @@ void standardise(Rows<float> piece, const float* means, const float* spreads, in
 }
 
 void pack_int8(Rows<int8_t> to, float* scales, Rows<const float> from, int depth) {
-    using ByteVec = int8_t __attribute__((vector_size(kLanes)));
+    float factors[kPanel];
     for (int col = 0; col < kPanel; col += kLanes) {
-        Vec peak{};
-        for (int k = 0; k < depth; k++) peak = max(peak, abs(load(from[k] + col)));
-        const Vec scale = peak / 127.0f;
-        store(scales + col, scale);
-        for (int k = 0; k < depth; k++) {
-            const Vec steps = load(from[k] + col) / scale;
-            const Vec whole = abs(steps) < 127.5f ? (steps + 0x1.8p23f) - 0x1.8p23f : Vec{};
-            const ByteVec bytes = __builtin_convertvector(__builtin_convertvector(whole, IntVec), ByteVec);
-            memcpy(to[k] + col, &bytes, sizeof bytes);
+        Vec peak = splat(1e-20f);
+        for (int k = 0; k < depth; k++) peak = max(abs(load(from[k] + col)), peak);
+        store(factors + col, 127.0f / peak);
+        store(scales + col, peak * (0x1p-24f / 127));
+    }
+    for (int k = 0; k < depth; k++) {
+        for (int first = 0; first < kPanel; first += 4 * kLanes) {
+            BitsVec words{};
+            LLMC_UNROLL for (int byte = 0; byte < 4; byte++) {
+                const int col = first + byte * kLanes;
+                const Vec fraction = to_float(IntVec(words)) / static_cast<float>(1 << 8 * byte);
+                const Vec steps = load(from[k] + col) * load(factors + col) - fraction;
+                words |= (BitsVec(steps + 0x1.8p23f) & 0xffu) << 8 * byte;  // the sum's low bits are the rounded steps
+            }
+            memcpy(to[k] + first, &words, sizeof words);
         }
     }
 }
 
 // ---- Multiplying
 
-// Fewer rows leave registers for more columns, which gives enough independent sums to hide their latency.
+// One row leaves registers for more columns, which gives enough independent sums to hide their latency.
 template <int TileRows, class Weight>
 void stream_rows(const Product<Weight>& p, int row) {
     if constexpr (TileRows > 1) {
         if (p.M - row < TileRows) return stream_rows<TileRows - 1>(p, row);
     }
-    constexpr int kVecs = min(kPanelVecs, max(kTileVecs, TileRows == 1 ? 8 : TileRows == 2 ? 4 : 0));
+    constexpr int kVecs = min(kPanelVecs, TileRows == 1 ? 8 : 4);
     for (int col = 0; col < p.N; col += kVecs * kLanes) multiply_tile<TileRows, kVecs, true>(p, row, col);
+}
+
+Rows<const float> widened(Rows<const float> piece, int) { return piece; }
+
+template <class Weight>
+Rows<const float> widened(Rows<const Weight> piece, int depth) {
+    const Rows<float> wide{static_cast<float*>(thread_scratch(kDepth * kPanel * sizeof(float))), kPanel};
+    for (int k = 0; k < depth; k++) {
+        LLMC_UNROLL for (int v = 0; v < kPanelVecs; v++) store(wide[k] + v * kLanes, load_weights(piece[k], v));
+    }
+    return wide;
 }
 
 template <class Weight>
 void multiply_piece(const Product<Weight>& p) {
     if (p.M <= kMaxStreamedRows) {
-        for (int row = 0; row < p.M; row += kTileRows) stream_rows<kTileRows>(p, row);
+        for (int row = 0; row < p.M; row += kStreamRows) stream_rows<kStreamRows>(p, row);
         return;
     }
-    const Rows<float> wide{static_cast<float*>(thread_scratch(kDepth * kPanel * sizeof(float))), kPanel};
-    for (int k = 0; k < p.K; k++) {
-        LLMC_UNROLL for (int v = 0; v < kPanelVecs; v++) store(wide[k] + v * kLanes, load_weights(p.b[k], v));
-    }
-    multiply({p.c, p.addend, p.a, p.a_step, wide, p.M, p.N, p.K, p.scales});
+    const auto* following = reinterpret_cast<const float*>(p.b[p.K]);
+    const Piece next{{following, kPanel}, static_cast<int>(p.K * sizeof(Weight) / sizeof(float)), kPanel};
+    multiply_and_fetch({p.c, p.addend, p.a, p.a_step, widened(p.b, p.K), p.M, p.N, p.K, p.scales}, next);
 }
 
 template <class Weight>

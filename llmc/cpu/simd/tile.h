@@ -45,7 +45,15 @@ struct Product {
     const float* scales = nullptr;  // multiplies the columns of a * b; readable to the end of the panel
 };
 
+// A rectangle of a matrix, as it is stored.
+struct Piece {
+    Rows<const float> from{};
+    int rows = 0, cols = 0;
+};
+
 void multiply(const Product<float>& product);
+// The same for one panel of b, while fetching each tile of c and two pieces that will be needed next.
+void multiply_and_fetch(const Product<float>& product, const Piece& first, const Piece& second = {});
 
 // These pad each row of `to` with zeros to a whole vector. `rows` and `cols` are those of `from`.
 void copy_rows(Rows<float> to, Rows<const float> from, int rows, int cols);
@@ -62,17 +70,12 @@ LLMC_INLINE Vec load_weights(const bf16* row, int v) {
     return Vec(v % 2 == 0 ? words << 16 : words & 0xffff0000u);
 }
 
+// Four vectors share one of words, the first in the low bytes. A weight is its byte shifted to the top, with the bytes
+// below it left in as a fraction: packing allows for them, which saves masking them off.
 LLMC_INLINE Vec load_weights(const int8_t* row, int v) {
-    row += v * kLanes;
-#if defined(LLMC_VEC_AVX512)
-    return to_float(IntVec(_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(row)))));
-#elif defined(LLMC_VEC_AVX2)
-    return to_float(IntVec(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(row)))));
-#else
-    int8_t __attribute__((vector_size(kLanes))) bytes;
-    memcpy(&bytes, row, sizeof bytes);
-    return to_float(__builtin_convertvector(bytes, IntVec));
-#endif
+    BitsVec words;
+    memcpy(&words, row + (v & ~3) * kLanes, sizeof words);
+    return to_float(IntVec(words << (24 - v % 4 * 8)));
 }
 
 // ---- The tile
@@ -80,7 +83,7 @@ LLMC_INLINE Vec load_weights(const int8_t* row, int v) {
 #define LLMC_UNROLL _Pragma("GCC unroll 16")
 
 inline constexpr int kCacheLine = 64, kLineFloats = kCacheLine / sizeof(float);
-inline constexpr int kStreamAhead = 2048;  // bytes
+inline constexpr int kStreamAhead = 6144;  // bytes; 4 to 8 KB read fastest on Zen 5
 
 // Stores a tile that the edge of c cuts. `sums` holds `rows` rows of `width`.
 void store_cut_tile(Rows<float> c, Rows<const float> addend, const float* sums, int rows, int width, int cols);
@@ -121,16 +124,23 @@ __attribute__((noinline)) void multiply_tile(const Product<Weight>& p, int row, 
     const Weight* b = p.b.data + col;
     const int64_t a_stride = p.a.stride, a_step = p.a_step, b_stride = Streamed ? kPanel : p.b.stride;
     const auto add_term = [&]() __attribute__((always_inline)) {
-        Vec weights[Vecs];
-        LLMC_UNROLL for (int v = 0; v < Vecs; v++) {
-            weights[v] = load_weights(b, v);
-            if (Streamed && v * kLanes * sizeof(Weight) % kCacheLine == 0) {
-                __builtin_prefetch(b + v * kLanes + kStreamAhead / sizeof(Weight));
+        if constexpr (Streamed) {
+            LLMC_UNROLL for (size_t byte = 0; byte < Vecs * kLanes * sizeof(Weight); byte += kCacheLine) {
+                __builtin_prefetch(b + (kStreamAhead + byte) / sizeof(Weight));
             }
         }
-        LLMC_UNROLL for (int r = 0; r < TileRows; r++) {
-            const Vec x = splat(a[r * a_stride]);
-            LLMC_UNROLL for (int v = 0; v < Vecs; v++) sums[r][v] = fma(x, weights[v], sums[r][v]);
+        // The shorter side is the one that is held in registers.
+        if constexpr (TileRows < Vecs) {
+            LLMC_UNROLL for (int v = 0; v < Vecs; v++) {
+                const Vec weights = load_weights(b, v);
+                LLMC_UNROLL for (int r = 0; r < TileRows; r++) sums[r][v] =
+                    fma(splat(a[r * a_stride]), weights, sums[r][v]);
+            }
+        } else {
+            LLMC_UNROLL for (int r = 0; r < TileRows; r++) {
+                const Vec x = splat(a[r * a_stride]);
+                LLMC_UNROLL for (int v = 0; v < Vecs; v++) sums[r][v] = fma(x, load_weights(b, v), sums[r][v]);
+            }
         }
         a += a_step;
         b += b_stride;
