@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import tiktoken
 from tiktoken.load import data_gym_to_mergeable_bpe_ranks
-from tiktoken_ext.openai_public import r50k_pat_str
+from tiktoken_ext.openai_public import r50k_pat_str  # type: ignore[import-untyped]
 
 LLMX = Path(__file__).parents[2] / "llmx"
 

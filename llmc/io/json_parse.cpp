@@ -29,6 +29,12 @@ std::string position_in(std::string_view text, size_t offset) {
                   column);
 }
 
+std::string excerpt(std::string_view text, size_t offset) {
+    constexpr size_t kEachSide = 12;
+    const size_t start = utf8_start(text, offset - std::min(offset, kEachSide));
+    return Json(std::string(text.substr(start, utf8_start(text, offset + kEachSide) - start))).dump();
+}
+
 }  // namespace
 
 // The receiver of nlohmann-json's SAX events.
@@ -58,16 +64,18 @@ class Json::Builder {
     bool end_object() {
         const Json& object = *open_.back();
         keys_.clear();
-        for (const Json& member : object.children_) keys_.emplace_back(member.key_);
+        for (const Json& member : object.children_)
+            keys_.emplace_back(std::hash<std::string>()(member.key_), member.key_);
         std::sort(keys_.begin(), keys_.end());
         const auto twice = std::adjacent_find(keys_.begin(), keys_.end());
-        if (twice != keys_.end()) fail("%s is given twice", object.at(*twice).where().c_str());
+        if (twice != keys_.end()) fail("%s is given twice", object.at(twice->second).where().c_str());
         return close();
     }
 
     bool parse_error(size_t bytes_read, const std::string&, const std::exception& error) {
-        fail("%s is not valid JSON at %s: %s", source_.c_str(),
-             position_in(text_, std::max<size_t>(bytes_read, 1) - 1).c_str(), cause_of(error).c_str());
+        const size_t offset = std::min(std::max<size_t>(bytes_read, 1), text_.size()) - 1;
+        fail("%s is not valid JSON at %s, near %s: %s", source_.c_str(), position_in(text_, offset).c_str(),
+             excerpt(text_, offset).c_str(), cause_of(error).c_str());
     }
 
   private:
@@ -104,7 +112,7 @@ class Json::Builder {
     std::vector<Json*> open_{&top_};
     std::vector<std::shared_ptr<const Place>> places_;
     std::string key_;
-    std::vector<std::string_view> keys_;
+    std::vector<std::pair<size_t, std::string_view>> keys_;  // the hash first, as it sorts faster
     size_t values_ = 0;
 };
 

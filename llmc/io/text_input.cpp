@@ -33,6 +33,12 @@ int64_t count_lines(std::string_view text) {
     return lines;
 }
 
+// A stray zero byte is kept as text. UTF-16 has many, and an image has them among bytes that are not UTF-8.
+bool looks_binary(std::string_view start) {
+    const size_t zeros = std::count(start.begin(), start.end(), '\0');
+    return zeros * 8 > start.size() || (zeros > 0 && valid_utf8_length(start) + 3 < start.size());
+}
+
 // From an encoding to UTF-8.
 class Decoder {
   public:
@@ -107,7 +113,7 @@ struct TextInput::State {
             throw NotText(format("%s is %s, not text; unpack or convert it first", name, kind));
         }
         if (options.encoding.empty()) {
-            if (undecoded.find('\0') < kSniffedBytes) {
+            if (looks_binary(std::string_view(undecoded).substr(0, kSniffedBytes))) {
                 throw NotText(
                     format("%s has zero bytes, so it is not UTF-8 text; if it is UTF-16 with no byte-order mark, "
                            "give --encoding utf-16le",

@@ -6,8 +6,13 @@
 namespace llmc {
 namespace {
 
-// Up to here, searching all pairs after each merge is quicker than keeping them in order.
+// Up to this many bytes, all pairs are searched after each merge: quadratic, but with nothing to allocate.
 constexpr int kShortWord = 128;
+
+uint64_t hash_of(int left, int right) {
+    return (static_cast<uint64_t>(left) * kMostTokens + right) * 0x9E3779B97F4A7C15;
+}
+int filter_bit(uint64_t hash) { return 1 << (hash >> 32 & 7); }
 
 }  // namespace
 
@@ -19,20 +24,27 @@ Bpe::Bpe(const std::vector<std::string>& tokens, size_t most_merges) {
     int bits = 1;
     while ((size_t{1} << bits) <= 2 * most_merges) bits++;
     slots_.resize(size_t{1} << bits);
+    filter_.resize(slots_.size());
     hash_shift_ = 64 - bits;
 }
 
-size_t Bpe::slot_of(int left, int right) const {
-    const uint64_t pair = static_cast<uint64_t>(left) << 32 | static_cast<uint32_t>(right);
-    size_t at = pair * 0x9E3779B97F4A7C15 >> hash_shift_;
+inline size_t Bpe::slot_of(int left, int right, uint64_t hash) const {
+    size_t at = hash >> hash_shift_;
     while (slots_[at].left >= 0 && (slots_[at].left != left || slots_[at].right != right)) {
         at = (at + 1) & (slots_.size() - 1);
     }
     return at;
 }
 
+inline int Bpe::rank_of(int left, int right) const {
+    const uint64_t hash = hash_of(left, right);
+    return filter_[hash >> hash_shift_] & filter_bit(hash) ? slots_[slot_of(left, right, hash)].rank : kNoMerge;
+}
+
 void Bpe::add(Merge pair, int joined) {
-    slots_[slot_of(pair.left, pair.right)] = {pair.left, pair.right, static_cast<int>(joined_.size())};
+    const uint64_t hash = hash_of(pair.left, pair.right);
+    slots_[slot_of(pair.left, pair.right, hash)] = {pair.left, pair.right, static_cast<int>(joined_.size())};
+    filter_[hash >> hash_shift_] |= filter_bit(hash);
     joined_.push_back(joined);
 }
 

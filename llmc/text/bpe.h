@@ -27,14 +27,16 @@ class Bpe {
         int left = -1, right = -1, rank = kNoMerge;
     };
 
-    size_t slot_of(int left, int right) const;
-    int rank_of(int left, int right) const { return slots_[slot_of(left, right)].rank; }
+    size_t slot_of(int left, int right, uint64_t hash) const;
+    int rank_of(int left, int right) const;
     // Both merge in place, and return the new count.
     int merge_short(int* ids, int count) const;
     int merge_long(int* ids, int count) const;
 
     std::array<int, 256> byte_ids_;
     std::vector<Slot> slots_;  // open addressing
+    // Eight bits a slot, set by hash. Most pairs have no merge, and this smaller table says so from a nearer cache.
+    std::vector<uint8_t> filter_;
     int hash_shift_ = 0;
     std::vector<int> joined_;  // by rank
 };

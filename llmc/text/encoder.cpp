@@ -93,8 +93,8 @@ void Encoder::encode_words(std::string_view text, std::vector<int>& ids) {
 
 void Encoder::encode_word(std::string_view word, std::vector<int>& ids) const {
     if (tables_.vocabulary.ignore_merges) {
-        const auto whole = tables_.whole_words.find(word);
-        if (whole != tables_.whole_words.end()) return ids.push_back(whole->second);
+        const int whole = tables_.ids.find(word);
+        if (whole >= 0 && !tables_.special[whole]) return ids.push_back(whole);
     }
     if (!tables_.vocabulary.drops_unknown_bytes) {
         for (const char byte : word) {

@@ -82,22 +82,18 @@ Tokenizer::Tables::Tables(Vocabulary checked, std::string name)
       added_before_nfc(vocabulary, false),
       added_after_nfc(vocabulary, true),
       bpe(vocabulary.tokens, vocabulary.merges.size()),
-      special(vocabulary.tokens.size()) {
+      special(vocabulary.tokens.size()),
+      ids(vocabulary.tokens.size()) {
     const std::vector<std::string>& tokens = vocabulary.tokens;
     for (const AddedToken& added : vocabulary.added) special[added.id] = added.special;
 
-    std::unordered_map<std::string_view, int> ids(tokens.size());
-    for (size_t id = 0; id < tokens.size(); id++) ids.emplace(tokens[id], id);
+    for (size_t id = 0; id < tokens.size(); id++) ids.add(tokens[id], static_cast<int>(id));
     for (const Merge& merge : vocabulary.merges) {
         const std::string bytes = tokens[merge.left] + tokens[merge.right];
-        const auto joined = ids.find(bytes);
-        if (joined == ids.end())
-            fail("%s: a merge makes %s, which is not a token", source.c_str(), quote(bytes).c_str());
-        bpe.add(merge, joined->second);
+        const int joined = ids.find(bytes);
+        if (joined < 0) fail("%s: a merge makes %s, which is not a token", source.c_str(), quote(bytes).c_str());
+        bpe.add(merge, joined);
     }
-    if (!vocabulary.ignore_merges) return;
-    whole_words = std::move(ids);
-    for (const AddedToken& added : vocabulary.added) whole_words.erase(tokens[added.id]);
 }
 
 Tokenizer::Tokenizer(Vocabulary vocabulary, std::string source) {

@@ -1,17 +1,18 @@
 // Reads Hugging Face's tokenizer files. A setting that would change the ids is either followed or refused by name.
 #include <algorithm>
-#include <unordered_map>
 
 #include "llmc/error.h"
 #include "llmc/io/file.h"
 #include "llmc/io/text_input.h"
 #include "llmc/io/utf8.h"
+#include "llmc/text/token_index.h"
 #include "llmc/text/tokenizer_files.h"
 #include "llmc/text/utf8_stream.h"
 
 namespace llmc {
 namespace {
 
+constexpr size_t kMostMergesBytes = size_t{64} << 20;
 constexpr std::string_view kEndOfTextNames[] = {kEndOfText, "<|end_of_text|>", "</s>", "<eos>", "[EOS]"};
 
 void require_off(const Json& parent, const char* key) {
@@ -88,26 +89,28 @@ int begin_of_text(const Json& root) {
 // Gathers tokens by their spellings. Keeps views of the JSON that it is given.
 class TokenGatherer {
   public:
-    explicit TokenGatherer(Vocabulary& vocabulary) : vocabulary_(vocabulary) { vocabulary.drops_unknown_bytes = true; }
+    TokenGatherer(Vocabulary& vocabulary, size_t most_tokens) : vocabulary_(vocabulary), ids_(most_tokens) {
+        vocabulary.drops_unknown_bytes = true;
+    }
 
     // Before `add_vocab`, which may list these again, spelled as they are.
     void add_added(const Json& entry, int id) {
         require_off(entry, "single_word");
         const bool special = entry.boolean_or("special", false);
         const Json& content = entry.at("content");
-        if (!ids_.emplace(content.string(), id).second) content.refuse("an earlier added token is the same");
+        if (ids_.add(content.string(), id) >= 0) content.refuse("an earlier added token is the same");
         place(id, content.string(), content);
         vocabulary_.added.push_back({id, special, entry.boolean_or("normalized", !special),
                                      entry.boolean_or("lstrip", false), entry.boolean_or("rstrip", false)});
     }
 
     void add_vocab(const Json& vocab) {
-        ids_.reserve(vocab.members().size());
+        vocabulary_.tokens.reserve(vocab.members().size());
         for (const Json& entry : vocab.members()) {
             const int id = id_in(entry);
-            const auto [known, is_new] = ids_.emplace(entry.key(), id);
-            if (known->second != id) entry.refuse(format("as an added token it has id %d", known->second));
-            if (!is_new) continue;
+            const int added_id = ids_.add(entry.key(), id);
+            if (added_id == id) continue;
+            if (added_id >= 0) entry.refuse(format("as an added token it has id %d", added_id));
             const std::optional<std::string> bytes = from_printable(entry.key());
             if (!bytes) entry.refuse("that spelling is not byte-level, and only byte-level BPE is implemented");
             place(id, *bytes, entry);
@@ -126,10 +129,7 @@ class TokenGatherer {
         return space != std::string::npos && add_merge(pair.substr(0, space), pair.substr(space + 1));
     }
 
-    int id_of(std::string_view spelling) const {
-        const auto found = ids_.find(spelling);
-        return found == ids_.end() ? -1 : found->second;
-    }
+    int id_of(std::string_view spelling) const { return ids_.find(spelling); }
 
     // The id of the token that a tokenizer_config.json gives for a role such as "eos_token", or -1.
     int id_for_role(const Json& config, const char* role) const {
@@ -156,7 +156,7 @@ class TokenGatherer {
     }
 
     Vocabulary& vocabulary_;
-    std::unordered_map<std::string_view, int> ids_;
+    TokenIndex ids_;
 };
 
 Json config_beside(const std::string& path) {
@@ -207,10 +207,10 @@ Vocabulary read_tokenizer_json(const std::string& path) {
         vocabulary.nfc = true;
     }
 
-    TokenGatherer gatherer(vocabulary);
-    if (const Json* added = root.find("added_tokens")) {
-        for (const Json& entry : added->elements()) gatherer.add_added(entry, id_in(entry.at("id")));
-    }
+    const Json none = Json::array();
+    const std::vector<Json>& added = (root.find("added_tokens") ? root.at("added_tokens") : none).elements();
+    TokenGatherer gatherer(vocabulary, added.size() + model.at("vocab").members().size());
+    for (const Json& entry : added) gatherer.add_added(entry, id_in(entry.at("id")));
     gatherer.add_vocab(model.at("vocab"));
     for (const Json& merge : model.at("merges").elements()) {
         const bool known = merge.is_string()
@@ -240,13 +240,16 @@ Vocabulary read_vocab_and_merges(const std::string& vocab_path, const std::strin
             .refuse("without a tokenizer.json, only GPT2Tokenizer and Qwen2Tokenizer are implemented");
     }
 
-    TokenGatherer gatherer(vocabulary);
-    if (const Json* added = config.find("added_tokens_decoder")) {
-        for (const Json& entry : added->members()) gatherer.add_added(entry, id_in_key(entry));
-    }
+    const Json none = Json::object();
+    const std::vector<Json>& added =
+        (config.find("added_tokens_decoder") ? config.at("added_tokens_decoder") : none).members();
+    TokenGatherer gatherer(vocabulary, added.size() + vocab.members().size());
+    for (const Json& entry : added) gatherer.add_added(entry, id_in_key(entry));
     gatherer.add_vocab(vocab);
-    if (InputFile(merges_path).size() > kMostJsonBytes) fail("%s is over the limit of 256 MiB", merges_path.c_str());
-    const std::string merges = read_text(merges_path);
+    std::string merges;
+    for (TextInput input(merges_path); input.read(merges);) {
+        if (merges.size() > kMostMergesBytes) fail("%s is over the limit of 64 MiB", merges_path.c_str());
+    }
     size_t number = 1;
     for (size_t start = 0, end; start < merges.size(); start = end + 1, number++) {
         end = std::min(merges.find('\n', start), merges.size());

@@ -1,8 +1,7 @@
 // Writes Hugging Face's tokenizer.json and tokenizer_config.json.
-#include <unordered_map>
-
 #include "llmc/error.h"
 #include "llmc/io/utf8.h"
+#include "llmc/text/token_index.h"
 #include "llmc/text/tokenizer_files.h"
 #include "llmc/text/utf8_stream.h"
 
@@ -76,12 +75,12 @@ Json model(const Vocabulary& vocabulary, const std::string& source) {
         fail("%s: the added token %d is not UTF-8, which tokenizer.json cannot hold", source.c_str(), added.id);
     }
     Json vocab = Json::object(), merges = Json::array();
-    std::unordered_map<std::string_view, size_t> ids;
+    TokenIndex ids(spellings.size());
     for (size_t id = 0; id < spellings.size(); id++) {
         if (spellings[id].empty()) continue;
-        const auto [first, is_new] = ids.emplace(spellings[id], id);
-        if (!is_new) {
-            fail("%s: ids %zu and %zu are both %s, which tokenizer.json cannot hold", source.c_str(), first->second, id,
+        const int first = ids.add(spellings[id], static_cast<int>(id));
+        if (first >= 0) {
+            fail("%s: ids %d and %zu are both %s, which tokenizer.json cannot hold", source.c_str(), first, id,
                  quote(vocabulary.tokens[id]).c_str());
         }
         vocab.append(spellings[id], id);

@@ -2,13 +2,12 @@
 #pragma once
 
 #include <string>
-#include <string_view>
-#include <unordered_map>
 #include <vector>
 
 #include "llmc/text/added_tokens.h"
 #include "llmc/text/bpe.h"
 #include "llmc/text/splitter.h"
+#include "llmc/text/token_index.h"
 #include "llmc/text/tokenizer.h"
 
 namespace llmc {
@@ -21,8 +20,8 @@ struct Tokenizer::Tables {
     const Splitter splitter;
     const AddedTokenFinder added_before_nfc, added_after_nfc;
     Bpe bpe;
-    std::vector<bool> special;                              // by id
-    std::unordered_map<std::string_view, int> whole_words;  // empty unless `ignore_merges`
+    std::vector<bool> special;  // by id
+    TokenIndex ids;
 };
 
 }  // namespace llmc
