@@ -3,11 +3,13 @@
     python dev/bench/tokenizer.py GPT2_FOLDER TEXT_FILE...
 
 Our time is the whole command's: starting, loading the tokenizer, reading, encoding and printing. tiktoken's is one
-`encode_to_numpy` call on text in memory, its fastest form. Each is the best of several rounds, taken in turn.
+`encode_to_numpy` call on text in memory, its fastest form. Each is processor time (user and system), so that other
+work on the machine counts less, and is the best of several rounds, taken in turn.
 """
 
 import argparse
 import os
+import resource
 import subprocess
 import sys
 import time
@@ -29,10 +31,15 @@ def load_tiktoken(folder: Path) -> tiktoken.Encoding:
     return tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={})
 
 
+def processor_time() -> float:
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
 def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
+    start = processor_time()
     work()
-    return time.perf_counter() - start
+    return processor_time() - start
 
 
 def race(folder: Path, rival: tiktoken.Encoding, path: Path, rounds: int) -> str:
