@@ -18,14 +18,36 @@ HOST_TESTS += $(BUILD)/tests/norm-standin-warp$1
 endef
 $(foreach w,32 64,$(eval $(call norm_standin,$w)))
 
+# The launch plans, and the lab's harness and variants.
+$(BUILD)/tests/norm-lab: $(call objects,norm-warp32,$(NORM_CUDA)/lab_test.cpp dev/cuda/norm/shipped.cu \
+        dev/cuda/harness/arrays.cu dev/cuda/harness/check.cpp) $(BUILD)/norm-checks/$(NORM_CUDA)/plan_test.o \
+        $(BUILD)/standin-FP32/dev/test/standin/fibers.o
+	$(call link,$(NORM_SANITIZE) -lgtest_main -lgtest)
+HOST_TESTS += $(BUILD)/tests/norm-lab
+
 # $(call norm_gpu,NAME,NVCC FLAGS)
 define norm_gpu
 $(BUILD)/$1/gpu.o: $(NORM_CUDA)/gpu.cu $(BUILD)/cuda-flags
 	@mkdir -p $$(@D); echo 'nvcc  $1: $$<'
 	$(SHOW)$(NVCC) $(NVCC_FLAGS) $2 -MMD -MP -MF $$(@:.o=.d) -c $$< -o $$@
 $(BUILD)/tests/$1: $(BUILD)/norm-checks/$(NORM_CUDA)/family_test.o $(BUILD)/$1/gpu.o
-	$$(call link,$(CUDA_LIBS) -lgtest_main -lgtest)
+	$$(call link,$$(CUDA_LIBS) -lgtest_main -lgtest)
 GPU_TESTS += $(BUILD)/tests/$1
 endef
 $(eval $(call norm_gpu,norm-cuda))
 $(eval $(call norm_gpu,norm-cuda-fallback,-DLLMC_FORCE_FALLBACK))
+
+# ---- Checks of what the compilers make. `make norm-toolkits THOROUGH=1` takes every architecture with every toolkit.
+
+NORM_COMPILE_CHECKS := python3 $(NORM_CUDA)/compile_checks.py
+.PHONY: norm-toolkits norm-machine-code
+ci-checks: norm-toolkits norm-machine-code
+
+norm-toolkits: | norm-machine-code # which fetches a tool that both use
+	@$(NORM_COMPILE_CHECKS) toolkits $(NVCC) $(if $(THOROUGH),--thorough)
+
+# The lab's other entries differ from these in template arguments alone, and norm-lab runs them all.
+norm-machine-code: $(BUILD)/norm-cuda/gpu.o
+	@$(NORM_COMPILE_CHECKS) family $<
+	@$(MAKE) -s -C dev/cuda layernorm_forward layernorm_backward norm_launch_sweep
+	@$(NORM_COMPILE_CHECKS) lab dev/cuda/layernorm_forward

@@ -141,21 +141,25 @@ struct BackwardEntry {
     template <class floatX>
     using Of = BackwardProblem<floatX, kLayer>;
 
-    static Entry named(const std::string& name) {
+    static std::vector<Variant> variants() {
         const std::vector<int> blocks = {128, 256, 512}, held = {128, 192, kHeldBackwardThreads};
+        return {{1, "a thread for each row, then one for each column", {64}},
+                {2, "a block for each row: coalesced", {128}},
+                {3, "a warp for each row: no barriers", {256}},
+                {4, "columns summed in strips, which fills the card", blocks},
+                {5, "one persistent kernel, with column sums in shared memory", blocks},
+                {6, "the row and the column sums in registers, by scalar loads", held},
+                {7, "6 with two elements in each access", held},
+                {8, "6 with packed 128-bit accesses", held},
+                {9, "4 with packed accesses: two kernels, rows and then columns", blocks},
+                {10, "shipped: 8 with rows copied ahead, in a dependent launch", {0}}};
+    }
+
+    static Entry named(const std::string& name) {
         return {name,
                 "NxC",
                 {{8192, 768}, {65536, 768}},
-                {{1, "a thread for each row, then one for each column", {64}},
-                 {2, "a block for each row: coalesced", {128}},
-                 {3, "a warp for each row: no barriers", {256}},
-                 {4, "columns summed in strips, which fills the card", blocks},
-                 {5, "one persistent kernel, with column sums in shared memory", blocks},
-                 {6, "the row and the column sums in registers, by scalar loads", held},
-                 {7, "6 with two elements in each access", held},
-                 {8, "6 with packed 128-bit accesses", held},
-                 {9, "4 with packed accesses: two kernels, rows and then columns", blocks},
-                 {10, "shipped: 8 with rows copied ahead, in a dependent launch", {0}}},
+                variants(),
                 [](const Shape& shape, DType type) { return 3.0 * shape[0] * shape[1] * size_of(type); },
                 make_problem<Of>};
     }

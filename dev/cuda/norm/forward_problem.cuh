@@ -124,23 +124,27 @@ struct ForwardEntry {
     template <class floatX>
     using Of = ForwardProblem<floatX, kLayer, kFused>;
 
-    static Entry named(const std::string& name) {
+    static std::vector<Variant> variants() {
         const std::vector<int> blocks = {64, 128, 256, 512, 1024};
+        return {{1, "a thread for each row", {32, 64, 128}},
+                {2, "a block for each row: coalesced, with a tree in shared memory", blocks},
+                {3, "shuffles instead of the tree", blocks},
+                {4, "a warp for each row: no barriers", blocks},
+                {5, "4 with 128-bit accesses; each pass still reads the row", blocks},
+                {6, "4 with the row in registers: one read, by scalar loads", blocks},
+                {7, "6 with two elements in each access", blocks},
+                {8, "6 with packed 128-bit accesses", blocks},
+                {9, kFused ? "two packed kernels: the add, then 8" : "two packed kernels: statistics, then scaling",
+                 blocks},
+                {10, "shipped: 8 for any width, in a dependent launch", {0}}};
+    }
+
+    static Entry named(const std::string& name) {
         return {
             name,
             "NxC",
             {{8192, 768}, {65536, 768}},
-            {{1, "a thread for each row", {32, 64, 128}},
-             {2, "a block for each row: coalesced, with a tree in shared memory", blocks},
-             {3, "shuffles instead of the tree", blocks},
-             {4, "a warp for each row: no barriers", blocks},
-             {5, "4 with 128-bit accesses; each pass still reads the row", blocks},
-             {6, "4 with the row in registers: one read, by scalar loads", blocks},
-             {7, "6 with two elements in each access", blocks},
-             {8, "6 with packed 128-bit accesses", blocks},
-             {9, kFused ? "two packed kernels: the add, then 8" : "two packed kernels: statistics, then scaling",
-              blocks},
-             {10, "shipped: 8 for any width, in a dependent launch", {0}}},
+            variants(),
             [](const Shape& shape, DType type) { return (kFused ? 4.0 : 2.0) * shape[0] * shape[1] * size_of(type); },
             make_problem<Of>};
     }

@@ -1,0 +1,177 @@
+"""Compiles the norm kernels with other toolkits and for other cards, and reads their machine code. Needs no GPU.
+
+The tools come from conda-forge (through micromamba) and PyPI, and are kept in ~/.cache/llmx.
+"""
+
+import argparse
+import ctypes
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[3]
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "llmx"
+
+# The kernels have three paths: before sm_80, from sm_80, and from sm_90. By default each is compiled once or more.
+ARCHITECTURES = ["75", "80", "86", "89", "90a", "100", "120"]
+QUICK = {"installed": ["75", "120"], "12": ["80", "90a"], "11.8": ["75", "90"]}
+THOROUGH = {"installed": ARCHITECTURES, "12": ARCHITECTURES, "11.8": ["75", "80", "86", "89", "90"]}
+
+
+def output_of(*command: str | Path, env: dict[str, str] | None = None) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, env=env, check=False)
+    if done.returncode != 0:
+        sys.exit(f"error: {' '.join(map(str, command))}\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
+def conda_tools(name: str, program: str, *packages: str) -> Path:
+    if not (CACHE / name / "bin" / program).exists():
+        if shutil.which("micromamba") is None:
+            sys.exit(f"error: micromamba is needed to fetch {' '.join(packages)} from conda-forge")
+        output_of("micromamba", "create", "-q", "-y", "-p", CACHE / name, "-c", "conda-forge", *packages)
+    return CACHE / name / "bin"
+
+
+def cuobjdump(flag: str, binary: Path) -> str:
+    tools = conda_tools("cuda-13-tools", "nvdisasm", "cuda-version=13.0", "cuda-cuobjdump", "cuda-nvdisasm")
+    return output_of(tools / "cuobjdump", flag, binary, env={**os.environ, "PATH": f"{tools}:{os.environ['PATH']}"})
+
+
+def machine_code(binary: Path) -> dict[str, str]:
+    """By mangled kernel name."""
+    _, *parts = re.split(r"Function : (\S+)", cuobjdump("-sass", binary))
+    return dict(zip(parts[::2], parts[1::2], strict=True))
+
+
+def expect(holds: bool, what: str) -> None:
+    if not holds:
+        sys.exit(f"error: it is not so that {what}")
+
+
+def check_machine_code(binary: Path, packed: str, scalar: str | None = None) -> None:
+    """`packed` and `scalar` are patterns for kernel names."""
+    kernels = machine_code(binary)
+    for pattern in filter(None, (packed, scalar)):
+        expect(any(re.search(pattern, name) for name in kernels), f"{binary} has a kernel like {pattern}")
+    for name, code in kernels.items():
+        loads_packs, stores_packs = (re.search(rf"\b{op}\S*\.128", code) is not None for op in ("LDG", "STG"))
+        if re.search(packed, name):
+            expect(loads_packs and stores_packs, f"{name} has 128-bit loads and stores")
+            expect(not re.search(r"\b(LDG|STG)\S*\.[US]16", code), f"{name} is free of 16-bit accesses")
+        elif scalar and re.search(scalar, name):
+            expect(not loads_packs and not stores_packs, f"{name} is free of 128-bit accesses")
+        else:
+            continue
+        expect(not re.search(r"\b(LDL|STL)\b", code), f"{name} is free of spills")
+    print(f"{binary}: 128-bit accesses, no spills")
+
+
+def compile_with(nvcc: str | Path, architectures: list[str]) -> None:
+    """The trainer's bf16 kernels. Each architecture must get the same ones, since the host chooses among them."""
+    kernel_lists = set()
+    with tempfile.TemporaryDirectory() as folder:
+        for architecture in architectures:
+            cubin = Path(folder) / "norms.cubin"
+            flags = ["-std=c++17", "--expt-relaxed-constexpr", "-Werror", "all-warnings", "-DENABLE_BF16", "-cubin"]
+            output_of(
+                nvcc, *flags, f"-I{ROOT}", f"-arch=sm_{architecture}", ROOT / "llmc/cuda/layernorm.cu", "-o", cubin
+            )
+            kernel_lists.add(frozenset(re.findall(r"Function (\S+):", cuobjdump("-res-usage", cubin))))
+    expect(len(kernel_lists) == 1 and all(kernel_lists), "every architecture has the same kernels")
+    release = re.findall(r"release ([\d.]+)", output_of(nvcc, "--version"))[0]
+    print(f"nvcc {release}: sm_{', sm_'.join(architectures)}")
+
+
+# NVRTC compiles device code alone and has no standard library, so these stand for the headers that the kernels name.
+NVRTC_HEADERS = {
+    "cmath": "#define INFINITY __int_as_float(0x7f800000)",
+    "cstddef": "",
+    "cstring": "",
+    "cuda_runtime.h": "",
+    "cstdint": "using uint16_t = unsigned short; using uint32_t = unsigned; using int64_t = long;"
+    "using uint64_t = unsigned long; using uintptr_t = unsigned long;",
+    "llmc/cuda/launch.cuh": """#pragma once
+        namespace llmc::cuda {
+        struct Launch { unsigned grid, block; size_t shared_bytes; cudaStream_t stream; };
+        template <class T> T* dynamic_shared() { extern __shared__ uint4 memory[]; return (T*)memory; }
+        }""",
+}
+NVRTC_SOURCE = "#include <cstdint>\n" + "".join(
+    f'#include "llmc/layernorm/{name}.cuh"\n' for name in ("backward", "column_sums", "few_rows", "forward", "general")
+)
+NVRTC_KERNELS = [
+    "forward_kernel<llmc::bf16, 3>",
+    "forward_kernel<llmc::fp16, 2>",
+    "few_rows_kernel<float, 2>",
+    "backward_kernel<llmc::bf16, 2>",
+    "column_sums_kernel<llmc::fp16>",
+    "general_forward_kernel<llmc::bf16>",
+    "gradient_means_kernel<float>",
+    "general_backward_kernel<llmc::fp16>",
+]
+
+
+def load_old_nvrtc() -> ctypes.CDLL:
+    folder = CACHE / "nvrtc-11.8"
+    libraries = folder / "nvidia/cuda_nvrtc/lib"
+    if not libraries.exists():
+        output_of(sys.executable, "-m", "pip", "install", "-q", "--target", folder, "nvidia-cuda-nvrtc-cu11==11.8.89")
+    ctypes.CDLL(str(libraries / "libnvrtc-builtins.so.11.8"))
+    return ctypes.CDLL(str(libraries / "libnvrtc.so.11.2"))
+
+
+def strings(texts: list[str]) -> ctypes.Array[ctypes.c_char_p]:
+    return (ctypes.c_char_p * len(texts))(*(text.encode() for text in texts))
+
+
+def compile_with_old_nvrtc(architectures: list[str]) -> None:
+    nvrtc = load_old_nvrtc()
+    for architecture in architectures:
+        program, size = ctypes.c_void_p(), ctypes.c_size_t()
+        headers, names = strings(list(NVRTC_HEADERS.values())), strings(list(NVRTC_HEADERS))
+        nvrtc.nvrtcCreateProgram(ctypes.byref(program), NVRTC_SOURCE.encode(), b"norms.cu", len(names), headers, names)
+        for kernel in NVRTC_KERNELS:
+            nvrtc.nvrtcAddNameExpression(program, f"llmc::cuda::norm::{kernel}".encode())
+        flags = strings(["-std=c++17", "-default-device", f"-I{ROOT}", f"-arch=sm_{architecture}"])
+        if nvrtc.nvrtcCompileProgram(program, len(flags), flags) != 0:
+            nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
+            log = ctypes.create_string_buffer(size.value)
+            nvrtc.nvrtcGetProgramLog(program, log)
+            sys.exit(f"error: NVRTC 11.8 for sm_{architecture}:\n{log.value.decode()}")
+        nvrtc.nvrtcGetCUBINSize(program, ctypes.byref(size))
+        cubin = ctypes.create_string_buffer(size.value)
+        nvrtc.nvrtcGetCUBIN(program, cubin)
+        expect(all(kernel.split("<")[0].encode() in cubin.raw for kernel in NVRTC_KERNELS), "NVRTC made every kernel")
+        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+    print(f"NVRTC 11.8: sm_{', sm_'.join(architectures)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    checks = parser.add_subparsers(dest="check", required=True)
+    toolkits = checks.add_parser("toolkits")
+    toolkits.add_argument("nvcc")
+    toolkits.add_argument("--thorough", action="store_true", help="every architecture with every toolkit")
+    checks.add_parser("family").add_argument("binary", type=Path)
+    checks.add_parser("lab").add_argument("binary", type=Path)
+    options = parser.parse_args()
+    if options.check == "family":
+        check_machine_code(options.binary, r"4norm\d+(forward|few_rows|backward)_kernel")
+    elif options.check == "lab":  # variants 8 and 6 in bf16; the template argument after the op is the width
+        variant = r"held_row_kernel.*bf16.*EELi{}ELb.ELb1E"
+        check_machine_code(options.binary, variant.format(8), variant.format(1))
+    else:
+        plan = THOROUGH if options.thorough else QUICK
+        compile_with_old_nvrtc(plan["11.8"])
+        compile_with(options.nvcc, plan["installed"])
+        cuda_12 = conda_tools("cuda-12", "nvcc", "cuda-version=12.9", "cuda-nvcc-impl", "cuda-cudart-dev")
+        compile_with(cuda_12 / "nvcc", plan["12"])
+
+
+if __name__ == "__main__":
+    main()
