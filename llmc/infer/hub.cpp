@@ -96,6 +96,14 @@ std::string cause_of(const HttpResponse& response) {
     return response.failure.empty() ? format("HTTP status %ld", response.status) : response.failure;
 }
 
+void note_absence(const std::string& marker) {
+    try {
+        make_directories(parent_directory(marker));
+        write_file(marker, "");
+    } catch (const Error&) {  // a read-only cache only costs the request again
+    }
+}
+
 }  // namespace
 
 bool is_hub_name(const std::string& name) {
@@ -228,16 +236,13 @@ bool HubSnapshot::fetch(const std::string& file) {
     if (path_exists(link)) return true;
     if (offline_ || path_exists(absence)) return false;
 
-    const std::optional<RemoteFile> remote = describe(request(commit_, file, {}), file);
-    std::error_code problem;
+    const HttpResponse response = request(commit_, file, {});
+    const std::optional<RemoteFile> remote = describe(response, file);
     if (!remote) {
-        try {
-            make_directories(parent_directory(absence));
-            write_file(absence, "");
-        } catch (const Error&) {  // a read-only cache only costs the request again
-        }
+        if (response.header("x-repo-commit") == commit_) note_absence(absence);  // a mirror's bare 404 may pass
         return false;
     }
+    std::error_code problem;
     const std::string blob = cache_ + "/blobs/" + remote->etag;
     if (!path_exists(blob)) download(file, *remote, blob);
     make_directories(folder());

@@ -72,11 +72,11 @@ def load_theirs(name):
 
 
 @torch.no_grad()
-def assert_generates_like(ours, theirs, prompts, tokens, scratch, tolerance, **options):
+def assert_generates_like(ours, theirs, prompts, tokens, scratch, tolerance):
     """The same prompt ids, greedy tokens and text as transformers. Returns the largest gap between logits."""
     model, tokenizer = load_theirs(theirs)
     flags = ["--temperature", 0, "--max-tokens", tokens, "--ignore-eot", "--logits", scratch / "logits.npy"]
-    rows = generate_rows(ours, prompts, *flags, **options)
+    rows = generate_rows(ours, prompts, *flags)
     logits = torch.from_numpy(np.load(scratch / "logits.npy")).split(tokens)
     worst = 0.0
     for prompt, row, our_logits in zip(prompts, rows, logits, strict=True):
@@ -155,11 +155,11 @@ SHAPES = {
 }
 
 
-def make_folder(folder, shape, dtype=torch.float32, spare_rows=3, **saving):
-    """A random model as transformers saves it. No tensor is trivial."""
+def make_folder(folder, shape, dtype=torch.float32, **saving):
+    """A random model as transformers saves it. No tensor is trivial, and the vocabulary has spare rows."""
     model_type, options, style = SHAPES[shape]
     tokenizer = make_tokenizer(style)
-    ids = {"vocab_size": len(tokenizer) + spare_rows, "eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
+    ids = {"vocab_size": len(tokenizer) + 3, "eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(model_type, **options, **ids)
     )

@@ -2,9 +2,9 @@
 
 import json
 import os
-import shutil
 import subprocess
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -18,15 +18,14 @@ from dev.test.python.inference_support import (
     edit_json,
     generate_rows,
     llmx,
+    load_theirs,
     make_folder,
     make_tokenizer,
     refusal,
 )
+from dev.test.python.llama_server import LLAMA_SERVER, llama_server
 
-LLAMA_CPP = os.environ.get("LLMX_LLAMA_CPP")
-needs_llama_cpp = pytest.mark.skipif(
-    not shutil.which("llama-completion", path=LLAMA_CPP), reason="llama.cpp is not on PATH or in LLMX_LLAMA_CPP"
-)
+needs_llama_cpp = pytest.mark.skipif(not LLAMA_SERVER, reason="llama-server is not on PATH or in LLMX_LLAMA_CPP")
 
 QWEN2 = "--arch llama --heads 6 --kv-heads 1 --qkv-bias 1"
 # name: the trainer's flags, the tokenizer's style (None: trained by llmx), and the class that transformers should get
@@ -39,7 +38,7 @@ RUNS = {
 }
 
 
-def train(folder, flags, style=None, steps=100):
+def train(folder, flags, style=None, steps=300):
     (folder / "text.txt").write_text(corpus(600))
     tokenizer = ["--vocab-size", "300"]
     if style:
@@ -68,21 +67,13 @@ def tensors(folder):
     return safetensors.torch.load_file(folder / "model.safetensors")
 
 
-def llama_cpp(program, model, prompt, *flags):
-    command = [shutil.which(program, path=LLAMA_CPP), "-m", model, "--no-escape", "-p", prompt, *flags]
-    done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=300)
-    assert done.returncode == 0, done.stderr.decode(errors="replace")
-    return done.stdout.decode(errors="replace")
-
-
-def assert_llama_cpp_agrees(model, gguf, prompts, tokens, **options):
-    flags = (
-        f"-n {tokens} -c 256 -t 1 --temp 0 -no-cnv --no-display-prompt --special -fa off -ctk f32 -ctv f32 --no-warmup"
-    )
-    for row in generate_rows(model, prompts, "-n", tokens, "--temperature", 0, **options):
-        assert json.loads(llama_cpp("llama-tokenize", gguf, row["prompt"], "--ids")) == row["prompt_ids"]
-        assert len(row["ids"]) == tokens
-        assert llama_cpp("llama-completion", gguf, row["prompt"], *flags.split()) == row["completion"] + "\n\n"
+def assert_llama_cpp_agrees(model, gguf, prompts, tokens):
+    with llama_server(gguf) as ask:
+        for row in generate_rows(model, prompts, "-n", tokens, "--temperature", 0):
+            assert ask("/tokenize", content=row["prompt"], add_special=True)["tokens"] == row["prompt_ids"]
+            answer = ask("/completion", prompt=row["prompt"], n_predict=tokens, temperature=0, return_tokens=True)
+            assert answer["tokens"] == row["ids"]
+            assert answer["content"] == row["completion"]
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -114,10 +105,24 @@ def test_trained_model_runs_in_llama_cpp(name, runs, tmp_path):
 # Random weights make every tensor matter, which a trained model's confidence can hide.
 @needs_llama_cpp
 @pytest.mark.parametrize("shape", SHAPES)
-def test_random_model_runs_in_llama_cpp(shape, tmp_path):
-    folder = make_folder(tmp_path / "model", shape, spare_rows=0)
+def test_random_model_has_the_same_probabilities_in_llama_cpp(shape, tmp_path):
+    folder = make_folder(tmp_path / "model", shape)
+    model, tokenizer = load_theirs(folder)
+    for token, row in enumerate(model.lm_head.weight.data):  # llama.cpp refuses to return text that is not UTF-8
+        row *= token < tokenizer.eos_token_id and tokenizer.decode(token).isascii()
+    model.save_pretrained(folder)
     llmx("convert", folder, tmp_path / "model.gguf")
-    assert_llama_cpp_agrees(folder, tmp_path / "model.gguf", ["In 1969,\n\n1250 it's<|endoftext|> " * 4], 24)
+    prompt = "In 1969,\n\n1250 it's<|endoftext|> " * 4
+    rows = generate_rows(folder, [prompt, *PROMPTS[:5]], "-n", 1, "--logits", tmp_path / "logits.npy")
+    ours = torch.from_numpy(np.load(tmp_path / "logits.npy")).log_softmax(1)
+    tolerance = 5e-3 if SHAPES[shape][0] == "gpt2" else 1e-4  # llama.cpp looks GELU up in a table of fp16
+    with llama_server(tmp_path / "model.gguf") as ask:
+        for row, expected in zip(rows, ours, strict=True):
+            assert ask("/tokenize", content=row["prompt"], add_special=True)["tokens"] == row["prompt_ids"]
+            answer = ask("/completion", prompt=row["prompt"], n_predict=1, temperature=0, n_probs=20)
+            top = answer["completion_probabilities"][0]["top_logprobs"]
+            assert len(top) == 20
+            assert max(abs(token["logprob"] - expected[token["id"]]) for token in top) < tolerance
 
 
 @needs_llama_cpp

@@ -18,6 +18,7 @@ from dev.test.python.inference_support import (
     assert_generates_like,
     edit_json,
     llmx,
+    load_theirs,
     make_folder,
     refusal,
 )
@@ -50,7 +51,7 @@ def edit_tensors(folder, edit):
 @pytest.mark.parametrize("name", REAL)
 def test_real_model_matches_transformers(name, tmp_path):
     prompts, tokens = (PROMPTS, 64) if FULL else (PROMPTS[3:10:2], 8)
-    worst = assert_generates_like(name, name, prompts, tokens, tmp_path, tolerance=1e-3, env=os.environ)
+    worst = assert_generates_like(name, name, prompts, tokens, tmp_path, tolerance=1e-3)
     print(f"\n{name}: {len(prompts)} prompts, {tokens} greedy tokens the same, logits within {worst:.1e}")
 
 
@@ -59,8 +60,9 @@ def test_hellaswag_choices_match_pytorch(tmp_path):
     name, count = ("openai-community/gpt2", 1000) if FULL else ("distilbert/distilgpt2", 6)
     rows = Path(os.environ["LLMX_TEST_DATA"]) / "data/hellaswag/hellaswag_val_first1000.jsonl"
     lines = rows.read_text().splitlines()[:count]
+    load_theirs(name)  # transformers downloads it, and llmx finds it in the cache
     flags = ["--hellaswag", rows, "--limit", count, "--choices", tmp_path / "choices", "--json"]
-    result = json.loads(llmx("eval", "--model", name, *flags, env=os.environ).stdout)
+    result = json.loads(llmx("eval", "--model", name, *flags).stdout)
     ours = [json.loads(line) for line in (tmp_path / "choices").read_text().splitlines()]
     theirs = np.array(reference_losses(name, lines))
 
