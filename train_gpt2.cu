@@ -107,6 +107,9 @@ Model::~Model() = default;
 void Model::pack(WeightFormat format) {
     const auto pack_one = [&](Linear& linear) {
         linear.packed = pack_matrix(linear.weight, linear.OC, linear.C, format);
+        if (linear.packed && linear.weight != network_->wte) {
+            device::discard(linear.weight, sizeof(floatX) * linear.OC * linear.C);
+        }
     };
     for (BlockWeights& block : network_->blocks) {
         for (Linear* linear : {&block.qkv, &block.attproj, &block.fc, &block.fcproj}) pack_one(*linear);
@@ -323,14 +326,13 @@ struct Runner::State : BatchBuffers {
     }
 
     // Loss and gradient in one visit to each chunk of logits. Leaves the final norm's gradient in acts.branch.
-    void head_backward(bool accumulate) const {
+    void loss_backward(bool accumulate) const {
         const float dloss = 1.0f / (static_cast<float>(N) * plan.micro_batches);
-        for_each_logits_chunk([&](int64_t row, int64_t rows) {
-            classifier(logits, losses + row, targets + row, dloss, rows, net.V, net.head.OC);
-            matmul_backward_weight(grad(head_tensor(model.config)), logits, acts.lnf() + row * net.C, rows, net.C,
-                                   net.head.OC, accumulate || row > 0);
-            matmul_backward_input(acts.branch + row * net.C, logits, net.head, rows);
-        });
+        for (int64_t row = 0; row < N; row += chunk_rows) {
+            head_backward({acts.branch + row * net.C, grad(head_tensor(model.config)), losses + row, logits,
+                           acts.lnf() + row * net.C, targets + row, net.head, dloss, std::min(chunk_rows, N - row),
+                           net.V, accumulate || row > 0});
+        }
         add_sum(&totals->loss, losses, dloss, N);
     }
 
@@ -368,7 +370,7 @@ struct Runner::State : BatchBuffers {
         const int L = model.config.num_layers;
         if (!accumulate) begin_step();
         forward(net, acts, pass());
-        head_backward(accumulate);
+        loss_backward(accumulate);
         norm_backward(dresidual, grad(LNFW), grad(LNFB), grad(FCPROJB, L - 1), acts.branch, nullptr,
                       acts.blocks[L].input, acts.blocks[L].ln1_stats, net.lnf, N, net.C);
         for (int l = L - 1; l >= 0; l--) block_backward(l, accumulate);

@@ -36,6 +36,7 @@ std::string telemetry();  // one line of load, clocks, power and temperature, as
 
 void* allocate(size_t bytes);  // zeroed, aligned to 256; throws when it does not fit
 void release(void* memory) noexcept;
+void discard(const void* memory, size_t bytes);         // its contents are no longer needed; a CPU gives the pages back
 void upload(void* to, const void* host, size_t bytes);  // `host` may be reused on return
 void download(void* host, const void* from, size_t bytes);
 void copy(void* to, const void* from, size_t bytes);

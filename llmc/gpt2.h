@@ -88,6 +88,7 @@ class Model {
     ~Model();
 
     // For inference only, after the weights are written and before a Runner or Decoder is made.
+    // The matrices in `params` cannot be read afterwards.
     void pack(WeightFormat format);
     const NetworkWeights& network() const { return *network_; }
 

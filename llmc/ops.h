@@ -100,6 +100,30 @@ void attention_backward(floatX* dqkv, float* dbias, const floatX* dout, const fl
 // losses (N) = cross entropy of the first V of logits (N,Vp). If dloss is not 0, logits are replaced by
 // dloss * (softmax - one-hot), with zeros in the padding. A negative target gives a loss and a gradient of 0.
 void classifier(floatX* logits, float* losses, const int* targets, float dloss, int64_t N, int V, int Vp);
+// The head, the loss and both of their gradients.
+struct HeadBackward {
+    floatX* dinp;    // (N,C)
+    float* dweight;  // (Vp,C); added to if `accumulate`
+    float* losses;   // (N)
+    floatX* spare;   // (N,Vp), overwritten
+    const floatX* inp;
+    const int* targets;
+    const Linear& head;  // has no bias
+    float dloss;
+    int64_t N;
+    int V;
+    bool accumulate;
+};
+void head_backward(const HeadBackward& job);
+
+// What head_backward computes, and how a back end does it when it has nothing better.
+inline void head_backward_in_passes(const HeadBackward& job) {
+    matmul_forward(job.spare, job.inp, job.head, job.N);
+    classifier(job.spare, job.losses, job.targets, job.dloss, job.N, job.V, job.head.OC);
+    matmul_backward_weight(job.dweight, job.spare, job.inp, job.N, job.head.C, job.head.OC, job.accumulate);
+    matmul_backward_input(job.dinp, job.spare, job.head, job.N);
+}
+
 // *total += scale * sum(values).
 void add_sum(float* total, const float* values, float scale, int64_t count);
 

@@ -15,7 +15,7 @@ OPENMP := $(if $(filter 1,$(NO_OMP)),,$(shell $(CXX) -fopenmp -shared -x c++ -in
 # No fast-math and no silent FMA contraction: results must not depend on the compiler's mood.
 BASE_FLAGS := -std=c++17 -I. -pthread -ffp-contract=off $(WARNINGS) $(CPPFLAGS) $(CXXFLAGS)
 
-SERVICE_LIBS := -lpcre2-8 -lz -lzstd -ldl
+SERVICE_LIBS := -lz -lzstd -ldl
 CPU_LIBS := -ldnnl $(OPENMP)
 
 ISAS := portable $(if $(filter x86_64%,$(shell $(CXX) -dumpmachine)),avx2 avx512)

@@ -6,7 +6,10 @@
 namespace llmc {
 namespace {
 
-bool tensor_cores() { return dtype_of<floatX> != DType::FP32 || cuda::tf32_allowed(); }
+cuda::AttentionKernels best_kernels() {
+    const bool exact = dtype_of<floatX> == DType::FP32 && !cuda::tf32_allowed();
+    return exact ? cuda::AttentionKernels::Plain : cuda::AttentionKernels::Hopper;
+}
 
 }  // namespace
 
@@ -15,7 +18,7 @@ void rope_forward(floatX* qkv, const float* table, const int* positions, const H
 }
 
 void attention_forward(floatX* out, float* lse, const floatX* qkv, const Heads& heads, int B, int T) {
-    cuda::attention_forward<floatX>({qkv, out, lse, heads, B, T}, tensor_cores(), cuda::stream());
+    cuda::attention_forward<floatX>({qkv, out, lse, heads, B, T}, best_kernels(), cuda::stream());
 }
 
 void attention_backward(floatX* dqkv, float* dbias, const floatX* dout, const floatX* qkv, const floatX* out,
@@ -23,8 +26,8 @@ void attention_backward(floatX* dqkv, float* dbias, const floatX* dout, const fl
     cuda::Attention<floatX> job(qkv, const_cast<floatX*>(out), const_cast<float*>(lse), heads, B, T);
     job.dout = dout;
     job.dqkv = dqkv;
-    void* workspace = cuda::scratch(cuda::attention_backward_workspace(heads, B, T));
-    cuda::attention_backward(job, dbias, rope_table, tensor_cores(), workspace, cuda::stream());
+    void* workspace = cuda::scratch(cuda::AttentionWorkspace(heads, B, T).bytes);
+    cuda::attention_backward(job, dbias, rope_table, best_kernels(), workspace, cuda::stream());
 }
 
 }  // namespace llmc

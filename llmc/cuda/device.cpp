@@ -130,6 +130,7 @@ void* allocate(size_t bytes) {
 }
 
 void release(void* memory) noexcept { cudaFree(memory); }
+void discard(const void*, size_t) {}
 
 void upload(void* to, const void* host, size_t bytes) {
     runtime().uploads.upload(static_cast<char*>(to), static_cast<const char*>(host), bytes, cuda::stream());

@@ -2,6 +2,8 @@
 #include "llmc/activation.cuh"
 #include "llmc/cuda/runtime.h"
 #include "llmc/matmul.cuh"
+#include "llmc/matmul/hopper_gelu.cuh"
+#include "llmc/matmul/hopper_softmax.cuh"
 #include "llmc/ops.h"
 
 namespace llmc {
@@ -21,6 +23,47 @@ cuda::Product forward_product(Out* out, const floatX* inp, const Linear& linear,
 
 cuda::Product input_gradient_product(floatX* dinp, const floatX* dout, const Linear& linear, int64_t N) {
     return {dinp, kType, {dout, false}, {linear.weight, true}, kType, N, linear.C, linear.OC};
+}
+
+// ---- Hopper's fused products, which exist in bf16. Each returns false, having done nothing, if it cannot do the job.
+
+namespace fused = cuda::hopper_matmul;
+
+template <class E>
+bool fused_gelu_forward(const cuda::Product& product, E* act) {
+    if constexpr (dtype_of<E> == DType::BF16) {
+        if (!fused::suits(product) || !cuda::aligned16(act)) return false;
+        fused::multiply<false>(product, fused::GeluForward{{}, static_cast<E*>(product.out), act}, cuda::stream());
+    }
+    return dtype_of<E> == DType::BF16;
+}
+
+template <class E>
+bool fused_gelu_backward(const cuda::Product& product, E* pre, float* dbias) {
+    if constexpr (dtype_of<E> == DType::BF16) {
+        if (!fused::suits(product)) return false;
+        void* workspace = cuda::scratch(fused::gelu_backward_workspace(product.M, product.N));
+        fused::gelu_backward(product, pre, dbias, workspace, cuda::stream());
+    }
+    return dtype_of<E> == DType::BF16;
+}
+
+template <class E, class Job>
+bool fused_head_backward(const Job& job) {
+    if constexpr (dtype_of<E> == DType::BF16) {
+        const cuda::Product logits = forward_product(job.spare, job.inp, job.head, job.N);
+        if (!fused::suits(logits) || !cuda::aligned16(job.dinp)) return false;
+        fused::Softmax softmax{job.spare,  job.inp,    job.head.weight,         job.targets,
+                               job.losses, job.dloss,  static_cast<int>(job.N), job.head.C,
+                               job.V,      job.head.OC};
+        softmax.use_workspace(cuda::scratch(softmax.workspace_bytes()));
+        fused::softmax_forward(logits, softmax, cuda::stream());
+        matmul_backward_weight(job.dweight, job.spare, reinterpret_cast<const E*>(softmax.scaled_inp), job.N,
+                               job.head.C, job.head.OC, job.accumulate);
+        matmul_backward_input(job.dinp, job.spare, job.head, job.N);
+        fused::scale_rows(job.dinp, softmax, cuda::stream());
+    }
+    return dtype_of<E> == DType::BF16;
 }
 
 }  // namespace
@@ -54,15 +97,22 @@ void activation_forward(floatX* act, const floatX* pre, Activation activation, i
 
 void matmul_activation_forward(floatX* act, floatX* pre, const floatX* inp, const Linear& up, Activation activation,
                                int64_t N) {
+    if (activation == Activation::Gelu && fused_gelu_forward(forward_product(pre, inp, up, N), act)) return;
     matmul_forward(pre, inp, up, N);
     activation_forward(act, pre, activation, N, activation == Activation::SwiGlu ? up.OC / 2 : up.OC);
 }
 
 void matmul_activation_backward(floatX* pre, float* dbias, floatX* spare, const floatX* dout, const Linear& down,
                                 Activation activation, int64_t N) {
+    if (activation == Activation::Gelu && fused_gelu_backward(input_gradient_product(pre, dout, down, N), pre, dbias))
+        return;
     matmul_backward_input(spare, dout, down, N);
     void* workspace = cuda::scratch(cuda::activation_backward_workspace(N, down.C));
     cuda::activation_backward(pre, dbias, spare, activation, N, down.C, workspace, cuda::stream());
+}
+
+void head_backward(const HeadBackward& job) {
+    if (!fused_head_backward<floatX>(job)) head_backward_in_passes(job);
 }
 
 }  // namespace llmc

@@ -9,6 +9,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <deque>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -149,7 +150,7 @@ void start_fibers(const Grid& grid, uint64_t block_index, int threads) {
         f.block_size = grid.block;
         f.grid_size = grid.grid;
         f.lane = t % grid.warp_size;
-        f.copy_groups.clear();
+        f.copies = f.products = {};
         f.index = t;
         f.finished = false;
         f.awaited = nullptr;

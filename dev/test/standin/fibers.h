@@ -5,8 +5,8 @@
 #pragma once
 
 #include <cstddef>
-#include <deque>
 #include <functional>
+#include <utility>
 #include <vector>
 
 struct dim3 {
@@ -16,15 +16,26 @@ struct dim3 {
 
 namespace standin {
 
-struct AsyncCopy {
-    void* to;
-    const void* from;  // null: zeros
+// Work that a thread has started and not yet waited for, in the groups that it committed.
+class Deferred {
+  public:
+    void add(std::function<void()> work) { open_.push_back(std::move(work)); }
+    void commit() { groups_.push_back(std::exchange(open_, {})); }
+    void finish_all_but(size_t pending) {
+        for (; groups_.size() > pending; groups_.erase(groups_.begin())) {
+            for (const auto& work : groups_.front()) work();
+        }
+    }
+
+  private:
+    std::vector<std::function<void()>> open_;
+    std::vector<std::vector<std::function<void()>>> groups_;
 };
 
 struct Thread {
     dim3 thread_index, block_index, block_size, grid_size;
     int lane;
-    std::deque<std::vector<AsyncCopy>> copy_groups;  // the last is still open
+    Deferred copies, products;
 };
 
 // The CUDA thread that is running.

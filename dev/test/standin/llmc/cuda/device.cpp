@@ -1,7 +1,7 @@
 // The stand-in's twin of llmc/cuda/device.cpp: device memory is host memory, and nothing runs behind the host.
 #include "llmc/device.h"
 
-#include "llmc/cuda/launch_types.h"
+#include "llmc/cuda/launch.cuh"
 #include "llmc/cuda/runtime.h"
 
 namespace llmc {
@@ -24,7 +24,10 @@ void* cuda::scratch(size_t bytes) {
 
 namespace device {
 
-void open(const Options& wanted) { options = wanted; }
+void open(const Options& wanted) {
+    options = wanted;
+    standin::limits.arch = 90;  // the portable kernels still get the shapes and types that Hopper's do not take
+}
 size_t free_bytes() { return size_t{8} << 30; }
 size_t used_bytes() { return 0; }
 
@@ -36,6 +39,7 @@ void* allocate(size_t bytes) {
 }
 
 void release(void* memory) noexcept { cudaFree(memory); }
+void discard(const void*, size_t) {}
 void upload(void* to, const void* host, size_t bytes) { copy(to, host, bytes); }
 void download(void* host, const void* from, size_t bytes) { copy(host, from, bytes); }
 void copy(void* to, const void* from, size_t bytes) { cudaMemcpy(to, from, bytes, cudaMemcpyDefault); }

@@ -21,24 +21,17 @@ inline float tanh_approx(float x) { return tanhf(x); }
 
 // The bytes are NaNs from now until they are waited for, which shows both a missing wait and a copy begun too early.
 inline void copy16_async(void* shared, const void* global, bool valid = true) {
-    auto& groups = standin::current->copy_groups;
-    if (groups.empty()) groups.emplace_back();
-    std::memset(standin::checked_alignment(static_cast<uint4*>(shared)), 0xff, 16);
-    groups.back().push_back({shared, valid ? standin::checked_alignment(static_cast<const uint4*>(global)) : nullptr});
+    auto* to = standin::checked_alignment(static_cast<uint4*>(shared));
+    const uint4* from = valid ? standin::checked_alignment(static_cast<const uint4*>(global)) : nullptr;
+    *to = {~0u, ~0u, ~0u, ~0u};
+    standin::current->copies.add([to, from] { *to = from ? *from : uint4{}; });
 }
 
-inline void commit_copies() {
-    auto& groups = standin::current->copy_groups;
-    groups.resize(std::max<size_t>(groups.size(), 1) + 1);
-}
+inline void commit_copies() { standin::current->copies.commit(); }
 
 template <int kPending>
 void wait_for_copies() {
-    for (auto& groups = standin::current->copy_groups; groups.size() > kPending + 1; groups.pop_front()) {
-        for (const standin::AsyncCopy& copy : groups.front()) {
-            copy.from ? std::memcpy(copy.to, copy.from, 16) : std::memset(copy.to, 0, 16);
-        }
-    }
+    standin::current->copies.finish_all_but(kPending);
 }
 
 inline void wait_for_previous_kernel() {}

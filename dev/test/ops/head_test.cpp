@@ -1,0 +1,96 @@
+// head_backward: the head's product, the loss and both gradients as one op.
+#include "dev/test/ops/harness.h"
+#include "llmc/ops.h"
+
+namespace llmc::test {
+namespace {
+
+struct HeadRow {
+    Kind kind;
+    int N, C, V, Vp;
+    bool accumulate = false;
+    float radius = 1;  // of the inputs; logits are about as large
+
+    std::string name() const {
+        return format("N%d_C%d_V%d_Vp%d_Radius%d%s", N, C, V, Vp, int(radius), accumulate ? "_Add" : "");
+    }
+};
+
+// The inputs are multiples of 1/4 and the weights -1, 0 or 1, so that logits are exact in bf16 however they are summed.
+std::vector<floatX> coarse(int64_t count, float step, int steps) {
+    std::vector<floatX> values;
+    for (const int level : random_ids(count, 2 * steps + 1)) values.push_back(narrow<floatX>((level - steps) * step));
+    return values;
+}
+
+void check_head(const HeadRow& row) {
+    const int64_t C = row.C, V = row.V, distinct = std::min(row.N, row.kind == Large ? 13 : row.N);
+    const float dloss = 1.0f / row.N;
+    const Tensor<floatX> inp(coarse(distinct * C, row.radius / 8, 1), row.N * C), weight(coarse(row.Vp * C, 1, 1));
+    std::vector<int> ids = random_ids(distinct, row.V);
+    ids[0] = row.V - 1;
+    ids[distinct / 2] = -1;
+    const Tensor<int> targets(ids, row.N);
+    const Tensor<float> dweight(uniform<float>(row.Vp * C, dloss)), losses(row.N);
+    const Tensor<floatX> dinp(row.N * C), spare(int64_t{row.N} * row.Vp);
+    const Linear head{weight.ptr(), nullptr, row.Vp, row.C, {}};
+    run_twice({&dinp, &dweight, &losses}, [&] {
+        head_backward({dinp.ptr(), dweight.ptr(), losses.ptr(), spare.ptr(), inp.ptr(), targets.ptr(), head, dloss,
+                       row.N, row.V, row.accumulate});
+    });
+
+    std::vector<double> p(distinct * V), loss(distinct);
+    parallel_for(distinct, 1, [&](int64_t first, int64_t end) {
+        for (int64_t n = first; n < end; n++) {
+            if (ids[n] < 0) continue;
+            double* logits = &p[n * V];
+            for (int64_t v = 0; v < V; v++) {
+                for (int64_t c = 0; c < C; c++) logits[v] += inp.at(n * C + c) * weight.at(v * C + c);
+            }
+            const double top = *std::max_element(logits, logits + V), own = logits[ids[n]];
+            double sum = 0;
+            for (int64_t v = 0; v < V; v++) sum += logits[v] = std::exp(logits[v] - top);
+            for (int64_t v = 0; v < V; v++) logits[v] /= sum;
+            loss[n] = top - own + std::log(sum);
+        }
+    });
+    // A term passes through up to three roundings to floatX, and through exp, whose argument is rounded in fp32.
+    const double term_slack = 3 * kRound + 2e-5;
+    const auto add_term = [&](Sum& sum, double& slack, int64_t n, int64_t v, double factor, double times) {
+        const double probability = p[n * V + v], one_hot = v == ids[n];
+        sum.add(dloss * (probability - one_hot) * factor, times);
+        slack += term_slack * dloss * (probability + one_hot) * std::abs(factor) * times;
+    };
+    expect_close("losses", losses, distinct, [&](int64_t n) { return Expected{loss[n], 2e-5 + 1e-6 * loss[n]}; });
+    expect_close("dinp", dinp, distinct * C, [&](int64_t i) {
+        Sum sum;
+        double slack = 0;
+        for (int64_t v = 0; v < V; v++) add_term(sum, slack, i / C, v, weight.at(v * C + i % C), 1);
+        return rounded({sum.total, sum.in_fp32().slack + slack});
+    });
+    expect_close("dweight", dweight, row.Vp * C, [&](int64_t i) {
+        Sum sum;
+        double slack = 1e-30;
+        if (row.accumulate) sum.add(dweight.at(i));
+        for (int64_t n = 0; n < distinct && i / C < V; n++) {
+            add_term(sum, slack, n, i / C, inp.at(n * C + i % C), ceil_div(row.N - n, distinct));
+        }
+        return Expected{sum.total, sum.in_fp32().slack + slack};
+    });
+}
+
+// clang-format off
+const bool head = add_rows<HeadRow>("HeadBackward", check_head, {
+    {Misaligned, 9,    16,  66,    72},
+    {Small,      7,    12,  259,   259},
+    {Small,      130,  72,  321,   384,   true},
+    {Small,      20,   64,  512,   512},
+    {Small,      40,   64,  300,   640,   false, 64},  // losses of hundreds, which overflow a careless exp
+    {Large,      1000, 128, 50257, 50304, true},
+    {Large,      300,  64,  50257, 50304, false, 64},
+    {Large,      4100, 200, 4225,  4352},
+});
+// clang-format on
+
+}  // namespace
+}  // namespace llmc::test

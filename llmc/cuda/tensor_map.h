@@ -1,0 +1,19 @@
+// Describes a tensor to Hopper's copy engine (TMA).
+#pragma once
+
+#include <cstdint>
+
+namespace llmc::cuda {
+
+// Every copy moves one panel: 64 rows of 128 bytes, whose 16-byte packet c of row r lands at packet c ^ (r % 8).
+inline constexpr int kPanelRows = 64, kPanelRowBytes = 128, kPanelBytes = kPanelRows * kPanelRowBytes;
+
+struct alignas(64) TensorMap {
+    uint64_t opaque[16];
+};
+
+// Of a dense (planes,rows,columns) tensor whose address and row length are multiples of 16 bytes.
+// What a copy finds outside it reads as zeros.
+TensorMap make_tensor_map(const void* data, int element_bytes, int64_t columns, int64_t rows, int64_t planes = 1);
+
+}  // namespace llmc::cuda
