@@ -227,6 +227,7 @@ std::optional<TrainOptions> parse_train_options(const std::vector<std::string>& 
         parsed = parse(all, program);
         parsed->options.out = folder;
         parsed->options.resume = true;
+        if (!typed.text.empty()) notice("--text is not read again: %s goes on with its own tokens", folder.c_str());
         parsed->options.text.clear();
     }
 

@@ -16,7 +16,7 @@ constexpr Size kSizes[] = {{2, 64, 2, 64},   {3, 96, 3, 64},      {3, 128, 4, 64
                            {4, 192, 6, 128}, {6, 256, 4, 256},    {6, 384, 6, 256},
                            {8, 512, 8, 512}, {12, 768, 12, 1024}, {24, 1024, 16, 1024}};
 
-// Fewer than the usual 20, since most of a tiny model's parameters are embeddings.
+// Rules of thumb, not tuned. Fewer than the usual 20, since most of a tiny model's parameters are embeddings.
 constexpr double kLeastTokensPerParameter = 4;
 // There is no dropout, so a model that is larger or trains for longer than this mostly learns the text by heart.
 constexpr double kMostParametersPerToken = 6, kMostEpochs = 12, kMostFineTuningEpochs = 3;
@@ -40,6 +40,8 @@ void unless_given(const TrainOptions& options, const char* flag, Value& value, C
 
 // A CPU's peak is measured, and so varies; the same command on the same machine must choose the same model.
 double flop_budget(const device::Info& device, double seconds) {
+    // One AVX-512 core of an EPYC does 138e9 on the third of kSizes; a third of that allows for older ones and for
+    // hyperthreads. The GPU's share is an estimate. Both only choose the size: the length comes from timing.
     constexpr double kFlopsPerThread = 45e9, kShareOfGpuPeak = 0.25;
     return seconds *
            (device.backend == "cpu" ? kFlopsPerThread * device.processors : kShareOfGpuPeak * device.peak_flops);

@@ -56,6 +56,11 @@ Prepared prepare_text(TrainOptions& o, const std::string& tokenizer, int vocab_s
     request.vocab_size = tokenizer.empty() ? vocab_size : 0;
     request.threads = o.device.threads;
     const Prepared prepared = prepare(request);
+    constexpr int64_t kLeastTokens = 64;
+    if (prepared.train_tokens < kLeastTokens) {
+        fail("--text: %s gives %" PRId64 " tokens to train on, and the least is %" PRId64, o.text[0].c_str(),
+             prepared.train_tokens, kLeastTokens);
+    }
     use_prepared_data(o, request.out);
     if (tokenizer.empty()) o.shape.vocab_size = prepared.vocab_size;  // a short text has fewer merges to give
     return prepared;
@@ -90,7 +95,7 @@ double seconds_per_step(const TrainOptions& o, const ModelConfig& config) {
     return seconds_since(start) / steps;
 }
 
-void announce(const TrainOptions& o, const TextRun& run) {
+void announce(const TrainOptions& o, const TextRun& run, double affordable_steps) {
     const double tokens = static_cast<double>(o.steps) * static_cast<double>(o.step_tokens);
     notice("%s %s parameters (%d layers of %d, %s token ids) on %s tokens: %s steps of %s, %.1f passes over the text",
            run.fine_tuning ? "fine-tuning" : "training",
@@ -98,7 +103,15 @@ void announce(const TrainOptions& o, const TextRun& run) {
            format_count(run.config.vocab_size).c_str(), format_count(run.train_tokens).c_str(),
            format_count(o.steps).c_str(), format_count(o.step_tokens).c_str(),
            tokens / static_cast<double>(run.train_tokens));
-    if (!o.given("--steps")) notice("the length comes from timing this machine: add -x %d to repeat the run", o.steps);
+    if (!o.given("--steps")) {
+        const bool by_time = o.steps + 1 > affordable_steps;
+        notice(by_time ? "the length comes from timing this machine: add -x %d to repeat the run"
+                       : "stopping early, as more than -x %d would mostly teach it the text by heart",
+               o.steps);
+    }
+    if (!run.fine_tuning && run.train_tokens < 50'000) {
+        notice("that is little text to learn a language from; --model openai-community/gpt2 would fine-tune instead");
+    }
     if (o.val_every == 0 && !o.given("--val-every")) notice("no validation: the text is too short for this batch");
 }
 
@@ -141,7 +154,7 @@ TrainOptions plan_text_run(TrainOptions o) {
         affordable_steps = kShareForSteps * left / step_seconds;
     }
     choose_length(o, run, affordable_steps);
-    announce(o, run);
+    announce(o, run, affordable_steps);
     return o;
 }
 

@@ -93,6 +93,19 @@ TEST_F(Flags, SomeChangeNothingAndTheOthersDo) {
     }
 }
 
+TEST_F(Flags, MicroBatchesAddUpToTheWholeBatch) { expect_near(losses("-a 1 -b 1 -d 30"), losses("-a 1 -b 6"), 1e-5); }
+
+TEST_F(Flags, SpeedsFollowFromTheStepTimesAfterAResume) {
+    train("-d 3000 -x 5 -n 5 -o run");
+    const std::string out = train("-d 3000 -x 8 -o run -y 1").out;
+    const std::vector<double> ms = numbers(out, "step ", "e-02 | "), speeds = numbers(out, "step ", "MFU | ");
+    ASSERT_EQ(ms.size(), 3u);
+    const double expected[] = {3e6 / ms[0], 3e6 / ms[1], (0.95 * 3e6 / ms[1] + 3e6 / ms[2]) / 1.95};
+    const double rounding = 0.006 / *std::min_element(ms.begin(), ms.end());  // times have two decimals
+    for (int i = 0; i < 3; i++) EXPECT_NEAR(speeds[i], expected[i], expected[i] * rounding + 1);
+    expect_near(numbers(out, "total average", "time: "), {(ms[1] + ms[2]) / 2}, 0.006);
+}
+
 TEST_F(Flags, HelpGivesEveryLlmcFlagALongName) {
     const Outcome help = bare("--help");
     EXPECT_EQ(help.exit_code, 0);

@@ -122,6 +122,8 @@ TEST_F(Llmx, TokenizersMustAgree) {
 TEST_F(Llmx, BadTextLeavesAnEarlierRunAlone) {
     train("--text text.txt --out run -x 2 -s 0");
     write_bytes(dir / "empty.txt", "");
+    write_bytes(dir / "word.txt", "word");
+    EXPECT_HAS(refusal("train --device cpu --text word.txt --out run"), "tokens to train on");
     EXPECT_HAS(refusal("train --device cpu --text none.txt --out run"), "none.txt does not exist");
     EXPECT_HAS(refusal("train --device cpu --text empty.txt --out run"), "empty.txt");
     EXPECT_HAS(refusal("train --device cpu --text text.txt"), "--text needs --out");
