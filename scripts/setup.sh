@@ -62,6 +62,7 @@ for part in "$@"; do
             need git command -v git
             ;;
         python | venv)
+            need openssl command -v openssl # for the download tests
             need python3-venv python3 -c 'import ensurepip, venv'
             need python3-dev has_python_headers
             [[ $part == python ]] || want_venv=1

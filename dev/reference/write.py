@@ -78,7 +78,7 @@ def make_batch(args: argparse.Namespace, config: Config) -> tuple[Tensor, Tensor
 
 
 def write_weights(prefix: str, model: Transformer) -> Path:
-    """In the most common format that holds the model. Only random models go beyond GPT-2, and bf16 holds those exactly."""
+    """In the most common format that holds them. Only random models go beyond GPT-2, and those are exact in bf16."""
     if model.config.is_gpt2:
         llmc_files.write_model(path := Path(f"{prefix}.bin"), model, torch.float32)
         llmc_files.write_model(Path(f"{prefix}_bf16.bin"), model, torch.bfloat16)

@@ -90,7 +90,8 @@ void compare(const char* bytes, DType dtype, int64_t offset, int64_t count, cons
             const Expected want = reference(i);
             if (std::abs(got - want.value) <= want.slack || findings.count++ >= 4) continue;
             const std::lock_guard<std::mutex> lock(findings.mutex);
-            findings.text += format("  [%lld] is %.9g, not %.9g within %.3g\n", static_cast<long long>(offset + i), got,
+            const int64_t index = offset + i;
+            findings.text += format("  [%lld] is %.9g, not %.9g within %.3g\n", static_cast<long long>(index), got,
                                     want.value, want.slack);
         }
     });

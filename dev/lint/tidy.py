@@ -1,0 +1,94 @@
+"""Runs clang-tidy on C++ and CUDA sources, from the checkout's root. CUDA is parsed as the stand-in compiles it.
+
+Most of clang-tidy's time goes on the standard headers, so the files of a folder are checked as one unit. Those that
+draw any complaint there, such as a clash of private names, are checked again apart, and only that verdict counts.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+STANDIN = Path("dev/test/standin")
+COMPLAINT = re.compile(r"^(\S+?):\d+:\d+: (?:error|warning):", re.MULTILINE)
+
+
+def cuda_includes() -> list[str]:
+    root = Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").resolve().parents[1]
+    return [f"-isystem{folder}" for folder in (root / "include", *root.glob("targets/*/include")) if folder.is_dir()]
+
+
+def needs_toolkit(source: Path) -> bool:
+    """Host code that the stand-in replaces, and so cannot parse."""
+    return source.suffix == ".cpp" and source.parent.name == "cuda" and STANDIN not in source.parents
+
+
+def flags_for(source: Path) -> tuple[str, ...]:
+    flags = ["-x", "c++", "-std=c++17", "-ferror-limit=0", "-Wno-unknown-pragmas"]
+    if needs_toolkit(source):
+        flags += [*cuda_includes(), "-DENABLE_BF16"]
+    elif source.suffix == ".cu" or "cuda" in str(source) or STANDIN in source.parents:
+        flags += [f"-I{STANDIN}", "-DENABLE_BF16"]
+    elif "simd" in str(source):
+        x86 = platform.machine() == "x86_64"
+        flags += ["-DLLMC_ISA=avx2", "-mavx2", "-mfma", "-mf16c"] if x86 else ["-DLLMC_ISA=portable"]
+    return (*flags, "-I.", "-DLLMC_HAS_UTF8PROC")
+
+
+def tidy(source: Path, flags: tuple[str, ...]) -> str:
+    """What clang-tidy objects to, or an empty string."""
+    command = ["clang-tidy", "--quiet", "--config-file=.clang-tidy", str(source), "--", *flags]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    return "" if result.returncode == 0 else result.stdout or f"{source}: clang-tidy failed\n{result.stderr}"
+
+
+def tidy_together(sources: list[Path], flags: tuple[str, ...]) -> str:
+    if len(sources) == 1:
+        return tidy(sources[0], flags)
+    with tempfile.NamedTemporaryFile("w", suffix=".cpp") as unit:
+        unit.writelines(f'#include "{source}"\n' for source in sources)
+        unit.flush()
+        report = tidy(Path(unit.name), flags)
+    if not report:
+        return ""
+    blamed = {Path(os.path.relpath(path)) for path in COMPLAINT.findall(report)}
+    # A complaint in a header may come from any of them. Compile errors also mute some checks for the whole unit.
+    suspects = [source for source in sources if source in blamed]
+    if not 0 < len(suspects) < len(sources):
+        suspects = sources[::2]
+    others = [source for source in sources if source not in suspects]
+    return tidy_together(suspects, flags) + tidy_together(others, flags)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    parser.add_argument("sources", type=Path, nargs="+")
+    args = parser.parse_args()
+
+    units: dict[tuple[Path, tuple[str, ...]], list[Path]] = defaultdict(list)
+    for source in args.sources:
+        if needs_toolkit(source) and not cuda_includes():
+            print(f"{source}: not checked, since the CUDA toolkit is not here", file=sys.stderr)
+            continue
+        # Each program has a `main`, and .clang-tidy reports on included files only in the source folders.
+        alone = source.parent == Path() or "int main(" in source.read_text()
+        units[source if alone else source.parent, flags_for(source)].append(source)
+    with ThreadPoolExecutor(args.jobs) as pool:
+        largest_first = sorted(units, key=lambda key: -len(units[key]))
+        report = "".join(pool.map(lambda key: tidy_together(units[key], key[1]), largest_first))
+    print(report, end="")
+    sys.exit(1 if report else 0)
+
+
+if __name__ == "__main__":
+    main()
