@@ -1,5 +1,8 @@
 """Builds the Python package's shared objects with make. NVCC, GPU_COMPUTE_CAPABILITY and CXX work as they do there."""
 
+# setuptools has no types of its own.
+# mypy: disable-error-code="import-untyped,misc"
+
 import os
 import shutil
 import subprocess

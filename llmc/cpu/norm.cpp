@@ -11,9 +11,8 @@ namespace llmc::cpu {
 namespace {
 
 // Measured on Zen 5 with a 32 MB last-level cache.
-constexpr int64_t kTaskElements = 16 << 10;      // a few microseconds of work
-constexpr int64_t kThreadedElements = 64 << 10;  // below this, waking a thread costs more than it saves
-constexpr int64_t kStreamedBytes = 16 << 20;     // input and output no longer fit the cache together
+constexpr int64_t kTaskElements = 16 << 10;   // a few microseconds of work
+constexpr int64_t kStreamedBytes = 16 << 20;  // input and output no longer fit the cache together
 
 constexpr int64_t kTasksPerThread = 4;  // lets the others take over from a thread that starts late
 constexpr int64_t kLineFloats = 16;
@@ -25,7 +24,7 @@ Stores stores_for(int64_t elements, DType dtype) {
 // Calls body(begin, end) over `count` items of `elements` elements each, on as many threads as pay.
 template <class Body>
 void share_out(int64_t count, int64_t elements, const Body& body) {
-    const int threads = count > 1 && count * elements >= kThreadedElements ? thread_count() : 1;
+    const int threads = count > 1 && count * elements >= kNormThreadedElements ? thread_count() : 1;
     if (threads == 1) return body(0, count);
     const int64_t chunk = std::max(ceil_div(kTaskElements, elements), ceil_div(count, threads * kTasksPerThread));
     parallel_chunks(count, chunk, body);

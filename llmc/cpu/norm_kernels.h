@@ -6,6 +6,9 @@
 
 namespace llmc::cpu {
 
+// Below this, waking a thread costs more than it saves. Measured on Zen 5.
+inline constexpr int64_t kNormThreadedElements = 64 << 10;
+
 // Streamed stores go round the caches, which saves reading the lines that they overwrite.
 enum class Stores { Cached, Streamed };
 

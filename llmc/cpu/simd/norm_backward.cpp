@@ -61,10 +61,10 @@ void write(const NormBackward& a, const Row<T, P> row, int64_t index, Pair<float
 
 template <class T, class P>
 void backward_rows(const NormBackward& a, int64_t begin, int64_t end, const ColumnSums& columns, Stores stores) {
-    if (a.dinp == a.dout || a.dinp == a.dresidual) stores = Stores::Cached;  // dinp is in the cache
-    const int64_t last = a.layout.count() - 1;
+    if (a.dinp == a.dout || a.dinp == a.dresidual) stores = Stores::Cached;                   // dinp is in the cache
+    const int64_t last = a.layout.count() - 1, lead = ceil_div(rows_to_prefetch<T>(a.C), 2);  // of two tensors
     for (int64_t n = begin; n < end; n++) {
-        const Row<T, P> row(a, n), ahead(a, min(n + 1, last));
+        const Row<T, P> row(a, n), ahead(a, min(n + lead, last));
         write(a, row, n, measure(a, row, columns), ahead, columns.dinp_sum, stores);
     }
     finish(stores);

@@ -128,21 +128,22 @@ auto choose_writer(const NormForward& a) {
     return write<T, P, Form::Any>;
 }
 
-// A row is measured one step before it is written, so that its divisions and square root overlap the stores of the
-// last.
+// A narrow row is measured a step before it is written, so that its divisions and square root overlap the stores of the
+// row before. Wider rows would push each other out of the first cache: on Zen 5 that costs a quarter at 8 KB.
+constexpr size_t kNarrowBytes = 4096;
+
 template <class T, class P>
 void forward_rows(const NormForward& a, int64_t begin, int64_t end, Stores stores) {
     const auto measure_row = a.kind == NormKind::Layer ? measure<T, NormKind::Layer> : measure<T, NormKind::Rms>;
     const auto write_out = choose_writer<T, P>(a);
     const auto input = [&](int64_t row) { return static_cast<const T*>(a.inp) + a.layout.offset(min(row, end - 1)); };
     if (a.out == a.inp || (a.residual != nullptr && a.sum == nullptr)) stores = Stores::Cached;  // out is in the cache
-    Row<T> row = measure_row(a, input(begin), begin);
-    const T* ahead = input(begin + 1);
+    const int64_t early = a.C * sizeof(T) <= kNarrowBytes ? 1 : 0, lead = early + rows_to_prefetch<T>(a.C);
+    Row<T> row = early != 0 ? measure_row(a, input(begin), begin) : Row<T>{};
     for (int64_t n = begin; n < end; n++) {
-        const Row<T> next = n + 1 < end ? measure_row(a, ahead, n + 1) : row;
-        ahead = input(n + 2);
-        write_out(a, row, n, ahead, stores);
-        row = next;
+        const Row<T> measured = n + early < end ? measure_row(a, input(n + early), n + early) : row;
+        write_out(a, early != 0 ? row : measured, n, input(n + lead), stores);
+        row = measured;
     }
     finish(stores);
 }

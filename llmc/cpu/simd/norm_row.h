@@ -92,6 +92,12 @@ __attribute__((flatten)) LLMC_INLINE void write_row(T* out, int64_t C, Stores st
     }
 }
 
+// How far ahead to fetch while a row is written. 6 KB covers memory's latency on Zen 5.
+template <class T>
+LLMC_INLINE int64_t rows_to_prefetch(int64_t C) {
+    return ceil_div(6144 / sizeof(T), C);
+}
+
 // Calls body with values of the element type and of the parameters' type, which is the same or float.
 template <class Body>
 LLMC_INLINE void with_types(DType dtype, DType param_dtype, Body body) {

@@ -1,0 +1,193 @@
+// Flags, checks, interleaved timing and the table.
+#include "dev/cpu/harness.h"
+
+#include <algorithm>
+#include <cinttypes>
+#include <cstdlib>
+#include <ctime>
+#include <sstream>
+
+#include "dev/cpu/variants.h"
+#include "dev/test/norm/check.h"
+#include "llmc/cpu/threads.h"
+#include "llmc/io/command_line.h"
+
+namespace llmc::lab {
+namespace {
+
+constexpr double kSampleSeconds = 3e-4;  // long beside the clock's cost, short beside a time slice
+
+struct Options {
+    std::vector<Shape> shapes;
+    int variant = 0, threads = 1, repeats = 15, cold_mb = 256;
+    bool cold = true, warm = true, csv = false;
+};
+
+std::vector<Shape> parse_shapes(const std::string& text, DType dtype) {
+    std::vector<Shape> shapes;
+    std::istringstream list(text);
+    for (std::string shape; std::getline(list, shape, ',');) {
+        const size_t x = shape.find('x');
+        if (x == std::string::npos) fail("--shapes: '%s' is not ROWSxWIDTH, such as 256x768", shape.c_str());
+        shapes.push_back({parse_integer("--shapes", shape.substr(0, x), 1, 1 << 30),
+                          parse_integer("--shapes", shape.substr(x + 1), 1, 1 << 24), dtype});
+    }
+    if (shapes.empty()) fail("--shapes is empty");
+    return shapes;
+}
+
+// False if only the help was asked for.
+bool parse(const Race& race, int argc, char** argv, Options& options) {
+    std::string shapes = race.shapes;
+    std::vector<std::string> variant;
+    DType dtype = DType::FP32;
+    int caches = 3;
+    CommandLine line(format("usage: %s [VARIANT] [flags]\nChecks and times %s.", argv[0], race.title));
+    line.positionals(variant, 1);
+    line.text("--shapes", "NxC,...", "rows and widths", shapes);
+    line.choice("--precision", "the element type", dtype,
+                {{"fp32", DType::FP32}, {"bf16", DType::BF16}, {"fp16", DType::FP16}});
+    line.choice("--cache", "the same tensors in each call, or fresh ones", caches,
+                {{"warm", 1}, {"cold", 2}, {"both", 3}});
+    line.integer("--cold-mb", "how much memory cold calls go round; well above the last cache", options.cold_mb, 1);
+    line.integer("--threads", "0: one for each core", options.threads, 0, 512);
+    line.integer("--repeats", "samples of each variant", options.repeats, 1);
+    line.toggle("--csv", "print CSV instead of tables", options.csv);
+    if (!line.parse({argv + 1, argv + argc})) return false;
+    if (!variant.empty()) options.variant = static_cast<int>(parse_integer("VARIANT", variant[0], 1, 99));
+    options.shapes = parse_shapes(shapes, dtype);
+    options.warm = (caches & 1) != 0;
+    options.cold = (caches & 2) != 0;
+    return true;
+}
+
+// On one thread, the thread's own clock leaves out the time that other programs take.
+double seconds_now() {
+    timespec now{};
+    clock_gettime(cpu::thread_count() == 1 ? CLOCK_THREAD_CPUTIME_ID : CLOCK_MONOTONIC, &now);
+    return static_cast<double>(now.tv_sec) + 1e-9 * static_cast<double>(now.tv_nsec);
+}
+
+struct Timing {
+    const Entrant* entrant;
+    int64_t calls;  // in a sample
+    std::vector<double> seconds;
+
+    double quantile(double q) const { return seconds[std::lround(q * static_cast<double>(seconds.size() - 1))]; }
+    double median() const { return quantile(0.5); }
+};
+
+// Entrants take turns, so that a drifting clock or a busy neighbour meets them all alike.
+std::vector<Timing> time_in_turn(const std::vector<Entrant>& entrants, bool cold, int repeats) {
+    int64_t next = 0;
+    const auto sample = [&](const Entrant& entrant, int64_t calls) {
+        cpu::set_isa(entrant.isa);
+        entrant.run(cold ? next++ : 0);  // leaves the caches as this entrant keeps them
+        const double start = seconds_now();
+        for (int64_t i = 0; i < calls; i++) entrant.run(cold ? next++ : 0);
+        return (seconds_now() - start) / static_cast<double>(calls);
+    };
+    std::vector<Timing> timings;
+    for (const Entrant& entrant : entrants) {
+        timings.push_back({&entrant, 1 + static_cast<int64_t>(kSampleSeconds / (sample(entrant, 2) + 1e-8)), {}});
+    }
+    for (int repeat = 0; repeat < repeats; repeat++) {
+        for (Timing& timing : timings) timing.seconds.push_back(sample(*timing.entrant, timing.calls));
+    }
+    for (Timing& timing : timings) std::sort(timing.seconds.begin(), timing.seconds.end());
+    return timings;
+}
+
+void print(const std::vector<Timing>& timings, const Shape& shape, double bytes, bool cold, bool csv) {
+    const Timing *yardstick = nullptr, *first = nullptr;
+    for (const Timing& timing : timings) {
+        if (timing.entrant->number != 0 && first == nullptr) first = &timing;
+        if (timing.entrant->number == 0 && (yardstick == nullptr || timing.median() < yardstick->median())) {
+            yardstick = &timing;
+        }
+    }
+    const std::string setting =
+        format(csv ? "%" PRId64 ",%" PRId64 ",%s,%s,%d" : "%" PRId64 "x%" PRId64 " %s, %s cache, threads: %d", shape.N,
+               shape.C, name_of(shape.dtype), cold ? "cold" : "warm", cpu::thread_count());
+    if (!csv) std::printf("\n%s\n #  set              us  spread    GB/s   of #0   gain\n", setting.c_str());
+    for (const Timing& timing : timings) {
+        if (timing.entrant->number == 0 && &timing != yardstick) continue;
+        const double median = timing.median(), spread = (timing.quantile(0.75) - timing.quantile(0.25)) / median;
+        std::printf(csv ? "%s,%d,%s,%.3f,%.1f,%.1f,%.0f,%.2f,\"%s\"\n"
+                        : "%.0s%2d  %-8s %10.3f %6.1f%% %7.1f %6.0f%% %5.2fx  %s\n",
+                    setting.c_str(), timing.entrant->number, cpu::name_of(timing.entrant->isa), median * 1e6,
+                    spread * 100, bytes / median * 1e-9, yardstick->median() / median * 100,
+                    first != nullptr ? first->median() / median : 1, timing.entrant->idea.c_str());
+    }
+}
+
+// Drops the entrants that were not asked for, cannot run here or are wrong. Returns how many were wrong.
+int qualify(std::vector<Entrant>& entrants, int variant) {
+    int wrong = 0;
+    std::vector<Entrant> kept;
+    for (const Entrant& entrant : entrants) {
+        if (entrant.isa > cpu::best_isa() || (variant != 0 && entrant.number != 0 && entrant.number != variant))
+            continue;
+        cpu::set_isa(entrant.isa);
+        const std::string fault = entrant.number != 0 ? entrant.check() : "";
+        if (fault.empty()) {
+            kept.push_back(entrant);
+        } else {
+            std::fprintf(stderr, "variant %d is wrong: %s\n", entrant.number, fault.c_str());
+            wrong++;
+        }
+    }
+    if (wrong == 0 && kept.back().number == 0) fail("there is no variant %d that this processor runs", variant);
+    entrants = kept;
+    return wrong;
+}
+
+}  // namespace
+
+Operand::Operand(const Shape& shape, int64_t copies)
+    : copies_(copies),
+      pitch_(round_up(shape.N * shape.C * static_cast<int64_t>(size_of(shape.dtype)), 64)),
+      memory_(static_cast<char*>(std::aligned_alloc(64, copies * pitch_)), std::free) {
+    if (memory_ == nullptr) throw std::bad_alloc();
+    with_dtype(shape.dtype, [&](auto tag) {
+        auto* values = static_cast<decltype(tag)*>(at(0));
+        for (int64_t i = 0; i < shape.N * shape.C; i++) values[i] = narrow<decltype(tag)>(norm_test::scatter(1, i));
+    });
+    for (int64_t copy = 1; copy < copies; copy++) std::memcpy(at(copy), at(0), pitch_);
+}
+
+std::vector<Entrant> copies_of_equal_bytes(const Shape& shape, int64_t copies, int tensors) {
+    const Shape half{ceil_div(shape.N * shape.C * tensors, 2), 1, shape.dtype};
+    const Operand from(half, copies), to(half, copies);
+    std::vector<Entrant> entrants;
+    for (const Copy how : {Copy::Library, Copy::Cached, Copy::Streamed}) {
+        entrants.push_back({0, cpu::best_isa(), "the fastest copy of equal bytes", nullptr, [=](int64_t call) {
+                                copy_bytes(to.at(call), from.at(call), half.N * size_of(half.dtype), how);
+                            }});
+    }
+    return entrants;
+}
+
+int run_race(const Race& race, int argc, char** argv) {
+    return report_errors([&] {
+        Options options;
+        if (!parse(race, argc, argv, options)) return 0;
+        cpu::set_thread_count(options.threads);
+        if (options.csv) std::puts("N,C,type,cache,threads,variant,set,us,spread_pct,gb_per_s,pct_of_0,gain,idea");
+        int wrong = 0;
+        for (const Shape& shape : options.shapes) {
+            const int64_t bytes = race.tensors * shape.N * shape.C * static_cast<int64_t>(size_of(shape.dtype));
+            const int64_t copies = options.cold ? ceil_div(int64_t{options.cold_mb} << 20, bytes) : 1;
+            std::vector<Entrant> entrants = race.entrants(shape, copies);
+            wrong += qualify(entrants, options.variant);
+            for (const bool cold : {false, true}) {
+                if (!(cold ? options.cold : options.warm)) continue;
+                print(time_in_turn(entrants, cold, options.repeats), shape, static_cast<double>(bytes), cold,
+                      options.csv);
+            }
+        }
+        return wrong == 0 ? 0 : 1;
+    });
+}
+
+}  // namespace llmc::lab
