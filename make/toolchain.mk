@@ -58,4 +58,4 @@ CUDA := cuda-$(PRECISION)
 
 FORCE_NVCC_O ?= 3
 NVCC_FLAGS := -std=c++17 -I. -O$(FORCE_NVCC_O) $(GENCODE) --expt-relaxed-constexpr -Xcompiler -Wall,-Wextra \
-    $(if $(filter 1,$(WERROR)),-Werror all-warnings -Xcompiler -Werror) $(NVCCFLAGS)
+    $(if $(filter 1,$(WERROR)),--Werror=all-warnings -Xcompiler=-Werror) $(NVCCFLAGS)
