@@ -59,30 +59,49 @@ Progress::Progress(std::string label, int64_t total, Unit unit, int64_t start)
       began_(Clock::now()),
       next_(began_ + period(terminal_)) {}
 
+std::string Progress::amount(int64_t n) const { return unit_ == Unit::kBytes ? format_bytes(n) : format_count(n); }
+
+std::string Progress::eta(int64_t done, double seconds) const {
+    return done > start_ ? ", ETA " + format_duration(seconds * (total_ - done) / (done - start_)) : "";
+}
+
 std::string Progress::line(int64_t done, double seconds, const std::string& note) const {
-    const auto amount = [&](int64_t n) { return unit_ == Unit::kBytes ? format_bytes(n) : format_count(n); };
     std::string text = label_ + ": " + amount(done);
     if (total_ > 0) {
-        text +=
-            format(" of %s (%d%%)", amount(total_).c_str(), static_cast<int>(100.0 * std::min(done, total_) / total_));
-        if (done > start_) text += ", ETA " + format_duration(seconds * (total_ - done) / (done - start_));
+        const int percent = static_cast<int>(100.0 * std::min(done, total_) / total_);
+        text += format(" of %s (%d%%)", amount(total_).c_str(), percent) + eta(done, seconds);
     }
     return note.empty() ? text : text + ", " + note;
+}
+
+// The layout follows from the width alone, so that nothing jumps as the figures change.
+std::string Progress::bar(int64_t done, double seconds, const std::string& note, size_t columns) const {
+    constexpr size_t kRoomForAll = 110;
+    std::string text = line(done, seconds, note);
+    if (total_ > 0) {
+        const bool roomy = note.empty() || columns >= kRoomForAll;
+        const double share = static_cast<double>(std::min(done, total_)) / static_cast<double>(total_);
+        const size_t width = std::min<size_t>(columns / 6, 30), filled = static_cast<size_t>(share * width);
+        text = (roomy ? label_ + " [" : "[") + std::string(filled, '#') + std::string(width - filled, '.') +
+               format("] %d%%", static_cast<int>(100 * share));
+        if (roomy) text += ", " + amount(done) + " of " + amount(total_);
+        text += eta(done, seconds) + (note.empty() ? "" : ", " + note);
+    }
+    // A line that wrapped could not be erased.
+    return text.substr(0, utf8_start(text, std::min(text.size(), columns - 1)));
 }
 
 void Progress::update(int64_t done, const std::string& note) {
     const Clock::time_point now = Clock::now();
     if (now < next_) return;
     next_ = now + period(terminal_);
-    std::string text = line(done, std::chrono::duration<double>(now - began_).count(), note);
-    if (!terminal_) {
-        std::fprintf(stderr, "%s\n", text.c_str());
-        return;
+    const double seconds = std::chrono::duration<double>(now - began_).count();
+    if (terminal_) {
+        std::fprintf(stderr, "\r%s\x1b[K", bar(done, seconds, note, terminal_columns()).c_str());
+        drawn_ = true;
+    } else {
+        std::fprintf(stderr, "%s\n", line(done, seconds, note).c_str());
     }
-    // A line that wrapped could not be erased.
-    text.resize(utf8_start(text, std::min(text.size(), terminal_columns() - 1)));
-    std::fprintf(stderr, "\r%s\x1b[K", text.c_str());
-    drawn_ = true;
 }
 
 void Progress::clear() {

@@ -1,4 +1,4 @@
-// Progress with an ETA, on stderr. A terminal gets one line, redrawn. Anything else gets a plain line every ten
+// Progress with an ETA, on stderr. A terminal gets a bar, redrawn. Anything else gets a plain line every ten
 // seconds, so short jobs print nothing.
 #pragma once
 
@@ -27,11 +27,14 @@ class Progress {
     void update(int64_t done, const std::string& note = "");
     // Erases the terminal's line until the next update. Call it before printing anything else.
     void clear();
-    // What `update` shows after `seconds`.
+    // What `update` shows after `seconds`: as a plain line, and on a terminal of this width.
     std::string line(int64_t done, double seconds, const std::string& note) const;
+    std::string bar(int64_t done, double seconds, const std::string& note, size_t columns) const;
 
   private:
     using Clock = std::chrono::steady_clock;
+    std::string amount(int64_t n) const;
+    std::string eta(int64_t done, double seconds) const;
 
     std::string label_;
     int64_t total_, start_;

@@ -1,14 +1,21 @@
-// Token shards: a header, then 16-bit ids (llm.c's GPT-2 format) or 32-bit ids (its Llama 3 format).
+// Token shards: a header, then 16-bit ids (llm.c's GPT-2 format) or 32-bit ids (its Llama 3 format). One that holds
+// prompts and completions ends with a bit for each token, which marks the prompts.
 #pragma once
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "llmc/io/file.h"
 
 namespace llmc {
 
 constexpr int64_t kMostShardTokens = INT32_MAX;
+
+// In memory, a prompt's ids are marked by being negative.
+inline int as_prompt(int id) { return ~id; }
+inline bool is_prompt(int marked) { return marked < 0; }
+inline int without_mark(int marked) { return marked < 0 ? ~marked : marked; }
 
 // Opening checks the header against the file's size. Reading is safe from several threads.
 class ShardReader {
@@ -21,25 +28,34 @@ class ShardReader {
     // Tokens [first, first + count). An id of `vocab_size` or more is an Error that gives its position.
     void read(int64_t first, int64_t count, int* to, int vocab_size = INT32_MAX) const;
 
+    bool has_prompts() const { return separator_ >= 0; }
+    int separator() const { return separator_; }  // the id before each example
+    // As `read`, with the prompts marked.
+    void read_marked(int64_t first, int64_t count, int* to, int vocab_size = INT32_MAX) const;
+
   private:
     InputFile file_;
     int64_t size_ = 0;
-    int bytes_per_token_ = 2;
+    int bytes_per_token_ = 2, separator_ = -1;
 };
 
 // Writes 16-bit ids if the vocabulary allows. The file appears only at `commit`.
 class ShardWriter {
   public:
-    ShardWriter(const std::string& path, int vocab_size);
+    // Given a `separator`, it takes marked ids too.
+    ShardWriter(const std::string& path, int vocab_size, int separator = -1);
 
     int64_t size() const { return size_; }
     void write(const int* ids, int64_t count);
     void commit();
 
   private:
+    void write_unmarked(const int* ids, int64_t count);
+
     OutputFile file_;
-    int vocab_size_;
+    int vocab_size_, separator_;
     int64_t size_ = 0;
+    std::vector<uint8_t> marks_;  // as far as the last prompt
 };
 
 }  // namespace llmc

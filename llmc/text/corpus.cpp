@@ -85,8 +85,10 @@ const std::string& text_of(const Json& row, const std::string& field) {
     try {
         return row.at(field).string();
     } catch (const Error& error) {
-        fail("%s. --field names the field that holds the text; --format text reads the file as plain text",
-             error.what());
+        fail(
+            "%s. --field names the field that holds the text, unless rows have a \"prompt\" and a \"completion\"; "
+            "--format text reads the file as plain text",
+            error.what());
     }
 }
 
@@ -103,13 +105,22 @@ bool is_json_lines(const std::string& path, InputFormat format) {
 }
 
 void TextBatch::for_each_piece(const std::string& field,
-                               const std::function<void(std::string_view, bool)>& visit) const {
+                               const std::function<void(std::string_view, Part)>& visit) const {
     size_t at = 0;
     for (const Piece& piece : pieces) {
-        visit(std::string_view(text).substr(at, piece.bytes), piece.starts_document);
+        visit(std::string_view(text).substr(at, piece.bytes),
+              piece.starts_document ? Part::kDocument : Part::kContinuation);
         at += piece.bytes;
     }
-    rows.for_each_row([&](const Json& row) { visit(text_of(row, field), true); });
+    rows.for_each_row([&](const Json& row) {
+        // A row with both forms is a pair, unless --field asks for something else.
+        const bool has_both = row.is_object() && row.find("prompt") && row.find("completion");
+        const bool has_either = row.is_object() && (row.find("prompt") || row.find("completion"));
+        const bool is_pair = field == PrepareOptions().field && (has_both || (has_either && !row.find(field)));
+        if (!is_pair) return visit(text_of(row, field), Part::kDocument);
+        visit(row.at("prompt").string(), Part::kPrompt);
+        visit(row.at("completion").string(), Part::kCompletion);
+    });
 }
 
 Corpus::Corpus(const PrepareOptions& options) : options_(options) {

@@ -13,6 +13,9 @@
 
 namespace llmc {
 
+// A row of `prompt` and `completion` is one document in two parts. Plain text may come in several.
+enum class Part { kDocument, kContinuation, kPrompt, kCompletion };
+
 // Plain text, or JSON Lines that are yet to be parsed.
 struct TextBatch {
     struct Piece {
@@ -25,7 +28,7 @@ struct TextBatch {
 
     size_t bytes() const { return text.size() + rows.text.size(); }
     void for_each_piece(const std::string& field,
-                        const std::function<void(std::string_view text, bool starts_document)>& visit) const;
+                        const std::function<void(std::string_view text, Part part)>& visit) const;
 };
 
 class Corpus {

@@ -54,7 +54,7 @@ Tokenizer train_tokenizer(Corpus& corpus, const PrepareOptions& options) {
     const Splitter splitter(bytes_only.vocabulary().split_patterns, source);
     const auto count = [&](const TextBatch& batch, int) {
         WordCounts counts;
-        batch.for_each_piece(options.field, [&](std::string_view text, bool) {
+        batch.for_each_piece(options.field, [&](std::string_view text, Part) {
             splitter.for_each_word(text, [&](std::string_view word) { counts.add(word); });
         });
         return counts;
@@ -67,8 +67,12 @@ Tokenizer train_tokenizer(Corpus& corpus, const PrepareOptions& options) {
 // Deals a stream of tokens to the validation shards and then the training shards.
 class ShardDealer {
   public:
-    ShardDealer(const PrepareOptions& options, std::string folder, Prepared& result)
-        : options_(options), folder_(std::move(folder)), result_(result), val_tokens_(options.val_tokens) {}
+    ShardDealer(const PrepareOptions& options, std::string folder, int separator, Prepared& result)
+        : options_(options),
+          folder_(std::move(folder)),
+          separator_(separator),
+          result_(result),
+          val_tokens_(options.val_tokens) {}
 
     // The validation share depends on the total, so tokens are held until it has reached its most.
     void add(std::vector<int> ids) {
@@ -90,14 +94,16 @@ class ShardDealer {
     }
 
     void write(const int* ids, int64_t count) {
+        const bool has_prompts = std::any_of(ids, ids + count, is_prompt);  // and so is whole examples
         while (count > 0) {
             const int64_t val_left = val_tokens_ - result_.val_tokens;
             const bool is_val = val_left > 0;
             if (!shard_) open_shard(is_val ? "val" : "train", is_val ? result_.val_shards : result_.train_shards);
-            const int64_t part = std::min({count, options_.shard_tokens - shard_->size(), is_val ? val_left : count});
+            int64_t part = std::min({count, options_.shard_tokens - shard_->size(), is_val ? val_left : count});
+            if (has_prompts) part = std::find(ids + part, ids + count, separator_) - ids;
             shard_->write(ids, part);
             (is_val ? result_.val_tokens : result_.train_tokens) += part;
-            if (shard_->size() == options_.shard_tokens || part == val_left) close_shard();
+            if (shard_->size() >= options_.shard_tokens || (is_val && part >= val_left)) close_shard();
             ids += part;
             count -= part;
         }
@@ -107,7 +113,7 @@ class ShardDealer {
         if (paths.size() == kMostShards)
             fail("--shard-tokens %" PRId64 " makes over a million shards", options_.shard_tokens);
         const std::string name = shard_name(split, paths.size());
-        shard_.emplace(join_path(folder_, name), result_.vocab_size);
+        shard_.emplace(join_path(folder_, name), result_.vocab_size, separator_);
         paths.push_back(join_path(options_.out, name));
     }
 
@@ -118,43 +124,70 @@ class ShardDealer {
 
     const PrepareOptions& options_;
     std::string folder_;
+    int separator_;
     Prepared& result_;
     int64_t val_tokens_, total_ = 0;
     std::deque<std::vector<int>> held_;
     std::optional<ShardWriter> shard_;
 };
 
+struct Encoded {
+    std::vector<int> ids;
+    int64_t documents = 0, text_bytes = 0, pairs = 0, longest_pair = 0;
+};
+
+// Pairs are encoded as generation will meet them: the two parts apart, and with special tokens recognised.
+Encoded encode_batch(const TextBatch& batch, const std::string& field, const Tokenizer& tokenizer, Encoder& for_text) {
+    std::optional<Encoder> for_pairs;
+    Encoded encoded;
+    std::vector<int>& ids = encoded.ids;
+    ids.reserve(batch.bytes() / 3);
+    int64_t start = 0;
+    batch.for_each_piece(field, [&](std::string_view text, Part part) {
+        encoded.text_bytes += static_cast<int64_t>(text.size());
+        if (part == Part::kDocument || part == Part::kPrompt) {
+            ids.push_back(tokenizer.end_of_text());
+            start = static_cast<int64_t>(ids.size());
+            encoded.documents++;
+        }
+        if (part == Part::kDocument || part == Part::kContinuation) return for_text.encode(text, ids);
+        if (!for_pairs) for_pairs.emplace(tokenizer, SpecialTokens::kRecognise, batch.bytes());
+        for_pairs->encode(text, ids);
+        if (part == Part::kPrompt) {
+            std::transform(ids.begin() + start, ids.end(), ids.begin() + start, as_prompt);
+            return;
+        }
+        if (ids.back() == tokenizer.end_of_text()) ids.pop_back();  // the next separator says it
+        encoded.pairs++;
+        encoded.longest_pair = std::max(encoded.longest_pair, static_cast<int64_t>(ids.size()) - start);
+    });
+    return encoded;
+}
+
 Prepared write_shards(Corpus& corpus, const Tokenizer& tokenizer, const PrepareOptions& options,
                       const std::string& folder) {
-    struct Encoded {
-        std::vector<int> ids;
-        int64_t documents = 0, text_bytes = 0;
-    };
     std::vector<std::optional<Encoder>> encoders(job_slots(options.threads));
     const auto encode = [&](const TextBatch& batch, int slot) {
         if (!encoders[slot]) encoders[slot].emplace(tokenizer);
-        Encoded encoded;
-        encoded.ids.reserve(batch.bytes() / 3);
-        batch.for_each_piece(options.field, [&](std::string_view text, bool starts_document) {
-            if (starts_document) encoded.ids.push_back(tokenizer.end_of_text());
-            encoders[slot]->encode(text, encoded.ids);
-            encoded.documents += starts_document;
-            encoded.text_bytes += static_cast<int64_t>(text.size());
-        });
-        return encoded;
+        return encode_batch(batch, options.field, tokenizer, *encoders[slot]);
     };
     Prepared result;
     result.vocab_size = tokenizer.vocab_size();
     result.tokenizer = join_path(options.out, "tokenizer.json");
-    ShardDealer dealer(options, folder, result);
+    ShardDealer dealer(options, folder, tokenizer.end_of_text(), result);
     process<Encoded>(corpus, "tokenizing", tokenizer, static_cast<int>(encoders.size()), encode, [&](Encoded encoded) {
         result.documents += encoded.documents;
         result.text_bytes += encoded.text_bytes;
+        result.pairs += encoded.pairs;
+        result.longest_pair = std::max(result.longest_pair, encoded.longest_pair);
         dealer.add(std::move(encoded.ids));
     });
     dealer.finish();
     if (result.text_bytes == 0)
         fail("there is no text in %s", options.inputs.size() == 1 ? options.inputs[0].c_str() : "the inputs");
+    if (result.train_tokens == 0 && result.pairs > 0 && options.val_tokens < 0) {
+        fail("validation takes whole examples, and these are too few to leave any to train on");
+    }
     if (result.train_tokens == 0) {
         fail("--val-tokens %" PRId64 " leaves nothing to train on: the text has %" PRId64 " tokens", options.val_tokens,
              result.val_tokens);

@@ -34,6 +34,7 @@ struct Prepared {
     std::string tokenizer;                              // the path of its tokenizer.json
     int vocab_size = 0;
     int64_t train_tokens = 0, val_tokens = 0, documents = 0, text_bytes = 0;
+    int64_t pairs = 0, longest_pair = 0;  // documents that are a prompt and a completion; in tokens
 };
 
 // Writes OUT/train_000000.bin onward, OUT/val_000000.bin, the tokenizer and OUT/prepared.json. What an earlier call

@@ -79,6 +79,10 @@ void print_shards(const char* split, int64_t tokens, const std::vector<std::stri
 void print_summary(const Prepared& result, const std::string& out) {
     std::printf("%-10s %s in %s document%s\n", "text", format_bytes(result.text_bytes).c_str(),
                 format_count(result.documents).c_str(), result.documents == 1 ? "" : "s");
+    if (result.pairs > 0) {
+        std::printf("%-10s %s prompts with completions; the longest has %s tokens\n", "pairs",
+                    format_count(result.pairs).c_str(), format_count(result.longest_pair).c_str());
+    }
     std::printf("%-10s %s tokens in %s\n", "tokenizer", format_count(result.vocab_size).c_str(),
                 result.tokenizer.c_str());
     print_shards("train", result.train_tokens, result.train_shards, out);
