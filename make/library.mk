@@ -4,7 +4,6 @@ LIBRARY_CPU := $(BUILD)/lib/libllmx_cpu.so
 LIBRARY_CUDA := $(BUILD)/lib/libllmx_cuda.so
 LIBRARIES := $(LIBRARY_CPU) $(if $(NVCC),$(LIBRARY_CUDA))
 PYTHON_PACKAGE ?= bindings/python/llmx
-PREFIX ?= /usr/local
 
 # nodelete: worker threads outlive a dlclose. $(call link_shared,LIBRARIES)
 define link_shared
@@ -22,12 +21,8 @@ $(BUILD)/library/cuda.o: bindings/c/cuda.cu $(BUILD)/cuda-flags
 $(LIBRARY_CUDA): $(BUILD)/library/cuda.o bindings/c/exports.map
 	$(call link_shared,$(CUDA_LIB_DIRS:%=-L%) -lcudart_static -lrt -ldl)
 
-.PHONY: library install-library python
+.PHONY: library python
 library: $(LIBRARIES)
-
-install-library: $(LIBRARIES)
-	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/include' bindings/c/llmx_norm.h
-	install -D -t '$(DESTDIR)$(PREFIX)/lib' $^
 
 # Makes the package importable where it lies. setup.py points PYTHON_PACKAGE into the wheel.
 python: $(LIBRARIES)

@@ -28,6 +28,11 @@ void ModelFlags::declare(CommandLine& command_line) {
     command_line.integer("--threads", "CPU threads; 0 is one per core", threads, 0, 4096);
 }
 
+DecoderPlan halve_until_it_fits(const ModelConfig& config, DecoderPlan plan) {
+    while (plan.slots > 1 && memory_needed(config, plan) > device::free_bytes() / 4 * 3) plan.slots /= 2;
+    return plan;
+}
+
 LoadedModel::LoadedModel(const ModelFlags& flags)
     : format_(flags.weights),
       source_(open_on_device(flags)),

@@ -11,5 +11,9 @@ int train_command(const std::vector<std::string>& arguments);
 int generate_command(const std::vector<std::string>& arguments);
 int eval_command(const std::vector<std::string>& arguments);
 int convert_command(const std::vector<std::string>& arguments);
+int serve_command(const std::vector<std::string>& arguments);
+
+// What `serve` is built on, with its version; empty in a build without it.
+std::string server_library();
 
 }  // namespace llmc

@@ -93,10 +93,9 @@ DecoderPlan plan_for(const std::vector<PromptRow>& rows, const ModelConfig& conf
     int64_t positions = 0;
     for (const PromptRow& row : rows) positions = std::max(positions, positions_wanted(row.request));
     const int wanted = batch > 0 ? batch : device::info().backend == "cpu" ? 16 : 64;
-    DecoderPlan plan{static_cast<int>(std::min<size_t>(wanted, rows.size())),
-                     static_cast<int>(std::min<int64_t>(positions, config.max_seq_len))};
-    while (batch == 0 && plan.slots > 1 && memory_needed(config, plan) > device::free_bytes() / 4 * 3) plan.slots /= 2;
-    return plan;
+    const DecoderPlan plan{static_cast<int>(std::min<size_t>(wanted, rows.size())),
+                           static_cast<int>(std::min<int64_t>(positions, config.max_seq_len))};
+    return batch > 0 ? plan : halve_until_it_fits(config, plan);
 }
 
 void print(const std::string& text) {

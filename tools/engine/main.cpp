@@ -1,4 +1,8 @@
 // `main` of llmx-cpu and llmx-cuda, to which `llmx` hands the commands that run a model.
+#include <curl/curl.h>
+#include <zlib.h>
+#include <zstd.h>
+
 #include <map>
 
 #include "llmc/device.h"
@@ -17,10 +21,19 @@ int version_command(const std::vector<std::string>&) {
     return 0;
 }
 
+int libraries_command(const std::vector<std::string>&) {
+    const std::string server = server_library();
+    std::printf("libraries: zlib %s, zstd %s, libcurl %s, %s\n", zlibVersion(), ZSTD_versionString(),
+                curl_version_info(CURLVERSION_NOW)->version,
+                server.empty() ? "no libevent (so no serve)" : server.c_str());
+    return 0;
+}
+
 int dispatch(const std::vector<std::string>& words) {
     const std::map<std::string, int (*)(const std::vector<std::string>&)> commands = {
-        {"train", train_command},     {"generate", generate_command}, {"eval", eval_command},
-        {"convert", convert_command}, {"--version", version_command},
+        {"train", train_command},           {"generate", generate_command}, {"eval", eval_command},
+        {"convert", convert_command},       {"serve", serve_command},       {"--version", version_command},
+        {"--libraries", libraries_command},
     };
     const auto command = words.empty() ? commands.end() : commands.find(words[0]);
     if (command == commands.end()) fail("this program is a part of llmx; see `llmx --help`");

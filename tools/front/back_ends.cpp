@@ -1,7 +1,6 @@
 #include "tools/front/back_ends.h"
 
 #include <dlfcn.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -11,14 +10,16 @@
 #include "llmc/io/command_line.h"
 #include "llmc/io/file.h"
 #include "llmc/io/notice.h"
+#include "llmc/version.h"
+#include "tools/front/captured.h"
+
+// make gives the GPUs that it builds for.
+#ifndef LLMX_ARCHS
+#define LLMX_ARCHS
+#endif
 
 namespace llmc {
 namespace {
-
-std::string program_path(BackEnd back_end) {
-    const std::string folder = parent_directory(std::filesystem::read_symlink("/proc/self/exe").string());
-    return join_path(folder, back_end == BackEnd::kCuda ? "llmx-cuda" : "llmx-cpu");
-}
 
 bool has_gpu_device_file() {
     for (int n = 0; n < 16; n++) {
@@ -41,21 +42,26 @@ bool has_gpu() {
     return start && count_devices && start(0) == 0 && count_devices(&count) == 0 && count > 0;
 }
 
-// Empty if nothing is in the way.
+void print_answer(BackEnd back_end, const char* question) {
+    std::fputs(capture({program_path(back_end), question}).output.c_str(), stdout);
+}
+
+}  // namespace
+
+std::string own_path() { return std::filesystem::read_symlink("/proc/self/exe").string(); }
+
+std::string program_path(BackEnd back_end) {
+    return join_path(parent_directory(own_path()), back_end == BackEnd::kCuda ? "llmx-cuda" : "llmx-cpu");
+}
+
 std::string obstacle_to_cuda() {
     if (!path_exists(program_path(BackEnd::kCuda))) return "this llmx was built without CUDA";
     return has_gpu() ? "" : "no NVIDIA GPU was found";
 }
 
-void describe(BackEnd back_end) {
-    std::fflush(stdout);
-    const pid_t child = ::fork();
-    if (child < 0) fail("cannot start a process: %s", std::strerror(errno));
-    if (child == 0) ::_exit(report_errors([&]() -> int { hand_over(back_end, {"--version"}); }));
-    ::waitpid(child, nullptr, 0);
+std::vector<int> cuda_built_for() {
+    return path_exists(program_path(BackEnd::kCuda)) ? std::vector<int>{LLMX_ARCHS} : std::vector<int>();
 }
-
-}  // namespace
 
 std::string take_device_flag(std::vector<std::string>& arguments) {
     const std::string flag = "--device";
@@ -101,11 +107,18 @@ void hand_over(BackEnd back_end, const std::vector<std::string>& words) {
     fail("cannot run %s, which belongs beside llmx: %s", program.c_str(), std::strerror(errno));
 }
 
-void describe_back_ends() {
-    describe(BackEnd::kCpu);
-    const std::string obstacle = obstacle_to_cuda();
-    if (obstacle.empty()) return describe(BackEnd::kCuda);
-    std::printf("cuda: %s\n", obstacle.c_str());
+void print_version() {
+    std::printf("llmx %s\n", kLlmxVersion);
+    print_answer(BackEnd::kCpu, "--version");
+    if (const std::string obstacle = obstacle_to_cuda(); obstacle.empty()) {
+        print_answer(BackEnd::kCuda, "--version");
+    } else {
+        std::printf("cuda: %s\n", obstacle.c_str());
+    }
+    std::string targets;
+    for (const int capability : cuda_built_for()) targets += format(" sm_%d", capability);
+    if (!targets.empty()) std::printf("built for:%s\n", targets.c_str());
+    print_answer(BackEnd::kCpu, "--libraries");
 }
 
 }  // namespace llmc

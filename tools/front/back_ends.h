@@ -8,6 +8,13 @@ namespace llmc {
 
 enum class BackEnd { kCpu, kCuda };
 
+std::string own_path();
+std::string program_path(BackEnd back_end);
+// Empty if nothing is in the way.
+std::string obstacle_to_cuda();
+// The compute capabilities that llmx-cuda has code for; none if it is not there.
+std::vector<int> cuda_built_for();
+
 // Takes --device out of the arguments, and returns its value: "cpu", "cuda" or "auto".
 std::string take_device_flag(std::vector<std::string>& arguments);
 
@@ -18,7 +25,7 @@ BackEnd choose_back_end(const std::string& device);
 // Becomes that program, so that signals and the exit code are its own.
 [[noreturn]] void hand_over(BackEnd back_end, const std::vector<std::string>& words);
 
-// One line for each back end: its device and libraries, or why it cannot run.
-void describe_back_ends();
+// The version; for each back end its device and libraries, or why it cannot run; and the libraries that they share.
+void print_version();
 
 }  // namespace llmc

@@ -8,5 +8,8 @@ namespace llmc {
 
 int tokenize_command(const std::vector<std::string>& arguments);
 int prepare_command(const std::vector<std::string>& arguments);
+int plot_command(const std::vector<std::string>& arguments);
+int doctor_command(const std::vector<std::string>& arguments);
+int completion_command(const std::vector<std::string>& arguments);
 
 }  // namespace llmc

@@ -8,8 +8,6 @@
 namespace llmc {
 namespace {
 
-constexpr const char* kVersion = "0.1.0";
-
 struct Command {
     const char* name;
     const char* summary;
@@ -20,15 +18,19 @@ struct Command {
 constexpr Command kCommands[] = {
     {"train", "train or fine-tune a model, from text or token shards", nullptr, true},
     {"generate", "continue a prompt", nullptr, true},
+    {"serve", "answer OpenAI's completions API", nullptr, true},
     {"eval", "measure a model on a text or on HellaSwag", nullptr, true},
     {"convert", "write a model for Hugging Face, llm.c or llama.cpp", nullptr, false},
     {"prepare", "turn text into token shards", prepare_command, false},
     {"tokenize", "turn text into token ids, or back", tokenize_command, false},
+    {"plot", "compare runs on one HTML page", plot_command, false},
+    {"doctor", "check this machine, and say what would make it faster", doctor_command, false},
+    {"completion", "print the Tab completion for bash, zsh or fish", completion_command, false},
 };
 
 void print_usage(std::FILE* to) {
     std::fputs("usage: llmx COMMAND [FLAGS]\n\nTrains and runs GPT-2 and Llama-style models.\n\n", to);
-    for (const Command& command : kCommands) std::fprintf(to, "  %-10s%s\n", command.name, command.summary);
+    for (const Command& command : kCommands) std::fprintf(to, "  %-12s%s\n", command.name, command.summary);
     std::fputs(
         "\nModels run on the GPU if there is one; --device cpu|cuda overrides that.\n"
         "`llmx help COMMAND` lists a command's flags, and `llmx --version` the back ends.\n\n"
@@ -52,8 +54,7 @@ int dispatch(std::vector<std::string> words) {
         return 1;
     }
     if (words[0] == "--version" || words[0] == "version") {
-        std::printf("llmx %s\n", kVersion);
-        describe_back_ends();
+        print_version();
         return 0;
     }
     if (words[0] == "--help" || words[0] == "-h" || words[0] == "help") {

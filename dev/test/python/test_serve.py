@@ -1,0 +1,245 @@
+"""llmx serve, through OpenAI's own client and through bare HTTP, against transformers and llmx generate."""
+
+import contextlib
+import http.client
+import json
+import os
+import random
+import re
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from inference_support import PROMPTS, ROOT, generate_rows, llmx, load_theirs, make_folder, refusal
+
+openai = pytest.importorskip("openai")
+pytestmark = [
+    pytest.mark.skipif("no libevent" in llmx("--libraries").stdout, reason="built without libevent"),
+    pytest.mark.filterwarnings("ignore:deprecated"),  # what the client calls the completions API
+]
+LONG = {"prompt": "A", "max_tokens": 250, "ignore_eos": True}
+
+
+class Server:
+    def __init__(self, model, log, *flags, **environment):
+        self.log = log
+        command = [ROOT / "llmx-cpu", "serve", "-m", model, "--name", "own/tiny", "--port", 0, "--threads", 1, *flags]
+        inherited = {name: value for name, value in os.environ.items() if name != "LLMX_API_KEY"}
+        with log.open("w") as errors:
+            self.process = subprocess.Popen(
+                list(map(str, command)), stdout=subprocess.PIPE, stderr=errors, env={**inherited, **environment}
+            )
+        found = re.search(r"http://(.+):(\d+)/v1", self.process.stdout.readline().decode())
+        assert found, log.read_text()
+        self.host, self.port = found[1], int(found[2])
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        assert self.process.wait(30) == 0, self.log.read_text()
+
+    def client(self, key="none"):
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        return openai.OpenAI(
+            base_url=f"http://127.0.0.1:{self.port}/v1", api_key=key, max_retries=0, http_client=direct
+        )
+
+    def send(self, body=None, path="/v1/completions", **headers):
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+        body = json.dumps(body).encode() if isinstance(body, dict) else body
+        connection.request("GET" if body is None else "POST", path, body, headers)
+        return connection
+
+    def ask(self, *arguments, **options):
+        with contextlib.closing(self.send(*arguments, **options)) as connection:
+            return answer_of(connection)
+
+    @contextlib.contextmanager
+    def paused(self):
+        """What is sent meanwhile arrives all at once."""
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+
+def answer_of(connection):
+    response = connection.getresponse()
+    body = response.read()
+    return response.status, json.loads(body) if response.getheader("Content-Type") == "application/json" else body
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return make_folder(tmp_path_factory.mktemp("model"), "llama3")
+
+
+@pytest.fixture(scope="module")
+def server(model, tmp_path_factory):
+    with Server(model, tmp_path_factory.mktemp("server") / "log", "--batch", 8) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def complete(server):
+    client = server.client()
+    return lambda **options: client.completions.create(model="own/tiny", **options)
+
+
+def test_it_lists_its_model_on_loopback(server):
+    assert server.host == "127.0.0.1"
+    client = server.client()
+    assert [entry.id for entry in client.models.list()] == ["own/tiny"]
+    assert client.models.retrieve("own/tiny").id == "own/tiny"
+    with pytest.raises(openai.NotFoundError, match="own/tiny"):
+        client.completions.create(model="other", prompt="A")
+
+
+def test_concurrent_requests_get_what_each_gets_alone(model, complete):
+    chooser = random.Random(0)
+    rows = [
+        {"prompt": chooser.choice(PROMPTS[:18]), "max_tokens": chooser.randint(1, 60), "temperature": i % 2, "seed": i}
+        for i in range(32)
+    ]
+    alone = generate_rows(model, rows, "--batch", 1)
+    with ThreadPoolExecutor(len(rows)) as pool:
+        answers = list(pool.map(lambda row: complete(**row), rows))
+    assert len({row["completion"] for row in alone}) > 16
+    for answer, row in zip(answers, alone, strict=True):
+        assert answer.choices[0].text == row["completion"]
+        assert answer.choices[0].finish_reason == ("length" if row["finish"] == "max_tokens" else "stop")
+        assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (len(row["prompt_ids"]), len(row["ids"]))
+
+
+def test_a_stream_adds_up_to_the_whole_answer(complete):
+    options = {"prompt": PROMPTS[5:8], "n": 2, "seed": 3, "max_tokens": 30, "echo": True, "logprobs": 1}
+    whole = complete(**options)
+    *chunks, last = complete(**options, stream=True, stream_options={"include_usage": True})
+    assert last.usage == whole.usage and not last.choices
+    assert len({choice.text for choice in whole.choices}) == 6
+    for choice in whole.choices:
+        pieces = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
+        assert "".join(piece.text for piece in pieces) == choice.text
+        assert choice.text.startswith(options["prompt"][choice.index // 2])
+        assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + [choice.finish_reason]
+        for field in ("tokens", "token_logprobs", "top_logprobs", "text_offset"):
+            assert [x for piece in pieces for x in getattr(piece.logprobs, field)] == getattr(choice.logprobs, field)
+
+
+@torch.no_grad()
+def test_logprobs_are_those_of_transformers(model, complete):
+    theirs, tokenizer = load_theirs(model)
+    prompt = "The café sells 🙂 cakes"
+    (row,) = generate_rows(model, [{"prompt": prompt, "temperature": 0, "max_tokens": 12}], "--ignore-eot")
+    ids = tokenizer(prompt).input_ids + row["ids"]
+    expected = theirs(torch.tensor([ids[:-1]])).logits[0].log_softmax(-1)
+    for given, new in ((prompt, 12), (ids, 0)):
+        options = {"temperature": 0, "echo": True, "logprobs": 3, "extra_body": {"ignore_eos": True}}
+        found = complete(prompt=given, max_tokens=new, **options).choices[0].logprobs
+        assert found.token_logprobs[0] is None and found.top_logprobs[0] is None
+        assert found.token_logprobs[1:] == pytest.approx(expected[range(len(ids) - 1), ids[1:]].tolist(), abs=1e-4)
+        for top, logprobs in zip(found.top_logprobs[1:], expected, strict=True):
+            assert list(top.values())[:3] == pytest.approx(logprobs.topk(3).values.tolist(), abs=1e-4)
+
+    found = complete(prompt=prompt, max_tokens=0, echo=True, logprobs=0).choices[0].logprobs
+    assert "bytes:\\x82" in found.tokens
+    for token, offset in zip(found.tokens[1:], found.text_offset[1:], strict=True):
+        assert token.startswith("bytes:") or prompt[offset:].startswith(token)
+
+
+def test_stops_and_seeds(complete):
+    options = {"prompt": "A", "max_tokens": 60, "extra_body": {"ignore_eos": True}}
+    text = complete(**options, seed=1).choices[0].text
+    stop = re.findall(r"[a-z]{2}", text)[-1]
+    (stopped,) = complete(**options, seed=1, stop=["never", stop]).choices
+    assert (stopped.text, stopped.finish_reason) == (text[: text.index(stop)], "stop")
+    assert complete(**options).choices[0].text != complete(**options).choices[0].text
+    assert complete(**options, top_p=0).choices[0].text == complete(**options, temperature=0).choices[0].text
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "words"),
+    [
+        ({"prompt": "A", "max_tokens": 256}, 400, "context of 256"),
+        ({"prompt": "A" * 300_000}, 400, "context of 256"),
+        ({"prompt": [5, 342]}, 400, "prompt[1] is 342"),
+        ({"prompt": []}, 400, "expected a text"),
+        ({"prompt": ["A"] * 65, "n": 2}, 400, "the most is 128"),
+        ({"max_tokens": -1}, 400, "max_tokens is -1"),
+        ({"temperature": "hot"}, 400, "expected a number"),
+        ({"logprobs": 21}, 400, "0 to 20"),
+        ({"stop": list("abcdefghijklmnopq")}, 400, "at most 16"),
+        ({"frequency_penalty": 1}, 400, "does not implement"),
+        ({"messages": []}, 400, "no such field"),
+        (b'{"prompt": "A"', 400, "the request"),
+        (b'{"prompt": "\xff"}', 400, "the request"),
+        (b"[" * 5000, 400, "the request"),
+        (b"[1]", 400, "expected an object"),
+        (b" " * (2**20 + 1), 413, "the most is 1048576"),
+        (None, 405, "takes POST"),
+    ],
+    ids=lambda value: str(value)[:30] if isinstance(value, (dict, str, int)) else "body",
+)
+def test_bad_requests_are_refused_by_name(server, body, status, words):
+    found, answer = server.ask(body)
+    assert found == status and words in answer["error"]["message"]
+
+
+def test_other_refusals_leave_it_serving(server):
+    assert server.ask(b" " * 2**23)[0] == 413
+    assert server.ask({}, Padding="x" * 20_000)[0] in (400, 413)
+    assert server.ask({}, path="/v1/chat/completions%1b%5b31m")[0] == 404
+    assert server.ask({}, Host="example.org")[0] == 403
+    assert server.ask({}, Origin="https://localhost.example.org")[0] == 403
+    assert server.ask({"suffix": None, "logit_bias": {}, "best_of": 1}, Origin="http://localhost:3000")[0] == 200
+    assert "\x1b" not in server.log.read_text()
+
+
+def test_a_full_queue_refuses_and_a_hang_up_frees_its_slot(model, tmp_path):
+    with Server(model, tmp_path / "log", "--batch", 1, "--queue", 127) as server:
+        with server.paused():
+            rivals = [server.send({**LONG, "n": 128, "stream": True}) for _ in range(2)]
+        refused, accepted = sorted((rival.getresponse() for rival in rivals), key=lambda response: -response.status)
+        with server.paused():
+            assert (refused.status, refused.getheader("Retry-After")) == (429, "1")
+            assert accepted.readline().startswith(b"data: ")
+            accepted.close()
+            for rival in rivals:
+                rival.close()
+        server.ask(path="/health")  # whose own answer may come before the hang-up is seen
+        assert server.ask(path="/health") == (200, {"slots": 1, "running": 0, "waiting": 0})
+        with server.paused():
+            server.send({**LONG, "n": 128}).close()
+        server.ask(path="/health")
+        assert server.ask({"max_tokens": 1, "n": 128})[0] == 200
+    dropped = re.findall(r"\+ (\d+) tokens; the client hung up", server.log.read_text())
+    assert len(dropped) == 2 and all(int(tokens) < 128 * 250 for tokens in dropped)
+
+
+def test_stopping_answers_what_is_under_way(model, tmp_path):
+    with Server(model, tmp_path / "log", "--batch", 1) as server:
+        stream = server.client().completions.create(model="own/tiny", prompt="A", max_tokens=250, n=128, stream=True)
+        next(stream)
+        server.process.terminate()
+        with pytest.raises(openai.APIError, match="the server is stopping"):
+            list(stream)
+        server.process.wait(30)
+
+
+def test_a_key_is_needed_beyond_loopback_and_then_checked(model, tmp_path, server):
+    keyless = {"HF_HUB_OFFLINE": "1"}
+    assert "needs a key" in refusal("serve", "-m", model, "--host", "0.0.0.0", "--port", 0, env=keyless)
+    assert "choose another --port" in refusal("serve", "-m", model, "--port", server.port, env=keyless)
+    with Server(model, tmp_path / "log", LLMX_API_KEY="sesame") as guarded:
+        for wrong in ("sesam", "sesamesesame", "Sesame"):
+            with pytest.raises(openai.AuthenticationError):
+                guarded.client(wrong).models.list()
+        assert guarded.ask({})[0] == 401
+        assert guarded.client("sesame").completions.create(model="own/tiny", prompt="A").usage.total_tokens > 2
+        assert guarded.ask({}, Host="example.org", Authorization="Bearer sesame")[0] == 200
+    assert "sesame" not in guarded.log.read_text()

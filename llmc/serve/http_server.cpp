@@ -1,0 +1,225 @@
+#include "llmc/serve/http_server.h"
+
+#include <arpa/inet.h>
+#include <event2/buffer.h>
+#include <event2/bufferevent.h>
+#include <event2/event.h>
+#include <event2/http.h>
+#include <event2/listener.h>
+#include <netdb.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <csignal>
+#include <cstring>
+#include <utility>
+
+#include "llmc/error.h"
+
+namespace llmc {
+namespace {
+
+constexpr int kSilentSeconds = 60, kMostHeaderBytes = 16 << 10;
+// A flood of traffic holds generation up for no longer than this.
+constexpr timeval kLongestPoll{0, 20'000};
+
+template <class T>
+using Owned = std::unique_ptr<T, void (*)(T*)>;
+
+std::string method_of(const evhttp_request* request) {
+    switch (evhttp_request_get_command(request)) {
+        case EVHTTP_REQ_GET: return "GET";
+        case EVHTTP_REQ_HEAD: return "HEAD";
+        case EVHTTP_REQ_POST: return "POST";
+        default: return "OTHER";
+    }
+}
+
+std::string path_of(const evhttp_request* request) {
+    const char* encoded = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(request));
+    size_t size = 0;
+    const Owned<void> decoded(evhttp_uridecode(encoded ? encoded : "", 0, &size), std::free);
+    return decoded ? std::string(static_cast<const char*>(decoded.get()), size) : "";
+}
+
+Owned<evbuffer> buffer_of(const std::string& bytes) {
+    Owned<evbuffer> buffer(evbuffer_new(), evbuffer_free);
+    if (!buffer || evbuffer_add(buffer.get(), bytes.data(), bytes.size()) != 0) throw std::bad_alloc();
+    return buffer;
+}
+
+// Prefers IPv4, which is what clients try for "localhost" most reliably.
+int bound_socket(const std::string& host, int port) {
+    addrinfo wanted{}, *found = nullptr;
+    wanted.ai_socktype = SOCK_STREAM;
+    if (const int problem = ::getaddrinfo(host.c_str(), std::to_string(port).c_str(), &wanted, &found)) {
+        fail("--host %s: %s", host.c_str(), ::gai_strerror(problem));
+    }
+    const Owned<addrinfo> owner(found, ::freeaddrinfo);
+    const addrinfo* address = found;
+    while (address && address->ai_family != AF_INET) address = address->ai_next;
+    if (!address) address = found;
+
+    const int descriptor = ::socket(address->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), on = 1;
+    ::setsockopt(descriptor, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+    ::setsockopt(descriptor, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);  // connections inherit it
+    if (descriptor >= 0 && ::bind(descriptor, address->ai_addr, address->ai_addrlen) == 0) return descriptor;
+    const int problem = errno;
+    ::close(descriptor);
+    fail("cannot listen on %s port %d: %s; choose another --%s", host.c_str(), port, std::strerror(problem),
+         problem == EADDRINUSE || problem == EACCES ? "port" : "host");
+}
+
+// As it is written in a URL.
+std::string address_of(int descriptor) {
+    sockaddr_storage address{};
+    socklen_t size = sizeof address;
+    char host[NI_MAXHOST] = "", port[NI_MAXSERV] = "";
+    ::getsockname(descriptor, reinterpret_cast<sockaddr*>(&address), &size);
+    ::getnameinfo(reinterpret_cast<sockaddr*>(&address), size, host, sizeof host, port, sizeof port,
+                  NI_NUMERICHOST | NI_NUMERICSERV);
+    return format(address.ss_family == AF_INET6 ? "[%s]:%s" : "%s:%s", host, port);
+}
+
+// Out of descriptors, accept fails at once each time. The pause keeps that from taking a core.
+void pause_after_failed_accept(evconnlistener*, void*) { ::usleep(1000); }
+
+}  // namespace
+
+bool names_loopback(const std::string& host) {
+    const std::string name = host.substr(0, host.find(':', host[0] == '[' ? host.find(']') : 0));
+    in_addr address{};
+    if (::inet_pton(AF_INET, name.c_str(), &address) == 1) return ntohl(address.s_addr) >> 24 == IN_LOOPBACKNET;
+    return name == "[::1]" || ::strcasecmp(name.c_str(), "localhost") == 0;
+}
+
+std::string http_library() { return format("libevent %s", event_get_version()); }
+
+// ---- Exchange. Once its connection has failed, libevent keeps a request, without the connection, until it is
+// answered.
+
+Exchange::Exchange(evhttp_request* request) : method(method_of(request)), path(path_of(request)), request_(request) {
+    // Or the timeout for silent clients would run while they wait for us.
+    bufferevent_disable(evhttp_connection_get_bufferevent(evhttp_request_get_connection(request)), EV_READ);
+}
+
+Exchange::~Exchange() {
+    if (!request_) return;
+    ::shutdown(socket(), SHUT_RDWR);
+    streaming_ ? evhttp_send_reply_end(request_) : evhttp_send_reply(request_, HTTP_SERVUNAVAIL, nullptr, nullptr);
+}
+
+int Exchange::socket() const {
+    evhttp_connection* connection = evhttp_request_get_connection(request_);
+    return connection ? bufferevent_getfd(evhttp_connection_get_bufferevent(connection)) : -1;
+}
+
+std::string Exchange::header(const char* name) const {
+    const char* value = evhttp_find_header(evhttp_request_get_input_headers(request_), name);
+    return value ? value : "";
+}
+
+std::string Exchange::body() const {
+    evbuffer* buffer = evhttp_request_get_input_buffer(request_);
+    std::string bytes(evbuffer_get_length(buffer), '\0');
+    evbuffer_copyout(buffer, bytes.data(), bytes.size());
+    return bytes;
+}
+
+bool Exchange::client_has_gone() const {
+    pollfd closed{socket(), POLLRDHUP, 0};
+    return closed.fd < 0 || ::poll(&closed, 1, 0) > 0;
+}
+
+void Exchange::add_header(const char* name, const char* value) {
+    evhttp_add_header(evhttp_request_get_output_headers(request_), name, value);
+}
+
+void Exchange::respond(int status, const std::string& json) {
+    add_header("Content-Type", "application/json");
+    const Owned<evbuffer> body = buffer_of(method == "HEAD" ? "" : json + "\n");
+    const char* reason = status == 429 ? "Too Many Requests" : nullptr;  // libevent knows the others
+    evhttp_send_reply(std::exchange(request_, nullptr), status, reason, body.get());
+}
+
+void Exchange::send_event(const std::string& data) {
+    if (socket() < 0) return;
+    if (!std::exchange(streaming_, true)) {
+        add_header("Content-Type", "text/event-stream; charset=utf-8");
+        add_header("Cache-Control", "no-cache");
+        evhttp_send_reply_start(request_, HTTP_OK, nullptr);
+    }
+    evhttp_send_reply_chunk(request_, buffer_of("data: " + data + "\n\n").get());
+}
+
+void Exchange::end_events() { evhttp_send_reply_end(std::exchange(request_, nullptr)); }
+
+// ---- HttpServer
+
+struct HttpServer::State {
+    int unstarted_socket = -1;
+    std::string address;
+    Handler handler;
+    bool stopping = false;
+    Owned<event_base> base{event_base_new(), event_base_free};
+    Owned<evhttp> http{nullptr, evhttp_free};
+    Owned<event> interrupt{nullptr, event_free}, terminate{nullptr, event_free}, deadline{nullptr, event_free};
+
+    ~State() { ::close(unstarted_socket); }
+};
+
+HttpServer::HttpServer(const std::string& host, int port) : state_(std::make_unique<State>()) {
+    if (!state_->base) fail("libevent cannot start: %s", std::strerror(errno));
+    state_->unstarted_socket = bound_socket(host, port);
+    state_->address = address_of(state_->unstarted_socket);
+}
+
+HttpServer::~HttpServer() = default;
+bool HttpServer::on_loopback() const { return names_loopback(state_->address); }
+std::string HttpServer::url() const { return "http://" + state_->address; }
+
+void HttpServer::start(Handler handler, size_t most_body_bytes) {
+    State& s = *state_;
+    s.handler = std::move(handler);
+    s.http.reset(evhttp_new(s.base.get()));
+    evhttp* http = s.http.get();
+    evhttp_bound_socket* listener = http && ::listen(s.unstarted_socket, SOMAXCONN) == 0
+                                        ? evhttp_accept_socket_with_handle(http, s.unstarted_socket)
+                                        : nullptr;
+    if (!listener) fail("cannot listen on %s: %s", s.address.c_str(), std::strerror(errno));
+    s.unstarted_socket = -1;
+    evconnlistener_set_error_cb(evhttp_bound_socket_get_listener(listener), pause_after_failed_accept);
+    evhttp_set_timeout(http, kSilentSeconds);
+    evhttp_set_max_headers_size(http, kMostHeaderBytes);
+    evhttp_set_max_body_size(http, static_cast<ev_ssize_t>(most_body_bytes));
+    evhttp_set_flags(http, EVHTTP_SERVER_LINGERING_CLOSE);  // so that a client which is still sending sees the 413
+    evhttp_set_allowed_methods(http, EVHTTP_REQ_GET | EVHTTP_REQ_HEAD | EVHTTP_REQ_POST | EVHTTP_REQ_PUT |
+                                         EVHTTP_REQ_DELETE | EVHTTP_REQ_OPTIONS | EVHTTP_REQ_PATCH);
+    const auto handle = [](evhttp_request* request, void* state) {
+        static_cast<State*>(state)->handler(std::make_unique<Exchange>(request));
+    };
+    evhttp_set_gencb(http, handle, &s);
+
+    std::signal(SIGPIPE, SIG_IGN);
+    const auto stop = [](evutil_socket_t, short, void* state) { static_cast<State*>(state)->stopping = true; };
+    const auto leave = [](evutil_socket_t, short, void* base) { event_base_loopbreak(static_cast<event_base*>(base)); };
+    s.interrupt.reset(evsignal_new(s.base.get(), SIGINT, stop, &s));
+    s.terminate.reset(evsignal_new(s.base.get(), SIGTERM, stop, &s));
+    s.deadline.reset(evtimer_new(s.base.get(), leave, s.base.get()));
+    if (!s.interrupt || !s.terminate || !s.deadline) throw std::bad_alloc();
+    event_add(s.interrupt.get(), nullptr);
+    event_add(s.terminate.get(), nullptr);
+}
+
+bool HttpServer::poll(bool wait) {
+    State& s = *state_;
+    if (wait) event_base_loop(s.base.get(), EVLOOP_ONCE);
+    event_add(s.deadline.get(), &kLongestPoll);
+    event_base_loop(s.base.get(), EVLOOP_NONBLOCK);
+    event_del(s.deadline.get());
+    return !s.stopping;
+}
+
+}  // namespace llmc

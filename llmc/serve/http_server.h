@@ -1,0 +1,65 @@
+// HTTP on the calling thread, by libevent. Requests arrive only during `poll`, and may be answered at any later time.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+struct evhttp_request;
+
+namespace llmc {
+
+// One request and its answer. If it goes before the answer has ended, the connection is cut, so that the client cannot
+// take a part for the whole.
+class Exchange {
+  public:
+    explicit Exchange(evhttp_request* request);
+    ~Exchange();
+    Exchange(const Exchange&) = delete;
+    Exchange& operator=(const Exchange&) = delete;
+
+    const std::string method, path;  // the path is decoded
+    std::string header(const char* name) const;
+    std::string body() const;
+    bool client_has_gone() const;
+
+    // The answer is one `respond`, or events and then `end_events`. Nothing above may be called afterwards.
+    void add_header(const char* name, const char* value);
+    void respond(int status, const std::string& json);
+    void send_event(const std::string& data);  // server-sent; one line
+    void end_events();
+    bool streaming() const { return streaming_; }
+
+  private:
+    int socket() const;
+
+    evhttp_request* request_;
+    bool streaming_ = false;
+};
+
+class HttpServer {
+  public:
+    using Handler = std::function<void(std::unique_ptr<Exchange>)>;  // must not throw
+
+    // Takes the port, 0 for any, but lets no client in before `start`.
+    HttpServer(const std::string& host, int port);
+    ~HttpServer();
+
+    bool on_loopback() const;
+    std::string url() const;
+    // A body over `most_body_bytes` is answered with 413 before it is held whole.
+    void start(Handler handler, size_t most_body_bytes);
+    // Reads and writes what is ready, after waiting for something if asked to. False after SIGINT or SIGTERM.
+    bool poll(bool wait);
+
+  private:
+    struct State;
+    std::unique_ptr<State> state_;
+};
+
+// Whether a Host header or the like names this machine itself: localhost, 127.x.x.x or [::1], with any port.
+bool names_loopback(const std::string& host);
+// "libevent 2.1.12-stable"
+std::string http_library();
+
+}  // namespace llmc

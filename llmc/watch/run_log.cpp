@@ -1,0 +1,117 @@
+#include "llmc/watch/run_log.h"
+
+#include <cmath>
+
+#include "llmc/error.h"
+#include "llmc/io/file.h"
+#include "llmc/io/json.h"
+#include "llmc/text/utf8_stream.h"
+
+namespace llmc {
+namespace {
+
+// llm.c's log repeats the steps that its own resumes did again, so the lines to keep need not come first.
+uint64_t cut_main_log(const std::string& path, int first_step) {
+    std::string kept;
+    bytes_of_leading_lines(path, [&](const std::string& line) {
+        int step = 0;
+        if (std::sscanf(line.c_str(), "s:%9d", &step) == 1 && step < first_step) kept += line + "\n";
+        return first_step > 0;
+    });
+    write_file(path, kept);
+    return kept.size();
+}
+
+}  // namespace
+
+std::vector<std::string> log_file_names(const std::string& folder) {
+    std::vector<std::string> names = event_file_names(folder);
+    for (const char* name : {kMainLogName, kMetricsName}) {
+        if (path_exists(join_path(folder, name))) names.emplace_back(name);
+    }
+    return names;
+}
+
+// Rows open as `row` writes them, which is quicker to scan than to parse.
+RunLog::Past RunLog::read_past(const std::string& path, int first_step, int64_t step_tokens) {
+    Past past{0, 0, 0};
+    int last_step = 0;
+    past.bytes = bytes_of_leading_lines(path, [&](const std::string& line) {
+        char kind[16];
+        int step = 0;
+        long long tokens = 0;
+        double seconds = 0;
+        const char* opening = R"({"kind":"%15[a-z]","step":%9d,"tokens":%18lld,"seconds":%lf)";
+        if (std::sscanf(line.c_str(), opening, kind, &step, &tokens, &seconds) != 4) return first_step > 0;
+        if (step - (std::string_view(kind) == "train") >= first_step) return false;
+        past.tokens = tokens, past.seconds = seconds, last_step = step;
+        return true;
+    });
+    past.tokens += (first_step - last_step) * step_tokens;  // steps that left no row, as llm.c's do
+    return past;
+}
+
+RunLog::RunLog(const std::string& folder, int first_step, int64_t step_tokens,
+               const std::map<std::string, std::string>& settings)
+    : past_(read_past(join_path(folder, kMetricsName), first_step, step_tokens)),
+      first_step_(first_step),
+      step_tokens_(step_tokens),
+      main_(join_path(folder, kMainLogName), cut_main_log(join_path(folder, kMainLogName), first_step)),
+      metrics_(join_path(folder, kMetricsName), past_.bytes),
+      events_(folder, first_step) {
+    Json object = Json::object();
+    std::string lines;
+    for (const auto& [name, value] : settings) {
+        object.set(name, value);
+        lines += name + " " + value + "\n";
+    }
+    metrics_.append(row("start", first_step).set("settings", object).dump() + "\n");
+    events_.text(first_step, "settings", to_valid_utf8(lines, Controls::kEscape));
+}
+
+Json RunLog::row(const char* kind, int step) const {
+    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - began_;
+    Json row = Json::object();
+    row.set("kind", kind).set("step", step).set("tokens", past_.tokens + (step - first_step_) * step_tokens_);
+    row.set("seconds", std::round(1e3 * (past_.seconds + elapsed.count())) / 1e3);
+    return row;
+}
+
+void RunLog::train(int step, const StepMetrics& m) {
+    main_.append(format("s:%d trl:%.4f lr:%.6f norm:%.2f\n", step, m.loss, m.rate, m.grad_norm));
+    Json line = row("train", step + 1);
+    line.set("loss", m.loss).set("lr", m.rate).set("grad_norm", m.grad_norm);
+    line.set("tokens_per_second", static_cast<float>(m.tokens_per_second));
+    line.set("mfu", std::round(1e4 * m.share_of_peak) / 1e4);
+    if (m.skipped) line.set("skipped", true);
+    metrics_.append(line.dump() + "\n");
+    events_.scalars(step + 1, {{"train/loss", m.loss},
+                               {"train/lr", m.rate},
+                               {"train/grad_norm", m.grad_norm},
+                               {"speed/tokens_per_second", m.tokens_per_second},
+                               {"speed/mfu", m.share_of_peak}});
+}
+
+void RunLog::validation(int step, float loss) {
+    main_.append(format("s:%d tel:%.4f\n", step, loss));
+    metrics_.append(row("val", step).set("val_loss", loss).dump() + "\n");
+    events_.scalars(step, {{"val/loss", loss}});
+}
+
+void RunLog::hellaswag(int step, double accuracy) {
+    main_.append(format("s:%d eval:%.4f\n", step, accuracy));
+    metrics_.append(row("hellaswag", step).set("accuracy", accuracy).dump() + "\n");
+    events_.scalars(step, {{"val/hellaswag", accuracy}});
+}
+
+void RunLog::sample(int step, const std::string& text) {
+    metrics_.append(row("sample", step).set("text", text).dump() + "\n");
+    events_.text(step, "sample", text);
+}
+
+void RunLog::sync() {
+    main_.sync();
+    metrics_.sync();
+}
+
+}  // namespace llmc

@@ -1,0 +1,52 @@
+# Installing and packaging; docs/installing.md describes the result.
+
+PREFIX ?= /usr/local
+VERSION := $(shell sed -n 's/.*kLlmxVersion = "\(.*\)".*/\1/p' llmc/version.h)
+ROOT = $(DESTDIR)$(PREFIX)
+
+COMMAND := llmx llmx-cpu $(if $(NVCC),llmx-cuda)
+TRAINERS := train_gpt2 $(if $(NVCC),train_gpt2cu train_gpt2fp32cu)
+COMPLETIONS := bash:bash-completion/completions/llmx zsh:zsh/site-functions/_llmx fish:fish/vendor_completions.d/llmx.fish
+
+.PHONY: install install-library install-command uninstall package can-build-command check-install
+
+# The pkg-config and CMake files find the rest from where they lie, so the tree can be moved.
+install-library: $$(LIBRARIES)
+	install -D -m 644 -t "$(ROOT)/include" bindings/c/llmx_norm.h
+	install -D -m 644 -t "$(ROOT)/lib" $^
+	install -D -m 644 -t "$(ROOT)/lib/cmake/llmx" packaging/llmx-config.cmake
+	sed 's/@VERSION@/$(VERSION)/' packaging/llmx-config-version.cmake | \
+	    install -m 644 /dev/stdin "$(ROOT)/lib/cmake/llmx/llmx-config-version.cmake"
+	for b in $(^:$(BUILD)/lib/libllmx_%.so=%); do sed "s/@VERSION@/$(VERSION)/; s/@BACK_END@/$$b/" packaging/llmx.pc | \
+	    install -D -m 644 /dev/stdin "$(ROOT)/lib/pkgconfig/llmx-$$b.pc" || exit; done
+
+# llmx looks for its back ends beside its real self.
+install: install-library $(COMMAND) $(TRAINERS)
+	rm -f "$(ROOT)/libexec/llmx/llmx-cuda"
+	install -D -t "$(ROOT)/libexec/llmx" $(COMMAND)
+	install -D -t "$(ROOT)/bin" $(TRAINERS)
+	ln -sf ../libexec/llmx/llmx "$(ROOT)/bin/llmx"
+	for c in $(COMPLETIONS); do ./llmx completion $${c%%:*} | install -D -m 644 /dev/stdin "$(ROOT)/share/$${c#*:}" || exit; done
+	install -D -m 644 -t "$(ROOT)/share/doc/llmx" README.md LICENSE
+	install -D -m 644 -t "$(ROOT)/share/doc/llmx/docs" docs/*
+
+uninstall:
+	cd "$(ROOT)" && rm -rf libexec/llmx lib/cmake/llmx share/doc/llmx && rm -f include/llmx_norm.h \
+	    $(addprefix bin/,llmx train_gpt2 train_gpt2cu train_gpt2fp32cu) \
+	    $(foreach b,cpu cuda,lib/libllmx_$b.so lib/pkgconfig/llmx-$b.pc) \
+	    $(foreach c,$(COMPLETIONS),share/$(lastword $(subst :, ,$c)))
+
+package: $$(LIBRARIES) $(COMMAND) $(TRAINERS)
+	rm -rf $(BUILD)/deb
+	$(MAKE) -s install DESTDIR=$(BUILD)/deb/debian/llmx PREFIX=/usr
+	packaging/deb.sh $(BUILD)/deb $(VERSION) $(BUILD)
+
+# For setup.py: the command alone, into the wheel's folder of programs, if its libraries are here.
+install-command: $(COMMAND)
+	install -D -t "$(BINDIR)" $^
+can-build-command:
+	@$(CXX) $(CPPFLAGS) -x c++ -E $(addprefix -include ,dnnl.h zlib.h zstd.h curl/curl.h nlohmann/json_fwd.hpp) /dev/null > /dev/null
+
+ci-checks: check-install
+check-install: package
+	scripts/check_install.sh unpacked $(BUILD)/llmx_$(VERSION)_*.deb

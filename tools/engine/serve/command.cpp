@@ -1,0 +1,78 @@
+// llmx serve: OpenAI's completions API over one model.
+#include <algorithm>
+
+#include "llmc/serve/routes.h"
+#include "tools/engine/commands.h"
+
+namespace llmc {
+namespace {
+
+constexpr const char* kUsage = R"(usage: llmx serve --model NAME [--device cpu|cuda] [options]
+
+Answers OpenAI's /v1/completions and /v1/models, and batches requests as they arrive.)";
+// A cache for all of a long context, in every slot, would take more memory than the model.
+constexpr int kUsualContext = 2048;
+
+struct Options {
+    ModelFlags model;
+    std::string name, host = "127.0.0.1", api_key;
+    int port = 8000, batch = 0, queue = 256, context = 0;
+};
+
+bool parse(const std::vector<std::string>& arguments, Options& o) {
+    CommandLine flags(kUsage);
+    o.model.declare(flags);
+    flags.text("--name", "NAME", "what clients call the model, if not what --model says", o.name);
+    flags.section("Network");
+    flags.text("--host", "ADDRESS", "where to listen; any but loopback needs an API key", o.host);
+    flags.integer("--port", "0 takes a free one", o.port, 0, 65535);
+    flags.text("--api-key", "KEY", "what clients must send; LLMX_API_KEY keeps it out of the process list", o.api_key);
+    flags.section("Limits");
+    flags.integer("-b --batch", "completions to run at once; 0 chooses", o.batch, 0, 4096);
+    flags.integer("--queue", "completions that may wait for those", o.queue, 0, 65536);
+    flags.integer("--context", "tokens of a prompt and its completion; 0: the model's, up to 2048", o.context, 0);
+    if (!flags.parse(arguments)) return false;
+
+    if (o.name.empty()) o.name = o.model.model;
+    if (flags.given("--api-key") && o.api_key.empty()) fail("--api-key is empty");
+    if (const char* key = std::getenv("LLMX_API_KEY"); key && o.api_key.empty()) o.api_key = key;
+    if (std::any_of(o.api_key.begin(), o.api_key.end(), [](unsigned char c) { return c <= ' ' || c > '~'; })) {
+        fail("the API key must be printable ASCII with no space, or clients could not send it");
+    }
+    return true;
+}
+
+}  // namespace
+
+int serve_command(const std::vector<std::string>& arguments) {
+    Options o;
+    if (!parse(arguments, o)) return 0;
+    HttpServer server(o.host, o.port);
+    if (!server.on_loopback() && o.api_key.empty()) {
+        fail("--host %s is open to other machines, so it needs a key: set LLMX_API_KEY or --api-key", o.host.c_str());
+    }
+    LoadedModel loaded(o.model);
+    const ModelConfig& config = loaded.config();
+    if (o.context > config.max_seq_len) fail("--context %d is more than the model's %d", o.context, config.max_seq_len);
+    const ServedModel served{o.name, loaded, o.context > 0 ? o.context : std::min(config.max_seq_len, kUsualContext)};
+    const int usual_slots = device::info().backend == "cpu" ? 32 : 64;
+    const DecoderPlan plan =
+        o.batch > 0 ? DecoderPlan{o.batch, served.context} : halve_until_it_fits(config, {usual_slots, served.context});
+    Model& model = loaded.load(memory_needed(config, plan), "Lower --batch or --context");
+    Completions completions(served, model, plan.slots, o.queue);
+
+    // Up to this size a body is read, so that its refusal can be in JSON.
+    constexpr size_t kMostBytesRead = 2 * kMostBodyBytes;
+    server.start([&](auto exchange) { route(std::move(exchange), served, o.api_key, completions); }, kMostBytesRead);
+    std::printf("serving %s at %s/v1, with %d slots of %d tokens\n", to_valid_utf8(o.name, Controls::kEscape).c_str(),
+                server.url().c_str(), plan.slots, plan.capacity);
+    std::fflush(stdout);
+    while (server.poll(completions.idle())) completions.advance();
+    completions.refuse_all(ApiError(503, "the server is stopping"));
+    server.poll(false);
+    return 0;
+}
+
+std::string server_library() { return http_library(); }
+
+}  // namespace llmc
