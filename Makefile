@@ -57,6 +57,8 @@ help:
 	@echo 'train_gpt2 test_gpt2              the same for the CPU'
 	@echo 'all                               all of those that this machine can build'
 	@echo 'tests                             the test programs, which scripts/test.sh runs'
+	@echo 'install uninstall                 under PREFIX, /usr/local by default'
+	@echo 'package                           a .deb, in the build folder'
 	@echo 'clean'
 
--include $(shell find $(BUILD) -name '*.d' 2>/dev/null)
+-include $(shell find $(BUILD) -type f -name '*.d' 2>/dev/null)

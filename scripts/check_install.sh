@@ -10,6 +10,7 @@ what=${2:-}
 source "$(dirname "$0")/common.sh"
 (($# == 2)) || { print_usage && exit 1; }
 
+[[ $1 == pip ]] || scripts/setup.sh package
 checkout=$PWD scratch=$(mktemp -d)
 undo=:
 trap '$undo; rm -rf "$scratch"' EXIT

@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
 # Installs what is missing, on Debian or Ubuntu, as root or through sudo.
 #
-# usage: scripts/setup.sh [test] [demo] [lint] [python] [venv]
+# usage: scripts/setup.sh [test] [demo] [lint] [package] [python] [venv]
 #   (always)  the compiler and the libraries that the programs need; not the CUDA toolkit
 #   test      GoogleTest
 #   demo      the fortunes text
 #   lint      clang-format and clang-tidy
+#   package   what `make package` and its check need
 #   python    Python, with its venv module and headers
 #   venv      python, and dev/requirements.txt in $LLMX_VENV or ~/.cache/llmx/venv (about 6 GB, with PyTorch)
 set -euo pipefail
@@ -27,6 +28,7 @@ need_build_tools() {
     need zlib1g-dev has_header zlib.h
     need libzstd-dev has_header zstd.h
     need libcurl4-openssl-dev has_header curl/curl.h
+    need libevent-dev has_header event2/http.h
     need nlohmann-json3-dev has_header nlohmann/json_fwd.hpp
 }
 
@@ -60,6 +62,11 @@ for part in "$@"; do
             need clang-format command -v clang-format
             need clang-tidy command -v clang-tidy
             need git command -v git
+            ;;
+        package)
+            need dpkg-dev command -v dpkg-shlibdeps
+            need pkg-config command -v pkg-config
+            need cmake command -v cmake
             ;;
         python | venv)
             need openssl command -v openssl # for the download tests
