@@ -9,11 +9,13 @@
 #include "llmc/decode_ops.h"
 #include "llmc/error.h"
 #include "llmc/gpt2.h"
+#include "llmc/muon_ops.h"
 #include "llmc/noise.h"
 #include "llmc/position_tables.h"
 #include "llmc/train/checkpoint.h"
 #include "llmc/train/report.h"
 #include "llmc/train/stop_request.h"
+#include "llmc/train/update_plan.h"
 
 namespace llmc {
 
@@ -238,7 +240,7 @@ struct BatchBuffers {
     UpdateState* update;
     int64_t chunk_rows;
     floatX* logits;                    // (chunk_rows,Vp)
-    floatX *dresidual, *datty, *dqkv;  // in the logits' memory, which is free by then
+    floatX *dresidual, *datty, *dqkv;  // in the logits' memory, which is free by then; Muon uses it last
 
     void lay_out(Arena& arena, const ModelConfig& config, const BatchPlan& plan) {
         const int64_t N = int64_t{plan.B} * plan.T, Vp = config.padded_vocab_size;
@@ -252,7 +254,8 @@ struct BatchBuffers {
         const int64_t datty_at = round_up(N * config.channels, 128);
         const int64_t dqkv_at = datty_at + round_up(N * config.heads().out_width(), 128);
         const int64_t gradients = plan.training ? dqkv_at + N * config.heads().qkv_width() : 0;
-        dresidual = logits = arena.take<floatX>(std::max(chunk_rows * Vp, gradients));
+        const int64_t muon = plan.training ? muon_spare(plan_update(config, plan).muon) : 0;
+        dresidual = logits = arena.take<floatX>(std::max({chunk_rows * Vp, gradients, muon}));
         datty = logits && plan.training ? logits + datty_at : nullptr;
         dqkv = logits && plan.training ? logits + dqkv_at : nullptr;
     }
@@ -280,7 +283,7 @@ struct Runner::State : BatchBuffers {
     Arena arena;
     DeviceVector grads;
     OptimizerState optimizer;
-    device::Graph loss_graph, first_micro_batch_graph, later_micro_batch_graph;
+    device::Graph loss_graph, first_micro_batch_graph, later_micro_batch_graph, update_graph;
 
     State(Model& trained, const BatchPlan& batches)
         : BatchBuffers{}, model(trained), net(model.network()), plan(batches), N(int64_t{plan.B} * plan.T) {}
@@ -450,13 +453,14 @@ StepTotals Runner::update(const UpdateRule& rule) {
                              static_cast<float>(1 - std::pow(rule.beta2, rule.step)), random_u32(rng)};
     device::upload(s.update, &update, sizeof update);
 
-    std::vector<ParamGroup> groups;
-    for (const TensorSpec& tensor : s.model.tensors) {
-        if (tensor.layers > 0) groups.push_back({tensor.offset, tensor.size(), tensor.decays()});
-    }
-    adamw_update({s.model.params.as<floatX>(), optimizer.master.as<float>(), optimizer.m.as<float>(),
-                  optimizer.v.as<float>(), s.grads.as<float>()},
-                 groups, s.update, s.totals);
+    s.update_graph.run([&] {
+        const UpdatePlan own = plan_update(s.model.config, s.plan);
+        const OptimizerVectors vectors{s.model.params.as<floatX>(), optimizer.master.as<float>(),
+                                       optimizer.m.as<float>(),     optimizer.v.as<float>(),
+                                       s.grads.as<float>(),         own.first};
+        adamw_update(vectors, own.adamw, s.update, s.totals);
+        if (!own.muon.empty()) muon_update(vectors, own.muon, s.logits, s.update, s.totals);
+    });
 
     const StepTotals result = totals();
     if (std::isfinite(result.loss) && std::isfinite(result.grad_norm)) {
@@ -640,9 +644,8 @@ StepResult train_step(Run& run, int step) {
     }
 
     StepResult result;
-    UpdateRule rule = options.update;
-    rule.learning_rate = result.rate = options.schedule.rate(step, options.steps);
-    rule.step = step + 1;
+    const UpdateRule rule = options.rule_at(step);
+    result.rate = rule.learning_rate;
     // The device waits for the host's verdict only when an outlier could be skipped.
     const bool may_skip = options.skip_loss_z > 0 || options.skip_grad_z > 0;
     result.totals = may_skip ? run.runner->totals() : run.runner->update(rule);

@@ -29,13 +29,13 @@ __global__ void __launch_bounds__(kAdamThreads)
     while (blockIdx.x >= table.first_block[g + 1]) g++;
     const int64_t within = (int64_t{blockIdx.x - table.first_block[g]} * kAdamThreads + threadIdx.x) * W;
     if (within >= table.groups[g].size) return;
-    const int64_t at = table.groups[g].offset + within;
+    const int64_t at = table.groups[g].offset + within, held = at - vectors.first;
 
     auto* working = reinterpret_cast<WeightSpan<W, floatX>*>(vectors.params + at);
     const Span<W> grads = load_span<W>(vectors.grads + at);
-    Span<W> m = load_span<W>(vectors.m + at), v = load_span<W>(vectors.v + at), weights;
+    Span<W> m = load_span<W>(vectors.m + held), v = load_span<W>(vectors.v + held), weights;
     if (vectors.master) {
-        weights = load_span<W>(vectors.master + at);
+        weights = load_span<W>(vectors.master + held);
     } else {
         const WeightSpan<W, floatX> stored = *working;
 #pragma unroll
@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kAdamThreads)
     const UpdateRule& rule = step.rule;
     const float norm = totals->grad_norm;
     if (!isfinite(norm) || !isfinite(totals->loss)) return;
-    const float clipping = rule.clip > 0.0f && norm > rule.clip ? rule.clip / norm : 1.0f;
+    const float clipping = rule.clipping(norm);
     const float decay = table.groups[g].decay ? rule.weight_decay : 0.0f;
     const float unbias1 = 1.0f / step.correction1, unbias2 = 1.0f / step.correction2;
     WeightSpan<W, floatX> rounded;
@@ -58,9 +58,9 @@ __global__ void __launch_bounds__(kAdamThreads)
         weights[i] -= rule.learning_rate * (m[i] * unbias1 / (sqrtf(v[i] * unbias2) + rule.eps) + decay * weights[i]);
         rounded.values[i] = round_stochastically<floatX>(weights[i], step.rounding_seed, at + i);
     }
-    store_span(vectors.m + at, m);
-    store_span(vectors.v + at, v);
-    if (vectors.master) store_span(vectors.master + at, weights);
+    store_span(vectors.m + held, m);
+    store_span(vectors.v + held, v);
+    if (vectors.master) store_span(vectors.master + held, weights);
     *working = rounded;
 }
 
@@ -78,7 +78,7 @@ void launch_adamw(const OptimizerVectors& vectors, const std::vector<ParamGroup>
 
 inline void adamw_update(const OptimizerVectors& vectors, const std::vector<ParamGroup>& groups,
                          const UpdateState* state, const StepTotals* totals, cudaStream_t stream) {
-    int64_t edges = 0;
+    int64_t edges = vectors.first;
     for (const ParamGroup& group : groups) edges |= group.offset | group.size;
     const auto run = [&](auto W) { launch_adamw<W()>(vectors, groups, state, totals, stream); };
     with_span_width<float>(run, edges, vectors.params, vectors.master, vectors.m, vectors.v, vectors.grads);

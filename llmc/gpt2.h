@@ -103,6 +103,12 @@ class Model {
 
 // ---- Batches of B sequences of T tokens
 
+// The processes that train one model together, each on its own batches. comm.h joins them.
+struct Ranks {
+    int own = 0, count = 1;
+    bool sharded = false;  // ZeRO-1: each keeps the optimiser's state for its share of the parameters alone
+};
+
 struct BatchPlan {
     int B = 4, T = 1024;
     bool training = false;
@@ -110,7 +116,9 @@ struct BatchPlan {
     // outputs too, 3 the whole block. The results are the same bits.
     int recompute = 0;
     bool master_weights = true;  // keep fp32 weights beside narrower ones
-    int micro_batches = 1;       // per step
+    int micro_batches = 1;       // per step and rank
+    Optimizer optimizer = Optimizer::AdamW;
+    Ranks ranks{};
 };
 
 // The device memory that a Model and a Runner need together. It allocates nothing.
@@ -118,7 +126,8 @@ size_t memory_needed(const ModelConfig& config, const BatchPlan& plan);
 
 // Everything that a resumed run needs besides the weights. The vectors are fp32, in the order of the tensor table.
 struct OptimizerState {
-    DeviceVector m, v;
+    int64_t first = 0;    // the parameter that they start at: a sharded rank's hold only its share
+    DeviceVector m, v;    // Muon keeps its momentum in m, and leaves its part of v zero
     DeviceVector master;  // empty without master weights, and in FP32, where the weights are their own masters
     uint64_t rounding_rng = 13371337, rounding_rng_before_update = 13371337;
 };

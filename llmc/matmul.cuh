@@ -9,8 +9,8 @@ namespace llmc::cuda {
 template <class E>
 LLMC_DEVICE PlainTile::Operand<E> tile_of(Factor factor, int64_t first_row, int64_t rows, int64_t K) {
     const int64_t row_step = factor.transposed ? 1 : K;
-    return {static_cast<const E*>(factor.data) + first_row * row_step, row_step, factor.transposed ? rows : 1,
-            rows - first_row};
+    return {static_cast<const E*>(factor.data) + blockIdx.y * rows * K + first_row * row_step, row_step,
+            factor.transposed ? rows : 1, rows - first_row};
 }
 
 template <class Out, class E>
@@ -23,9 +23,12 @@ __global__ void __launch_bounds__(PlainTile::kThreads) plain_product_kernel(Prod
     PlainTile::each([&](int i, int j) {
         const int64_t m = first_m + PlainTile::row(i), n = first_n + PlainTile::column(j);
         if (m >= p.M || n >= p.N) return;
-        Out& out = static_cast<Out*>(p.out)[m * p.N + n];
+        const int64_t at = (blockIdx.y * p.M + m) * p.N + n;
+        const Blend blend = p.applied_blend();
+        const float addend = blend.addend ? to_float(static_cast<const Out*>(blend.addend)[at]) : 0.0f;
         const float bias = p.bias ? to_float(static_cast<const E*>(p.bias)[n]) : 0.0f;
-        out = from_float<Out>(tile.at[i][j] + bias + (p.accumulate ? to_float(out) : 0.0f));
+        static_cast<Out*>(p.out)[at] =
+            from_float<Out>(blend.scale * tile.at[i][j] + bias + blend.addend_scale * addend);
     });
 }
 
@@ -34,7 +37,7 @@ template <class E>
 void plain_product(const Product& p, cudaStream_t stream) {
     const auto tiles = static_cast<unsigned>(ceil_div(p.M, PlainTile::kSide) * ceil_div(p.N, PlainTile::kSide));
     launch(p.out_type == DType::FP32 ? plain_product_kernel<float, E> : plain_product_kernel<E, E>,
-           {tiles, PlainTile::kThreads, 0, stream}, p);
+           {{tiles, static_cast<unsigned>(p.batch)}, PlainTile::kThreads, 0, stream}, p);
 }
 
 }  // namespace llmc::cuda

@@ -1,6 +1,8 @@
 // The plain values that describe an op. They hold no floatX, so services may use them too.
 #pragma once
 
+#include <vector>
+
 #include "llmc/dtype.h"
 #include "llmc/norm.h"
 
@@ -28,13 +30,20 @@ struct Heads {
 // How matrices are held for inference. Native is floatX.
 enum class WeightFormat { Native, BF16, Int8 };
 
-// One AdamW step.
+// With Muon, AdamW still takes the embeddings, the head, the gains and the biases.
+enum class Optimizer { AdamW, Muon };
+
+// One step of the optimiser.
 struct UpdateRule {
     float learning_rate = 3e-4f;
     float beta1 = 0.9f, beta2 = 0.95f, eps = 1e-8f;  // eps is added after the square root
     float weight_decay = 0.0f;
     float clip = 1.0f;  // a gradient norm above this is scaled down to it; 0: never
     int step = 1;       // t of the bias correction, from 1
+    float muon_rate = 0.01f, muon_momentum = 0.95f;
+
+    // What the gradient is multiplied by.
+    LLMC_HOST_DEVICE float clipping(float norm) const { return clip > 0 && norm > clip ? clip / norm : 1.0f; }
 };
 
 // What a step's kernels read and write, in device memory so that a replayed graph sees new values.
@@ -52,6 +61,17 @@ struct StepTotals {
 struct ParamGroup {
     int64_t offset, size;
     bool decay;
+};
+
+// Matrices of one shape within the flat parameter vector.
+struct MatrixGroup {
+    int64_t rows, cols;
+    std::vector<int64_t> offsets;
+
+    int64_t size() const { return rows * cols; }
+    int64_t gram_size() const { return rows < cols ? rows * rows : cols * cols; }
+    // Muon's factor, which gives a tall matrix's step elements as large as a square one's.
+    float stretch() const { return rows > cols ? std::sqrt(static_cast<float>(rows) / static_cast<float>(cols)) : 1; }
 };
 
 // How one sequence draws its next token. Logits are divided by the temperature. top_k keeps the k likeliest, then top_p

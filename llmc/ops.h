@@ -137,6 +137,7 @@ struct OptimizerVectors {
     float* master;  // fp32 weights that `params` is rounded from; null: params are updated directly
     float *m, *v;
     const float* grads;
+    int64_t first = 0;  // master, m and v start at this index of params and grads, where a rank keeps only its share
 };
 
 // Clips by totals->grad_norm, then AdamW: w -= lr * (m^ / (sqrt(v^) + eps) + decay * w), over at most kMaxParamGroups

@@ -25,8 +25,7 @@ void adamw_update(const OptimizerVectors& vectors, const std::vector<ParamGroup>
                   const StepTotals* totals) {
     if (!std::isfinite(totals->loss) || !std::isfinite(totals->grad_norm)) return;
     const UpdateRule& rule = state->rule;
-    const float clip = rule.clip > 0 && totals->grad_norm > rule.clip ? rule.clip / totals->grad_norm : 1;
-    float* weights = vectors.master ? vectors.master : vectors.params;
+    const float clip = rule.clipping(totals->grad_norm);
     for (const ParamGroup& group : groups) {
         const AdamStep step{clip,
                             rule.beta1,
@@ -37,9 +36,10 @@ void adamw_update(const OptimizerVectors& vectors, const std::vector<ParamGroup>
                             rule.learning_rate,
                             group.decay ? rule.weight_decay : 0};
         parallel_chunks(group.size, kTaskElements, [&](int64_t begin, int64_t end) {
-            const int64_t at = group.offset + begin, count = end - begin;
-            LLMC_FOR_ISA(adamw)(weights + at, vectors.m + at, vectors.v + at, vectors.grads + at, step, count);
-            if (vectors.master) std::copy_n(weights + at, count, vectors.params + at);
+            const int64_t at = group.offset + begin, held = at - vectors.first, count = end - begin;
+            float* weights = vectors.master ? vectors.master + held : vectors.params + at;
+            LLMC_FOR_ISA(adamw)(weights, vectors.m + held, vectors.v + held, vectors.grads + at, step, count);
+            if (vectors.master) std::copy_n(weights, count, vectors.params + at);
         });
     }
 }

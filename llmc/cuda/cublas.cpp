@@ -41,9 +41,9 @@ class Plan {
             set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
             set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
         }
-        describe(b_, p.type, p.b.transposed ? p.N : p.K, p.b.transposed ? p.K : p.N);
-        describe(a_, p.type, p.a.transposed ? p.M : p.K, p.a.transposed ? p.K : p.M);
-        describe(out_, p.out_type, p.N, p.M);
+        describe(b_, p.type, p.b.transposed ? p.N : p.K, p.b.transposed ? p.K : p.N, p.batch);
+        describe(a_, p.type, p.a.transposed ? p.M : p.K, p.a.transposed ? p.K : p.M, p.batch);
+        describe(out_, p.out_type, p.N, p.M, p.batch);
 
         cublasLtMatmulPreferenceOpaque_t preference;
         check(cublasLtMatmulPreferenceInit(&preference), "describe a product");
@@ -55,7 +55,7 @@ class Plan {
         prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
         prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(p.b.data));
         prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(p.a.data));
-        prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(p.out));
+        prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(p.blend.addend ? p.blend.addend : p.out));
         prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(p.out));
         int found = 0;
         const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(handle, &operation_, &b_, &a_, &out_, &out_,
@@ -66,10 +66,10 @@ class Plan {
     bool run(cublasLtHandle_t handle, const Product& p, void* workspace, cudaStream_t stream) {
         if (!usable_) return false;
         if (p.bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
-        const float alpha = 1.0f, beta = p.accumulate ? 1.0f : 0.0f;
-        const cublasStatus_t status =
-            cublasLtMatmul(handle, &operation_, &alpha, p.b.data, &b_, p.a.data, &a_, &beta, p.out, &out_, p.out, &out_,
-                           &choice_.algo, workspace, kWorkspaceBytes, stream);
+        const Blend blend = p.applied_blend();
+        const cublasStatus_t status = cublasLtMatmul(handle, &operation_, &blend.scale, p.b.data, &b_, p.a.data, &a_,
+                                                     &blend.addend_scale, blend.addend ? blend.addend : p.out, &out_,
+                                                     p.out, &out_, &choice_.algo, workspace, kWorkspaceBytes, stream);
         if (status == CUBLAS_STATUS_NOT_SUPPORTED) return usable_ = false;
         check(status, "multiply");
         return true;
@@ -81,8 +81,15 @@ class Plan {
         check(cublasLtMatmulDescSetAttribute(&operation_, attribute, &value, sizeof value), "describe a product");
     }
 
-    static void describe(cublasLtMatrixLayoutOpaque_t& layout, DType type, int64_t adjacent, int64_t strided) {
+    static void describe(cublasLtMatrixLayoutOpaque_t& layout, DType type, int64_t adjacent, int64_t strided,
+                         int32_t batch) {
         check(cublasLtMatrixLayoutInit(&layout, cublas_type(type), adjacent, strided, adjacent), "describe a matrix");
+        if (batch == 1) return;
+        const auto state = [&](cublasLtMatrixLayoutAttribute_t attribute, auto value) {
+            check(cublasLtMatrixLayoutSetAttribute(&layout, attribute, &value, sizeof value), "describe a batch");
+        };
+        state(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, batch);
+        state(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, adjacent * strided);
     }
 
     cublasLtMatmulDescOpaque_t operation_;
@@ -94,7 +101,7 @@ class Plan {
 struct Library {
     cublasLtHandle_t handle = nullptr;
     void* workspace = device::allocate(kWorkspaceBytes);
-    std::map<std::array<int64_t, 13>, Plan> plans;
+    std::map<std::array<int64_t, 15>, Plan> plans;
 
     Library() { check(cublasLtCreate(&handle), "start"); }
 };
@@ -106,9 +113,10 @@ bool cublas_product(const Product& p, bool tf32, cudaStream_t stream) {
     tf32 = tf32 && p.type == DType::FP32;
     static Library* const library = new Library;  // outlives CUDA itself
     if (library->plans.size() > kMaxPlans) library->plans.clear();
-    const std::array<int64_t, 13> key = {p.M,
+    const std::array<int64_t, 15> key = {p.M,
                                          p.N,
                                          p.K,
+                                         p.batch,
                                          static_cast<int>(p.type),
                                          static_cast<int>(p.out_type),
                                          p.a.transposed,
@@ -118,6 +126,7 @@ bool cublas_product(const Product& p, bool tf32, cudaStream_t stream) {
                                          alignment(p.a.data),
                                          alignment(p.b.data),
                                          alignment(p.out),
+                                         alignment(p.blend.addend),
                                          p.bias ? alignment(p.bias) : 0};
     Plan& plan = library->plans.try_emplace(key, library->handle, p, tf32).first->second;
     return plan.run(library->handle, p, library->workspace, stream);

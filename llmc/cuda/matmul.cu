@@ -7,14 +7,16 @@
 #include "llmc/ops.h"
 
 namespace llmc {
+
+void cuda::multiply(const Product& product) {
+    if (!cublas_product(product, tf32_allowed(), stream())) plain_product<floatX>(product, stream());
+}
+
 namespace {
 
-constexpr DType kType = dtype_of<floatX>;
+using cuda::multiply;
 
-void multiply(const cuda::Product& product) {
-    if (cuda::cublas_product(product, cuda::tf32_allowed(), cuda::stream())) return;
-    cuda::plain_product<floatX>(product, cuda::stream());
-}
+constexpr DType kType = dtype_of<floatX>;
 
 template <class Out>
 cuda::Product forward_product(Out* out, const floatX* inp, const Linear& linear, int64_t N) {

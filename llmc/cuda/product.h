@@ -13,6 +13,13 @@ struct Factor {
     bool transposed;
 };
 
+// Makes a product scale * a * b^T + addend_scale * addend. The addend is like `out`, and may be null.
+struct Blend {
+    float scale = 1.0f;
+    const void* addend = nullptr;
+    float addend_scale = 0.0f;
+};
+
 // out (M,N) = a (M,K) * b (N,K)^T + bias (N), added to what is there if `accumulate`. Sums are in fp32.
 struct Product {
     void* out;
@@ -22,9 +29,16 @@ struct Product {
     int64_t M, N, K;
     const void* bias = nullptr;
     bool accumulate = false;
+    int batch = 1;  // products; each one's a, b, out and addend follow the last one's
+    Blend blend{};  // not with `accumulate`
+
+    LLMC_HOST_DEVICE Blend applied_blend() const { return accumulate ? Blend{1.0f, out, 1.0f} : blend; }
 };
 
 // Returns false, having done nothing, if cuBLASLt has no algorithm for it.
 bool cublas_product(const Product& product, bool tf32, cudaStream_t stream);
+
+// On the ops' stream, by cuBLASLt or else by the fallback kernel. The factors are floatX.
+void multiply(const Product& product);
 
 }  // namespace llmc::cuda

@@ -2,6 +2,7 @@
 #include "llmc/adamw.cuh"
 #include "llmc/classifier.cuh"
 #include "llmc/cuda/runtime.h"
+#include "llmc/muon.cuh"
 #include "llmc/totals.cuh"
 
 namespace llmc {
@@ -21,6 +22,20 @@ void global_norm(float* norm, const float* grads, int64_t count) {
 void adamw_update(const OptimizerVectors& vectors, const std::vector<ParamGroup>& groups, const UpdateState* state,
                   const StepTotals* totals) {
     cuda::adamw_update(vectors, groups, state, totals, cuda::stream());
+}
+
+int64_t muon_spare(const std::vector<MatrixGroup>& groups) {
+    int64_t most = 0;
+    for (const MatrixGroup& group : groups) most = std::max(most, cuda::MuonSpare(group).size());
+    return most;
+}
+
+void muon_update(const OptimizerVectors& vectors, const std::vector<MatrixGroup>& groups, floatX* spare,
+                 const UpdateState* state, const StepTotals* totals) {
+    void* workspace = cuda::scratch(cuda::kMuonWorkspace);
+    for (const MatrixGroup& group : groups) {
+        cuda::muon_update(vectors, group, spare, state, totals, workspace, cuda::multiply, cuda::stream());
+    }
 }
 
 void round_weights(floatX* params, const float* master, uint32_t seed, int64_t count) {

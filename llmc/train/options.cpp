@@ -15,6 +15,16 @@ namespace {
 
 constexpr double kHuge = 1e30;
 
+struct Recorder;
+void declare_batch_size(Recorder& recorder, int B);
+
+void declare_batch_size(CommandLine& flags, int& B) {
+    flags.custom("-b --batch-size", "N|auto", "sequences in a micro-batch; auto: the most that fit and divide -d",
+                 std::to_string(B), [&B](const auto& flag, const auto& value) {
+                     B = value == "auto" ? kAutoBatch : static_cast<int>(parse_integer(flag, value, 1, INT32_MAX));
+                 });
+}
+
 // The flags that a checkpoint records. `Flags` is a CommandLine, or a Recorder. The last name is the long one.
 template <class Flags>
 void declare_settings(Flags& flags, TrainOptions& o) {
@@ -26,20 +36,31 @@ void declare_settings(Flags& flags, TrainOptions& o) {
     flags.integer("--seed", "of the initial weights and the data order", o.seed, 0, UINT32_MAX);
 
     flags.section("Optimisation");
-    flags.integer("-b --batch-size", "sequences in a micro-batch", o.B, 1);
+    declare_batch_size(flags, o.B);
     flags.integer("-t --seq-len", "tokens in a sequence; unless given, at most the model's context", o.T, 1);
     flags.integer("-d --step-tokens", "tokens in a step, a multiple of b x t; -1: b x t", o.step_tokens, -1);
     flags.integer("-x --steps", "steps in all; -1: one pass over the data", o.steps, -1, INT32_MAX - 1);
-    flags.real("-l --lr --learning-rate", "peak learning rate", o.schedule.peak, 0, kHuge);
-    flags.template choice<Decay>(
-        "-k --schedule", "how the rate falls; constant has no warm-up either", o.schedule.decay,
-        {{"cosine", Decay::Cosine}, {"linear", Decay::Linear}, {"constant", Decay::Constant}, {"wsd", Decay::Wsd}});
+    flags.template choice<Optimizer>("--optimizer", "muon also defaults to -l 0.003 -k trapezoid -q 0 and a warm-up",
+                                     o.optimizer, {{"adamw", Optimizer::AdamW}, {"muon", Optimizer::Muon}});
+    flags.real("-l --lr --learning-rate", "AdamW's peak learning rate", o.schedule.peak, 0, kHuge);
+    flags.template choice<Decay>("-k --schedule", "how the rate falls; constant has no warm-up either",
+                                 o.schedule.decay,
+                                 {{"cosine", Decay::Cosine},
+                                  {"linear", Decay::Linear},
+                                  {"constant", Decay::Constant},
+                                  {"wsd", Decay::Wsd},
+                                  {"trapezoid", Decay::Trapezoid}});
+    flags.real("--decay-share", "of the steps, over which trapezoid falls in a line", o.schedule.decay_share, 0, 1);
     flags.integer("-u --warmup-steps", "steps over which the rate rises", o.schedule.warmup_steps, 0);
     flags.real("-q --final-lr-fraction", "final rate as a fraction of the peak", o.schedule.final_fraction, 0, kHuge);
     flags.real("-c --weight-decay", "of embeddings and matrices", o.update.weight_decay, 0, kHuge);
     flags.real("--beta1", "AdamW's decay of the mean gradient", o.update.beta1, 0, 0.9999999);
     flags.real("--beta2", "AdamW's decay of the mean square", o.update.beta2, 0, 0.9999999);
     flags.real("--adam-eps", "added to AdamW's divisor", o.update.eps, 1e-31, 1);
+    flags.real("--muon-lr", "Muon's peak learning rate, for the blocks' matrices", o.muon.peak, 0, kHuge);
+    flags.real("--muon-momentum", "its momentum, once ramped up", o.muon.momentum, 0, 0.9999999);
+    flags.real("--muon-first-momentum", "where the ramp starts", o.muon.first_momentum, 0, 0.9999999);
+    flags.integer("--muon-ramp-steps", "the length of the ramp", o.muon.ramp_steps, 0);
     flags.real("--grad-clip", "largest gradient norm; 0: no clipping", o.update.clip, 0, kHuge);
     flags.real("-sl --skip-loss-z", "skip an update above this z-score of the loss; 0: never", o.skip_loss_z, 0, kHuge);
     flags.real("-sg --skip-grad-z", "the same for the gradient norm", o.skip_grad_z, 0, kHuge);
@@ -91,6 +112,8 @@ struct Recorder {
         }
     }
 };
+
+void declare_batch_size(Recorder& recorder, int B) { recorder.integer("--batch-size", "", B, 1); }
 
 const char* const kPathFlags[] = {"--train-data", "--val-data", "--hellaswag-file"};
 
@@ -232,6 +255,10 @@ std::optional<TrainOptions> parse_train_options(const std::vector<std::string>& 
     }
 
     const TrainOptions& o = parsed->options;
+    for (const char* flag : {"--muon-lr", "--muon-momentum", "--muon-first-momentum", "--muon-ramp-steps"}) {
+        const bool adamw = o.optimizer == Optimizer::AdamW && (o.text.empty() || o.given("--optimizer"));
+        if (adamw && typed.given(flag)) fail("%s needs --optimizer muon", flag);
+    }
     if (o.out.empty() && o.resume) fail("-y 1 needs -o, the folder to resume from");
     if (o.out.empty() && !o.text.empty()) fail("--text needs --out, a folder for the model");
     if (o.out.empty() && o.checkpoint_every > 0) notice("no checkpoints will be written: -n needs -o");
@@ -253,12 +280,40 @@ std::map<std::string, std::string> saved_settings(const TrainOptions& options) {
 void settle_batch(TrainOptions& o, const ModelConfig& config) {
     if (!o.given("--seq-len")) o.T = std::min(o.T, config.max_seq_len);
     if (o.T > config.max_seq_len) fail("-t %d is longer than the model's context of %d", o.T, config.max_seq_len);
+    if (o.B == kAutoBatch) {
+        if (o.step_tokens == -1) fail("-b auto needs -d, the tokens in a step");
+        if (o.step_tokens < o.T || o.step_tokens % o.T != 0) {
+            fail("-d counts tokens and must be a multiple of -t, %d; it is %" PRId64, o.T, o.step_tokens);
+        }
+        return;
+    }
     const int64_t batch = int64_t{o.B} * o.T;
     if (batch >= INT32_MAX) fail("-b %d x -t %d is more tokens than a shard can hold", o.B, o.T);
     if (o.step_tokens == -1) o.step_tokens = batch;
     if (o.step_tokens < batch || o.step_tokens % batch != 0 || o.step_tokens / batch > INT32_MAX) {
         fail("-d counts tokens and must be a multiple of -b x -t, %" PRId64 "; it is %" PRId64, batch, o.step_tokens);
     }
+}
+
+void settle_optimizer(TrainOptions& o, bool fine_tuning) {
+    if (o.optimizer != Optimizer::Muon) return;
+    // For a new model, a recipe that suits GPT-2 124M. Trained weights keep AdamW's own default, and Muon's in step.
+    if (!o.given("--learning-rate") && !fine_tuning) o.schedule.peak = 0.003f;
+    if (!o.given("--muon-lr") && fine_tuning) o.muon.peak = 0.001f;
+    if (!o.given("--schedule")) o.schedule.decay = Decay::Trapezoid;
+    if (!o.given("--final-lr-fraction")) o.schedule.final_fraction = 0;
+    if (!o.given("--warmup-steps")) o.schedule.warmup_steps = std::min(o.steps / 20, 250);
+}
+
+UpdateRule TrainOptions::rule_at(int step) const {
+    Schedule of_muon = schedule;
+    of_muon.peak = muon.peak;
+    UpdateRule rule = update;
+    rule.step = step + 1;
+    rule.learning_rate = schedule.rate(step, steps);
+    rule.muon_rate = of_muon.rate(step, steps);
+    rule.muon_momentum = muon.momentum_at(step);
+    return rule;
 }
 
 void use_prepared_data(TrainOptions& options, const std::string& folder) {

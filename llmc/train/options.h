@@ -13,6 +13,8 @@
 
 namespace llmc {
 
+inline constexpr int kAutoBatch = 0;
+
 struct TrainOptions {
     // Data
     std::string train_data = "dev/data/tinyshakespeare/tiny_shakespeare_train.bin";
@@ -28,11 +30,13 @@ struct TrainOptions {
     int64_t seed = 42;
 
     // Optimisation
-    int B = 4, T = 1024;
+    int B = 4, T = 1024;       // B is kAutoBatch until the device is known
     int64_t step_tokens = -1;  // -1: one micro-batch
     int steps = -1;            // -1: one epoch
+    Optimizer optimizer = Optimizer::AdamW;
     Schedule schedule;
-    UpdateRule update;  // the loop sets its rate and step
+    MuonSchedule muon;
+    UpdateRule update;  // rule_at fills in what changes from step to step
     float skip_loss_z = 0, skip_grad_z = 0;
 
     // Evaluation
@@ -60,7 +64,8 @@ struct TrainOptions {
     bool given(const std::string& long_name) const { return given_flags.count(long_name) > 0; }
 
     int micro_batches() const { return step_tokens < 0 ? 1 : static_cast<int>(step_tokens / B / T); }
-    BatchPlan batch_plan() const { return {B, T, true, recompute, master_weights, micro_batches()}; }
+    BatchPlan batch_plan() const { return {B, T, true, recompute, master_weights, micro_batches(), optimizer}; }
+    UpdateRule rule_at(int step) const;
 };
 
 enum class TrainProgram { kTrainGpt2, kLlmxTrain };
@@ -74,6 +79,9 @@ std::map<std::string, std::string> saved_settings(const TrainOptions& options);
 
 // Gives -t and -d their values where those depend on the model, and refuses a batch that does not add up.
 void settle_batch(TrainOptions& options, const ModelConfig& config);
+
+// Gives Muon's runs their own defaults for the rates and the schedule. -x must be settled.
+void settle_optimizer(TrainOptions& options, bool fine_tuning);
 
 // Points the data flags at a folder that `llmx prepare` wrote.
 void use_prepared_data(TrainOptions& options, const std::string& folder);

@@ -88,9 +88,12 @@ void choose_batch_and_rate(TrainOptions& o, double flops, const TextRun& run) {
     const int64_t sequences = std::max<int64_t>(1, (o.given("--step-tokens") ? o.step_tokens : step_tokens) / o.T);
     int64_t B = std::clamp<int64_t>(room / o.T, 1, sequences);
     while (sequences % B != 0) B--;
+    if (o.B == kAutoBatch) o.given_flags.erase("--batch-size");
     unless_given(o, "--batch-size", o.B, B);
     unless_given(o, "--step-tokens", o.step_tokens, (o.given("--batch-size") ? o.B : sequences) * o.T);
 
+    // Weights that AdamW trained are best fine-tuned with it. settle_optimizer has Muon's rates and schedule.
+    unless_given(o, "--optimizer", o.optimizer, run.fine_tuning ? Optimizer::AdamW : Optimizer::Muon);
     unless_given(o, "--learning-rate", o.schedule.peak,
                  run.fine_tuning ? 1e-4 : std::min(4e-3, 0.5 / run.config.channels));
     unless_given(o, "--schedule", o.schedule.decay, Decay::Linear);

@@ -48,6 +48,10 @@ std::string settings_table(const Run& run) {
                             o.schedule.warmup_steps, o.schedule.final_fraction));
     text("AdamW", format("betas %g %g, decay %g, clip %g", o.update.beta1, o.update.beta2, o.update.weight_decay,
                          o.update.clip));
+    if (o.optimizer == Optimizer::Muon) {
+        text("Muon", format("rate %g, momentum %g to %g in %d steps", o.muon.peak, o.muon.first_momentum,
+                            o.muon.momentum, o.muon.ramp_steps));
+    }
     count("recompute", o.recompute);
     every("validation", run.val_data.has_value(), o.val_every, format(", %d batches", o.val_batches));
     text("hellaswag", o.hellaswag ? o.hellaswag_file : "off");

@@ -6,6 +6,7 @@
 
 #include "llmc/error.h"
 #include "llmc/infer/model_source.h"
+#include "llmc/io/command_line.h"
 #include "llmc/io/notice.h"
 #include "llmc/train/checkpoint.h"
 #include "llmc/train/hellaswag.h"
@@ -47,12 +48,12 @@ Origin open_named_model(Run& run) {
 
 Origin find_origin(Run& run) {
     TrainOptions& o = run.options;
+    if (!o.given("--model") && !o.shape.first_given.empty()) o.model = "d12";
     if (std::optional<Manifest> checkpoint = o.resume ? run.folder->newest_whole_checkpoint() : std::nullopt) {
         const std::string own = join_path(o.out, "tokenizer.json");
         run.tokenizer = agreed_tokenizer(o, path_exists(own) ? own : "");
         return {checkpoint->config, checkpoint, std::nullopt};
     }
-    if (!o.given("--model") && !o.shape.first_given.empty()) o.model = "d12";
     if (!is_descriptor(o.model)) return open_named_model(run);
     ModelConfig base = config_from_descriptor(o.model);
     run.tokenizer = agreed_tokenizer(o, "");
@@ -66,6 +67,25 @@ Loader open_data(const char* flag, const std::string& pattern, const TrainOption
     }
     if (is_directory(pattern)) fail("%s: %s is a folder; give it to --data", flag, pattern.c_str());
     return Loader({pattern, o.B, o.T, vocab_size, shuffle, static_cast<uint32_t>(o.seed)});
+}
+
+// A resumed run keeps the micro-batch that it had, since free memory varies.
+void settle_auto_batch(TrainOptions& o, const Origin& origin) {
+    if (o.B != kAutoBatch) return;
+    int64_t most_tokens = INT64_MAX;
+    if (origin.checkpoint && origin.checkpoint->record.settings.count("--batch-size") > 0) {
+        most_tokens = parse_integer("-b", origin.checkpoint->record.settings.at("--batch-size"), 1, INT32_MAX) * o.T;
+    }
+    const auto fit_in_largest_shard = [&](const std::string& pattern) {
+        int64_t tokens = 0;
+        for (const std::string& path : matching_files(pattern)) tokens = std::max(tokens, ShardReader(path).size());
+        most_tokens = std::min(most_tokens, tokens - 1);
+    };
+    fit_in_largest_shard(o.overfit ? o.val_data : o.train_data);
+    if (o.val_every > 0 && o.val_batches != 0) fit_in_largest_shard(o.val_data);
+    device::open(o.device);
+    choose_micro_batch(origin.config, o, most_tokens, device::free_bytes());
+    settle_batch(o, origin.config);
 }
 
 void open_loaders(Run& run, const Origin& origin) {
@@ -107,11 +127,14 @@ void compare_with_saved(const RunRecord& now, const Manifest& checkpoint, const 
         if (before == saved.settings.end() || before->second == value) continue;
         const std::string change =
             format("%s was %s and is now %s", flag.c_str(), before->second.c_str(), value.c_str());
-        if (flag == "--batch-size" || flag == "--seq-len" || flag == "--overfit") {
+        if (flag == "--batch-size" || flag == "--seq-len" || flag == "--overfit" || flag == "--optimizer") {
             fail("cannot resume %s: %s. To start anew from its weights, use -e %s", o.out.c_str(), change.c_str(),
                  o.out.c_str());
         }
         notice("%s", change.c_str());
+    }
+    if (o.optimizer == Optimizer::Muon && saved.settings.count("--optimizer") == 0) {
+        fail("cannot resume %s: --optimizer was adamw and is now muon", o.out.c_str());
     }
     if (!saved.shard_tokens.empty() && saved.shard_tokens != now.shard_tokens) {
         fail("cannot resume %s: the shards of %s are not those it was trained on", o.out.c_str(),
@@ -167,7 +190,9 @@ Run::Run(TrainOptions requested) : options(std::move(requested)) {
              tokenizer->source().c_str(), tokenizer->vocab_size(), origin.config.vocab_size);
     }
     settle_batch(options, origin.config);
+    settle_auto_batch(options, origin);
     open_loaders(*this, origin);
+    settle_optimizer(options, !is_descriptor(options.model));
     hellaswag = open_hellaswag(options, origin.config);
     if (origin.checkpoint) compare_with_saved(record(), *origin.checkpoint, options);
 

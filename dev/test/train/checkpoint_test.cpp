@@ -89,7 +89,8 @@ TEST_F(Checkpoints, ResumeIsExactFromEveryStep) {
 
 TEST_F(Checkpoints, OtherShapesAndModesResumeExactlyWithNoFlags) {
     for (const std::string flags : {"--arch llama --channels 24 --heads 6 --kv-heads 2 --tied-head 0 --qkv-bias 1 -r 3",
-                                    "--positions alibi --hidden 24 -d 30", "-a 1 -w 0 --beta2 0.99 --seed 7"}) {
+                                    "--positions alibi --hidden 24 -d 30", "-a 1 -w 0 --beta2 0.99 --seed 7",
+                                    "--optimizer muon --muon-ramp-steps 40 -b auto -d 30"}) {
         SCOPED_TRACE(flags);
         fs::remove_all(dir / "whole");
         const std::vector<double> losses = train_losses(train(flags + " -x 80 -n 10 -k wsd -q 0 -o whole").out);
@@ -198,6 +199,7 @@ TEST_F(Checkpoints, ResumeRefusesWhatWouldLoseOrChangeTheRun) {
     const std::string log = read_bytes(dir / "run/main.log"), again = "-x 6 -o run -y 1 ";
     EXPECT_HAS(refusal(again + "-b 1"), "--batch-size was 2 and is now 1");
     EXPECT_HAS(refusal(again + "-i train_0.bin"), "not those it was trained on");
+    EXPECT_HAS(refusal(again + "--optimizer muon"), "--optimizer was adamw and is now muon");
     EXPECT_HAS(refusal(again + "-x 3"), "at step 4, past -x 3");
     {
         const RunFolder held(dir / "run");

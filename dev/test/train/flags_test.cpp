@@ -95,6 +95,23 @@ TEST_F(Flags, SomeChangeNothingAndTheOthersDo) {
 
 TEST_F(Flags, MicroBatchesAddUpToTheWholeBatch) { expect_near(losses("-a 1 -b 1 -d 30"), losses("-a 1 -b 6"), 1e-5); }
 
+TEST_F(Flags, MuonBringsItsOwnScheduleAndRate) {
+    data = "-i train_*.bin -b 8 -t 8 -v 0 -s 0 -x 40 --threads 1";
+    const std::string out = train("--optimizer muon").out;
+    const std::vector<double> rates = numbers(out, "step ", "lr ");
+    expect_near({rates.at(0), rates.at(1), rates.at(20), rates.at(30), rates.at(39)},
+                {0.0015, 0.003, 0.003, 0.0015, 0.00015}, 1e-9);
+    EXPECT_LT(train_losses(out).back(), train_losses(train("--optimizer muon --muon-lr 0").out).back() - 0.05);
+    EXPECT_HAS(refusal("--muon-lr 0.1"), "--muon-lr needs --optimizer muon");
+}
+
+TEST_F(Flags, AnAutomaticMicroBatchDividesTheStepAndFitsTheData) {
+    EXPECT_EQ(train_losses(train("-x 2 -b auto -d 60").out), train_losses(train("-x 2 -b 12").out));
+    EXPECT_HAS(train("-x 1 -b auto -d 400").out, "micro batch size B    | 20 ");  // validation has 199 tokens
+    EXPECT_HAS(refusal("-b auto"), "-b auto needs -d");
+    EXPECT_HAS(refusal("-b auto -d 7"), "a multiple of -t");
+}
+
 TEST_F(Flags, SpeedsFollowFromTheStepTimesAfterAResume) {
     train("-d 3000 -x 5 -n 5 -o run");
     const std::string out = train("-d 3000 -x 8 -o run -y 1").out;

@@ -1,0 +1,151 @@
+// Muon on batches of equally shaped matrices: three sweeps of our own around fifteen batched products.
+#pragma once
+
+#include <algorithm>
+
+#include "llmc/adamw.cuh"
+#include "llmc/cuda/product.h"
+#include "llmc/muon_ops.h"
+
+namespace llmc::cuda {
+
+// blockIdx.y is the matrix, and the blocks along x stride over it.
+struct MuonBatch {
+    static constexpr int kThreads = 256, kMostMatrices = 64, kMostBlocks = 256;
+    static constexpr int64_t kMostElements = 32 << 20;  // enough for each of GPT-2 124M's three shapes to be one batch
+
+    int64_t offsets[kMostMatrices];
+    int64_t size;
+    float stretch;
+
+    static int64_t capacity(const MatrixGroup& group) {
+        const auto count = static_cast<int64_t>(group.offsets.size());
+        return std::min(count, std::clamp<int64_t>(kMostElements / group.size(), 1, kMostMatrices));
+    }
+
+    // Calls visit(index in the flat vector, index in the batch) for this thread's spans.
+    template <int W, class Visit>
+    LLMC_DEVICE void each(Visit visit) const {
+        for (int64_t i = global_thread() * W; i < size; i += int64_t{gridDim.x} * kThreads * W) {
+            visit(offsets[blockIdx.y] + i, blockIdx.y * size + i);
+        }
+    }
+};
+inline constexpr size_t kMuonWorkspace = MuonBatch::kMostMatrices * MuonBatch::kMostBlocks * sizeof(float);
+
+// x = the Nesterov direction, and squares (matrix, block) = each block's share of its squared norm.
+template <int W>
+__global__ void __launch_bounds__(MuonBatch::kThreads)
+    muon_momentum_kernel(floatX* x, float* squares, OptimizerVectors vectors, const __grid_constant__ MuonBatch batch,
+                         const UpdateState* state, const StepTotals* totals) {
+    if (!isfinite(totals->grad_norm) || !isfinite(totals->loss)) return;
+    const float mu = state->rule.muon_momentum, share = (1.0f - mu) * state->rule.clipping(totals->grad_norm);
+    float sum = 0.0f;
+    batch.each<W>([&](int64_t at, int64_t in_batch) {
+        float* momentum = vectors.m + (at - vectors.first);
+        Span<W> m = load_span<W>(momentum), direction = load_span<W>(vectors.grads + at);
+#pragma unroll
+        for (int i = 0; i < W; i++) {
+            m[i] = mu * m[i] + share * direction[i];
+            direction[i] = mu * m[i] + share * direction[i];
+            sum = fmaf(direction[i], direction[i], sum);
+        }
+        store_span(momentum, m);
+        store_span(x + in_batch, direction);
+    });
+    sum = block_sum(sum);
+    if (threadIdx.x == 0) squares[blockIdx.y * gridDim.x + blockIdx.x] = sum;
+}
+
+template <int W>
+__global__ void __launch_bounds__(MuonBatch::kThreads)
+    muon_normalise_kernel(floatX* x, const float* squares, const __grid_constant__ MuonBatch batch) {
+    static_assert(MuonBatch::kMostBlocks <= MuonBatch::kThreads);
+    const float sum = block_sum(threadIdx.x < gridDim.x ? squares[blockIdx.y * gridDim.x + threadIdx.x] : 0.0f);
+    const float scale = 1.0f / fmaxf(sqrtf(sum), NewtonSchulz::kLeastNorm);
+    batch.each<W>([&](int64_t, int64_t in_batch) {
+        Span<W> values = load_span<W>(x + in_batch);
+#pragma unroll
+        for (int i = 0; i < W; i++) values[i] *= scale;
+        store_span(x + in_batch, values);
+    });
+}
+
+template <int W>
+__global__ void __launch_bounds__(MuonBatch::kThreads)
+    muon_apply_kernel(OptimizerVectors vectors, const floatX* x, const __grid_constant__ MuonBatch batch,
+                      const UpdateState* state, const StepTotals* totals) {
+    if (!isfinite(totals->grad_norm) || !isfinite(totals->loss)) return;
+    const UpdateState step = *state;
+    batch.each<W>([&](int64_t at, int64_t in_batch) {
+        const int64_t held = at - vectors.first;
+        const Span<W> direction = load_span<W>(x + in_batch);
+        Span<W> weights = vectors.master ? load_span<W>(vectors.master + held) : load_span<W>(vectors.params + at);
+        WeightSpan<W, floatX> rounded;
+#pragma unroll
+        for (int i = 0; i < W; i++) {
+            weights[i] -= step.rule.muon_rate * (batch.stretch * direction[i] + step.rule.weight_decay * weights[i]);
+            rounded.values[i] = round_stochastically<floatX>(weights[i], step.rounding_seed, at + i);
+        }
+        if (vectors.master) store_span(vectors.master + held, weights);
+        *reinterpret_cast<WeightSpan<W, floatX>*>(vectors.params + at) = rounded;
+    });
+}
+
+// Two batches of matrices and two of their Gram matrices, each starting on a multiple of 256 bytes.
+struct MuonSpare {
+    int64_t matrices, grams;
+
+    explicit MuonSpare(const MatrixGroup& group)
+        : matrices(round_up(MuonBatch::capacity(group) * group.size(), 128)),
+          grams(round_up(MuonBatch::capacity(group) * group.gram_size(), 128)) {}
+    int64_t size() const { return 2 * (matrices + grams); }
+};
+
+// The iteration on the `count` matrices at the start of `spare`. Returns where the results are.
+// A tall matrix is multiplied from the right, which spares transposing it. Both squares are symmetric.
+template <class Multiply>
+const floatX* orthogonalise(floatX* spare, const MatrixGroup& group, int count, Multiply multiply) {
+    const MuonSpare sizes(group);
+    const bool tall = group.rows > group.cols;
+    const int64_t side = std::min(group.rows, group.cols);
+    floatX *x = spare, *next = x + sizes.matrices, *gram = next + sizes.matrices, *factor = gram + sizes.grams;
+    const auto product = [&](floatX* out, Factor a, Factor b, int64_t M, int64_t N, int64_t K, Blend blend) {
+        Product batched{out, dtype_of<floatX>, a, b, dtype_of<floatX>, M, N, K};
+        batched.batch = count;
+        batched.blend = blend;
+        multiply(batched);
+    };
+    for (int round = 0; round < NewtonSchulz::kRounds; round++, std::swap(x, next)) {
+        product(gram, {x, tall}, {x, tall}, side, side, std::max(group.rows, group.cols), {});
+        product(factor, {gram, false}, {gram, false}, side, side, side,
+                {NewtonSchulz::kQuintic, gram, NewtonSchulz::kCubic});
+        product(next, {tall ? x : factor, false}, {tall ? factor : x, !tall}, group.rows, group.cols, side,
+                {1.0f, x, NewtonSchulz::kLinear});
+    }
+    return x;
+}
+
+template <class Multiply>
+void muon_update(const OptimizerVectors& vectors, const MatrixGroup& group, floatX* spare, const UpdateState* state,
+                 const StepTotals* totals, void* workspace, Multiply multiply, cudaStream_t stream) {
+    auto* squares = static_cast<float*>(workspace);
+    const auto blocks = static_cast<unsigned>(std::min<int64_t>(MuonBatch::kMostBlocks, ceil_div(group.size(), 8192)));
+    const auto total = static_cast<int64_t>(group.offsets.size());
+    for (int64_t done = 0; done < total; done += MuonBatch::capacity(group)) {
+        const auto count = static_cast<unsigned>(std::min(MuonBatch::capacity(group), total - done));
+        MuonBatch batch{{}, group.size(), group.stretch()};
+        int64_t edges = group.size() | vectors.first;
+        for (unsigned i = 0; i < count; i++) edges |= batch.offsets[i] = group.offsets[done + i];
+        const Launch sweep{{blocks, count}, MuonBatch::kThreads, 0, stream};
+        const auto run = [&](auto W) {
+            launch(muon_momentum_kernel<W()>, sweep, spare, squares, vectors, batch, state, totals);
+            launch(muon_normalise_kernel<W()>, sweep, spare, squares, batch);
+            const floatX* x = orthogonalise(spare, group, static_cast<int>(count), multiply);
+            launch(muon_apply_kernel<W()>, sweep, vectors, x, batch, state, totals);
+        };
+        with_span_width<floatX>(run, edges, vectors.params, vectors.master, vectors.m, vectors.grads, spare);
+    }
+}
+
+}  // namespace llmc::cuda
