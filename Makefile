@@ -21,6 +21,8 @@ train_gpt2cu: $(TRAINER) $(call engine,$(CUDA)) $(BUILD)/cuda-choice
 	$(call link,$(CUDA_LIBS))
 test_gpt2cu: $(BUILD)/host/test_gpt2.o $(call engine,$(CUDA)) $(BUILD)/cuda-choice
 	$(call link,$(CUDA_LIBS))
+profile_gpt2cu: $(BUILD)/host/tools/profile_main.o $(call engine,$(CUDA)) $(BUILD)/cuda-choice
+	$(call link,$(CUDA_LIBS))
 
 train_gpt2fp32cu: $(TRAINER) $(call engine,cuda-FP32)
 	$(call link,$(CUDA_LIBS))
@@ -40,7 +42,7 @@ llmx-cuda: $(ENGINE_COMMANDS) $(call engine,$(CUDA)) $(BUILD)/cuda-choice
 	$(call link,$(CUDA_LIBS))
 
 CPU_PROGRAMS := train_gpt2 test_gpt2 llmx-cpu llmx
-CUDA_PROGRAMS := train_gpt2cu test_gpt2cu train_gpt2fp32cu test_gpt2fp32cu llmx-cuda
+CUDA_PROGRAMS := train_gpt2cu test_gpt2cu profile_gpt2cu train_gpt2fp32cu test_gpt2fp32cu llmx-cuda
 
 include $(filter-out make/toolchain.mk make/objects.mk,$(wildcard make/*.mk))
 
@@ -53,6 +55,7 @@ clean:
 help:
 	@echo 'llmx                              the llmx command, with CUDA if nvcc is found'
 	@echo 'train_gpt2cu test_gpt2cu          the trainer and its reference test, for CUDA'
+	@echo 'profile_gpt2cu                    a few steps on random tokens, for Nsight'
 	@echo 'train_gpt2fp32cu test_gpt2fp32cu  the same in FP32'
 	@echo 'train_gpt2 test_gpt2              the same for the CPU'
 	@echo 'all                               all of those that this machine can build'

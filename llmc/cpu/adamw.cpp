@@ -6,12 +6,14 @@
 #include "llmc/cpu/elementwise.h"
 #include "llmc/device.h"
 #include "llmc/ops.h"
+#include "llmc/profile.h"
 
 namespace llmc {
 
 using namespace cpu;
 
 void global_norm(float* norm, const float* grads, int64_t count) {
+    profile::mark_pass<float>("gradient norm", count);
     thread_local std::vector<float> storage;
     std::vector<float>& partials = storage;  // the workers must see this thread's
     partials.resize(ceil_div(count, kTaskElements));
@@ -23,6 +25,7 @@ void global_norm(float* norm, const float* grads, int64_t count) {
 
 void adamw_update(const OptimizerVectors& vectors, const std::vector<ParamGroup>& groups, const UpdateState* state,
                   const StepTotals* totals) {
+    profile::mark_adamw(groups, vectors.master != nullptr);
     if (!std::isfinite(totals->loss) || !std::isfinite(totals->grad_norm)) return;
     const UpdateRule& rule = state->rule;
     const float clip = rule.clipping(totals->grad_norm);

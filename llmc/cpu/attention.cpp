@@ -5,6 +5,7 @@
 
 #include "llmc/cpu/elementwise.h"
 #include "llmc/decode_ops.h"
+#include "llmc/profile.h"
 
 namespace llmc {
 
@@ -35,10 +36,12 @@ void cache_token(const KvCache& cache, const Heads& heads, int slot, int64_t pos
 }  // namespace
 
 void rope_forward(floatX* qkv, const float* table, const int* positions, const Heads& heads, int B, int T) {
+    profile::mark_pass("rotary positions", int64_t{2} * B * T * (heads.NH + heads.NKV) * heads.HS);
     rotate(qkv, table, positions, heads, int64_t{B} * T, T, 1);
 }
 
 void attention_forward(floatX* out, float* lse, const floatX* qkv, const Heads& heads, int B, int T) {
+    profile::mark_attention("attention", 2, heads, B, T);
     const int64_t blocks = ceil_div(T, kQueryBlock);
     parallel_for(blocks * B * heads.NH, [&](int64_t task) {
         const int64_t head = task / blocks, row = head / heads.NH * T;
@@ -51,6 +54,7 @@ void attention_forward(floatX* out, float* lse, const floatX* qkv, const Heads& 
 
 void attention_backward(floatX* dqkv, float* dbias, const floatX* dout, const floatX* qkv, const floatX* out,
                         const float* lse, const float* rope_table, const Heads& heads, int B, int T) {
+    profile::mark_attention("attention backward", 5, heads, B, T);
     parallel_for(int64_t{B} * heads.NKV, [&](int64_t task) {
         const int64_t row = task / heads.NKV * T, wide = row * heads.qkv_width(), narrow = row * heads.out_width();
         const auto kernel = LLMC_FOR_ISA(attend_backward);

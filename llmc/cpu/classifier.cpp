@@ -5,12 +5,14 @@
 
 #include "llmc/cpu/elementwise.h"
 #include "llmc/ops.h"
+#include "llmc/profile.h"
 
 namespace llmc {
 
 using namespace cpu;
 
 void classifier(floatX* logits, float* losses, const int* targets, float dloss, int64_t N, int V, int Vp) {
+    profile::mark_pass("classifier", 2 * N * Vp);
     const bool gradient = dloss != 0;
     parallel_rows(N, Vp, [&](int64_t n) {
         float* row = logits + n * Vp;

@@ -3,6 +3,7 @@
 
 #include "llmc/cpu/elementwise.h"
 #include "llmc/ops.h"
+#include "llmc/profile.h"
 
 namespace llmc {
 
@@ -10,6 +11,7 @@ using namespace cpu;
 
 void encoder_forward(floatX* out, const int* tokens, const int* positions, const floatX* wte, const floatX* wpe, int B,
                      int T, int C) {
+    profile::mark_pass("embedding", int64_t{2} * B * T * C);
     parallel_rows(int64_t{B} * T, C, [&](int64_t n) {
         const float* token = wte + int64_t{tokens[n]} * C;
         if (wpe) {
@@ -22,6 +24,7 @@ void encoder_forward(floatX* out, const int* tokens, const int* positions, const
 
 // Each row of a table belongs to one task, which adds to it in the order of the batch.
 void encoder_backward(float* dwte, float* dwpe, const floatX* dout, const int* tokens, int B, int T, int C, int) {
+    profile::mark_pass("embedding backward", int64_t{B} * T * C);
     const int64_t N = int64_t{B} * T;
     const int owners = thread_count();
     const auto add = LLMC_FOR_ISA(add);

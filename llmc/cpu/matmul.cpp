@@ -5,6 +5,7 @@
 #include "llmc/cpu/gemm.h"
 #include "llmc/device.h"
 #include "llmc/ops.h"
+#include "llmc/profile.h"
 
 namespace llmc {
 
@@ -67,6 +68,7 @@ std::shared_ptr<const PackedMatrix> pack_matrix(const floatX* weight, int OC, in
 }
 
 void matmul_forward(floatX* out, const floatX* inp, const Linear& linear, int64_t N) {
+    profile::mark_product("product", N, linear.C, linear.OC);
     run_gemm(forward_product(out, inp, linear, N));
 }
 
@@ -75,11 +77,13 @@ void logits_forward(float* out, const floatX* inp, const Linear& linear, int64_t
 }
 
 void matmul_backward_input(floatX* dinp, const floatX* dout, const Linear& linear, int64_t N) {
+    profile::mark_product("input gradient", N, linear.C, linear.OC);
     run_gemm(backward_product(dinp, dout, linear, N));
 }
 
 void matmul_backward_weight(float* dweight, const floatX* dout, const floatX* inp, int64_t N, int C, int OC,
                             bool accumulate) {
+    profile::mark_product("weight gradient", N, C, OC);
     run_gemm({dweight, {dout, true}, {inp, false}, OC, C, N, nullptr, accumulate});
 }
 
@@ -89,6 +93,7 @@ void matmul_activation_forward(floatX* act, floatX* pre, const floatX* inp, cons
         matmul_forward(pre, inp, up, N);
         return activation_forward(act, pre, activation, N, up.OC / 2);
     }
+    profile::mark_product("product + GELU", N, up.C, up.OC);
     const auto activate = [&](const Block& block) {
         for (int64_t row = block.row; row < block.row + block.rows; row++) {
             const int64_t at = row * up.OC + block.col;
@@ -99,6 +104,7 @@ void matmul_activation_forward(floatX* act, floatX* pre, const floatX* inp, cons
 }
 
 void activation_forward(floatX* act, const floatX* pre, Activation activation, int64_t N, int H) {
+    profile::mark_pass("activation", (activation == Activation::Gelu ? 2 : 3) * N * H);
     parallel_rows(N, H, [&](int64_t row) {
         if (activation == Activation::Gelu) return LLMC_FOR_ISA(gelu)(act + row * H, pre + row * H, H);
         const float* gate = pre + row * 2 * H;
@@ -108,6 +114,7 @@ void activation_forward(floatX* act, const floatX* pre, Activation activation, i
 
 void matmul_activation_backward(floatX* pre, float* dbias, floatX* spare, const floatX* dout, const Linear& down,
                                 Activation activation, int64_t N) {
+    profile::mark_product("input gradient + activation", N, down.C, down.OC);
     const int H = down.C, width = activation == Activation::Gelu ? H : 2 * H;
     const auto differentiate = [&](const Block& block) {
         for (int64_t row = block.row; row < block.row + block.rows; row++) {

@@ -5,6 +5,7 @@
 #include "llmc/cpu/elementwise.h"
 #include "llmc/cpu/gemm.h"
 #include "llmc/muon_ops.h"
+#include "llmc/profile.h"
 
 namespace llmc {
 
@@ -51,6 +52,7 @@ int64_t muon_spare(const std::vector<MatrixGroup>& groups) {
 
 void muon_update(const OptimizerVectors& vectors, const std::vector<MatrixGroup>& groups, floatX* spare,
                  const UpdateState* state, const StepTotals* totals) {
+    profile::mark({"Muon"});
     if (!std::isfinite(totals->loss) || !std::isfinite(totals->grad_norm)) return;
     const UpdateRule rule = state->rule;
     const float mu = rule.muon_momentum, share = (1 - mu) * rule.clipping(totals->grad_norm);

@@ -2,6 +2,7 @@
 #include "llmc/cpu/norm.h"
 #include "llmc/cpu/threads.h"
 #include "llmc/ops.h"
+#include "llmc/profile.h"
 
 namespace llmc {
 namespace {
@@ -26,11 +27,13 @@ NormForward forward_arguments(floatX* out, NormStats stats, const floatX* inp, c
 }  // namespace
 
 void norm_forward(floatX* out, NormStats stats, const floatX* inp, const NormWeights& norm, int64_t N, int C) {
+    profile::mark_pass("norm", 2 * N * C);
     cpu::norm_forward(forward_arguments(out, stats, inp, norm, N, C));
 }
 
 void residual_norm_forward(floatX* sum, floatX* out, NormStats stats, const floatX* inp, const floatX* residual,
                            const NormWeights& norm, int64_t N, int C) {
+    profile::mark_pass("add + norm", 4 * N * C);
     NormForward args = forward_arguments(out, stats, inp, norm, N, C);
     args.residual = residual;
     args.sum = sum;
@@ -38,6 +41,7 @@ void residual_norm_forward(floatX* sum, floatX* out, NormStats stats, const floa
 }
 
 void norm_recompute(floatX* out, NormStats stats, const floatX* inp, const NormWeights& norm, int64_t N, int C) {
+    profile::mark_pass("norm again", 2 * N * C);
     NormForward args = forward_arguments(out, stats, inp, norm, N, C);
     args.reuse_statistics = true;
     cpu::norm_forward(args);
@@ -46,6 +50,7 @@ void norm_recompute(floatX* out, NormStats stats, const floatX* inp, const NormW
 void norm_backward(floatX* dinp, float* dweight, float* dbias, float* dinp_sum, const floatX* dout,
                    const floatX* dresidual, const floatX* inp, NormStats stats, const NormWeights& norm, int64_t N,
                    int C) {
+    profile::mark_pass("norm backward", (dresidual ? 4 : 3) * N * C);
     NormBackward args;
     args.kind = norm.spec.kind;
     args.dtype = args.param_dtype = dtype_of<floatX>;

@@ -2,6 +2,7 @@
 #include "llmc/attention.cuh"
 #include "llmc/cuda/runtime.h"
 #include "llmc/ops.h"
+#include "llmc/profile.h"
 
 namespace llmc {
 namespace {
@@ -14,15 +15,18 @@ cuda::AttentionKernels best_kernels() {
 }  // namespace
 
 void rope_forward(floatX* qkv, const float* table, const int* positions, const Heads& heads, int B, int T) {
+    profile::mark_pass("rotary positions", int64_t{2} * B * T * (heads.NH + heads.NKV) * heads.HS);
     cuda::rope(qkv, table, positions, heads, B, T, 1.0f, cuda::stream());
 }
 
 void attention_forward(floatX* out, float* lse, const floatX* qkv, const Heads& heads, int B, int T) {
+    profile::mark_attention("attention", 2, heads, B, T);
     cuda::attention_forward<floatX>({qkv, out, lse, heads, B, T}, best_kernels(), cuda::stream());
 }
 
 void attention_backward(floatX* dqkv, float* dbias, const floatX* dout, const floatX* qkv, const floatX* out,
                         const float* lse, const float* rope_table, const Heads& heads, int B, int T) {
+    profile::mark_attention("attention backward", 5, heads, B, T);
     cuda::Attention<floatX> job(qkv, const_cast<floatX*>(out), const_cast<float*>(lse), heads, B, T);
     job.dout = dout;
     job.dqkv = dqkv;

@@ -2,15 +2,18 @@
 #include "llmc/cuda/runtime.h"
 #include "llmc/encoder.cuh"
 #include "llmc/ops.h"
+#include "llmc/profile.h"
 
 namespace llmc {
 
 void encoder_forward(floatX* out, const int* tokens, const int* positions, const floatX* wte, const floatX* wpe, int B,
                      int T, int C) {
+    profile::mark_pass("embedding", int64_t{2} * B * T * C);
     cuda::encoder_forward(out, tokens, positions, wte, wpe, B, T, C, cuda::stream());
 }
 
 void encoder_backward(float* dwte, float* dwpe, const floatX* dout, const int* tokens, int B, int T, int C, int) {
+    profile::mark_pass("embedding backward", int64_t{B} * T * C);
     void* workspace = cuda::scratch(cuda::encoder_backward_workspace(int64_t{B} * T, C));
     cuda::encoder_backward(dwte, dwpe, dout, tokens, B, T, C, workspace, cuda::stream());
 }

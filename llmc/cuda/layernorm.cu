@@ -2,6 +2,7 @@
 #include "llmc/cuda/runtime.h"
 #include "llmc/layernorm/launchers.cuh"
 #include "llmc/ops.h"
+#include "llmc/profile.h"
 
 namespace llmc {
 namespace {
@@ -26,11 +27,13 @@ NormForward forward_arguments(floatX* out, NormStats stats, const floatX* inp, c
 }  // namespace
 
 void norm_forward(floatX* out, NormStats stats, const floatX* inp, const NormWeights& norm, int64_t N, int C) {
+    profile::mark_pass("norm", 2 * N * C);
     cuda::norm::forward<floatX>(forward_arguments(out, stats, inp, norm, N, C), cuda::stream());
 }
 
 void residual_norm_forward(floatX* sum, floatX* out, NormStats stats, const floatX* inp, const floatX* residual,
                            const NormWeights& norm, int64_t N, int C) {
+    profile::mark_pass("add + norm", 4 * N * C);
     NormForward a = forward_arguments(out, stats, inp, norm, N, C);
     a.residual = residual;
     a.sum = sum;
@@ -38,6 +41,7 @@ void residual_norm_forward(floatX* sum, floatX* out, NormStats stats, const floa
 }
 
 void norm_recompute(floatX* out, NormStats stats, const floatX* inp, const NormWeights& norm, int64_t N, int C) {
+    profile::mark_pass("norm again", 2 * N * C);
     NormForward a = forward_arguments(out, stats, inp, norm, N, C);
     a.reuse_statistics = true;
     cuda::norm::forward<floatX>(a, cuda::stream());
@@ -46,6 +50,7 @@ void norm_recompute(floatX* out, NormStats stats, const floatX* inp, const NormW
 void norm_backward(floatX* dinp, float* dweight, float* dbias, float* dinp_sum, const floatX* dout,
                    const floatX* dresidual, const floatX* inp, NormStats stats, const NormWeights& norm, int64_t N,
                    int C) {
+    profile::mark_pass("norm backward", (dresidual ? 4 : 3) * N * C);
     NormBackward a;
     a.kind = norm.spec.kind;
     a.dtype = a.param_dtype = dtype_of<floatX>;

@@ -5,6 +5,7 @@
 #include "llmc/matmul/hopper_gelu.cuh"
 #include "llmc/matmul/hopper_softmax.cuh"
 #include "llmc/ops.h"
+#include "llmc/profile.h"
 
 namespace llmc {
 
@@ -35,6 +36,7 @@ template <class E>
 bool fused_gelu_forward(const cuda::Product& product, E* act) {
     if constexpr (dtype_of<E> == DType::BF16) {
         if (!fused::suits(product) || !cuda::aligned16(act)) return false;
+        profile::mark_product("product + GELU", product.M, product.K, product.N);
         fused::multiply<false>(product, fused::GeluForward{{}, static_cast<E*>(product.out), act}, cuda::stream());
     }
     return dtype_of<E> == DType::BF16;
@@ -44,6 +46,7 @@ template <class E>
 bool fused_gelu_backward(const cuda::Product& product, E* pre, float* dbias) {
     if constexpr (dtype_of<E> == DType::BF16) {
         if (!fused::suits(product)) return false;
+        profile::mark_product("input gradient + GELU", product.M, product.N, product.K);
         void* workspace = cuda::scratch(fused::gelu_backward_workspace(product.M, product.N));
         fused::gelu_backward(product, pre, dbias, workspace, cuda::stream());
     }
@@ -59,6 +62,7 @@ bool fused_head_backward(const Job& job) {
                                job.losses, job.dloss,  static_cast<int>(job.N), job.head.C,
                                job.V,      job.head.OC};
         softmax.use_workspace(cuda::scratch(softmax.workspace_bytes()));
+        profile::mark_product("product + softmax", job.N, job.head.C, job.head.OC);
         fused::softmax_forward(logits, softmax, cuda::stream());
         matmul_backward_weight(job.dweight, job.spare, reinterpret_cast<const E*>(softmax.scaled_inp), job.N,
                                job.head.C, job.head.OC, job.accumulate);
@@ -77,6 +81,7 @@ std::shared_ptr<const PackedMatrix> pack_matrix(const floatX*, int, int, WeightF
 }
 
 void matmul_forward(floatX* out, const floatX* inp, const Linear& linear, int64_t N) {
+    profile::mark_product("product", N, linear.C, linear.OC);
     multiply(forward_product(out, inp, linear, N));
 }
 
@@ -85,15 +90,18 @@ void logits_forward(float* out, const floatX* inp, const Linear& linear, int64_t
 }
 
 void matmul_backward_input(floatX* dinp, const floatX* dout, const Linear& linear, int64_t N) {
+    profile::mark_product("input gradient", N, linear.C, linear.OC);
     multiply(input_gradient_product(dinp, dout, linear, N));
 }
 
 void matmul_backward_weight(float* dweight, const floatX* dout, const floatX* inp, int64_t N, int C, int OC,
                             bool accumulate) {
+    profile::mark_product("weight gradient", N, C, OC);
     multiply({dweight, DType::FP32, {dout, true}, {inp, true}, kType, OC, C, N, nullptr, accumulate});
 }
 
 void activation_forward(floatX* act, const floatX* pre, Activation activation, int64_t N, int H) {
+    profile::mark_pass("activation", (activation == Activation::Gelu ? 2 : 3) * N * H);
     cuda::activation_forward(act, pre, activation, N, H, cuda::stream());
 }
 
@@ -109,6 +117,7 @@ void matmul_activation_backward(floatX* pre, float* dbias, floatX* spare, const 
     if (activation == Activation::Gelu && fused_gelu_backward(input_gradient_product(pre, dout, down, N), pre, dbias))
         return;
     matmul_backward_input(spare, dout, down, N);
+    profile::mark_pass("activation backward", (activation == Activation::Gelu ? 3 : 5) * N * down.C);
     void* workspace = cuda::scratch(cuda::activation_backward_workspace(N, down.C));
     cuda::activation_backward(pre, dbias, spare, activation, N, down.C, workspace, cuda::stream());
 }

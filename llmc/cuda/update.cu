@@ -3,11 +3,13 @@
 #include "llmc/classifier.cuh"
 #include "llmc/cuda/runtime.h"
 #include "llmc/muon.cuh"
+#include "llmc/profile.h"
 #include "llmc/totals.cuh"
 
 namespace llmc {
 
 void classifier(floatX* logits, float* losses, const int* targets, float dloss, int64_t N, int V, int Vp) {
+    profile::mark_pass("classifier", 2 * N * Vp);
     cuda::classifier<floatX>({logits, losses, targets, dloss, N, V, Vp}, cuda::stream());
 }
 
@@ -16,11 +18,13 @@ void add_sum(float* total, const float* values, float scale, int64_t count) {
 }
 
 void global_norm(float* norm, const float* grads, int64_t count) {
+    profile::mark_pass<float>("gradient norm", count);
     cuda::global_norm(norm, grads, count, cuda::scratch(cuda::kGlobalNormWorkspace), cuda::stream());
 }
 
 void adamw_update(const OptimizerVectors& vectors, const std::vector<ParamGroup>& groups, const UpdateState* state,
                   const StepTotals* totals) {
+    profile::mark_adamw(groups, vectors.master != nullptr);
     cuda::adamw_update(vectors, groups, state, totals, cuda::stream());
 }
 
@@ -32,6 +36,7 @@ int64_t muon_spare(const std::vector<MatrixGroup>& groups) {
 
 void muon_update(const OptimizerVectors& vectors, const std::vector<MatrixGroup>& groups, floatX* spare,
                  const UpdateState* state, const StepTotals* totals) {
+    profile::mark({"Muon"});
     void* workspace = cuda::scratch(cuda::kMuonWorkspace);
     for (const MatrixGroup& group : groups) {
         cuda::muon_update(vectors, group, spare, state, totals, workspace, cuda::multiply, cuda::stream());

@@ -181,6 +181,7 @@ std::optional<Parsed> parse(const std::vector<std::string>& arguments, TrainProg
     flags.custom("--max-time", "TIME", "save and exit after this long", "",
                  [&](const auto& flag, const auto& value) { o.max_time = parse_seconds(flag, value); });
     flags.integer("-lg --telemetry-every", "steps between lines of device load; -1: never", o.telemetry_every, -1);
+    flags.toggle("--profile", "at the end, print each op's time in a step and its share of the limit", o.profile);
 
     flags.section("Device");
     flags.integer("--gpu", "which GPU", o.device.ordinal, 0);

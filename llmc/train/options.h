@@ -53,6 +53,7 @@ struct TrainOptions {
     bool resume = false;
     double max_time = 0;  // seconds; 0: no limit
     int telemetry_every = -1;
+    bool profile = false;
     bool step_lines = true;  // off where a progress bar takes their place
 
     // Device

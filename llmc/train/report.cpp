@@ -73,10 +73,12 @@ Report::Report(const Run& run)
       peak_flops_(device::info().peak_flops),
       progress_("training", run.options.steps, Progress::Unit::kCount, run.first_step) {
     if (run.folder) log_.emplace(run.folder->path(), run.first_step);
+    if (run.options.profile) profile_.emplace();
     print(settings_table(run));
 }
 
 void Report::print(const std::string& lines) {
+    if (profile_) profile_->discard();  // whatever runs between steps prints something when it is done
     progress_.clear();
     std::fputs(lines.c_str(), stdout);
     std::fflush(stdout);
@@ -86,6 +88,7 @@ void Report::step(int step, const StepResult& result) {
     const TrainOptions& o = run_.options;
     const double raw_speed = static_cast<double>(o.step_tokens) / result.seconds;
     double speed = raw_speed;
+    if (profile_) steps_timed_ == 0 ? profile_->discard() : profile_->end_step();
     if (steps_timed_ == 0) {
         first_seconds_ = result.seconds;
         used_bytes_ = device::used_bytes();
@@ -137,6 +140,7 @@ void Report::finish() {
     if (steps_timed_ == 0) return;
     const double seconds = steps_timed_ == 1 ? first_seconds_ : later_seconds_ / (steps_timed_ - 1);
     print(format("total average iteration time: %f ms\n", 1000 * seconds));
+    if (profile_) print(profile_->table());
     warn(format("device memory in use after the first step: %zu MiB", used_bytes_ >> 20));
 }
 

@@ -8,6 +8,7 @@
 #include "llmc/train/hellaswag.h"
 #include "llmc/train/main_log.h"
 #include "llmc/train/run.h"
+#include "llmc/train/step_profile.h"
 
 namespace llmc {
 
@@ -42,6 +43,7 @@ class Report {
     const Run& run_;
     const double peak_flops_;
     std::optional<MainLog> log_;
+    std::optional<StepProfile> profile_;
     Progress progress_;
     // Over this process's steps, so that a resume does not lower them. The first, which warms up, is kept apart.
     int steps_timed_ = 0;
