@@ -3,7 +3,7 @@
 
 #include "llmc/error.h"
 #include "llmc/io/command_line.h"
-#include "llmc/rand.h"
+#include "llmc/noise.h"
 #include "llmc/train/initial_weights.h"
 #include "llmc/train/model_shape.h"
 #include "llmc/train/step_profile.h"
