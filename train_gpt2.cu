@@ -7,6 +7,7 @@
 
 #include "llmc/arena.h"
 #include "llmc/decode_ops.h"
+#include "llmc/dropout_op.h"
 #include "llmc/error.h"
 #include "llmc/gpt2.h"
 #include "llmc/muon_ops.h"
@@ -186,9 +187,16 @@ struct Pass {
     const KvCache* caches = nullptr;  // one per layer
     int prompt_slot = 0;
     const DecodeRows* decoding = nullptr;
+    float dropout_rate = 0;
+    const uint32_t* dropout_seed = nullptr;
 
     int64_t N() const { return int64_t{B} * T; }
     const int* positions() const { return decoding ? decoding->positions : nullptr; }
+    // Site 0 is the embeddings; block l has 2l + 1 after attention and 2l + 2 after the MLP.
+    DropoutMask mask(int site) const { return {dropout_rate, dropout_seed, site}; }
+    void drop(floatX* values, int site, int C) const {
+        if (dropout_rate > 0) dropout(values, nullptr, values, mask(site), N(), C);
+    }
 };
 
 // From a block's first norm to its MLP's activation: all that its backward pass reads.
@@ -205,6 +213,7 @@ void block_forward(const NetworkWeights& net, const Activations& acts, const Pas
         attention_forward(a.atty, a.lse, a.qkv, net.heads, pass.B, pass.T);
     }
     matmul_forward(acts.branch, a.atty, w.attproj, N);
+    pass.drop(acts.branch, 2 * l + 1, net.C);
     residual_norm_forward(a.residual, a.ln2, a.ln2_stats, acts.branch, a.input, w.ln2, N, net.C);
     matmul_activation_forward(a.act, a.fch, a.ln2, w.fc, net.activation, N);
 }
@@ -215,11 +224,13 @@ void forward(const NetworkWeights& net, const Activations& acts, const Pass& pas
     const int64_t N = pass.N();
     const BlockActs& first = acts.blocks[0];
     encoder_forward(first.input, pass.tokens, pass.positions(), net.wte, net.wpe, pass.B, pass.T, net.C);
+    pass.drop(first.input, 0, net.C);
     norm_forward(first.ln1, first.ln1_stats, first.input, net.blocks[0].ln1, N, net.C);
     for (int l = 0; l < L; l++) {
         const BlockActs &a = acts.blocks[l], &next = acts.blocks[l + 1];
         block_forward(net, acts, pass, l);
         matmul_forward(acts.branch, a.act, net.blocks[l].fcproj, N);
+        pass.drop(acts.branch, 2 * l + 2, net.C);
         residual_norm_forward(next.input, next.ln1, next.ln1_stats, acts.branch, a.residual,
                               l + 1 < L ? net.blocks[l + 1].ln1 : net.lnf, N, net.C);
     }
@@ -238,6 +249,7 @@ struct BatchBuffers {
     float* losses;          // (N)
     StepTotals* totals;
     UpdateState* update;
+    uint32_t* dropout_seed;
     int64_t chunk_rows;
     floatX* logits;                    // (chunk_rows,Vp)
     floatX *dresidual, *datty, *dqkv;  // in the logits' memory, which is free by then; Muon uses it last
@@ -250,6 +262,7 @@ struct BatchBuffers {
         losses = arena.take<float>(N);
         totals = arena.take<StepTotals>(1);
         update = arena.take<UpdateState>(1);
+        dropout_seed = arena.take<uint32_t>(1);
         chunk_rows = std::min(N, round_up(ceil_div(N, ceil_div(N * Vp, kMaxChunkLogits)), 128));
         const int64_t datty_at = round_up(N * config.channels, 128);
         const int64_t dqkv_at = datty_at + round_up(N * config.heads().out_width(), 128);
@@ -289,6 +302,7 @@ struct Runner::State : BatchBuffers {
         : BatchBuffers{}, model(trained), net(model.network()), plan(batches), N(int64_t{plan.B} * plan.T) {}
 
     Pass pass() const { return {inputs, plan.B, plan.T}; }
+    Pass training_pass() const { return {inputs, plan.B, plan.T, nullptr, 0, nullptr, plan.dropout, dropout_seed}; }
     float* grad(TensorId id, int layer = 0) const { return slice<float>(grads, model.tensors[id], layer); }
 
     void load(const int* host_inputs, const int* host_targets) const {
@@ -330,7 +344,7 @@ struct Runner::State : BatchBuffers {
 
     // Loss and gradient in one visit to each chunk of logits. Leaves the final norm's gradient in acts.branch.
     void loss_backward(bool accumulate) const {
-        const float dloss = 1.0f / (static_cast<float>(N) * plan.micro_batches);
+        const float dloss = 1.0f / (static_cast<float>(N) * plan.micro_batches * plan.target_share);
         for (int64_t row = 0; row < N; row += chunk_rows) {
             head_backward({acts.branch + row * net.C, grad(head_tensor(model.config)), losses + row, logits,
                            acts.lnf() + row * net.C, targets + row, net.head, dloss, std::min(chunk_rows, N - row),
@@ -339,8 +353,16 @@ struct Runner::State : BatchBuffers {
         add_sum(&totals->loss, losses, dloss, N);
     }
 
-    // Takes dresidual from the block's output to its input. Each norm's backward pass also sums the columns of its
-    // result, which is the bias gradient of the projection before it.
+    // The gradient of a projection that joins the residual stream is dresidual, and its column sums are the bias's
+    // gradient. The norm's backward pass takes those sums as it goes, unless dropout comes between.
+    float* bias_grad_for_norm(TensorId bias, int l) const { return plan.dropout > 0 ? nullptr : grad(bias, l); }
+    const floatX* branch_grad(TensorId bias, int l, int site) const {
+        if (plan.dropout == 0) return dresidual;
+        dropout(acts.branch, grad(bias, l), dresidual, training_pass().mask(site), N, net.C);
+        return acts.branch;
+    }
+
+    // Takes dresidual from the block's output to its input.
     void block_backward(int l, bool accumulate) const {
         const BlockWeights& w = net.blocks[l];
         const BlockActs& a = acts.blocks[l];
@@ -349,34 +371,37 @@ struct Runner::State : BatchBuffers {
             matmul_backward_weight(grad(id, l), dout, inp, N, linear.C, linear.OC, accumulate);
         };
         if (plan.recompute >= 2) norm_recompute(a.ln1, a.ln1_stats, a.input, w.ln1, N, C);
-        if (plan.recompute == 3) block_forward(net, acts, pass(), l);
+        if (plan.recompute == 3) block_forward(net, acts, training_pass(), l);
         if (plan.recompute == 2) norm_recompute(a.ln2, a.ln2_stats, a.residual, w.ln2, N, C);
         if (plan.recompute == 1 || plan.recompute == 2) activation_forward(a.act, a.fch, net.activation, N, w.fcproj.C);
 
-        weight_backward(FCPROJW, w.fcproj, dresidual, a.act);
-        matmul_activation_backward(a.fch, grad(FCB, l), a.act, dresidual, w.fcproj, net.activation, N);
+        const floatX* dmlp = branch_grad(FCPROJB, l, 2 * l + 2);
+        weight_backward(FCPROJW, w.fcproj, dmlp, a.act);
+        matmul_activation_backward(a.fch, grad(FCB, l), a.act, dmlp, w.fcproj, net.activation, N);
         weight_backward(FCW, w.fc, a.fch, a.ln2);
         matmul_backward_input(acts.branch, a.fch, w.fc, N);
-        norm_backward(dresidual, grad(LN2W, l), grad(LN2B, l), grad(ATTPROJB, l), acts.branch, dresidual, a.residual,
-                      a.ln2_stats, w.ln2, N, C);
+        norm_backward(dresidual, grad(LN2W, l), grad(LN2B, l), bias_grad_for_norm(ATTPROJB, l), acts.branch, dresidual,
+                      a.residual, a.ln2_stats, w.ln2, N, C);
 
-        weight_backward(ATTPROJW, w.attproj, dresidual, a.atty);
-        matmul_backward_input(datty, dresidual, w.attproj, N);
+        const floatX* dattention = branch_grad(ATTPROJB, l, 2 * l + 1);
+        weight_backward(ATTPROJW, w.attproj, dattention, a.atty);
+        matmul_backward_input(datty, dattention, w.attproj, N);
         attention_backward(dqkv, grad(QKVB, l), datty, a.qkv, a.atty, a.lse, net.rope_table, net.heads, plan.B, plan.T);
         weight_backward(QKVW, w.qkv, dqkv, a.ln1);
         matmul_backward_input(acts.branch, dqkv, w.qkv, N);
-        norm_backward(dresidual, grad(LN1W, l), grad(LN1B, l), grad(FCPROJB, l - 1), acts.branch, dresidual, a.input,
-                      a.ln1_stats, w.ln1, N, C);
+        norm_backward(dresidual, grad(LN1W, l), grad(LN1B, l), bias_grad_for_norm(FCPROJB, l - 1), acts.branch,
+                      dresidual, a.input, a.ln1_stats, w.ln1, N, C);
     }
 
     void forward_and_backward(bool accumulate) const {
         const int L = model.config.num_layers;
         if (!accumulate) begin_step();
-        forward(net, acts, pass());
+        forward(net, acts, training_pass());
         loss_backward(accumulate);
-        norm_backward(dresidual, grad(LNFW), grad(LNFB), grad(FCPROJB, L - 1), acts.branch, nullptr,
+        norm_backward(dresidual, grad(LNFW), grad(LNFB), bias_grad_for_norm(FCPROJB, L - 1), acts.branch, nullptr,
                       acts.blocks[L].input, acts.blocks[L].ln1_stats, net.lnf, N, net.C);
         for (int l = L - 1; l >= 0; l--) block_backward(l, accumulate);
+        training_pass().drop(dresidual, 0, net.C);
         encoder_backward(grad(WTE), grad(WPE), dresidual, inputs, plan.B, plan.T, net.C, net.V);
     }
 };
@@ -431,9 +456,10 @@ std::vector<float> Runner::logits(const int* inputs) {
     return logits;
 }
 
-void Runner::accumulate(const int* inputs, const int* targets, int micro_batch) {
+void Runner::accumulate(const int* inputs, const int* targets, int micro_batch, uint32_t dropout_seed) {
     State& s = *state_;
     s.load(inputs, targets);
+    if (s.plan.dropout > 0) device::upload(s.dropout_seed, &dropout_seed, sizeof dropout_seed);
     device::Graph& graph = micro_batch == 0 ? s.first_micro_batch_graph : s.later_micro_batch_graph;
     graph.run([&] { s.forward_and_backward(micro_batch > 0); });
     if (micro_batch == s.plan.micro_batches - 1) global_norm(&s.totals->grad_norm, s.grads.as<float>(), s.grads.size());
@@ -638,9 +664,11 @@ StepResult train_step(Run& run, int step) {
     Loader& data = *run.train_data;
     const auto began = std::chrono::steady_clock::now();
     if (options.overfit) data.rewind();
+    double shares = 0;  // of the batches' targets that count
     for (int micro_batch = 0; micro_batch < options.micro_batches(); micro_batch++) {
         data.next();
-        run.runner->accumulate(data.inputs(), data.targets(), micro_batch);
+        run.runner->accumulate(data.inputs(), data.targets(), micro_batch, options.dropout_seed(step, micro_batch));
+        shares += data.batch_share();
     }
 
     StepResult result;
@@ -649,6 +677,7 @@ StepResult train_step(Run& run, int step) {
     // The device waits for the host's verdict only when an outlier could be skipped.
     const bool may_skip = options.skip_loss_z > 0 || options.skip_grad_z > 0;
     result.totals = may_skip ? run.runner->totals() : run.runner->update(rule);
+    result.totals.loss *= static_cast<float>(options.target_share * options.micro_batches() / shares);
     judge(run, result);
     if (may_skip && result.skipped_for.empty()) run.runner->update(rule);
     result.seconds = std::chrono::duration<float>(std::chrono::steady_clock::now() - began).count();
@@ -662,21 +691,24 @@ void evaluate(Run& run, Report& report, const StopRequest& stop, int step) {
         return step == options.steps || (period > 0 && step > 0 && step % period == 0);
     };
     if (run.val_data && (step == 0 || due(options.val_every))) {
-        double sum = 0;
+        double sum = 0, shares = 0;
         run.val_data->rewind();
         for (int batch = 0; batch < options.val_batches; batch++) {
             if (stop.made()) return;
             run.val_data->next();
             sum += run.runner->mean_loss(run.val_data->inputs(), run.val_data->targets());
+            shares += run.val_data->batch_share();
         }
-        report.validation(step, static_cast<float>(sum / options.val_batches));
+        const auto loss = static_cast<float>(sum / shares);
+        report.validation(step, loss);
+        if (run.best) run.best->consider(*run.model, step, loss);
     }
     if (options.hellaswag && due(options.val_every)) {
         const ChoiceScore score = score_choices(*run.runner, run.hellaswag, [&](int) { return !stop.made(); });
         if (stop.made()) return;
         report.hellaswag(step, score);
     }
-    if (run.sampler && due(options.sample_every)) report.sample(run.sampler->text(run.sampler->draw()));
+    if (run.sampler && due(options.sample_every)) report.sample(step, run.sampler->text(run.sampler->draw()));
 }
 
 // A finite update can still ruin the weights, and only the next forward pass shows it.

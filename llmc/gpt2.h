@@ -119,6 +119,8 @@ struct BatchPlan {
     int micro_batches = 1;       // per step and rank
     Optimizer optimizer = Optimizer::AdamW;
     Ranks ranks{};
+    float dropout = 0;       // of the embeddings and of each branch that joins the residual stream, in training steps
+    float target_share = 1;  // the share of targets that are not negative, over all of the data
 };
 
 // The device memory that a Model and a Runner need together. It allocates nothing.
@@ -132,7 +134,8 @@ struct OptimizerState {
     uint64_t rounding_rng = 13371337, rounding_rng_before_update = 13371337;
 };
 
-// inputs and targets are B * T ids. A negative target is left out of the loss, but counts in the mean's divisor.
+// inputs and targets are B * T ids. A negative target is left out of the loss, but counts in mean_loss's divisor. A
+// step divides by the targets that target_share expects of it, so that each weighs the same in whichever step it falls.
 class Runner {
   public:
     Runner(Model& model, const BatchPlan& plan);  // master weights start as copies of the model's
@@ -144,7 +147,7 @@ class Runner {
     std::vector<float> logits(const int* inputs);                            // (B,T,V)
 
     // A training step is `accumulate` for each micro-batch in turn, from 0, and then `update`.
-    void accumulate(const int* inputs, const int* targets, int micro_batch);
+    void accumulate(const int* inputs, const int* targets, int micro_batch, uint32_t dropout_seed = 0);
     // Waits for the step's loss and gradient norm. Only needed to decide whether to update at all.
     StepTotals totals();
     // Clips and applies the gradient, unless the loss or the norm is not finite. Waits, and returns both.

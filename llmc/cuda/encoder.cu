@@ -1,5 +1,6 @@
-// The embedding ops for floatX.
+// The embedding ops and dropout, for floatX.
 #include "llmc/cuda/runtime.h"
+#include "llmc/dropout.cuh"
 #include "llmc/encoder.cuh"
 #include "llmc/ops.h"
 #include "llmc/profile.h"
@@ -16,6 +17,11 @@ void encoder_backward(float* dwte, float* dwpe, const floatX* dout, const int* t
     profile::mark_pass("embedding backward", int64_t{B} * T * C);
     void* workspace = cuda::scratch(cuda::encoder_backward_workspace(int64_t{B} * T, C));
     cuda::encoder_backward(dwte, dwpe, dout, tokens, B, T, C, workspace, cuda::stream());
+}
+
+void dropout(floatX* out, float* dbias, const floatX* inp, const DropoutMask& mask, int64_t N, int C) {
+    profile::mark_pass("dropout", 2 * N * C);
+    cuda::dropout(out, dbias, inp, mask, N, C, cuda::scratch(cuda::column_sums_workspace(N, C)), cuda::stream());
 }
 
 }  // namespace llmc

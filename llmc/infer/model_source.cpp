@@ -9,6 +9,7 @@
 #include "llmc/infer/native_model.h"
 #include "llmc/io/model_file.h"
 #include "llmc/text/tokenizer.h"
+#include "llmc/train/best_model.h"
 #include "llmc/train/checkpoint.h"
 #include "llmc/train/model_shape.h"
 
@@ -67,6 +68,18 @@ ModelSource open_file(const std::string& path) {
 
 ModelSource open_run(const std::string& folder) {
     const std::vector<int> steps = checkpoint_steps(folder);
+    try {
+        if (const std::optional<BestScore> best = read_best_score(folder)) {
+            ModelSource source = open_file(join_path(folder, kBestModelName));
+            if (!steps.empty() && steps.back() != best->step) {
+                std::fprintf(stderr, "using step %d, which had the best validation loss; name %s for another\n",
+                             best->step, join_path(folder, "model_*").c_str());
+            }
+            return source;
+        }
+    } catch (const Error& error) {
+        std::fprintf(stderr, "skipping the best model: %s\n", error.what());
+    }
     if (steps.empty()) {
         fail("%s holds no model: it has neither a config.json nor a finished checkpoint (a DONE file)", folder.c_str());
     }

@@ -6,7 +6,6 @@
 #include "llmc/error.h"
 #include "llmc/io/float_io.h"
 #include "llmc/io/json.h"
-#include "llmc/io/safetensors.h"
 #include "llmc/text/utf8_stream.h"
 #include "llmc/train/model_shape.h"
 
@@ -113,9 +112,9 @@ ModelConfig config_from_json(const std::string& text, const std::string& where) 
     return config;
 }
 
-void write_native_model(OutputFile& file, const Weights& weights) {
-    write_safetensors_header(file, stored_tensors(tensor_table(weights.config)), weights.dtype,
-                             {{kConfigKey, config_to_json(weights.config)}});
+void write_native_model(OutputFile& file, const Weights& weights, Metadata metadata) {
+    metadata[kConfigKey] = config_to_json(weights.config);
+    write_safetensors_header(file, stored_tensors(tensor_table(weights.config)), weights.dtype, metadata);
     for_each_layer(weights, [&](TensorId, int, std::vector<float>& values) {
         write_floats(file, weights.dtype, values.data(), values.size());
     });

@@ -4,12 +4,12 @@
 #include <string>
 
 #include "llmc/infer/weights.h"
-#include "llmc/io/file.h"
+#include "llmc/io/safetensors.h"
 
 namespace llmc {
 
 // Writes the whole of an empty file, front to back, in weights.dtype. The caller commits it.
-void write_native_model(OutputFile& file, const Weights& weights);
+void write_native_model(OutputFile& file, const Weights& weights, Metadata metadata = {});
 // Checks the configuration and every tensor's shape against the file. Reads no weights yet.
 Weights open_native_model(const std::string& path);
 

@@ -152,12 +152,13 @@ Encoded encode_batch(const TextBatch& batch, const std::string& field, const Tok
         }
         if (part == Part::kDocument || part == Part::kContinuation) return for_text.encode(text, ids);
         if (!for_pairs) for_pairs.emplace(tokenizer, SpecialTokens::kRecognise, batch.bytes());
+        if (part == Part::kPrompt && tokenizer.begin_of_text() >= 0) ids.push_back(tokenizer.begin_of_text());
         for_pairs->encode(text, ids);
         if (part == Part::kPrompt) {
             std::transform(ids.begin() + start, ids.end(), ids.begin() + start, as_prompt);
             return;
         }
-        if (ids.back() == tokenizer.end_of_text()) ids.pop_back();  // the next separator says it
+        if (!text.empty() && ids.back() == tokenizer.end_of_text()) ids.pop_back();  // the next separator says it
         encoded.pairs++;
         encoded.longest_pair = std::max(encoded.longest_pair, static_cast<int64_t>(ids.size()) - start);
     });

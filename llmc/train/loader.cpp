@@ -18,6 +18,18 @@ std::vector<int> identity(int64_t count) {
     return order;
 }
 
+Loader::Shard open_shard(const std::string& path, int T) {
+    const ShardReader reader(path);
+    if (!reader.has_prompts()) return {path, reader.size(), nullptr};
+    const auto examples = std::make_shared<const ExampleRows>(reader, T);
+    if (examples->spread_examples() > 0) {
+        notice("%s: %" PRId64 " examples are longer than -t %d, and are learned in pieces; the longest has %" PRId64
+               " tokens",
+               path.c_str(), examples->spread_examples(), T, examples->longest_example());
+    }
+    return {path, reader.size(), examples};
+}
+
 }  // namespace
 
 std::vector<std::string> matching_files(const std::string& pattern) {
@@ -46,7 +58,7 @@ Loader::Loader(LoaderOptions options) : options_(std::move(options)) {
     if (paths.empty()) fail("no file matches %s", options_.pattern.c_str());
     std::vector<Shard> too_short;
     for (const std::string& path : paths) {
-        const Shard shard{path, ShardReader(path).size()};
+        const Shard shard = open_shard(path, options_.T);
         (blocks_in(shard) > 0 ? shards_ : too_short).push_back(shard);
     }
     const int64_t batch = int64_t{options_.B} * options_.T;
@@ -67,13 +79,30 @@ Loader::Loader(LoaderOptions options) : options_(std::move(options)) {
 }
 
 int64_t Loader::blocks_in(const Shard& shard) const {
+    if (shard.examples) return ceil_div(shard.examples->size(), int64_t{options_.processes} * options_.B);
     return std::max<int64_t>(shard.tokens - 1, 0) / options_.processes / options_.B / options_.T;
+}
+
+int64_t Loader::padded_tokens(const Shard& shard) const {
+    return shard.examples ? blocks_in(shard) * options_.processes * options_.B * options_.T : shard.tokens;
 }
 
 int64_t Loader::total_tokens() const {
     int64_t total = 0;
-    for (const Shard& shard : shards_) total += shard.tokens;
+    for (const Shard& shard : shards_) total += padded_tokens(shard);
     return total;
+}
+
+float Loader::target_share() const {
+    int64_t targets = 0;
+    for (const Shard& shard : shards_) targets += shard.examples ? shard.examples->targets() : shard.tokens;
+    return static_cast<float>(static_cast<double>(targets) / static_cast<double>(total_tokens()));
+}
+
+double Loader::batch_share() const {
+    if (targets_.empty()) return 1;
+    const auto counted = std::count_if(targets_.begin(), targets_.end(), [](int id) { return id >= 0; });
+    return static_cast<double>(counted) / static_cast<double>(targets_.size());
 }
 
 const Loader::Shard& Loader::shard_of(const LoaderState& state) const {
@@ -105,8 +134,22 @@ void Loader::next() {
     if (!reader_ || reader_->path() != shard.path) reader_ = std::make_unique<ShardReader>(shard.path);
     const int64_t block = state_.shuffles ? state_.block_order[state_.blocks_taken] : state_.blocks_taken;
     const int64_t batch = int64_t{options_.B} * options_.T;
-    reader_->read((block * options_.processes + options_.rank) * batch, batch + 1, tokens_.data(), options_.vocab_size);
+    targets_.resize(shard.examples ? batch : 0);
+    if (shard.examples) {
+        read_examples(shard, block);
+    } else {
+        const int64_t first = (block * options_.processes + options_.rank) * batch;
+        reader_->read(first, batch + 1, tokens_.data(), options_.vocab_size);
+    }
     state_.blocks_taken++;
+}
+
+// A batch takes its rows from all over the shard, since files of examples are often sorted.
+void Loader::read_examples(const Shard& shard, int64_t block) {
+    for (int64_t b = 0; b < options_.B; b++) {
+        const int64_t row = block + blocks_in(shard) * (b * options_.processes + options_.rank);
+        shard.examples->read(*reader_, row, options_.vocab_size, &tokens_[b * options_.T], &targets_[b * options_.T]);
+    }
 }
 
 void Loader::restore(const LoaderState& state, const std::string& source) {

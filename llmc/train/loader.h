@@ -7,6 +7,7 @@
 
 #include "llmc/io/shard.h"
 #include "llmc/io/state_file.h"
+#include "llmc/train/example_rows.h"
 
 namespace llmc {
 
@@ -29,6 +30,7 @@ class Loader {
     struct Shard {
         std::string path;
         int64_t tokens;
+        std::shared_ptr<const ExampleRows> examples;  // if it has prompts and completions
     };
 
     // Checks every shard's header. One too short for a batch is left out with a notice; none left is an error.
@@ -36,13 +38,17 @@ class Loader {
 
     // Reads the next batch, going on into a new epoch at the end of the data.
     void next();
-    const int* inputs() const { return tokens_.data(); }       // (B,T)
-    const int* targets() const { return tokens_.data() + 1; }  // (B,T)
+    const int* inputs() const { return tokens_.data(); }  // (B,T)
+    // (B,T); -1 for the tokens of prompts, and for padding.
+    const int* targets() const { return targets_.empty() ? tokens_.data() + 1 : targets_.data(); }
+    // The share of targets that are not -1: in this batch, and in all of the data.
+    double batch_share() const;
+    float target_share() const;
     // To the start of an epoch: the same first batch again, unless it shuffles.
     void rewind();
 
     const std::vector<Shard>& shards() const { return shards_; }
-    int64_t total_tokens() const;
+    int64_t total_tokens() const;  // padding included
 
     const LoaderState& state() const { return state_; }
     // Refuses, naming `source`, a state that these shards and this batch size cannot have produced.
@@ -50,6 +56,8 @@ class Loader {
 
   private:
     int64_t blocks_in(const Shard& shard) const;
+    int64_t padded_tokens(const Shard& shard) const;
+    void read_examples(const Shard& shard, int64_t block);
     const Shard& shard_of(const LoaderState& state) const;
     void enter_shard();
 
@@ -57,7 +65,8 @@ class Loader {
     std::vector<Shard> shards_;
     LoaderState state_;
     std::unique_ptr<ShardReader> reader_;
-    std::vector<int> tokens_;  // B * T + 1
+    std::vector<int> tokens_;   // B * T + 1
+    std::vector<int> targets_;  // empty where they are the tokens, moved by one
 };
 
 }  // namespace llmc

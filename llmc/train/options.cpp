@@ -8,6 +8,7 @@
 #include "llmc/error.h"
 #include "llmc/io/command_line.h"
 #include "llmc/io/notice.h"
+#include "llmc/noise.h"
 #include "llmc/train/checkpoint.h"
 
 namespace llmc {
@@ -33,7 +34,7 @@ void declare_settings(Flags& flags, TrainOptions& o) {
     flags.text("-j --val-data", "GLOB", "validation shards", o.val_data);
     flags.boolean("-a --overfit", "train on the first step's worth of the validation shards, again and again",
                   o.overfit);
-    flags.integer("--seed", "of the initial weights and the data order", o.seed, 0, UINT32_MAX);
+    flags.integer("--seed", "of the initial weights, the data order and dropout", o.seed, 0, UINT32_MAX);
 
     flags.section("Optimisation");
     declare_batch_size(flags, o.B);
@@ -54,6 +55,7 @@ void declare_settings(Flags& flags, TrainOptions& o) {
     flags.integer("-u --warmup-steps", "steps over which the rate rises", o.schedule.warmup_steps, 0);
     flags.real("-q --final-lr-fraction", "final rate as a fraction of the peak", o.schedule.final_fraction, 0, kHuge);
     flags.real("-c --weight-decay", "of embeddings and matrices", o.update.weight_decay, 0, kHuge);
+    flags.real("--dropout", "of the embeddings and of each block's two outputs", o.dropout, 0, 0.99);
     flags.real("--beta1", "AdamW's decay of the mean gradient", o.update.beta1, 0, 0.9999999);
     flags.real("--beta2", "AdamW's decay of the mean square", o.update.beta2, 0, 0.9999999);
     flags.real("--adam-eps", "added to AdamW's divisor", o.update.eps, 1e-31, 1);
@@ -86,6 +88,7 @@ void declare_settings(Flags& flags, TrainOptions& o) {
     flags.integer("-n --checkpoint-every", "steps between checkpoints; 0: none", o.checkpoint_every, 0);
     flags.integer("-nk --keep-checkpoints", "how many to keep; 0: all", o.checkpoints_kept, 0);
     flags.integer("-nm --keep-every", "never delete one whose step is a multiple of this", o.major_checkpoint_every, 0);
+    flags.boolean("--keep-best", "keep the weights with the lowest validation loss, as the run's model", o.keep_best);
 }
 
 // Takes CommandLine's place in declare_settings, and writes down each value as its flag would be typed.
@@ -175,7 +178,7 @@ std::optional<Parsed> parse(const std::vector<std::string>& arguments, TrainProg
     declare_shape_flags(flags, o.shape);
 
     declare_settings(flags, o);
-    flags.text("-o --out", "DIR", "folder for main.log and checkpoints", o.out);
+    flags.text("-o --out", "DIR", "folder for logs and checkpoints", o.out);
     flags.boolean("-y --continue", "go on from the newest whole checkpoint in -o, if there is one", o.resume);
     flags.text("--resume", "DIR", "the same, with the flags that the run in DIR had", parsed.resume_folder);
     flags.custom("--max-time", "TIME", "save and exit after this long", "",
@@ -304,6 +307,11 @@ void settle_optimizer(TrainOptions& o, bool fine_tuning) {
     if (!o.given("--schedule")) o.schedule.decay = Decay::Trapezoid;
     if (!o.given("--final-lr-fraction")) o.schedule.final_fraction = 0;
     if (!o.given("--warmup-steps")) o.schedule.warmup_steps = std::min(o.steps / 20, 250);
+}
+
+uint32_t TrainOptions::dropout_seed(int step, int micro_batch) const {
+    const Ranks ranks = batch_plan().ranks;
+    return hash_noise(hash_noise(static_cast<uint32_t>(seed), step), int64_t{micro_batch} * ranks.count + ranks.own);
 }
 
 UpdateRule TrainOptions::rule_at(int step) const {

@@ -23,6 +23,7 @@ struct TrainOptions {
     bool overfit = false;
     std::vector<std::string> text;  // `llmx train` alone
     double time_budget = 180;       // seconds, for `text`
+    float target_share = 1;         // BatchPlan's; known once the data is open
 
     // Model
     std::string model = "gpt2_124M_bf16.bin";
@@ -37,6 +38,7 @@ struct TrainOptions {
     Schedule schedule;
     MuonSchedule muon;
     UpdateRule update;  // rule_at fills in what changes from step to step
+    float dropout = 0;
     float skip_loss_z = 0, skip_grad_z = 0;
 
     // Evaluation
@@ -50,7 +52,7 @@ struct TrainOptions {
     // Output
     std::string out;
     int checkpoint_every = 0, checkpoints_kept = 0, major_checkpoint_every = 0;
-    bool resume = false;
+    bool keep_best = false, resume = false;
     double max_time = 0;  // seconds; 0: no limit
     int telemetry_every = -1;
     bool profile = false;
@@ -65,7 +67,11 @@ struct TrainOptions {
     bool given(const std::string& long_name) const { return given_flags.count(long_name) > 0; }
 
     int micro_batches() const { return step_tokens < 0 ? 1 : static_cast<int>(step_tokens / B / T); }
-    BatchPlan batch_plan() const { return {B, T, true, recompute, master_weights, micro_batches(), optimizer}; }
+    BatchPlan batch_plan() const {
+        return {B, T, true, recompute, master_weights, micro_batches(), optimizer, {}, dropout, target_share};
+    }
+    // Follows from the step alone, so that a resumed run draws the masks that an unbroken one does.
+    uint32_t dropout_seed(int step, int micro_batch) const;
     UpdateRule rule_at(int step) const;
 };
 

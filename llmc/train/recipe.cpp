@@ -18,7 +18,7 @@ constexpr Size kSizes[] = {{2, 64, 2, 64},   {3, 96, 3, 64},      {3, 128, 4, 64
 
 // Rules of thumb, not tuned. Fewer than the usual 20, since most of a tiny model's parameters are embeddings.
 constexpr double kLeastTokensPerParameter = 4;
-// There is no dropout, so a model that is larger or trains for longer than this mostly learns the text by heart.
+// Without dropout, a model that is larger or trains for longer than this mostly learns the text by heart.
 constexpr double kMostParametersPerToken = 6, kMostEpochs = 12, kMostFineTuningEpochs = 3;
 
 int64_t power_of_two_within(double value, int64_t least, int64_t most) {
@@ -26,6 +26,9 @@ int64_t power_of_two_within(double value, int64_t least, int64_t most) {
     while (power * 2 <= most && static_cast<double>(power * 2) <= value) power *= 2;
     return power;
 }
+
+// Beyond this, a few long examples would make every row costly.
+int64_t pair_context(int64_t longest_pair) { return std::min<int64_t>(round_up(longest_pair, 64), 2048); }
 
 double most_tokens(const TextRun& run) {
     return (run.fine_tuning ? kMostFineTuningEpochs : kMostEpochs) * static_cast<double>(run.train_tokens);
@@ -54,7 +57,7 @@ int choose_vocab_size(double flops, uint64_t text_bytes) {
         power_of_two_within(std::min(by_compute, static_cast<double>(text_bytes) / 400), 512, 32768));
 }
 
-void choose_shape(TrainOptions& options, double flops, int vocab_size, int64_t train_tokens) {
+void choose_shape(TrainOptions& options, double flops, int vocab_size, int64_t train_tokens, int64_t longest_pair) {
     Size chosen = kSizes[0];
     for (const Size& size : kSizes) {
         const ModelConfig config = gpt2_config(size.context, vocab_size, size.layers, size.heads, size.channels);
@@ -68,6 +71,7 @@ void choose_shape(TrainOptions& options, double flops, int vocab_size, int64_t t
     if (!shape.channels)
         shape.channels = round_up(chosen.channels, 2 * shape.head_size.value_or(shape.heads.value_or(1)));
     if (!shape.layers) shape.layers = chosen.layers;
+    chosen.context = std::max(chosen.context, static_cast<int>(pair_context(longest_pair)));
     if (!shape.context) shape.context = options.given("--seq-len") ? options.T : chosen.context;
     if (shape.first_given.empty()) shape.first_given = "--text";
 }
@@ -80,10 +84,11 @@ void choose_batch_and_rate(TrainOptions& o, double flops, const TextRun& run) {
     const int64_t step_tokens =
         power_of_two_within(tokens / (run.fine_tuning ? kFineTuningStepsWanted : kStepsWanted), 512, kMostStepTokens);
 
-    // A micro-batch must also fit in the validation text.
-    const int64_t room =
-        std::max<int64_t>(1, std::min({kMostMicroBatchTokens, run.val_tokens - 1, run.train_tokens - 1}));
-    const int64_t longest = run.fine_tuning ? std::min<int64_t>({maxT, 1024, step_tokens / 4}) : maxT;
+    // A micro-batch must also fit in the validation text. Examples are padded instead, and need rows that hold them.
+    const int64_t text_room = run.longest_pair > 0 ? INT64_MAX : std::min(run.val_tokens, run.train_tokens) - 1;
+    const int64_t room = std::clamp<int64_t>(text_room, 1, kMostMicroBatchTokens);
+    const int64_t wanted = run.fine_tuning ? std::min<int64_t>(1024, step_tokens / 4) : maxT;
+    const int64_t longest = std::min<int64_t>(maxT, std::max(wanted, pair_context(run.longest_pair)));
     unless_given(o, "--seq-len", o.T, std::min(longest, power_of_two_within(static_cast<double>(room), 1, room)));
     const int64_t sequences = std::max<int64_t>(1, (o.given("--step-tokens") ? o.step_tokens : step_tokens) / o.T);
     int64_t B = std::clamp<int64_t>(room / o.T, 1, sequences);
@@ -113,10 +118,13 @@ void choose_length(TrainOptions& o, const TextRun& run, double affordable_steps)
     if (o.steps == -1) o.steps = static_cast<int>(std::max<int64_t>(1, run.train_tokens / o.step_tokens));
     const auto part = [&](int parts) { return std::max<int64_t>(1, ceil_div(o.steps, parts)); };
     unless_given(o, "--warmup-steps", o.schedule.warmup_steps, part(20));
-    // Ten validations, which together cost about 3% of the training.
-    const int64_t whole = (run.val_tokens - 1) / o.B / o.T;
+    // Ten validations, which together cost about 3% of the training; 10% when fine-tuning, where they matter more.
+    const int64_t batch = int64_t{o.B} * o.T;
+    const int64_t whole = run.longest_pair > 0 ? 2 * ceil_div(run.val_tokens, batch) : (run.val_tokens - 1) / batch;
     unless_given(o, "--val-every", o.val_every, whole > 0 ? part(10) : 0);
-    unless_given(o, "--val-batches", o.val_batches, std::min(whole, part(100) * o.micro_batches()));
+    unless_given(o, "--val-batches", o.val_batches,
+                 std::min(whole, part(run.fine_tuning ? 30 : 100) * o.micro_batches()));
+    unless_given(o, "--keep-best", o.keep_best, o.val_every > 0 && o.val_batches != 0);
     unless_given(o, "--sample-every", o.sample_every, part(1));
     unless_given(o, "--checkpoint-every", o.checkpoint_every, part(4));
     unless_given(o, "--keep-checkpoints", o.checkpoints_kept, 2);

@@ -11,12 +11,13 @@ double flop_budget(const device::Info& device, double seconds);
 int choose_vocab_size(double flops, uint64_t text_bytes);
 
 // Fills in the sizes that options.shape lacks.
-void choose_shape(TrainOptions& options, double flops, int vocab_size, int64_t train_tokens);
+void choose_shape(TrainOptions& options, double flops, int vocab_size, int64_t train_tokens, int64_t longest_pair = 0);
 
 struct TextRun {
     ModelConfig config;
     bool fine_tuning;
     int64_t train_tokens, val_tokens;
+    int64_t longest_pair = 0;  // in tokens; 0 if there are no prompts and completions
 };
 
 // Sets -b, -t, -d and the optimiser's flags.

@@ -36,6 +36,8 @@ std::string settings_table(const Run& run) {
     table += rule;
     text("train data", o.overfit ? o.val_data : o.train_data);
     count("train tokens", run.train_data->total_tokens());
+    if (o.target_share < 1)
+        text("in completions", format("%.1f%%; the rest are prompts and padding", 100 * o.target_share));
     text("val data", run.val_data ? o.val_data : "none");
     text("tokenizer", run.tokenizer ? run.tokenizer->source() : "none");
     count("micro batch size B", o.B);
@@ -52,6 +54,7 @@ std::string settings_table(const Run& run) {
         text("Muon", format("rate %g, momentum %g to %g in %d steps", o.muon.peak, o.muon.first_momentum,
                             o.muon.momentum, o.muon.ramp_steps));
     }
+    if (o.dropout > 0) text("dropout", format("%g", o.dropout));
     count("recompute", o.recompute);
     every("validation", run.val_data.has_value(), o.val_every, format(", %d batches", o.val_batches));
     text("hellaswag", o.hellaswag ? o.hellaswag_file : "off");
@@ -59,6 +62,18 @@ std::string settings_table(const Run& run) {
     every("checkpoints", run.folder && o.checkpoint_every > 0, o.checkpoint_every, "");
     text("output", run.folder ? o.out : "none");
     return table + rule;
+}
+
+// The flags that a checkpoint records, and what those leave out.
+std::map<std::string, std::string> logged_settings(const Run& run) {
+    const ModelConfig& config = run.model->config;
+    std::map<std::string, std::string> settings = saved_settings(run.options);
+    if (!run.resumed) settings["--model"] = run.options.shape.first_given.empty() ? run.options.model : "new";
+    settings["device"] = device::info().name;
+    settings["parameters"] = format_count(run.model->params.size());
+    settings["shape"] = format("%d layers of %d, %d heads, %d token ids", config.num_layers, config.channels,
+                               config.num_heads, config.vocab_size);
+    return settings;
 }
 
 }  // namespace
@@ -72,7 +87,7 @@ Report::Report(const Run& run)
     : run_(run),
       peak_flops_(device::info().peak_flops),
       progress_("training", run.options.steps, Progress::Unit::kCount, run.first_step) {
-    if (run.folder) log_.emplace(run.folder->path(), run.first_step);
+    if (run.folder) log_.emplace(run.folder->path(), run.first_step, run.options.step_tokens, logged_settings(run));
     if (run.options.profile) profile_.emplace();
     print(settings_table(run));
 }
@@ -110,7 +125,8 @@ void Report::step(int step, const StepResult& result) {
                    percent_of_peak, speed));
     }
     if (o.telemetry_every > 0 && (step + 1) % o.telemetry_every == 0) print(device::telemetry() + "\n");
-    if (log_) log_->train(step, loss, result.rate, grad_norm);
+    const bool skipped = !result.skipped_for.empty();
+    if (log_) log_->train(step, {loss, result.rate, grad_norm, raw_speed, percent_of_peak / 100, skipped});
     progress_.update(step + 1, format("loss %.3f, %.0f tok/s, %.0f%% of peak", loss, speed, percent_of_peak));
 }
 
@@ -124,7 +140,10 @@ void Report::hellaswag(int step, const ChoiceScore& score) {
     if (log_) log_->hellaswag(step, score.accuracy());
 }
 
-void Report::sample(const std::string& text) { print("generating:\n---\n" + text + "\n---\n"); }
+void Report::sample(int step, const std::string& text) {
+    print("generating:\n---\n" + text + "\n---\n");
+    if (log_) log_->sample(step, text);
+}
 
 void Report::checkpoint(int step) {
     print(format("Writing checkpoint at step %d\n", step));
@@ -137,6 +156,7 @@ void Report::warn(const std::string& text) {
 }
 
 void Report::finish() {
+    if (const std::string best = run_.best ? run_.best->summary() : ""; !best.empty()) warn(best);
     if (steps_timed_ == 0) return;
     const double seconds = steps_timed_ == 1 ? first_seconds_ : later_seconds_ / (steps_timed_ - 1);
     print(format("total average iteration time: %f ms\n", 1000 * seconds));

@@ -1,4 +1,4 @@
-// What a run tells: llm.c's lines on stdout and in main.log, and progress on stderr.
+// What a run tells: llm.c's lines on stdout, the logs in its folder, and progress on stderr.
 #pragma once
 
 #include <optional>
@@ -6,9 +6,9 @@
 
 #include "llmc/io/progress.h"
 #include "llmc/train/hellaswag.h"
-#include "llmc/train/main_log.h"
 #include "llmc/train/run.h"
 #include "llmc/train/step_profile.h"
+#include "llmc/watch/run_log.h"
 
 namespace llmc {
 
@@ -31,7 +31,7 @@ class Report {
     void step(int step, const StepResult& result);
     void validation(int step, float loss);
     void hellaswag(int step, const ChoiceScore& score);
-    void sample(const std::string& text);
+    void sample(int step, const std::string& text);
     // Also puts the log on disk, so that it is never behind a checkpoint.
     void checkpoint(int step);
     void warn(const std::string& text);
@@ -42,7 +42,7 @@ class Report {
 
     const Run& run_;
     const double peak_flops_;
-    std::optional<MainLog> log_;
+    std::optional<RunLog> log_;
     std::optional<StepProfile> profile_;
     Progress progress_;
     // Over this process's steps, so that a resume does not lower them. The first, which warms up, is kept apart.

@@ -93,6 +93,7 @@ void open_loaders(Run& run, const Origin& origin) {
     const int V = origin.config.vocab_size;
     run.train_data = o.overfit ? open_data("-j", o.val_data, o, V, false) : open_data("-i", o.train_data, o, V, true);
     check_shard_fits(*run.train_data, origin.config, origin.weights && o.tokenizer.empty());
+    o.target_share = run.train_data->target_share();
     if (o.steps == -1) {
         const int64_t tokens = run.train_data->total_tokens();
         if (tokens < o.step_tokens) fail("the data's %" PRId64 " tokens are less than one step; lower -d", tokens);
@@ -100,9 +101,8 @@ void open_loaders(Run& run, const Origin& origin) {
     }
     if (o.val_every == 0 || o.val_batches == 0) return;
     run.val_data = open_data("-j", o.val_data, o, V, false);
-    if (o.val_batches == -1) {
-        o.val_batches = static_cast<int>(std::min<int64_t>(run.val_data->total_tokens() / o.B / o.T, INT32_MAX));
-    }
+    const auto all = static_cast<int>(std::min<int64_t>(run.val_data->total_tokens() / o.B / o.T, INT32_MAX));
+    if (o.val_batches == -1 || (run.val_data->target_share() < 1 && o.val_batches > all)) o.val_batches = all;
 }
 
 std::vector<EvalExample> open_hellaswag(TrainOptions& o, const ModelConfig& config) {
@@ -179,6 +179,13 @@ void claim_folder(const Run& run) {
     for (const char* name : {"tokenizer.json", "tokenizer_config.json"}) std::filesystem::remove(in_folder(name));
 }
 
+// What a validation loss is the loss on.
+std::string validation_measure(const Run& run) {
+    const TrainOptions& o = run.options;
+    return format("%d batches of %d x %d from %" PRId64 " tokens", o.val_batches, o.B, o.T,
+                  run.val_data->total_tokens());
+}
+
 }  // namespace
 
 Run::Run(TrainOptions requested) : options(std::move(requested)) {
@@ -193,6 +200,10 @@ Run::Run(TrainOptions requested) : options(std::move(requested)) {
     settle_auto_batch(options, origin);
     open_loaders(*this, origin);
     settle_optimizer(options, !is_descriptor(options.model));
+    if (options.keep_best && !(folder && val_data)) {
+        notice("no best model will be kept: --keep-best needs -o and validation");
+        options.keep_best = false;
+    }
     hellaswag = open_hellaswag(options, origin.config);
     if (origin.checkpoint) compare_with_saved(record(), *origin.checkpoint, options);
 
@@ -205,6 +216,7 @@ Run::Run(TrainOptions requested) : options(std::move(requested)) {
     }
     if (sampler && !tokenizer) notice("samples will be token ids: no tokenizer was found, and --tokenizer names one");
     if (folder) claim_folder(*this);
+    if (options.keep_best) best.emplace(options.out, validation_measure(*this));
 }
 
 RunRecord Run::record() const {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "llmc/io/eval_file.h"
+#include "llmc/train/best_model.h"
 #include "llmc/train/loader.h"
 #include "llmc/train/options.h"
 #include "llmc/train/outliers.h"
@@ -33,6 +34,7 @@ struct Run {
     std::vector<EvalExample> hellaswag;
     std::optional<Sampler> sampler;
     std::optional<RunFolder> folder;
+    std::optional<BestModel> best;
 
     RunRecord record() const;
 };

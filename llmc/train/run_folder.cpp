@@ -11,7 +11,9 @@
 
 #include "llmc/error.h"
 #include "llmc/io/notice.h"
+#include "llmc/train/best_model.h"
 #include "llmc/train/checkpoint.h"
+#include "llmc/watch/run_log.h"
 
 namespace llmc {
 
@@ -44,26 +46,32 @@ std::optional<Manifest> RunFolder::newest_whole_checkpoint() const {
 
 void RunFolder::set_earlier_run_aside() const {
     const std::vector<int> steps = checkpoint_steps(path_);
-    if (steps.empty()) return;
+    const std::string best = join_path(path_, kBestModelName);
+    if (steps.empty() && !path_exists(best)) return;
     std::string aside;
     for (int n = 1; aside.empty() || path_exists(aside); n++) aside = join_path(path_, format("previous_%d", n));
     make_directories(aside);
-    for (const char* name : {"main.log", "tokenizer.json", "tokenizer_config.json"}) {
+    for (const char* name : {kMainLogName, "tokenizer.json", "tokenizer_config.json"}) {
         // Copied, not moved: the new run replaces only those that differ.
         const std::string from = join_path(path_, name);
         if (path_exists(from)) write_file(join_path(aside, name), read_file(from, UINT32_MAX));
     }
+    std::vector<std::string> moved = log_file_names(path_);
+    if (path_exists(best)) moved.emplace_back(kBestModelName);
     for (const int step : steps) {
-        for (const std::string& name : checkpoint_files(path_, step)) {
-            std::filesystem::rename(join_path(path_, name), join_path(aside, name));
-        }
+        for (const std::string& name : checkpoint_files(path_, step)) moved.push_back(name);
     }
+    for (const std::string& name : moved) {
+        if (name != kMainLogName) std::filesystem::rename(join_path(path_, name), join_path(aside, name));
+    }
+    if (steps.empty()) return notice("%s held an earlier run's model. It is now in %s", path_.c_str(), aside.c_str());
     notice("%s held an earlier run, up to step %d. It is now in %s; -y 1 would have continued it", path_.c_str(),
            steps.back(), aside.c_str());
 }
 
 void RunFolder::remove_partial_files() const {
-    for (const char* pattern : {".model_*.partial", ".state_*.partial", ".manifest_*.partial", ".DONE_*.partial"}) {
+    for (const char* pattern :
+         {".model_*.partial", ".best.*.partial", ".state_*.partial", ".manifest_*.partial", ".DONE_*.partial"}) {
         for (const std::string& file : matching_files(join_path(glob_literal(path_), pattern))) ::unlink(file.c_str());
     }
 }

@@ -139,19 +139,20 @@ TrainOptions plan_text_run(TrainOptions o) {
         prepare_text(o, tokenizer, o.shape.vocab_size.value_or(choose_vocab_size(flops, text_bytes)));
     if (!source) {
         config.vocab_size = prepared.vocab_size;
-        if (!o.given("--model")) choose_shape(o, flops, prepared.vocab_size, prepared.train_tokens);
+        if (!o.given("--model"))
+            choose_shape(o, flops, prepared.vocab_size, prepared.train_tokens, prepared.longest_pair);
         config = apply_shape_flags(config, o.shape);
     }
 
-    const TextRun run{config, source.has_value(), prepared.train_tokens, prepared.val_tokens};
+    const TextRun run{config, source.has_value(), prepared.train_tokens, prepared.val_tokens, prepared.longest_pair};
     choose_batch_and_rate(o, flops, run);
     fit_micro_batch(o, config);
     double affordable_steps = 0;
     if (!o.given("--steps")) {
-        constexpr double kShareForSteps = 0.95;  // the rest is for validation, checkpoints and the sample
+        const double share_for_steps = source ? 0.8 : 0.95;  // the rest: validation, checkpoints and the sample
         const double step_seconds = seconds_per_step(o, config);
         const double left = std::max(o.time_budget - seconds_since(start), o.time_budget / 2);
-        affordable_steps = kShareForSteps * left / step_seconds;
+        affordable_steps = share_for_steps * left / step_seconds;
     }
     choose_length(o, run, affordable_steps);
     announce(o, run, affordable_steps);
