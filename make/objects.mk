@@ -26,7 +26,7 @@ $(BUILD)/cuda-flags: FORCE
 define host_rule
 $(BUILD)/$1/%.o: %.$2 $(BUILD)/host-flags
 	@mkdir -p $$(@D); echo 'c++   $1: $$<'
-	$(SHOW)$(CXX) $3 $(BASE_FLAGS) $$(FILE_FLAGS) -MMD -MP -x c++ -c $$< -o $$@
+	$(SHOW)$$(CXX) $3 $(BASE_FLAGS) $$(FILE_FLAGS) -MMD -MP -x c++ -c $$< -o $$@
 endef
 host_rules = $(foreach e,cpp cu,$(eval $(call host_rule,$1,$e,$2)))
 

@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
 # Installs what is missing, on Debian or Ubuntu, as root or through sudo.
 #
-# usage: scripts/setup.sh [test] [demo] [lint] [package] [python] [venv]
+# usage: scripts/setup.sh [test] [demo] [lint] [fuzz] [package] [python] [venv]
 #   (always)  the compiler and the libraries that the programs need; not the CUDA toolkit
 #   test      GoogleTest
 #   demo      the fortunes text
 #   lint      clang-format and clang-tidy
+#   fuzz      clang, with libFuzzer and the sanitizers
 #   package   what `make package` and its check need
 #   python    Python, with its venv module and headers
 #   venv      python, and dev/requirements.txt in $LLMX_VENV or ~/.cache/llmx/venv (about 6 GB, with PyTorch)
@@ -17,6 +18,7 @@ missing=()
 # need PACKAGE PROBE...: the package is wanted unless the probe succeeds.
 need() { "${@:2}" > /dev/null 2>&1 || missing+=("$1"); }
 has_header() { "${CXX:-g++}" ${CPPFLAGS:-} -x c++ -E -include "$1" /dev/null; }
+has_libfuzzer() { compgen -G "$(clang++ -print-resource-dir)/lib/*/libclang_rt.fuzzer*"; }
 has_python_headers() { [[ -e $(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]]; }
 
 need_build_tools() {
@@ -62,6 +64,10 @@ for part in "$@"; do
             need clang-format command -v clang-format
             need clang-tidy command -v clang-tidy
             need git command -v git
+            ;;
+        fuzz)
+            need clang command -v clang++
+            need libclang-rt-dev has_libfuzzer
             ;;
         package)
             need dpkg-dev command -v dpkg-shlibdeps

@@ -13,6 +13,8 @@ namespace llmc {
 namespace {
 
 constexpr size_t kMostMergesBytes = size_t{64} << 20;
+// So that a short file cannot claim a vast table. Converted tiktoken vocabularies skip a few dozen ids.
+constexpr size_t kMostUnusedIds = 1 << 16;
 constexpr std::string_view kEndOfTextNames[] = {kEndOfText, "<|end_of_text|>", "</s>", "<eos>", "[EOS]"};
 
 void require_off(const Json& parent, const char* key) {
@@ -89,7 +91,8 @@ int begin_of_text(const Json& root) {
 // Gathers tokens by their spellings. Keeps views of the JSON that it is given.
 class TokenGatherer {
   public:
-    TokenGatherer(Vocabulary& vocabulary, size_t most_tokens) : vocabulary_(vocabulary), ids_(most_tokens) {
+    TokenGatherer(Vocabulary& vocabulary, size_t most_tokens)
+        : vocabulary_(vocabulary), most_tokens_(most_tokens), ids_(most_tokens) {
         vocabulary.drops_unknown_bytes = true;
     }
 
@@ -150,12 +153,16 @@ class TokenGatherer {
     void place(int id, const std::string& bytes, const Json& origin) {
         std::vector<std::string>& tokens = vocabulary_.tokens;
         if (bytes.empty()) origin.refuse("a token cannot be empty");
+        if (static_cast<size_t>(id) >= most_tokens_ + kMostUnusedIds) {
+            origin.refuse(format("id %d is far beyond the %zu tokens that are listed", id, most_tokens_));
+        }
         if (id >= static_cast<int>(tokens.size())) tokens.resize(id + 1);
         if (!tokens[id].empty()) origin.refuse(format("id %d already belongs to %s", id, quote(tokens[id]).c_str()));
         tokens[id] = bytes;
     }
 
     Vocabulary& vocabulary_;
+    size_t most_tokens_;
     TokenIndex ids_;
 };
 
