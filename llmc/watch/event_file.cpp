@@ -82,7 +82,7 @@ std::vector<std::string> event_file_names(const std::string& folder) {
 
 EventFile::EventFile(const std::string& folder, int first_step) : file_(next_path(folder, first_step > 0), 0) {
     write_event(0, bytes_field(kFileVersion, "brain.Event:2"));
-    write_event(first_step + 1, bytes_field(kSessionLog, whole_field(kStatus, kStatusStart)));
+    write_event(first_step, bytes_field(kSessionLog, whole_field(kStatus, kStatusStart)));
 }
 
 void EventFile::scalars(int step, const std::vector<std::pair<const char*, double>>& values) {

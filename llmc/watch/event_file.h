@@ -14,8 +14,8 @@ std::vector<std::string> event_file_names(const std::string& folder);
 
 class EventFile {
   public:
-    // Each process has a file of its own. A resumed run's opens by telling TensorBoard to forget what followed
-    // `first_step`; a new run deletes the files of the last.
+    // Each process has a file of its own. A resumed run's opens by telling TensorBoard to forget
+    // `first_step` and all later ones; a new run deletes the files of the last.
     EventFile(const std::string& folder, int first_step);
 
     void scalars(int step, const std::vector<std::pair<const char*, double>>& values);

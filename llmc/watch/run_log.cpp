@@ -34,7 +34,7 @@ std::vector<std::string> log_file_names(const std::string& folder) {
 
 // Rows open as `row` writes them, which is quicker to scan than to parse.
 RunLog::Past RunLog::read_past(const std::string& path, int first_step, int64_t step_tokens) {
-    Past past{0, 0, 0};
+    Past past{0, 0, 0, ""};
     int last_step = 0;
     past.bytes = bytes_of_leading_lines(path, [&](const std::string& line) {
         char kind[16];
@@ -45,6 +45,7 @@ RunLog::Past RunLog::read_past(const std::string& path, int first_step, int64_t 
         if (std::sscanf(line.c_str(), opening, kind, &step, &tokens, &seconds) != 4) return first_step > 0;
         if (step - (std::string_view(kind) == "train") >= first_step) return false;
         past.tokens = tokens, past.seconds = seconds, last_step = step;
+        if (step == first_step) past.last_step_row = line;
         return true;
     });
     past.tokens += (first_step - last_step) * step_tokens;  // steps that left no row, as llm.c's do
@@ -59,6 +60,10 @@ RunLog::RunLog(const std::string& folder, int first_step, int64_t step_tokens,
       main_(join_path(folder, kMainLogName), cut_main_log(join_path(folder, kMainLogName), first_step)),
       metrics_(join_path(folder, kMetricsName), past_.bytes),
       events_(folder, first_step) {
+    try {
+        if (!past_.last_step_row.empty()) write_step_events(Json::parse(past_.last_step_row, kMetricsName));
+    } catch (const Error&) {  // one point of a chart is no reason not to resume
+    }
     Json object = Json::object();
     std::string lines;
     for (const auto& [name, value] : settings) {
@@ -85,11 +90,17 @@ void RunLog::train(int step, const StepMetrics& m) {
     line.set("mfu", std::round(1e4 * m.share_of_peak) / 1e4);
     if (m.skipped) line.set("skipped", true);
     metrics_.append(line.dump() + "\n");
-    events_.scalars(step + 1, {{"train/loss", m.loss},
-                               {"train/lr", m.rate},
-                               {"train/grad_norm", m.grad_norm},
-                               {"speed/tokens_per_second", m.tokens_per_second},
-                               {"speed/mfu", m.share_of_peak}});
+    write_step_events(line);
+}
+
+void RunLog::write_step_events(const Json& row) {
+    const auto value = [&](const char* field) { return row.number_or(field, NAN); };
+    events_.scalars(static_cast<int>(row.at("step").integer(0, INT32_MAX)),
+                    {{"train/loss", value("loss")},
+                     {"train/lr", value("lr")},
+                     {"train/grad_norm", value("grad_norm")},
+                     {"speed/tokens_per_second", value("tokens_per_second")},
+                     {"speed/mfu", value("mfu")}});
 }
 
 void RunLog::validation(int step, float loss) {

@@ -45,9 +45,11 @@ class RunLog {
         uint64_t bytes;
         int64_t tokens;
         double seconds;
+        std::string last_step_row;  // of the step that ended at `first_step`, if it is there
     };
     static Past read_past(const std::string& path, int first_step, int64_t step_tokens);
     Json row(const char* kind, int step) const;
+    void write_step_events(const Json& row);
 
     const Past past_;
     const int first_step_;
