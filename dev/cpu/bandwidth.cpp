@@ -1,7 +1,8 @@
 // Measures how fast the back end's threads can read memory, as the ceiling for decoding.
-// Prints the best of several access patterns over 1 GiB, in bytes a second.
+// Prints the best of several access patterns over 1 GiB, in bytes a second. Its one argument is the threads.
 #include <algorithm>
 #include <chrono>
+#include <cstdlib>
 
 #include "llmc/cpu/elementwise.h"
 #include "llmc/device.h"
@@ -27,8 +28,9 @@ float touch_lines(const float* values, int64_t count) {
     return bit_cast<float>(bits);
 }
 
-int run() {
+int run(int threads) {
     device::open();
+    set_thread_count(threads);
     const auto values = device::make_array<float>(kFloats + kAhead);
     parallel_chunks(kFloats, kChunk, [&](int64_t begin, int64_t) { std::fill_n(values.get() + begin, kChunk, 1.0f); });
     double best = 0;
@@ -50,4 +52,6 @@ int run() {
 }  // namespace
 }  // namespace llmc::cpu
 
-int main() { return llmc::report_errors(llmc::cpu::run); }
+int main(int argc, char** argv) {
+    return llmc::report_errors([&] { return llmc::cpu::run(argc > 1 ? std::max(0, std::atoi(argv[1])) : 0); });
+}

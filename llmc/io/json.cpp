@@ -116,7 +116,7 @@ const Json& Json::at(std::string_view key) const {
     for (const Json& member : children_) {
         if (present.size() <= kShownBytes) present += (present.empty() ? "" : ", ") + shown_key(member.key_);
     }
-    fail("%s has no \"%s\" (it has: %s)", where().c_str(), std::string(key).c_str(),
+    fail("%s has no \"%s\" (it has: %s)", where().c_str(), shown_key(std::string(key)).c_str(),
          present.empty() ? "nothing" : shortened(present).c_str());
 }
 

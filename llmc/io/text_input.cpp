@@ -1,6 +1,7 @@
 #include "llmc/io/text_input.h"
 
 #include <iconv.h>
+#include <strings.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -8,6 +9,7 @@
 #include <utility>
 
 #include "llmc/io/byte_input.h"
+#include "llmc/io/notice.h"
 #include "llmc/io/signature.h"
 #include "llmc/io/utf8.h"
 
@@ -37,6 +39,14 @@ int64_t count_lines(std::string_view text) {
 bool looks_binary(std::string_view start) {
     const size_t zeros = std::count(start.begin(), start.end(), '\0');
     return zeros * 8 > start.size() || (zeros > 0 && valid_utf8_length(start) + 3 < start.size());
+}
+
+// Text in another encoding is seldom valid UTF-8 by chance, unless it is all ASCII.
+bool is_utf8_beyond_ascii(std::string_view start) {
+    const std::string_view whole = start.substr(0, valid_utf8_length(start));
+    const bool at_most_cut = whole.size() == start.size() ||
+                             decode_utf8(&start[whole.size()], start.data() + start.size()).code == kUnfinishedUtf8;
+    return at_most_cut && std::any_of(whole.begin(), whole.end(), is_utf8_continuation);
 }
 
 // From an encoding to UTF-8.
@@ -103,10 +113,12 @@ struct TextInput::State {
 
     void choose_decoder() {
         const char* name = input.name().c_str();
+        bool has_mark = false;
         for (const ByteOrderMark& mark : kByteOrderMarks) {
             if (!starts_with(undecoded, mark.bytes)) continue;
             undecoded.erase(0, mark.bytes.size());
             options.encoding = mark.encoding;
+            has_mark = true;
             break;
         }
         if (const char* kind = foreign_format(undecoded)) {
@@ -122,6 +134,12 @@ struct TextInput::State {
             options.encoding = "UTF-8";
         }
         decoder = std::make_unique<Decoder>(options.encoding);
+        const bool means_utf8 =
+            !::strcasecmp(options.encoding.c_str(), "UTF-8") || !::strcasecmp(options.encoding.c_str(), "UTF8");
+        if (!means_utf8 && !has_mark && is_utf8_beyond_ascii(undecoded)) {
+            notice("note: %s looks like UTF-8, and --encoding %s will garble it; save all the inputs in one encoding",
+                   name, options.encoding.c_str());
+        }
     }
 
     // In place, from `start` on.

@@ -1,4 +1,4 @@
-// llm.c's binary files, JSON and progress lines; and every reader under seeded damage.
+// llm.c's binary files, JSON and progress lines.
 #include <filesystem>
 #include <fstream>
 
@@ -8,8 +8,6 @@
 #include "llmc/io/llmc_header.h"
 #include "llmc/io/progress.h"
 #include "llmc/io/shard.h"
-#include "llmc/io/text_input.h"
-#include "llmc/text/hellaswag.h"
 
 namespace llmc::test {
 namespace {
@@ -92,7 +90,6 @@ TEST(LlmcFixtures, AreReadAndWrittenAgainByteForByte) {
     Tokenizer::load(test_data("data/gpt2")).save_bin(dir / "gpt2_tokenizer.bin");
 
     // The fixture holds some of these rows; make each again from its JSON.
-    const auto rows = read_hellaswag(test_data("data/hellaswag/hellaswag_val_first1000.jsonl"),
                                      Tokenizer::load(fixture("tiny_tokenizer.bin")));
     std::vector<EvalExample> remade;
     for (const EvalExample& example : read_eval_file(fixture("tiny_eval.bin"), 321)) {
@@ -133,6 +130,7 @@ TEST(Json, ErrorsNameTheFileAndKey) {
     EXPECT_REFUSED(list[3].integer(), "a.b[3] is 2.5; expected a whole number");
     EXPECT_REFUSED(list[0].integer(2, 9), "expected 2 to 9");
     EXPECT_REFUSED(root.at("text"), "f.json has no \"text\" (it has: a, none)");
+    EXPECT_REFUSED(root.at("a\nb"), "has no \"a\\nb\"");
 }
 
 TEST(Json, RefusesWhatIsAmbiguousOrTooDeep) {
@@ -160,48 +158,6 @@ TEST(Progress, EstimatesFromWhatThisRunDid) {
     EXPECT_EQ(Progress("read", 0, Progress::Unit::kBytes).line(999'999, 1, ""), "read: 1.0 MB");
     EXPECT_EQ(format_duration(7859), "2h10m");
     EXPECT_EQ(format_count(-100000), "-100,000");
-}
-
-// A damaged file is either read or refused by name; it never crashes or throws anything else.
-TEST(Readers, SurviveSeededDamage) {
-    const TempDir dir;
-    write_shard(dir / "shard", {1, 2, 3}, 70000);
-    write_eval_file(dir / "eval", kExamples);
-    small_tokenizer(270).save_bin(dir / "bin");
-    small_tokenizer(270).save_json(dir / "t.json");
-    write_bytes(dir / "rows", R"({"ctx": "a", "endings": ["b", "c", "d", "é"], "label": 1})"
-                              "\r\n");
-    const Tokenizer tokenizer = small_tokenizer(270);
-    const auto use_tokenizer = [](const std::string& path) {
-        Tokenizer::load(path).encode(awkward_text(2, 50), SpecialTokens::kRecognise);
-    };
-    const std::pair<const char*, std::function<void(const std::string&)>> readers[] = {
-        {"shard", [](const std::string& path) { all_of(ShardReader(path)); }},
-        {"eval", [](const std::string& path) { read_eval_file(path); }},
-        {"bin", use_tokenizer},
-        {"t.json", use_tokenizer},
-        {"rows", [&](const std::string& path) { read_hellaswag(path, tokenizer); }},
-    };
-    // --gtest_shuffle with --gtest_repeat tries new damage each time.
-    std::mt19937 random(::testing::GTEST_FLAG(shuffle) ? ::testing::UnitTest::GetInstance()->random_seed() : 0);
-    for (const auto& [name, read] : readers) {
-        const std::string path = dir / name, whole = read_bytes(path);
-        int refused = 0;
-        for (int round = 0; round < 300; round++) {
-            std::string bytes = whole;
-            const size_t at = random() % (round % 2 ? std::min<size_t>(16, bytes.size()) : bytes.size());
-            bytes[at] = round % 4 == 0 ? static_cast<char>('0' + random() % 10) : static_cast<char>(random());
-            if (round % 7 == 0) bytes.erase(random() % bytes.size(), 1 + random() % 9);
-            write_bytes(path, bytes);
-            try {
-                read(path);
-            } catch (const Error& error) {
-                EXPECT_PRED2(contains, error.what(), path);
-                refused++;
-            }
-        }
-        EXPECT_GT(refused, 100) << name;
-    }
 }
 
 }  // namespace

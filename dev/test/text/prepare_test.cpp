@@ -77,6 +77,22 @@ TEST(TextInput, NamesTheCause) {
     EXPECT_REFUSED(read_as_text("a", {"klingon"}), "--encoding klingon is not known");
 }
 
+TEST(TextInput, WarnsWhenTheNamedEncodingWouldGarbleUtf8) {
+    const auto warns = [](const std::string& bytes, const char* encoding) {
+        ::testing::internal::CaptureStderr();
+        read_as_text(bytes, {encoding});
+        return contains(::testing::internal::GetCapturedStderr(), "mon texte é.txt looks like UTF-8");
+    };
+    EXPECT_TRUE(warns("café", "windows-1252"));
+    EXPECT_FALSE(warns("caf\xE9 \xC3\xA9", "windows-1252"));
+    EXPECT_FALSE(warns("cafe", "windows-1252"));
+    EXPECT_FALSE(
+        warns("\xEF\xBB\xBF"
+              "café",
+              "windows-1252"));
+    EXPECT_FALSE(warns("café", "utf-8"));
+}
+
 class Prepare : public ::testing::Test {
   protected:
     Prepare() {

@@ -192,6 +192,7 @@ TEST(TokenizerFiles, WhatIsNotImplementedIsRefusedByName) {
          R"("behavior":"Isolated"},{"type":"ByteLevel"}]},"unused":)",
          "Split pattern \"x+\""},
         {R"("!":0)", R"("!":1)", "id 1 already belongs to \"!\""},
+        {R"("!":0)", R"("!":2000000)", "id 2000000 is far beyond the 401 tokens"},
         {R"("!":0)", R"("!":4000000000)", "expected 0 to"},
         {R"("merges":[)", R"("merges":["! !!!!",)", "model.merges[0]"},
         {R"("merges":[)", R"("merges":[["z","z"],)", "a merge makes \"zz\""},
