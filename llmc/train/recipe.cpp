@@ -118,15 +118,18 @@ void choose_length(TrainOptions& o, const TextRun& run, double affordable_steps)
     if (o.steps == -1) o.steps = static_cast<int>(std::max<int64_t>(1, run.train_tokens / o.step_tokens));
     const auto part = [&](int parts) { return std::max<int64_t>(1, ceil_div(o.steps, parts)); };
     unless_given(o, "--warmup-steps", o.schedule.warmup_steps, part(20));
-    // Ten validations, which together cost about 3% of the training; 10% when fine-tuning, where they matter more.
+    // Ten validations, which together cost about 3% of the training. When fine-tuning they choose the model, so they
+    // get 10%, and a short run has fewer of them instead of smaller ones.
+    const int64_t val_every = run.fine_tuning ? std::max<int64_t>(part(10), 12) : part(10);
+    const int64_t val_steps = run.fine_tuning ? ceil_div(val_every, 3) : part(100);
     const int64_t batch = int64_t{o.B} * o.T;
     const int64_t whole = run.longest_pair > 0 ? 2 * ceil_div(run.val_tokens, batch) : (run.val_tokens - 1) / batch;
-    unless_given(o, "--val-every", o.val_every, whole > 0 ? part(10) : 0);
-    unless_given(o, "--val-batches", o.val_batches,
-                 std::min(whole, part(run.fine_tuning ? 30 : 100) * o.micro_batches()));
+    unless_given(o, "--val-every", o.val_every, whole > 0 ? val_every : 0);
+    unless_given(o, "--val-batches", o.val_batches, std::min(whole, val_steps * o.micro_batches()));
     unless_given(o, "--keep-best", o.keep_best, o.val_every > 0 && o.val_batches != 0);
     unless_given(o, "--sample-every", o.sample_every, part(1));
-    unless_given(o, "--checkpoint-every", o.checkpoint_every, part(4));
+    unless_given(o, "--checkpoint-every", o.checkpoint_every,
+                 run.fine_tuning ? std::max(part(4), 2 * val_every) : part(4));
     unless_given(o, "--keep-checkpoints", o.checkpoints_kept, 2);
 }
 

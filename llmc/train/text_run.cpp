@@ -97,12 +97,14 @@ double seconds_per_step(const TrainOptions& o, const ModelConfig& config) {
 
 void announce(const TrainOptions& o, const TextRun& run, double affordable_steps) {
     const double tokens = static_cast<double>(o.steps) * static_cast<double>(o.step_tokens);
-    notice("%s %s parameters (%d layers of %d, %s token ids) on %s tokens: %s steps of %s, %.1f passes over the text",
+    const double passes = tokens / static_cast<double>(run.train_tokens);
+    notice("%s %s parameters (%d layers of %d, %s token ids) on %s tokens: %s steps of %s, %s",
            run.fine_tuning ? "fine-tuning" : "training",
            format_count(parameter_count(tensor_table(run.config))).c_str(), run.config.num_layers, run.config.channels,
            format_count(run.config.vocab_size).c_str(), format_count(run.train_tokens).c_str(),
            format_count(o.steps).c_str(), format_count(o.step_tokens).c_str(),
-           tokens / static_cast<double>(run.train_tokens));
+           (passes < 1 ? format("%.2g%% of the text", 100 * passes) : format("%.1f passes over the text", passes))
+               .c_str());
     if (!o.given("--steps")) {
         const bool by_time = o.steps + 1 > affordable_steps;
         notice(by_time ? "the length comes from timing this machine: add -x %d to repeat the run"

@@ -1,0 +1,146 @@
+"""The manual's commands run, and its links lead somewhere.
+
+The user's pages are run from top to bottom, on small inputs. Commands that would build, install or need a GPU are
+checked against the Makefile, the tree and each program's help instead, as are those of the other pages.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from inference_support import ROOT, corpus, make_folder
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RUN = ["README", "installing", "training", "fine-tuning", "watching", "text", "generating", "serving", "models"]
+RUN += ["from-llmc", "norm-library"]
+OURS = re.compile(r"(?:^|[\s(])(?:\./)?(llmx [a-z]+|train_gpt2\w*)((?: +(?:\"[^\"]*\"|'[^']*'|[^\s|;)]+))*)")
+NOT_RUN = r"(\w+=\S* +)*(make|sudo|pip|pytest|python|mpirun|srun|sbatch|tensorboard|scripts/\S+) "
+# Later flags win, so these shrink whatever a page asks for.
+SHRINK = """#!/bin/bash
+[[ $0 == */llmx ]] || set -- train "$@"
+if [[ $1 == train ]]; then
+    small=(-x 2 -n 1 -m 1 -g 4 -t 16 -b 2 -d 32 --threads 1)
+    [[ $* =~ --resume|/gpt2 ]] || small+=(--layers 1 --channels 36 --heads 3 --context 64)
+    set -- "$@" "${small[@]}"
+fi
+exec "$REAL_LLMX" --device cpu "$@"
+"""
+
+
+def blocks(page):
+    """(language, text) of each fenced block. An indented one counts as shell."""
+    pattern = r"^```(\w*)\n(.*?)^```|(?<=\n\n)((?: {4}[^\n]*\n)+)"
+    return [(m[1], m[2]) if m[3] is None else ("sh", m[3]) for m in re.finditer(pattern, page.read_text(), re.S | re.M)]
+
+
+def commands(text):
+    whole = re.findall(r"(?:[^\n]*[|\\]\n)*[^\n]+", text)
+    return [re.sub(r"\s+# .*", "", command.replace("\\\n", " ")).strip() for command in whole]
+
+
+@functools.cache
+def flags_of(program):
+    words = program.split() if program.startswith("llmx") else ["train_gpt2"]
+    done = subprocess.run([ROOT / words[0], *words[1:], "--help"], capture_output=True, text=True, check=True)
+    return {"--help", "--device", *re.findall(r"(?<![\w-])--?[a-z][\w-]*", done.stdout)}
+
+
+@functools.cache
+def make_targets():
+    database = subprocess.run(["make", "-pq", "help"], cwd=ROOT, capture_output=True, text=True).stdout
+    return set(re.findall(r"^([\w./-]+):", database, re.M))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_what_a_page_names_exists(page):
+    for command in (command for language, text in blocks(page) if language == "sh" for command in commands(text)):
+        for program, arguments in OURS.findall(command) if not command.startswith("make ") else []:
+            used = {word.split("=")[0] for word in shlex.split(arguments) if re.match(r"--?[a-z]", word)}
+            assert used <= flags_of(program), command
+        for path in re.findall(r"(?<![\w/])(?:scripts|dev)/[\w/-]+\.(?:sh|py)\b", command):
+            assert (ROOT / path).exists(), command
+        for module in re.findall(r"-m (dev\.[\w.]+)", command):
+            assert (ROOT / f"{module.replace('.', '/')}.py").exists(), command
+        if (make := re.match(r"make ([^&;|]*)", command)) and "-C" not in make[1]:
+            assert {word for word in shlex.split(make[1]) if not re.match(r"-|\w+=", word)} <= make_targets(), command
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """The files that the pages speak of. A local folder takes the place of the hub's GPT-2."""
+    home = tmp_path_factory.mktemp("home")
+    shutil.copytree(make_folder(home / "openai-community/gpt2", "gpt2"), home / "gpt2")
+    for name in ("book.txt", "held_out.txt", "corpus/one.txt"):
+        (home / name).parent.mkdir(exist_ok=True)
+        (home / name).write_text(corpus(300))
+    (home / "pairs.jsonl").write_text((json.dumps({"prompt": "the sea\n", "completion": "la mer"}) + "\n") * 50)
+    # A zstd frame of one stored block.
+    row = b'{"text": "A row."}\n'
+    (home / "more.jsonl.zst").write_bytes(b"\x28\xb5\x2f\xfd\x20" + bytes([len(row), len(row) << 3 | 1, 0, 0]) + row)
+    example = {"ctx": "A fox", "endings": ["jumps", "sells", "runs", "flew"], "label": 0}
+    (home / "hellaswag_val.jsonl").write_text(json.dumps(example) + "\n")
+    for name in ("llmx", "train_gpt2", "train_gpt2cu"):
+        (home / name).write_text(SHRINK)
+        (home / name).chmod(0o755)
+    shell("llmx prepare book.txt --vocab-size 300 --out data && llmx train --data data --out run", home)
+    return home
+
+
+def environment(folder):
+    own = {"PATH": f"{folder}:{os.environ['PATH']}", "REAL_LLMX": str(ROOT / "llmx"), "HF_HUB_OFFLINE": "1"}
+    return {**os.environ, **own, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "no_proxy": "127.0.0.1"}
+
+
+def shell(command, folder):
+    words = ["bash", "-e", "-o", "pipefail", "-c", command]
+    done = subprocess.run(words, cwd=folder, env=environment(folder), capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, f"{command}\n{done.stderr}"
+    return done.stdout
+
+
+def start_server(command, folder, stack):
+    """On a free port of loopback, whatever the page says."""
+    words = ["bash", "-c", re.sub(r"(\./)?llmx serve", "exec llmx serve", command) + " --host 127.0.0.1 --port 0"]
+    server = stack.enter_context(subprocess.Popen(words, cwd=folder, env=environment(folder), stdout=subprocess.PIPE))
+    stack.callback(server.terminate)
+    return re.search(r"127\.0\.0\.1:\d+", server.stdout.readline().decode())[0]
+
+
+@pytest.mark.parametrize("name", RUN)
+def test_a_page_runs(name, home, tmp_path, monkeypatch):
+    (page,) = (page for page in PAGES if page.stem == name)
+    folder = Path(shutil.copytree(home, tmp_path / "home"))
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    ran, address = 0, None
+    with contextlib.ExitStack() as servers:
+        for language, text in blocks(page):
+            for piece in {"sh": commands(text), "python": [text]}.get(language, []):
+                if language == "sh" and re.match(NOT_RUN, piece + " "):
+                    continue
+                ran += 1
+                piece = re.sub(r"127\.0\.0\.1:8000", lambda _, address=address: address.strip(), piece)
+                if language == "python":
+                    exec(piece, {})
+                elif "llmx serve" in piece:
+                    address = start_server(piece, folder, servers)
+                else:
+                    output = shell(piece, folder)
+                    assert not piece.startswith("curl") or json.loads(output)["choices"]
+    assert ran > 0
