@@ -8,6 +8,7 @@
 #include "llmc/io/llmc_header.h"
 #include "llmc/io/progress.h"
 #include "llmc/io/shard.h"
+#include "llmc/text/hellaswag.h"
 
 namespace llmc::test {
 namespace {
@@ -90,6 +91,7 @@ TEST(LlmcFixtures, AreReadAndWrittenAgainByteForByte) {
     Tokenizer::load(test_data("data/gpt2")).save_bin(dir / "gpt2_tokenizer.bin");
 
     // The fixture holds some of these rows; make each again from its JSON.
+    const auto rows = read_hellaswag(test_data("data/hellaswag/hellaswag_val_first1000.jsonl"),
                                      Tokenizer::load(fixture("tiny_tokenizer.bin")));
     std::vector<EvalExample> remade;
     for (const EvalExample& example : read_eval_file(fixture("tiny_eval.bin"), 321)) {
