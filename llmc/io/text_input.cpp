@@ -109,7 +109,10 @@ struct TextInput::State {
     int64_t line = 1;
 
     State(const std::string& path, TextOptions options)
-        : input(path, ByteInput::Unpack::kYes), options(std::move(options)) {}
+        : input(path, ByteInput::Unpack::kYes), options(std::move(options)) {
+        if (this->options.raw && !this->options.encoding.empty())
+            fail("--raw does no decoding, so it cannot go with --encoding");
+    }
 
     void choose_decoder() {
         const char* name = input.name().c_str();

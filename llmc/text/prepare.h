@@ -5,23 +5,15 @@
 #include <string>
 #include <vector>
 
-#include "llmc/io/text_input.h"
+#include "llmc/text/reading.h"
 
 namespace llmc {
 
-// Where a document ends in plain text. An end-of-text token goes before each. A JSON Lines row is always one document.
-// kAuto cuts a lone file at its blank lines, as llm.c does, and takes each of several files whole.
-enum class DocumentSplit { kAuto, kBlankLine, kLine, kFile };
-
-struct PrepareOptions {
+struct PrepareOptions : ReadingOptions {
     std::vector<std::string> inputs;  // files and folders; "-" is stdin
     std::string out;                  // a folder
     std::string tokenizer;            // a path, or empty to train one of at most `vocab_size` tokens
     int vocab_size = 0;
-    DocumentSplit split = DocumentSplit::kAuto;
-    InputFormat format = InputFormat::kByName;
-    std::string field = "text";  // of each JSON Lines row
-    TextOptions text;
     int64_t val_tokens = -1;  // taken from the front; -1 chooses by the size of the text
     int64_t shard_tokens = 100'000'000;
     int threads = 0;  // 0 for every core; the output does not depend on it

@@ -170,6 +170,7 @@ std::optional<Parsed> parse(const std::vector<std::string>& arguments, TrainProg
                      "", [&](const auto&, const auto& value) { o.text.push_back(value); });
         flags.custom("--time-budget", "TIME", "how long --text should take, as 90s, 10m or 2h", "3m",
                      [&](const auto& flag, const auto& value) { o.time_budget = parse_seconds(flag, value); });
+        declare_reading_flags(flags, o.reading);
     }
     flags.custom("--data", "DIR", "a folder from `llmx prepare`: sets -i and -j", "",
                  [&](const auto&, const auto& value) { use_prepared_data(o, value); });
@@ -191,6 +192,8 @@ std::optional<Parsed> parse(const std::vector<std::string>& arguments, TrainProg
     flags.integer("--threads", "CPU threads; 0: one per core", o.device.threads, 0, 4096);
     declare_inert_flags(flags, parsed.processes);
     if (!flags.parse(arguments)) return std::nullopt;
+    if (const char* flag = llmx && o.text.empty() ? given_reading_flag(flags) : nullptr)
+        fail("%s says how to read --text, which is not given", flag);
 
     Recorder recorder;
     declare_settings(recorder, o);

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "llmc/gpt2.h"
+#include "llmc/text/reading.h"
 #include "llmc/train/schedule.h"
 #include "llmc/train/shape_flags.h"
 
@@ -22,6 +23,7 @@ struct TrainOptions {
     std::string tokenizer;
     bool overfit = false;
     std::vector<std::string> text;  // `llmx train` alone
+    ReadingOptions reading;         // of `text`
     double time_budget = 180;       // seconds, for `text`
     float target_share = 1;         // BatchPlan's; known once the data is open
 

@@ -50,6 +50,7 @@ std::string folder_for_tokens(const std::string& out) {
 
 Prepared prepare_text(TrainOptions& o, const std::string& tokenizer, int vocab_size) {
     PrepareOptions request;
+    static_cast<ReadingOptions&>(request) = o.reading;
     request.inputs = o.text;
     request.out = folder_for_tokens(o.out);
     request.tokenizer = tokenizer;

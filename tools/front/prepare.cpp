@@ -35,18 +35,7 @@ void declare_flags(CommandLine& flags, PrepareOptions& options, std::string& hel
     flags.text("--hellaswag", "FILE", "write DIR/hellaswag_val.bin from HellaSwag's JSON Lines", hellaswag);
 
     flags.section("Reading");
-    flags.choice("--split", "where plain text's documents end; auto is blank-line for one file, and file for several",
-                 options.split,
-                 {{"auto", DocumentSplit::kAuto},
-                  {"blank-line", DocumentSplit::kBlankLine},
-                  {"line", DocumentSplit::kLine},
-                  {"file", DocumentSplit::kFile}});
-    flags.choice("--format", "auto takes .jsonl, .ndjson and .json for JSON Lines", options.format,
-                 {{"auto", InputFormat::kByName}, {"text", InputFormat::kText}, {"jsonl", InputFormat::kJsonLines}});
-    flags.text("--field", "NAME", "the field of JSON Lines that holds the text", options.field);
-    flags.text("--encoding", "NAME", "such as windows-1252, for text that is not UTF-8 and has no byte-order mark",
-               options.text.encoding);
-    flags.toggle("--raw", "keep every byte: no decoding, and no change to line ends", options.text.raw);
+    declare_reading_flags(flags, options);
 
     flags.section("Writing");
     flags.custom(
@@ -108,8 +97,6 @@ int prepare_command(const std::vector<std::string>& arguments) {
     CommandLine flags(kUsage);
     declare_flags(flags, options, hellaswag);
     if (!flags.parse(arguments)) return 0;
-    if (options.text.raw && !options.text.encoding.empty())
-        fail("--raw does no decoding, so it cannot go with --encoding");
     if (hellaswag.empty() && input_is_hellaswag(options)) hellaswag = std::exchange(options.inputs, {})[0];
 
     if (hellaswag.empty() || !options.inputs.empty()) {
