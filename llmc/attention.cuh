@@ -11,12 +11,12 @@
 namespace llmc::cuda {
 
 // The fastest kind of kernel that may be used. In fp32, Portable means TF32.
-enum class AttentionKernels { Plain, Portable, Hopper };
+enum class AttentionKernels { Plain, Portable, HopperTwoPasses, Hopper };
 
 template <class E>
 void attention_forward(const Attention<E>& job, AttentionKernels best, cudaStream_t stream) {
     if constexpr (dtype_of<E> == DType::BF16) {
-        if (best == AttentionKernels::Hopper && hopper_attention::can_do(job))
+        if (best > AttentionKernels::Portable && hopper_attention::can_do(job))
             return hopper_attention::forward(job, stream);
     }
     if (best == AttentionKernels::Plain || !portable_attention::forward(job, stream))
@@ -25,31 +25,33 @@ void attention_forward(const Attention<E>& job, AttentionKernels best, cudaStrea
 
 // Offsets in the backward pass's workspace. Per-query statistics come first.
 struct AttentionWorkspace {
-    size_t warp_sums, band_sums, bytes;
+    hopper_attention::BackwardPlan hopper;
+    size_t band_sums, bytes;
 
-    AttentionWorkspace(const Heads& heads, int B, int T) {
-        const int64_t rows = hopper_attention::column_sum_rows(B, T), width = heads.qkv_width();
-        warp_sums = hopper_attention::stats_bytes(heads, B, T);
-        band_sums = warp_sums + round_up(rows * width * sizeof(float), 256);
-        bytes = band_sums + std::max(column_sums_workspace(rows, width), column_sums_workspace(int64_t{B} * T, width));
-    }
+    AttentionWorkspace(const Heads& heads, int B, int T, AttentionKernels best)
+        : hopper(heads, B, T, best == AttentionKernels::Hopper && device_limits().arch == 90),
+          band_sums(hopper.bytes),
+          bytes(band_sums + std::max(column_sums_workspace(hopper.sum_rows, heads.qkv_width()),
+                                     column_sums_workspace(int64_t{B} * T, heads.qkv_width()))) {}
 };
 
+// Returns whether the gradient went to `dqkv8`, in which case job.dqkv was left alone.
 template <class E>
-void attention_backward(Attention<E> job, float* dbias, const float* rope_table, AttentionKernels best, void* workspace,
-                        cudaStream_t stream) {
-    const AttentionWorkspace at(job.heads, job.B, job.T);
+bool attention_backward(Attention<E> job, float* dbias, const float* rope_table, AttentionKernels best, void* workspace,
+                        cudaStream_t stream, Fp8Out<e5m2> dqkv8 = {}) {
+    const AttentionWorkspace at(job.heads, job.B, job.T, best);
     char* const base = static_cast<char*>(workspace);
     const int width = job.heads.qkv_width();
     bool done = false;
     if constexpr (dtype_of<E> == DType::BF16) {
-        if (best == AttentionKernels::Hopper && hopper_attention::can_do(job)) {
-            float* warp_sums = dbias && !rope_table ? reinterpret_cast<float*>(base + at.warp_sums) : nullptr;
-            hopper_attention::backward(job, base, warp_sums, stream);
-            const int64_t rows = hopper_attention::column_sum_rows(job.B, job.T);
-            if (warp_sums) return bias_backward(dbias, warp_sums, rows, width, base + at.band_sums, stream);
-            done = true;
+        done = best > AttentionKernels::Portable && hopper_attention::can_do(job);
+        if (done && !rope_table) {
+            hopper_attention::backward(job, dqkv8, at.hopper, dbias != nullptr, base, stream);
+            const auto* warp_sums = reinterpret_cast<const float*>(base + at.hopper.column_sums);
+            if (dbias) bias_backward(dbias, warp_sums, at.hopper.sum_rows, width, base + at.band_sums, stream);
+            return dqkv8.data != nullptr;
         }
+        if (done) hopper_attention::backward(job, {}, at.hopper, false, base, stream);
     }
     if (!done) {
         job.delta = reinterpret_cast<float*>(base);
@@ -59,6 +61,7 @@ void attention_backward(Attention<E> job, float* dbias, const float* rope_table,
     }
     if (rope_table) rope(job.dqkv, rope_table, nullptr, job.heads, job.B, job.T, -1.0f, stream);
     if (dbias) bias_backward(dbias, job.dqkv, int64_t{job.B} * job.T, width, base + at.band_sums, stream);
+    return false;
 }
 
 }  // namespace llmc::cuda

@@ -40,4 +40,14 @@ void plain_product(const Product& p, cudaStream_t stream) {
            {{tiles, static_cast<unsigned>(p.batch)}, PlainTile::kThreads, 0, stream}, p);
 }
 
+template <class E>
+__global__ void repeat_row_kernel(E* out, const E* row, int64_t count, int64_t width) {
+    if (global_thread() < count) out[global_thread()] = row[global_thread() % width];
+}
+
+template <class E>
+void repeat_row(E* out, const E* row, int64_t rows, int64_t width, cudaStream_t stream) {
+    launch(repeat_row_kernel<E>, thread_per_item(rows * width, stream), out, row, rows * width, width);
+}
+
 }  // namespace llmc::cuda

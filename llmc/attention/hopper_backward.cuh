@@ -1,6 +1,5 @@
-// Attention backward on Hopper. One kernel holds queries and one holds keys. That is seven products where five would
-// do, but every gradient is summed in one thread's registers: the same bits each time, with nothing to clear or
-// convert.
+// Attention backward on Hopper, in pieces fine enough for any batch. One kernel holds queries and one holds keys. That
+// is seven products where five would do, but every gradient is summed in one thread's registers.
 #pragma once
 
 #include "llmc/attention/hopper_frame.cuh"
@@ -91,6 +90,8 @@ struct QueryBackward {
             const int slot = me.take();
             const Streamed& tile = me.shared.streamed[slot];
             Scores p, ds;
+            queries.keep_in_loop(job.zero);
+            dout.keep_in_loop(job.zero);
             begin_products();
             p.start_dots(queries, tile.keys);
             commit_products();
@@ -122,7 +123,7 @@ struct QueryBackward {
             stats.delta[me.warp_row() + Scores::row(r)] = delta[r];
         }
         dq.each([&](int r, int c) { dq(r, c) *= job.scale; });
-        me.store_gradient(job, item.b, chunk, item.head * HS, dq);
+        store_gradient(job, me.stage(), item.b, chunk, me.warp % 4, item.head * HS, dq);
         me.skip(streamed_chunks(job, item) - chunk - 1);
     }
 };
@@ -154,13 +155,8 @@ struct KeyBackward {
         }
     }
 
-    static LLMC_DEVICE float of_column(const float* values, int c) {
-        const float2 pair = *reinterpret_cast<const float2*>(values + Scores::column(c & ~1));
-        return c % 2 == 0 ? pair.x : pair.y;
-    }
-
     template <class Operand>
-    static LLMC_DEVICE void add_head(const Job& job, int h, int chunk, const Operand& keys, const Operand& values,
+    static LLMC_DEVICE void add_head(const Job& job, int h, int chunk, Operand& keys, Operand& values,
                                      Accumulator<HS>& dk, Accumulator<HS>& dv, Consumer<KeyBackward>& me) {
         const float slope = slope_per_scale(job, h), scale = job.scale_log2();
         for (int query_chunk = chunk; query_chunk < job.chunks; query_chunk++) {
@@ -168,6 +164,7 @@ struct KeyBackward {
             const Streamed& tile = me.shared.streamed[slot];
             const ChunkStats& stats = me.shared.streamed_stats[slot];
             Scores p, ds;
+            if constexpr (kHeldInRegisters) keys.keep_in_loop(job.zero), values.keep_in_loop(job.zero);
             begin_products();
             p.start_dots(keys, tile.queries);
             commit_products();
@@ -202,7 +199,7 @@ struct KeyBackward {
     static LLMC_DEVICE void compute(const Job& job, const Item& item, Consumer<KeyBackward>& me) {
         const int chunk = item.index * kGroups + me.place, group = job.group.divisor;
         Accumulator<HS> dk, dv;
-        const auto add_group = [&](const auto& keys, const auto& values) {
+        const auto add_group = [&](auto& keys, auto& values) {
             for (int h = item.head * group; h < (item.head + 1) * group; h++) {
                 me.skip(me.place);  // the queries that come before these keys
                 add_head(job, h, chunk, keys, values, dk, dv, me);
@@ -220,8 +217,8 @@ struct KeyBackward {
         }
         if (chunk >= job.chunks) return;
         dk.each([&](int r, int c) { dk(r, c) *= job.scale; });
-        me.store_gradient(job, item.b, chunk, job.key_column(item.head), dk);
-        me.store_gradient(job, item.b, chunk, job.value_column(item.head), dv);
+        store_gradient(job, me.stage(), item.b, chunk, me.warp % 4, job.key_column(item.head), dk);
+        store_gradient(job, me.stage(), item.b, chunk, me.warp % 4, job.value_column(item.head), dv);
     }
 };
 

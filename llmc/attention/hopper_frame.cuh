@@ -1,4 +1,4 @@
-// The frame of the three Hopper attention kernels. A persistent block takes one item after another: a few chunks of 64
+// The frame of the Hopper attention kernels. A persistent block takes one item after another: a few chunks of 64
 // positions of one head. Each consumer warpgroup holds one chunk, while a producer thread streams the other side's
 // tiles past them all. Warpgroups meet only in the rings, so one's exponentials overlap another's products.
 #pragma once
@@ -41,6 +41,9 @@ struct Job : Attention<bf16> {
     Schedule schedule;
     ChunkStats* stats;   // (B,NH,chunks)
     float* column_sums;  // (B,4 * chunks,qkv_width): of each warp's rows of dqkv; or null
+    float4* dq_sums;     // of the one-pass kernel
+    Fp8Out<e5m2> dqkv8;  // takes the place of dqkv
+    uint32_t zero = 0;   // for keep_in_loop
 
     explicit Job(const Attention<bf16>& attention) : Attention<bf16>(attention) {}
 
@@ -88,49 +91,56 @@ struct Consumer {
     LLMC_DEVICE auto& held() const { return shared.held[held_slot][place]; }
     LLMC_DEVICE int warp_row() const { return warp % 4 * 16; }
     LLMC_DEVICE int take() { return cursor.take(shared.stream_ring); }
-    LLMC_DEVICE void release(int slot) const { signal(shared.stream_ring.empty[slot]); }
-    LLMC_DEVICE void release_held() const { signal(shared.held_ring.empty[held_slot]); }
+    LLMC_DEVICE void release(int slot) const { arrive_as_warp(shared.stream_ring.empty[slot]); }
+    LLMC_DEVICE void release_held() const { arrive_as_warp(shared.held_ring.empty[held_slot]); }
     LLMC_DEVICE void skip(int slots) {
         for (int i = 0; i < slots; i++) release(take());
     }
 
-    // Writes this warp's first `rows` rows of a result and, if wanted, their column sums.
-    template <int HS>
-    LLMC_DEVICE void store(bf16* to, int64_t stride, int rows, const Accumulator<HS>& result,
-                           float* column_sums) const {
-        Fragments<HS> rounded;
-        rounded.round(result);
-        WarpStage& stage = shared.stages[warp];
-#pragma unroll
-        for (int panel = 0; panel < HS / kPanelColumns; panel++) {
-            stage.put(rounded, panel);
-            float sums[8] = {};
-#pragma unroll
-            for (int j = 0; j < 4; j++) {
-                if (WarpStage::row(j) >= rows) continue;
-                const Packed128<bf16> packet = stage.packet(j);
-                store128(to + WarpStage::row(j) * stride + panel * kPanelColumns + WarpStage::column(), packet);
-#pragma unroll
-                for (int i = 0; i < 8; i++) sums[i] += packet[i];
-            }
-            if (column_sums) WarpStage::store_column_sums(column_sums + panel * kPanelColumns, sums, true);
-        }
-    }
-
-    template <int HS>
-    LLMC_DEVICE void store_gradient(const Job& job, int b, int chunk, int column, const Accumulator<HS>& result) const {
-        const int64_t width = job.heads.qkv_width(), first = chunk * kChunk + warp_row();
-        float* sums = job.column_sums;
-        if (sums) sums += ((int64_t{b} * job.chunks + chunk) * 4 + warp % 4) * width + column;
-        store(job.dqkv + (int64_t{b} * job.T + first) * width + column, width, job.T - first, result, sums);
-    }
-
-  private:
-    static LLMC_DEVICE void signal(Barrier& barrier) {
-        __syncwarp();
-        if (lane() == 0) barrier.arrive();
-    }
+    LLMC_DEVICE WarpStage& stage() const { return shared.stages[warp]; }
 };
+
+// Hands a warp's first `rows` rows of a result to write(row, column, packet), and stores their column sums if wanted.
+template <int HS, class Write>
+LLMC_DEVICE void store_rows(WarpStage& stage, int rows, const Accumulator<HS>& result, float* column_sums,
+                            Write write) {
+    Fragments<HS> rounded;
+    rounded.round(result);
+#pragma unroll
+    for (int panel = 0; panel < HS / kPanelColumns; panel++) {
+        stage.put(rounded, panel);
+        float sums[8] = {};
+#pragma unroll
+        for (int j = 0; j < 4; j++) {
+            if (WarpStage::row(j) >= rows) continue;
+            const Packed128<bf16> packet = stage.packet(j);
+            write(WarpStage::row(j), panel * kPanelColumns + WarpStage::column(), packet);
+#pragma unroll
+            for (int i = 0; i < 8; i++) sums[i] += packet[i];
+        }
+        if (column_sums) WarpStage::store_column_sums(column_sums + panel * kPanelColumns, sums, true);
+    }
+}
+
+// The 16 rows of a chunk that belong to warp 0 to 3.
+template <int HS>
+LLMC_DEVICE void store_gradient(const Job& job, WarpStage& stage, int b, int chunk, int warp, int column,
+                                const Accumulator<HS>& result) {
+    const int width = job.heads.qkv_width(), first = chunk * kChunk + 16 * warp;
+    const int64_t corner = (int64_t{b} * job.T + first) * width + column;
+    float* sums = job.column_sums;
+    if (sums) sums += ((int64_t{b} * job.chunks + chunk) * 4 + warp) * width + column;
+    store_rows(stage, job.T - first, result, sums, [&](int r, int c, const Packed128<bf16>& packet) {
+        if (job.dqkv8.data) return store_fp8x8(job.dqkv8, corner + r * width + c, packet);
+        store128(job.dqkv + corner + r * width + c, packet);
+    });
+}
+
+// Of a chunk's statistics, the one for a lane's column c of transposed scores.
+LLMC_DEVICE float of_column(const float* values, int c) {
+    const float2 pair = *reinterpret_cast<const float2*>(values + Accumulator<kChunk>::column(c & ~1));
+    return c % 2 == 0 ? pair.x : pair.y;
+}
 
 // Adds ALiBi and the causal mask to dot products. A key is `ahead` + kSign * (column - row) positions after its query.
 template <int kSign, class Scores>

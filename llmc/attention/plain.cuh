@@ -78,12 +78,12 @@ __global__ void __launch_bounds__(PlainTile::kThreads) forward_kernel(Attention<
         for (int i = 0; i < 4; i++) {
             const float own_top = fmaxf(fmaxf(p.at[i][0], p.at[i][1]), fmaxf(p.at[i][2], p.at[i][3]));
             const float new_top = fmaxf(top[i], warp_reduce<PlainTile::kLanesPerRow>(own_top, Max{}));
-            const float shrink = exp2_approx(top[i] - new_top);
+            const float shrink = exp2f(top[i] - new_top);
             top[i] = new_top;
             sum[i] *= shrink;
 #pragma unroll
             for (int j = 0; j < 4; j++) {
-                sum[i] += p.at[i][j] = exp2_approx(p.at[i][j] - new_top);
+                sum[i] += p.at[i][j] = exp2f(p.at[i][j] - new_top);
                 out.at[i][j] *= shrink;
             }
         }
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(PlainTile::kThreads) forward_kernel(Attention<
 template <class E>
 LLMC_DEVICE void to_gradient(const Attention<E>& job, float& p, float& ds, int b, int h, int query, int key) {
     const int64_t row = job.row_at(b, min(query, job.T - 1), h);
-    p = query < job.T ? exp2_approx(score(job, p, job.slope_log2(h), query, key) - job.lse[row] * kLog2E) : 0.0f;
+    p = query < job.T ? exp2f(score(job, p, job.slope_log2(h), query, key) - job.lse[row] * kLog2E) : 0.0f;
     ds = p * (ds - job.delta[row]);
 }
 

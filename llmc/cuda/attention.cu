@@ -30,7 +30,7 @@ void attention_backward(floatX* dqkv, float* dbias, const floatX* dout, const fl
     cuda::Attention<floatX> job(qkv, const_cast<floatX*>(out), const_cast<float*>(lse), heads, B, T);
     job.dout = dout;
     job.dqkv = dqkv;
-    void* workspace = cuda::scratch(cuda::AttentionWorkspace(heads, B, T).bytes);
+    void* workspace = cuda::scratch(cuda::AttentionWorkspace(heads, B, T, best_kernels()).bytes);
     cuda::attention_backward(job, dbias, rope_table, best_kernels(), workspace, cuda::stream());
 }
 

@@ -10,7 +10,15 @@
 namespace llmc {
 
 void cuda::multiply(const Product& product) {
-    if (!cublas_product(product, tf32_allowed(), stream())) plain_product<floatX>(product, stream());
+    if (cublas_product(product, tf32_allowed(), stream())) return;
+    if (product.bias && product.out_type == product.type && !product.accumulate) {
+        Product onto_bias = product;
+        onto_bias.bias = nullptr, onto_bias.accumulate = true;
+        repeat_row(static_cast<floatX*>(product.out), static_cast<const floatX*>(product.bias), product.M, product.N,
+                   stream());
+        if (cublas_product(onto_bias, tf32_allowed(), stream())) return;
+    }
+    plain_product<floatX>(product, stream());
 }
 
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "llmc/cuda/portability.cuh"
-#include "llmc/dtype.h"
+#include "llmc/fp8.h"
 
 namespace llmc::cuda {
 
@@ -31,6 +31,29 @@ LLMC_DEVICE float2 unpack_fp16x2(uint32_t word) {
         : "=f"(pair.x), "=f"(pair.y)
         : "r"(word));
     return pair;
+}
+
+// Four floats as to_fp8 rounds them, `a` in the lowest byte.
+template <class F>
+LLMC_DEVICE uint32_t pack_fp8x4(float a, float b, float c, float d) {
+#if LLMC_HAS_HOPPER
+    uint32_t word;
+#define LLMC_CONVERT(type)                                                                   \
+    asm("{.reg .b16 l, h; cvt.rn.satfinite." type "x2.f32 l, %2, %1; cvt.rn.satfinite." type \
+        "x2.f32 h, %4, %3;"                                                                  \
+        " mov.b32 %0, {l, h};}"                                                              \
+        : "=r"(word)                                                                         \
+        : "f"(a), "f"(b), "f"(c), "f"(d))
+    if constexpr (F::kFractionBits == 3) {
+        LLMC_CONVERT("e4m3");
+    } else {
+        LLMC_CONVERT("e5m2");
+    }
+#undef LLMC_CONVERT
+    return word;
+#else
+    return to_fp8<F>(a).bits | to_fp8<F>(b).bits << 8 | to_fp8<F>(c).bits << 16 | uint32_t{to_fp8<F>(d).bits} << 24;
+#endif
 }
 
 // Relative error 2^-22; results below 2^-126 become 0.

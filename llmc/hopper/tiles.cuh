@@ -64,6 +64,14 @@ struct Fragments {
 #pragma unroll
         for (int i = 0; i < kColumns / 4; i++) pin(at[i / 4][i % 4]);
     }
+
+    // CUDA 13.0's ptxas hands the registers of an operand that a loop never changes to other values of that loop. So
+    // such a loop changes them each time round, by a zero that the compiler cannot see.
+    LLMC_DEVICE void keep_in_loop(uint32_t hidden_zero) {
+#pragma unroll
+        for (int i = 0; i < kColumns / 4; i++) at[i / 4][i % 4] += hidden_zero;
+        pin_all();
+    }
 };
 
 // A warp's 16 rows of a product. It may be read only after wait_for_products and pin_all.
@@ -95,6 +103,14 @@ struct Accumulator : WarpTile<1, kColumns> {
     LLMC_DEVICE void start_adding(const A& a, const Panels<K, kColumns>& b) {
 #pragma unroll
         for (int k = 0; k < K / 16; k++) wgmma<true, true>(at[0], a.columns16(k), b.rows16(k));
+    }
+
+    // Starts = a^T * b, or += if kAdd.
+    template <bool kAdd, int K>
+    LLMC_DEVICE void start_transposed(const Panels<K, 64>& a, const Panels<K, kColumns>& b) {
+        wgmma<kAdd, true, true>(at[0], a.rows16(0), b.rows16(0));
+#pragma unroll
+        for (int k = 1; k < K / 16; k++) wgmma<true, true, true>(at[0], a.rows16(k), b.rows16(k));
     }
 };
 
@@ -136,14 +152,20 @@ struct alignas(128) WarpStage {
     }
 };
 
-// A ring of slots that one thread fills by the copy engine and that every consumer warp reads and releases in turn.
+LLMC_DEVICE void arrive_as_warp(Barrier& barrier) {
+    __syncwarp();
+    if (lane() == 0) barrier.arrive();
+}
+
+// A ring of slots that producers fill, most often one thread by the copy engine, and that every consumer warp reads and
+// releases in turn.
 template <int kSlots>
 struct RingBarriers {
     Barrier full[kSlots], empty[kSlots];
 
-    LLMC_DEVICE void init(int consumer_warps) {
+    LLMC_DEVICE void init(int consumer_warps, int producers = 1) {
         for (int slot = 0; slot < kSlots; slot++) {
-            full[slot].init(1);
+            full[slot].init(producers);
             empty[slot].init(consumer_warps);
         }
     }

@@ -54,16 +54,16 @@ LLMC_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory")
     }
 
 // d = (kAdd ? d : 0) + a (64x16) * b^T in bf16, where b is Nx16 or, if kTransposedB, stored as 16xN.
-template <bool kAdd, bool kTransposedB, int kGroups>
+template <bool kAdd, bool kTransposedB, bool kTransposedA = false, int kGroups>
 LLMC_DEVICE void wgmma(float (&d)[kGroups][4], uint64_t a, uint64_t b) {
-#define LLMC_INPUTS "l"(a), "l"(b), "n"(int{kAdd}), "n"(int{kTransposedB})
+#define LLMC_INPUTS "l"(a), "l"(b), "n"(int{kAdd}), "n"(int{kTransposedA}), "n"(int{kTransposedB})
     if constexpr (kGroups == 8) {
-        LLMC_WGMMA("m64n64k16.f32.bf16.bf16", 32, "%32, %33, %34, 1, 1, 0, %35", LLMC_INPUTS)
+        LLMC_WGMMA("m64n64k16.f32.bf16.bf16", 32, "%32, %33, %34, 1, 1, %35, %36", LLMC_INPUTS)
     } else if constexpr (kGroups == 16) {
-        LLMC_WGMMA("m64n128k16.f32.bf16.bf16", 64, "%64, %65, %66, 1, 1, 0, %67", LLMC_INPUTS)
+        LLMC_WGMMA("m64n128k16.f32.bf16.bf16", 64, "%64, %65, %66, 1, 1, %67, %68", LLMC_INPUTS)
     } else {
         static_assert(kGroups == 32);
-        LLMC_WGMMA("m64n256k16.f32.bf16.bf16", 128, "%128, %129, %130, 1, 1, 0, %131", LLMC_INPUTS)
+        LLMC_WGMMA("m64n256k16.f32.bf16.bf16", 128, "%128, %129, %130, 1, 1, %131, %132", LLMC_INPUTS)
     }
 #undef LLMC_INPUTS
 }

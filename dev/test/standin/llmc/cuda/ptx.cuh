@@ -2,7 +2,7 @@
 #pragma once
 
 #include "llmc/cuda/portability.cuh"
-#include "llmc/dtype.h"
+#include "llmc/fp8.h"
 
 namespace llmc::cuda {
 
@@ -14,6 +14,11 @@ inline uint32_t pack_fp16x2(float low, float high) {
 }
 inline float2 unpack_fp16x2(uint32_t word) {
     return {widen(fp16{static_cast<uint16_t>(word)}), widen(fp16{static_cast<uint16_t>(word >> 16)})};
+}
+
+template <class F>
+uint32_t pack_fp8x4(float a, float b, float c, float d) {
+    return to_fp8<F>(a).bits | to_fp8<F>(b).bits << 8 | to_fp8<F>(c).bits << 16 | uint32_t{to_fp8<F>(d).bits} << 24;
 }
 
 inline float exp2_approx(float x) { return x < -126.0f ? 0.0f : exp2f(x); }

@@ -81,6 +81,12 @@ inline void fetch_bytes(void* shared, const void* global, int bytes, Barrier& la
     landed.update(0, -bytes);
 }
 
+inline void publish_shared() {}
+
+inline void add_in_memory(float4* global, float4 terms) {
+    *global = {global->x + terms.x, global->y + terms.y, global->z + terms.z, global->w + terms.w};
+}
+
 template <int kPerThread>
 void shrink_registers() {}
 template <int kPerThread>

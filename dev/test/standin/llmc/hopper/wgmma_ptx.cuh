@@ -55,11 +55,11 @@ void defer_product(float (*d)[4], int groups, bool add, Left left, uint64_t b, b
     });
 }
 
-template <bool kAdd, bool kTransposedB, int kGroups>
+template <bool kAdd, bool kTransposedB, bool kTransposedA = false, int kGroups>
 void wgmma(float (&d)[kGroups][4], uint64_t a, uint64_t b) {
     const int row = threadIdx.x % 128 / 32 * 16 + standin::current->lane / 4;
     defer_product(
-        d, kGroups, kAdd, [=](int r) { return operand_terms(a, row + 8 * r, false); }, b, kTransposedB);
+        d, kGroups, kAdd, [=](int r) { return operand_terms(a, row + 8 * r, kTransposedA); }, b, kTransposedB);
 }
 
 template <bool kAdd, bool kTransposedB, int kGroups>
