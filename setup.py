@@ -72,9 +72,6 @@ class WithBinaries(Distribution):
     def has_ext_modules(self) -> bool:
         return True
 
-    def has_scripts(self) -> bool:
-        return True
-
 
 setup(
     distclass=WithBinaries,

@@ -13,6 +13,7 @@ import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -62,7 +63,7 @@ def pytorch_speed(shape: str, rows: int) -> float:
         caches = [[torch.randn(rows, heads, FIRST + STEPS, 64).bfloat16() for _ in "kv"] for _ in model.blocks]
         tokens, position = torch.zeros(rows, dtype=torch.long), torch.tensor([FIRST])
     # With one row, this option turns the matrix products into fused, tuned reductions.
-    options: dict[str, str | int | bool] = {"coordinate_descent_tuning": rows == 1}
+    options: dict[str, Any] = {"coordinate_descent_tuning": rows == 1}
     compiled_block = torch.compile(block_step, fullgraph=True, dynamic=False, options=options)
     compiled_draw = torch.compile(draw, fullgraph=True, dynamic=False, options=options)
 

@@ -58,8 +58,8 @@ def gguf_of(llama_cpp: Any, model: str, form: str) -> Path:
 
 
 def our_speed(model: str, weights: str, tokens: int, threads: int) -> tuple[float, float]:
-    """Tokens and bytes a second. The first token comes from the prompt's pass, so it is not counted."""
-    flags = ["--weights", weights, "--max-tokens", str(tokens + 1), "--threads", str(threads), "--temperature", "0"]
+    """Tokens and bytes a second."""
+    flags = ["--weights", weights, "--max-tokens", str(tokens), "--threads", str(threads), "--temperature", "0"]
     report = run(ROOT / "llmx-cpu", "generate", "--model", model, "--prompt", PROMPT, "--ignore-eot", "--ids", *flags)
     seconds, gigabytes = re.findall(r"decode \S+ tokens in ([\d.]+) s .* reading ([\d.]+) GB/s", report.stderr)[0]
     return tokens / float(seconds), float(gigabytes) * 1e9

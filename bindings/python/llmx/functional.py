@@ -112,7 +112,7 @@ def _norm(
         or (bias is not None and bias.requires_grad)
         or (residual is not None and residual.requires_grad)
     ):
-        return Norm.apply(x, residual, weight, bias, kind, width, eps)  # type: ignore[no-any-return, no-untyped-call]
+        return Norm.apply(x, residual, weight, bias, kind, width, eps)  # type: ignore[no-any-return, no-untyped-call, unused-ignore]
     if may_overwrite and residual is not None and x.is_contiguous() and residual.is_contiguous():
         torch.autograd.graph.increment_version((x, residual))
         return _kernels.forward(kind, x, residual, weight, bias, width, eps, in_place=True)
