@@ -46,7 +46,8 @@ STANDIN_FLAGS := -Idev/test/standin -O1 -fno-strict-aliasing -fsanitize=alignmen
 $(foreach v,standin-BF16 standin-FP32,$(call host_rules,$v,$(STANDIN_FLAGS) $(call precision_flag,$v)))
 
 SERVICES := $(BUILD)/host/services.a
-$(SERVICES): $(call objects,host,$(wildcard $(addsuffix /*.cpp,llmc/io llmc/text llmc/train llmc/infer llmc/watch)))
+$(SERVICES): $(call objects,host,$(wildcard $(addsuffix /*.cpp,llmc/io llmc/text llmc/train llmc/infer llmc/watch)) \
+        $(filter-out %/mpi_world.cpp %nccl.cpp,$(wildcard llmc/comm/*.cpp)))
 	@rm -f $@; $(AR) rcs $@ $^
 
 CUDA_SOURCES := $(wildcard llmc/cuda/*.cu llmc/cuda/*.cpp)

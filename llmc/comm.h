@@ -1,0 +1,79 @@
+// The processes of one job, called ranks: how they meet, exchange and end together. With one rank nothing is sent.
+// Every rank must make the same exchanges in the same order, from the thread that called `run`.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "llmc/device.h"
+
+namespace llmc::comm {
+
+enum class Rendezvous { FromLauncher, Mpi, Tcp, Folder };
+
+// What the flags say. Whatever they leave out comes from mpirun's, torchrun's or Slurm's environment.
+struct Options {
+    Rendezvous rendezvous = Rendezvous::FromLauncher;
+    int rank = -1, count = 0, per_node = 0;
+    std::string address;  // rank 0's
+    int port = 0;
+    std::string folder;
+    double timeout = 600;  // seconds that a rank waits for the others
+};
+
+struct Place {
+    int rank = 0, count = 1;
+    int local_rank = 0, local_count = 1;  // on this node
+};
+
+// By name. Rank 0 turns away a peer that shows others than its own.
+using Settings = std::map<std::string, std::string>;
+
+// Meets the other ranks, calls open_device and then body, and returns body's exit code once all have finished.
+// If one throws, dies or stalls, the others print why and exit with 1 wherever they are, since a call that waits for a
+// lost rank never returns.
+int run(const Options& options, const Settings& settings, const std::function<void()>& open_device,
+        const std::function<int()>& body);
+
+const Place& place();
+inline bool leads() { return place().rank == 0; }
+std::string description();  // as in "NCCL 2.28.9, met by tcp"
+
+// While one lives, this rank depends on the others, and the timeout runs. Exchanges make their own; make one also
+// around anything that may wait for the device while an exchange is queued there.
+class Waiting {
+  public:
+    Waiting();
+    ~Waiting();
+    Waiting(const Waiting&) = delete;
+    Waiting& operator=(const Waiting&) = delete;
+};
+
+// ---- Device memory. These are ordered with the ops, and may be part of a device::Graph.
+
+inline constexpr int kEveryRank = -1;
+
+struct Run {
+    void* memory;
+    int64_t bytes;
+    int owner;
+};
+
+// Starts to sum fp32 runs over the ranks, beside the ops that follow. Nothing may touch them until finish_sums, after
+// which a run's owner holds its sum, and other ranks anything. kEveryRank gives all of them the same bits.
+void begin_sums(const std::vector<Run>& runs);
+void finish_sums();
+// Copies each run from its owner to the other ranks.
+void share(const std::vector<Run>& runs);
+
+// ---- Host values. These wait.
+
+std::vector<std::string> gather(const std::string& own);  // every rank's, in their order
+std::vector<int64_t> gather(int64_t own);
+double sum(double own);
+inline void barrier() { gather(int64_t{0}); }
+
+}  // namespace llmc::comm

@@ -1,0 +1,91 @@
+// The transport where device memory is host memory: MPI, or without it TCP, with every sum taken by rank 0.
+#include <algorithm>
+#include <sstream>
+
+#include "llmc/comm/meeting.h"
+#include "llmc/comm/mpi_world.h"
+#include "llmc/comm/socket.h"
+
+namespace llmc::comm {
+namespace {
+
+class TcpTransport final : public Transport {
+  public:
+    explicit TcpTransport(Launch launch) : launch_(std::move(launch)) {
+        if (launch_.address.empty()) launch_.address = "127.0.0.1";
+    }
+    std::string name() const override { return "TCP"; }
+
+    // Where rank 0 listens, and a token that is this transport's alone.
+    std::string make_id() override {
+        listener_.emplace(launch_.address, 0);
+        return format("%s %d %s", launch_.address.c_str(), listener_->port(), fresh_word().c_str());
+    }
+
+    void connect(const std::string& id) override {
+        std::istringstream(id) >> launch_.address >> launch_.port >> launch_.token;
+        if (leads()) {
+            sockets_ = admit_peers([&] { return listener_->accept(); }, launch_, {}, "");
+            return listener_.reset();
+        }
+        sockets_.push_back(Socket::connect(launch_.address, launch_.port, launch_.timeout));
+        greet_leader(*sockets_[0], launch_, {});
+    }
+
+    void begin_sums(const std::vector<Run>& runs) override {
+        for (const Run& run : runs) {
+            if (!leads()) send(0, run);
+            for (int rank = 1; leads() && rank < place().count; rank++) add_from(rank, run);
+            hand_out(run, [&](int rank) { return run.owner == kEveryRank || run.owner == rank; });
+        }
+    }
+
+    void share(const std::vector<Run>& runs) override {
+        for (const Run& run : runs) {
+            if (run.owner != 0 && run.owner == place().rank) send(0, run);
+            if (run.owner != 0 && leads()) receive(run.owner, run.memory, run.bytes);
+            hand_out(run, [&](int rank) { return run.owner != rank; });
+        }
+    }
+
+  private:
+    const Socket& socket(int rank) const { return static_cast<const Socket&>(*sockets_[rank]); }
+    static void check(bool connected, int rank) {
+        if (!connected) throw TransportError(format("the connection to rank %d is lost", rank));
+    }
+    void send(int rank, const Run& run) const { check(socket(rank).send_bytes(run.memory, run.bytes), rank); }
+    void receive(int rank, void* to, int64_t bytes) const { check(socket(rank).receive_bytes(to, bytes), rank); }
+
+    void add_from(int rank, const Run& run) {
+        auto* sums = static_cast<float*>(run.memory);
+        const size_t count = run.bytes / sizeof(float);
+        for (size_t done = 0; done < count; done += piece_.size()) {
+            const size_t values = std::min(piece_.size(), count - done);
+            receive(rank, piece_.data(), static_cast<int64_t>(values * sizeof(float)));
+            for (size_t i = 0; i < values; i++) sums[done + i] += piece_[i];
+        }
+    }
+
+    // From rank 0 to those that want it.
+    template <class Wants>
+    void hand_out(const Run& run, Wants wants) const {
+        if (!leads() && wants(place().rank)) receive(0, run.memory, run.bytes);
+        for (int rank = 1; leads() && rank < place().count; rank++) {
+            if (wants(rank)) send(rank, run);
+        }
+    }
+
+    Launch launch_;
+    std::optional<SocketListener> listener_;
+    Pipes sockets_;
+    std::vector<float> piece_ = std::vector<float>(1 << 16);
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_transport(const Launch& launch) {
+    if (launch.rendezvous == Rendezvous::Mpi) return mpi::make_host_transport();
+    return std::make_unique<TcpTransport>(launch);
+}
+
+}  // namespace llmc::comm

@@ -1,0 +1,120 @@
+// The transport between GPUs. Every call goes to a stream of its own, which forks from the ops' stream and joins it
+// again by events, so that a graph records it as a branch.
+#include <nccl.h>
+
+#include <atomic>
+#include <cstdlib>
+
+#include "llmc/comm/transport.h"
+#include "llmc/device_interop.h"
+
+namespace llmc::comm {
+namespace {
+
+void check(cudaError_t status, const char* action) {
+    if (status != cudaSuccess) fail("CUDA failed to %s: %s", action, cudaGetErrorString(status));
+}
+
+std::string explain(ncclResult_t status, const char* action) {
+    const std::string detail = ncclGetLastError(nullptr);
+    return format("NCCL failed to %s: %s%s%s", action, ncclGetErrorString(status), detail.empty() ? "" : ": ",
+                  detail.c_str());
+}
+
+void check(ncclResult_t status, const char* action) {
+    if (status != ncclSuccess) throw TransportError(explain(status, action));
+}
+
+class NcclTransport final : public Transport {
+  public:
+    // Left to itself, NCCL may add in another order from one call to the next. The user's own settings stand.
+    NcclTransport() {
+        ::setenv("NCCL_ALGO", "Ring", 0);
+        ::setenv("NCCL_NVLS_ENABLE", "0", 0);
+    }
+
+    // NCCL waits here for the graphs that hold its calls, so those must be gone.
+    ~NcclTransport() override {
+        if (communicator_ != nullptr) ncclCommDestroy(communicator_);
+    }
+
+    std::string name() const override {
+        int version = 0;
+        ncclGetVersion(&version);
+        return format("NCCL %d.%d.%d", version / 10000, version / 100 % 100, version % 100);
+    }
+
+    std::string make_id() override {
+        ncclUniqueId id{};
+        check(ncclGetUniqueId(&id), "make an id");
+        std::string text;
+        for (const char byte : id.internal) text += format("%02x", static_cast<unsigned char>(byte));
+        return text;
+    }
+
+    void connect(const std::string& text) override {
+        ncclUniqueId id{};
+        if (text.size() != 2 * sizeof id.internal) fail("rank 0 does not use NCCL: all ranks must run on GPUs, or none");
+        for (size_t i = 0; i < sizeof id.internal; i++) {
+            id.internal[i] = static_cast<char>(std::stoi(text.substr(2 * i, 2), nullptr, 16));
+        }
+        ops_ = static_cast<cudaStream_t>(device::native_stream());
+        int least = 0, greatest = 0;  // the exchange gets multiprocessors ahead of the ops that are queued
+        check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "read the stream priorities");
+        check(cudaStreamCreateWithPriority(&own_, cudaStreamNonBlocking, greatest), "make a stream");
+        for (cudaEvent_t* event : {&fork_, &join_}) {
+            check(cudaEventCreateWithFlags(event, cudaEventDisableTiming), "make an event");
+        }
+        ncclComm_t communicator = nullptr;
+        check(ncclCommInitRank(&communicator, place().count, id, place().rank), "connect");
+        communicator_ = communicator;
+    }
+
+    void begin_sums(const std::vector<Run>& runs) override {
+        as_one_launch(runs, [&](const Run& run) {
+            const size_t count = run.bytes / sizeof(float);
+            return run.owner == kEveryRank
+                       ? ncclAllReduce(run.memory, run.memory, count, ncclFloat, ncclSum, communicator_, own_)
+                       : ncclReduce(run.memory, run.memory, count, ncclFloat, ncclSum, run.owner, communicator_, own_);
+        });
+    }
+
+    void finish_sums() override { order(own_, join_, ops_); }
+
+    void share(const std::vector<Run>& runs) override {
+        as_one_launch(runs, [&](const Run& run) {
+            return ncclBroadcast(run.memory, run.memory, run.bytes, ncclChar, run.owner, communicator_, own_);
+        });
+        order(own_, join_, ops_);
+    }
+
+    std::string trouble() const override {
+        ncclResult_t status = ncclSuccess;
+        if (communicator_ != nullptr) ncclCommGetAsyncError(communicator_, &status);
+        return status == ncclSuccess || status == ncclInProgress ? "" : explain(status, "exchange");
+    }
+
+  private:
+    static void order(cudaStream_t first, cudaEvent_t event, cudaStream_t second) {
+        check(cudaEventRecord(event, first), "record an event");
+        check(cudaStreamWaitEvent(second, event, 0), "wait for an event");
+    }
+
+    template <class Call>
+    void as_one_launch(const std::vector<Run>& runs, Call call) {
+        order(ops_, fork_, own_);
+        check(ncclGroupStart(), "start a group");
+        for (const Run& run : runs) check(call(run), "queue an exchange");
+        check(ncclGroupEnd(), "launch an exchange");
+    }
+
+    std::atomic<ncclComm_t> communicator_{nullptr};
+    cudaStream_t ops_ = nullptr, own_ = nullptr;
+    cudaEvent_t fork_ = nullptr, join_ = nullptr;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_transport(const Launch&) { return std::make_unique<NcclTransport>(); }
+
+}  // namespace llmc::comm

@@ -1,0 +1,12 @@
+// device_interop.h where device memory is host memory.
+#include "llmc/device.h"
+#include "llmc/device_interop.h"
+#include "llmc/error.h"
+
+std::shared_ptr<char> llmc::device::allocate_staging(size_t bytes) {
+    try {
+        return make_array<char>(bytes);
+    } catch (const Error&) {
+        return nullptr;
+    }
+}

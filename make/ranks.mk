@@ -1,0 +1,38 @@
+# MPI and NCCL, for training on several ranks. Each is used if a program that calls it compiles and links.
+# An object named here takes the place of the one in the services that does without.
+
+# $(call links,HEADER,CALL,FLAGS)
+links = $(shell echo 'int main() { int n, m; return $2; }' | \
+    $(CXX) $(CPPFLAGS) $(CXXFLAGS) -include $1 -x c++ - $(LDFLAGS) $3 -o /dev/null 2>/dev/null && echo yes)
+library_in = $(foreach d,$(wildcard $1/lib $1/lib64),-L$d -Wl,-rpath,$(abspath $d))
+
+MPICC ?= mpicc
+ifneq ($(NO_USE_MPI),1)
+  MPI_FOUND := $(if $(OPENMPI_DIR),-I$(OPENMPI_DIR)/include $(call library_in,$(OPENMPI_DIR)) -lmpi,$(shell $(MPICC) -show 2>/dev/null))
+  MPI_FLAGS := $(patsubst -I%,-isystem %,$(filter -I%,$(MPI_FOUND))) -DOMPI_SKIP_MPICXX -DMPICH_SKIP_MPICXX
+  MPI_LIBS := $(filter -L% -l% -Wl%,$(MPI_FOUND))
+  HAS_MPI := $(call links,mpi.h,MPI_Get_version(&n, &m),$(MPI_FLAGS) $(MPI_LIBS))
+endif
+ifneq ($(and $(NVCC),$(filter-out 1,$(or $(NO_MULTI_GPU),0))),)
+  NCCL_FLAGS := $(NCCL_DIR:%=-isystem %/include) $(CUDA_INCLUDES)
+  NCCL_LIBS := $(foreach d,$(NCCL_DIR),$(call library_in,$d)) -l:libnccl.so.2
+  HAS_NCCL := $(call links,nccl.h,ncclGetVersion(&n) + !ncclGetLastError(nullptr),$(NCCL_FLAGS) $(NCCL_LIBS) $(filter -L%,$(CUDA_LIBS)))
+endif
+
+$(BUILD)/host/llmc/comm/mpi_world.o: FILE_FLAGS += $(MPI_FLAGS)
+$(BUILD)/host/llmc/comm/nccl.o: FILE_FLAGS += $(NCCL_FLAGS)
+MPI_OBJECT := $(if $(HAS_MPI),$(BUILD)/host/llmc/comm/mpi_world.o)
+NCCL_OBJECT := $(BUILD)/host/llmc/comm/$(if $(HAS_NCCL),nccl,without_nccl).o
+
+$(BUILD)/mpi-choice: FORCE
+	@mkdir -p $(@D); echo '$(HAS_MPI) $(MPI_LIBS)' | cmp -s - $@ || \
+	    { echo 'MPI: $(if $(HAS_MPI),found,left out; ranks can still meet by tcp or fs)'; echo '$(HAS_MPI) $(MPI_LIBS)' > $@; }
+$(BUILD)/nccl-choice: FORCE
+	@mkdir -p $(@D); echo '$(HAS_NCCL) $(NCCL_LIBS)' | cmp -s - $@ || \
+	    { echo 'NCCL: $(if $(HAS_NCCL),found,left out; this build trains on one GPU)'; echo '$(HAS_NCCL) $(NCCL_LIBS)' > $@; }
+
+GPU_TRAINERS := train_gpt2cu train_gpt2fp32cu llmx-cuda
+train_gpt2 llmx-cpu $(GPU_TRAINERS): $(MPI_OBJECT) $(BUILD)/mpi-choice
+train_gpt2 llmx-cpu $(GPU_TRAINERS): private SERVICE_LIBS += $(if $(HAS_MPI),$(MPI_LIBS))
+$(GPU_TRAINERS): $(NCCL_OBJECT) $(BUILD)/nccl-choice
+$(GPU_TRAINERS): private SERVICE_LIBS += $(if $(HAS_NCCL),$(NCCL_LIBS))
