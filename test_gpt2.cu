@@ -11,7 +11,7 @@
 #include "llmc/io/shard.h"
 #include "llmc/noise.h"
 #include "llmc/train/agreement.h"
-#include "llmc/train/checkpoint.h"
+#include "llmc/train/checkpoint_writer.h"
 
 namespace llmc {
 namespace {
@@ -145,7 +145,8 @@ bool check_resume(Model& model, std::unique_ptr<Runner> runner, const UpdateRule
     Model new_model(model.config);
     Runner new_runner(new_model, plan);
     Loader new_loader(shuffled);
-    load_checkpoint(folder.path, steps_done, new_model, new_runner, new_loader);
+    load_checkpoint(folder.path, steps_done, new_model, new_runner);
+    restore_loader(folder.path, steps_done, new_model, 0, new_loader);
     const Continuation resumed = train_on(new_model, new_runner, new_loader);
 
     bool okay = check_claim("resume", format("the same tokens in %d steps", steps), resumed.tokens == unbroken.tokens);

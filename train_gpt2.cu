@@ -13,9 +13,13 @@
 #include "llmc/muon_ops.h"
 #include "llmc/noise.h"
 #include "llmc/position_tables.h"
-#include "llmc/train/checkpoint.h"
+#include "llmc/profile.h"
+#include "llmc/train/checkpoint_writer.h"
+#include "llmc/train/exchange.h"
+#include "llmc/train/hellaswag.h"
 #include "llmc/train/report.h"
 #include "llmc/train/stop_request.h"
+#include "llmc/train/team.h"
 #include "llmc/train/update_plan.h"
 
 namespace llmc {
@@ -248,6 +252,7 @@ struct BatchBuffers {
     int *inputs, *targets;  // (N)
     float* losses;          // (N)
     StepTotals* totals;
+    float* share_norms;  // (ranks) of the gradient, under ZeRO-1
     UpdateState* update;
     uint32_t* dropout_seed;
     int64_t chunk_rows;
@@ -261,6 +266,7 @@ struct BatchBuffers {
         targets = arena.take<int>(N);
         losses = arena.take<float>(N);
         totals = arena.take<StepTotals>(1);
+        share_norms = arena.take<float>(plan.ranks.count);
         update = arena.take<UpdateState>(1);
         dropout_seed = arena.take<uint32_t>(1);
         chunk_rows = std::min(N, round_up(ceil_div(N, ceil_div(N * Vp, kMaxChunkLogits)), 128));
@@ -283,8 +289,9 @@ size_t weight_bytes(const ModelConfig& config) { return parameter_count(tensor_t
 }  // namespace
 
 size_t memory_needed(const ModelConfig& config, const BatchPlan& plan) {
-    const size_t fp32_vectors = plan.training ? 3 + has_master_weights(plan) : 0;  // gradient, m, v, master
-    return weight_bytes(config) + fp32_vectors * parameter_count(tensor_table(config)) * sizeof(float) +
+    const size_t optimizer = (2 + has_master_weights(plan)) * Exchange(config, plan).owned();  // m, v, master
+    const size_t fp32_values = plan.training ? parameter_count(tensor_table(config)) + optimizer : 0;
+    return weight_bytes(config) + fp32_values * sizeof(float) +
            Arena::measure([&](Arena& arena) { BatchBuffers{}.lay_out(arena, config, plan); });
 }
 
@@ -296,7 +303,9 @@ struct Runner::State : BatchBuffers {
     Arena arena;
     DeviceVector grads;
     OptimizerState optimizer;
-    device::Graph loss_graph, first_micro_batch_graph, later_micro_batch_graph, update_graph;
+    const Exchange exchange{model.config, plan};
+    device::Graph loss_graph, update_graph;
+    device::Graph micro_batch_graphs[2][2];  // by whether it accumulates, and whether it sums over the ranks
 
     State(Model& trained, const BatchPlan& batches)
         : BatchBuffers{}, model(trained), net(model.network()), plan(batches), N(int64_t{plan.B} * plan.T) {}
@@ -344,7 +353,7 @@ struct Runner::State : BatchBuffers {
 
     // Loss and gradient in one visit to each chunk of logits. Leaves the final norm's gradient in acts.branch.
     void loss_backward(bool accumulate) const {
-        const float dloss = 1.0f / (static_cast<float>(N) * plan.micro_batches * plan.target_share);
+        const float dloss = 1.0f / (static_cast<float>(N) * plan.micro_batches * plan.ranks.count * plan.target_share);
         for (int64_t row = 0; row < N; row += chunk_rows) {
             head_backward({acts.branch + row * net.C, grad(head_tensor(model.config)), losses + row, logits,
                            acts.lnf() + row * net.C, targets + row, net.head, dloss, std::min(chunk_rows, N - row),
@@ -393,16 +402,33 @@ struct Runner::State : BatchBuffers {
                       dresidual, a.input, a.ln1_stats, w.ln1, N, C);
     }
 
-    void forward_and_backward(bool accumulate) const {
+    // `summing`: each bucket of gradients goes to the other ranks while the next one is computed.
+    void forward_and_backward(bool accumulate, bool summing) const {
         const int L = model.config.num_layers;
         if (!accumulate) begin_step();
         forward(net, acts, training_pass());
         loss_backward(accumulate);
+        if (summing) exchange.sum_head(grads);
         norm_backward(dresidual, grad(LNFW), grad(LNFB), bias_grad_for_norm(FCPROJB, L - 1), acts.branch, nullptr,
                       acts.blocks[L].input, acts.blocks[L].ln1_stats, net.lnf, N, net.C);
-        for (int l = L - 1; l >= 0; l--) block_backward(l, accumulate);
+        for (int l = L - 1; l >= 0; l--) {
+            block_backward(l, accumulate);
+            if (summing) exchange.sum_block(grads, l);
+        }
         training_pass().drop(dresidual, 0, net.C);
         encoder_backward(grad(WTE), grad(WPE), dresidual, inputs, plan.B, plan.T, net.C, net.V);
+        if (!summing) return;
+        profile::mark({"waiting for the gradients' sums"});
+        exchange.sum_rest(grads, &totals->loss);
+    }
+
+    // Under ZeRO-1 a rank holds the sums of its own share alone, so the norm is that of the shares' norms.
+    void take_gradient_norm() const {
+        if (!plan.ranks.sharded) return global_norm(&totals->grad_norm, grads.as<float>(), grads.size());
+        const int64_t owned = exchange.owned();
+        if (owned > 0) global_norm(share_norms + plan.ranks.own, grads.as<float>() + optimizer.first, owned);
+        exchange.share_each(share_norms);
+        global_norm(&totals->grad_norm, share_norms, plan.ranks.count);
     }
 };
 
@@ -413,12 +439,13 @@ Runner::Runner(Model& model, const BatchPlan& plan) : state_(std::make_unique<St
     State& s = *state_;
     s.arena.allocate([&](Arena& arena) { s.lay_out(arena, model.config, plan); });
     if (!plan.training) return;
-    const int64_t P = model.params.size();
-    for (DeviceVector* vector : {&s.grads, &s.optimizer.m, &s.optimizer.v}) *vector = DeviceVector(DType::FP32, P);
+    const int64_t first = s.optimizer.first = s.exchange.first_owned(), owned = s.exchange.owned();
+    s.grads = DeviceVector(DType::FP32, model.params.size());
+    for (DeviceVector* vector : {&s.optimizer.m, &s.optimizer.v}) *vector = DeviceVector(DType::FP32, owned);
     if constexpr (dtype_of<floatX> != DType::FP32) {
-        if (!plan.master_weights) return;
-        s.optimizer.master = DeviceVector(DType::FP32, P);
-        widen_weights(s.optimizer.master.as<float>(), model.params.as<floatX>(), P);
+        if (!plan.master_weights || owned == 0) return;
+        s.optimizer.master = DeviceVector(DType::FP32, owned);
+        widen_weights(s.optimizer.master.as<float>(), model.params.as<floatX>() + first, owned);
     }
 }
 
@@ -460,18 +487,22 @@ void Runner::accumulate(const int* inputs, const int* targets, int micro_batch, 
     State& s = *state_;
     s.load(inputs, targets);
     if (s.plan.dropout > 0) device::upload(s.dropout_seed, &dropout_seed, sizeof dropout_seed);
-    device::Graph& graph = micro_batch == 0 ? s.first_micro_batch_graph : s.later_micro_batch_graph;
-    graph.run([&] { s.forward_and_backward(micro_batch > 0); });
-    if (micro_batch == s.plan.micro_batches - 1) global_norm(&s.totals->grad_norm, s.grads.as<float>(), s.grads.size());
+    const bool last = micro_batch == s.plan.micro_batches - 1, summing = last && s.plan.ranks.count > 1;
+    std::optional<comm::Waiting> waiting;
+    if (summing) waiting.emplace();
+    s.micro_batch_graphs[micro_batch > 0][summing].run([&] { s.forward_and_backward(micro_batch > 0, summing); });
+    if (last) s.take_gradient_norm();
 }
 
 StepTotals Runner::totals() {
     StepTotals totals{};
+    comm::wait_for_device();
     device::download(&totals, state_->totals, sizeof totals);
     return totals;
 }
 
 StepTotals Runner::update(const UpdateRule& rule) {
+    const comm::Waiting waiting;
     State& s = *state_;
     OptimizerState& optimizer = s.optimizer;
     uint64_t rng = optimizer.rounding_rng;
@@ -484,8 +515,10 @@ StepTotals Runner::update(const UpdateRule& rule) {
         const OptimizerVectors vectors{s.model.params.as<floatX>(), optimizer.master.as<float>(),
                                        optimizer.m.as<float>(),     optimizer.v.as<float>(),
                                        s.grads.as<float>(),         own.first};
-        adamw_update(vectors, own.adamw, s.update, s.totals);
+        if (!own.adamw.empty()) adamw_update(vectors, own.adamw, s.update, s.totals);
         if (!own.muon.empty()) muon_update(vectors, own.muon, s.logits, s.update, s.totals);
+        if (s.plan.ranks.sharded) profile::mark({"sharing the weights"});
+        s.exchange.share(s.model.params);
     });
 
     const StepTotals result = totals();
@@ -499,8 +532,11 @@ StepTotals Runner::update(const UpdateRule& rule) {
 void Runner::restore_weights_from_master() {
     const OptimizerState& optimizer = state_->optimizer;
     uint64_t rng = optimizer.rounding_rng_before_update;
-    round_weights(state_->model.params.as<floatX>(), optimizer.master.as<float>(), random_u32(rng),
-                  optimizer.master.size());
+    const DeviceVector &params = state_->model.params, &master = optimizer.master;
+    if (!master.empty())
+        round_weights(params.as<floatX>() + optimizer.first, master.as<float>(), random_u32(rng), master.size());
+    state_->exchange.share(params);
+    comm::wait_for_device();
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -645,6 +681,10 @@ namespace {
 // One such step may be a bad batch. This many in a row mean that the weights have diverged.
 constexpr int kMostNonFiniteSteps = 10;
 
+float seconds_since(std::chrono::steady_clock::time_point began) {
+    return std::chrono::duration<float>(std::chrono::steady_clock::now() - began).count();
+}
+
 // Scores the step against the recent ones, and notes any reason not to apply it.
 void judge(Run& run, StepResult& result) {
     const TrainOptions& options = run.options;
@@ -677,15 +717,18 @@ StepResult train_step(Run& run, int step) {
     // The device waits for the host's verdict only when an outlier could be skipped.
     const bool may_skip = options.skip_loss_z > 0 || options.skip_grad_z > 0;
     result.totals = may_skip ? run.runner->totals() : run.runner->update(rule);
-    result.totals.loss *= static_cast<float>(options.target_share * options.micro_batches() / shares);
+    if (options.target_share < 1) {
+        const double expected = double{options.target_share} * options.micro_batches() * options.ranks.count;
+        result.totals.loss *= static_cast<float>(expected / comm::sum(shares));
+    }
     judge(run, result);
     if (may_skip && result.skipped_for.empty()) run.runner->update(rule);
-    result.seconds = std::chrono::duration<float>(std::chrono::steady_clock::now() - began).count();
+    result.seconds = seconds_since(began);
     return result;
 }
 
 // A request to stop cuts these short and leaves them unreported; the resumed run does them again.
-void evaluate(Run& run, Report& report, const StopRequest& stop, int step) {
+void evaluate(Run& run, Report& report, StopRequest& stop, int step) {
     const TrainOptions& options = run.options;
     const auto due = [&](int period) {
         return step == options.steps || (period > 0 && step > 0 && step % period == 0);
@@ -693,76 +736,93 @@ void evaluate(Run& run, Report& report, const StopRequest& stop, int step) {
     if (run.val_data && (step == 0 || due(options.val_every))) {
         double sum = 0, shares = 0;
         run.val_data->rewind();
-        for (int batch = 0; batch < options.val_batches; batch++) {
-            if (stop.made()) return;
+        for (int batch = 0; batch < options.val_batches && !stop.noticed(); batch++) {
             run.val_data->next();
             sum += run.runner->mean_loss(run.val_data->inputs(), run.val_data->targets());
             shares += run.val_data->batch_share();
         }
-        const auto loss = static_cast<float>(sum / shares);
+        if (stop.made()) return;
+        sum = comm::sum(sum);
+        const auto loss = static_cast<float>(sum / comm::sum(shares));
         report.validation(step, loss);
         if (run.best) run.best->consider(*run.model, step, loss);
     }
     if (options.hellaswag && due(options.val_every)) {
-        const ChoiceScore score = score_choices(*run.runner, run.hellaswag, [&](int) { return !stop.made(); });
+        const auto own_examples = share_of(run.hellaswag, options.ranks);
+        const ChoiceScore score = score_choices(*run.runner, own_examples, [&](int) { return !stop.noticed(); });
         if (stop.made()) return;
-        report.hellaswag(step, score);
+        report.hellaswag(step, static_cast<int>(comm::sum(score.correct)), static_cast<int>(run.hellaswag.size()));
     }
     if (run.sampler && due(options.sample_every)) report.sample(step, run.sampler->text(run.sampler->draw()));
 }
 
 // A finite update can still ruin the weights, and only the next forward pass shows it.
-void require_sound_weights(Run& run, int step) {
+void require_sound_weights(Run& run, CheckpointWriter& checkpoints, int step) {
     const std::vector<int> zeros(int64_t{run.options.B} * run.options.T);
     if (std::isfinite(run.runner->mean_loss(zeros.data(), zeros.data()))) return;
+    checkpoints.finish();
     fail("the loss is not finite after step %d, so these weights were not saved; try a lower -l", step);
 }
 
-}  // namespace
-
-int train(const TrainOptions& requested) {
+int train_rank(const TrainOptions& requested) {
     Run run(requested);
     const TrainOptions& options = run.options;
-    const StopRequest stop(options.max_time);
+    StopRequest stop(options.max_time);
     Report report(run);
+    const int period = options.out.empty() ? 0 : options.checkpoint_every;
+    const bool saves_midway = period > 0 && (run.first_step / period + int64_t{1}) * period < options.steps;
+    CheckpointWriter checkpoints(options.out, *run.model, *run.runner, saves_midway);
     int saved_step = run.resumed ? run.first_step : -1, non_finite_steps = 0;
     const auto save = [&](int step) {
-        if (!run.folder || step == saved_step) return;
-        require_sound_weights(run, step);
+        if (options.out.empty() || step == saved_step) return;
+        require_sound_weights(run, checkpoints, step);
         report.checkpoint(step);
-        save_checkpoint(options.out, step, *run.model, *run.runner, *run.train_data, run.record());
+        // The log goes to disk first, so that it is never behind a checkpoint.
+        checkpoints.begin(step, run.train_data->state(), run.record(), [&] { report.sync_log(); });
         saved_step = step;
     };
     const auto prune = [&] {
-        run.folder->prune(saved_step, options.checkpoint_every, options.checkpoints_kept,
-                          options.major_checkpoint_every);
+        checkpoints.when_whole([&run, &options, step = saved_step] {
+            run.folder->prune(step, options.checkpoint_every, options.checkpoints_kept, options.major_checkpoint_every);
+        });
     };
 
     int step = run.first_step;
     for (;; step++) {
         evaluate(run, report, stop, step);
-        if (step == options.steps || stop.made()) break;
-        const int period = options.checkpoint_every;
-        if (period > 0 && step > 0 && step % period == 0 && non_finite_steps == 0) save(step);
+        if (stop.made() || step == options.steps) break;
+        if (period > 0 && step > run.first_step && step % period == 0 && non_finite_steps == 0) {
+            const auto began = std::chrono::steady_clock::now();
+            save(step);
+            report.checkpoint_held_up(seconds_since(began));
+        }
 
         const StepResult result = train_step(run, step);
         report.step(step, result);
         non_finite_steps = result.finite() ? 0 : non_finite_steps + 1;
         if (non_finite_steps == kMostNonFiniteSteps) {
+            checkpoints.finish();
             fail("the loss or gradient was not finite for %d steps in a row; try a lower -l", non_finite_steps);
         }
         if (step == saved_step && result.finite()) prune();  // only now is that checkpoint known to train on
+        checkpoints.poll();
     }
 
     const bool stopped = stop.made();
-    if (non_finite_steps > 0) require_sound_weights(run, step);
-    if (options.checkpoint_every > 0 || stopped) save(step);
+    if (non_finite_steps > 0) require_sound_weights(run, checkpoints, step);
+    if (period > 0 || stopped) save(step);
     if (step == saved_step && non_finite_steps == 0) prune();
+    checkpoints.finish();
+    require_equal_replicas(*run.model, "on devices that differ, use -z 1, which computes each weight once");
     report.finish();
     if (!stopped) return 0;
     report.warn(format("stopped by %s at step %d; %s", stop.cause().c_str(), step,
                        run.folder ? ("--resume " + options.out + " goes on").c_str() : "with -o it would have saved"));
     return stop.exit_code();
 }
+
+}  // namespace
+
+int train(const TrainOptions& options) { return train_with_ranks(options, train_rank); }
 
 }  // namespace llmc

@@ -32,6 +32,8 @@ struct Place {
 // By name. Rank 0 turns away a peer that shows others than its own.
 using Settings = std::map<std::string, std::string>;
 
+int expected_ranks(const Options& options);
+
 // Meets the other ranks, calls open_device and then body, and returns body's exit code once all have finished.
 // If one throws, dies or stalls, the others print why and exit with 1 wherever they are, since a call that waits for a
 // lost rank never returns.
@@ -68,6 +70,9 @@ void begin_sums(const std::vector<Run>& runs);
 void finish_sums();
 // Copies each run from its owner to the other ranks.
 void share(const std::vector<Run>& runs);
+
+// Returns once all that is queued on the device has run. Call it before a download that follows an exchange.
+void wait_for_device();
 
 // ---- Host values. These wait.
 

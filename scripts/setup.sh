@@ -31,6 +31,8 @@ need_build_tools() {
     need libzstd-dev has_header zstd.h
     need libcurl4-openssl-dev has_header curl/curl.h
     need libevent-dev has_header event2/http.h
+    need libopenmpi-dev command -v mpicc
+    need openmpi-bin command -v mpirun
     need nlohmann-json3-dev has_header nlohmann/json_fwd.hpp
 }
 

@@ -27,14 +27,22 @@ def cuda_includes() -> list[str]:
     return [f"-isystem{folder}" for folder in (root / "include", *root.glob("targets/*/include")) if folder.is_dir()]
 
 
+def mpi_includes() -> list[str]:
+    words = subprocess.getoutput("mpicc -show").split()
+    return [f"-isystem{word[2:]}" for word in words if word.startswith("-I")]
+
+
 def needs_toolkit(source: Path) -> bool:
     """Host code that the stand-in replaces, and so cannot parse."""
-    return source.suffix == ".cpp" and source.parent.name == "cuda" and STANDIN not in source.parents
+    in_back_end = source.suffix == ".cpp" and source.parent.name == "cuda" and STANDIN not in source.parents
+    return in_back_end or source.name == "nccl.cpp"
 
 
 def flags_for(source: Path) -> tuple[str, ...]:
     flags = ["-x", "c++", "-std=c++17", "-ferror-limit=0", "-Wno-unknown-pragmas"]
-    if needs_toolkit(source):
+    if source.name == "mpi_world.cpp":
+        flags += [*mpi_includes(), "-DOMPI_SKIP_MPICXX", "-DMPICH_SKIP_MPICXX"]
+    elif needs_toolkit(source):
         flags += [*cuda_includes(), "-DENABLE_BF16"]
     elif source.suffix == ".cu" or "cuda" in str(source) or STANDIN in source.parents:
         flags += [f"-I{STANDIN}", "-DENABLE_BF16"]
@@ -42,6 +50,10 @@ def flags_for(source: Path) -> tuple[str, ...]:
         x86 = platform.machine() == "x86_64"
         flags += ["-DLLMC_ISA=avx2", "-mavx2", "-mfma", "-mf16c"] if x86 else ["-DLLMC_ISA=portable"]
     return (*flags, "-I.", "-DLLMC_HAS_UTF8PROC")
+
+
+def finds_headers(source: Path) -> bool:
+    return subprocess.run(["c++", "-M", *(f for f in flags_for(source) if "limit" not in f), source], capture_output=True).returncode == 0
 
 
 def tidy(source: Path, flags: tuple[str, ...]) -> str:
@@ -79,6 +91,9 @@ def main() -> None:
     for source in args.sources:
         if needs_toolkit(source) and not cuda_includes():
             print(f"{source}: not checked, since the CUDA toolkit is not here", file=sys.stderr)
+            continue
+        if source.name in ("mpi_world.cpp", "nccl.cpp") and not finds_headers(source):
+            print(f"{source}: not checked, since its library is not here", file=sys.stderr)
             continue
         # Each program has a `main`, and .clang-tidy reports on included files only in the source folders.
         alone = source.parent == Path() or "int main(" in source.read_text()

@@ -36,7 +36,8 @@ Pipes meet_as_leader(const Launch& launch, const Settings& settings, const std::
         return admit_peers([&] { return listener.accept(); }, launch, settings, id);
     }
     int next = 1;
-    return admit_peers([&] { return next < launch.place.count ? mpi::pipe_to(next++) : nullptr; }, launch, settings, id);
+    return admit_peers([&] { return next < launch.place.count ? mpi::pipe_to(next++) : nullptr; }, launch, settings,
+                       id);
 }
 
 std::unique_ptr<Pipe> reach_leader(const Launch& launch) {
@@ -89,8 +90,7 @@ std::string gather_equal(const char* own, int64_t bytes) {
         device::upload(runs[place().rank].memory, own + done, piece);
         share(runs);
         staged.resize(count * piece);
-        // A download would wait too, but inside the driver, which may keep NCCL's own threads from making progress.
-        device::synchronize();
+        wait_for_device();
         device::download(staged.data(), job->gathered.get(), staged.size());
         for (int rank = 0; rank < count; rank++) std::memcpy(&all[rank * bytes + done], &staged[rank * piece], piece);
     }
@@ -100,11 +100,14 @@ std::string gather_equal(const char* own, int64_t bytes) {
 template <class Value>
 std::vector<Value> gather_values(Value own) {
     std::vector<Value> all(place().count);
-    std::memcpy(all.data(), gather_equal(reinterpret_cast<const char*>(&own), sizeof own).data(), all.size() * sizeof own);
+    std::memcpy(all.data(), gather_equal(reinterpret_cast<const char*>(&own), sizeof own).data(),
+                all.size() * sizeof own);
     return all;
 }
 
 }  // namespace
+
+int expected_ranks(const Options& options) { return plan_launch(options, std::getenv).place.count; }
 
 int run(const Options& options, const Settings& settings, const std::function<void()>& open_device,
         const std::function<int()>& body) {
@@ -141,9 +144,7 @@ const Place& place() {
     return job ? job->launch.place : alone;
 }
 
-std::string description() {
-    return job ? job->transport->name() + ", met by " + name_of(job->launch.rendezvous) : "";
-}
+std::string description() { return job ? job->transport->name() + ", met by " + name_of(job->launch.rendezvous) : ""; }
 
 Waiting::Waiting() {
     if (job) job->watchdog->begin_wait();
@@ -166,6 +167,12 @@ void finish_sums() {
 void share(const std::vector<Run>& runs) {
     const Waiting waiting;
     if (job) job->transport->share(without_empty(runs));
+}
+
+// A download would wait too, but outside the timeout, and may keep NCCL's threads out of the driver meanwhile.
+void wait_for_device() {
+    const Waiting waiting;
+    if (job) device::synchronize();
 }
 
 std::vector<int64_t> gather(int64_t own) { return gather_values(own); }

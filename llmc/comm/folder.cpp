@@ -68,7 +68,8 @@ class FilePipe final : public Pipe {
 void make_folder(const std::string& folder) {
     std::error_code problem;
     fs::create_directories(folder, problem);
-    if (!fs::is_directory(folder)) fail("-pf: cannot make the folder %s: %s", folder.c_str(), problem.message().c_str());
+    if (!fs::is_directory(folder))
+        fail("-pf: cannot make the folder %s: %s", folder.c_str(), problem.message().c_str());
 }
 
 }  // namespace

@@ -6,7 +6,7 @@
 namespace llmc::comm {
 
 struct Launch {
-    Place place;  // MPI has the last word on it where the ranks meet by MPI
+    Place place;                                       // MPI has the last word on it where the ranks meet by MPI
     Rendezvous rendezvous = Rendezvous::FromLauncher;  // which stays only for a lone process
     std::string address, folder;
     int port = 0;

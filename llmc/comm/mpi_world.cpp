@@ -27,7 +27,8 @@ class MpiPipe final : public Pipe {
     void write(const std::string& bytes) override {
         const std::string& kept = sent_.emplace_back(bytes);
         MPI_Request request = MPI_REQUEST_NULL;
-        const int status = MPI_Isend(kept.data(), static_cast<int>(kept.size()), MPI_CHAR, rank_, 0, messages, &request);
+        const int status =
+            MPI_Isend(kept.data(), static_cast<int>(kept.size()), MPI_CHAR, rank_, 0, messages, &request);
         if (status == MPI_SUCCESS) MPI_Request_free(&request);
     }
 
@@ -81,7 +82,8 @@ class HostTransport final : public Transport {
         constexpr int64_t kPiece = 1 << 28;
         for (const Run& run : runs) {
             for (int64_t at = 0; at < run.bytes; at += kPiece) {
-                visit(static_cast<char*>(run.memory) + at, static_cast<int>(std::min(kPiece, run.bytes - at)), run.owner);
+                visit(static_cast<char*>(run.memory) + at, static_cast<int>(std::min(kPiece, run.bytes - at)),
+                      run.owner);
             }
         }
     }

@@ -54,7 +54,8 @@ class NcclTransport final : public Transport {
 
     void connect(const std::string& text) override {
         ncclUniqueId id{};
-        if (text.size() != 2 * sizeof id.internal) fail("rank 0 does not use NCCL: all ranks must run on GPUs, or none");
+        if (text.size() != 2 * sizeof id.internal)
+            fail("rank 0 does not use NCCL: all ranks must run on GPUs, or none");
         for (size_t i = 0; i < sizeof id.internal; i++) {
             id.internal[i] = static_cast<char>(std::stoi(text.substr(2 * i, 2), nullptr, 16));
         }

@@ -31,7 +31,9 @@ class Pipe {
     virtual ~Pipe() = default;
 
     // A failure shows at the other end, as silence.
-    void send(Kind kind, const std::string& text = "") { write((kind + text.substr(0, kMostBytes / 2)) + '\0'); }
+    void send(Kind kind, const std::string& text = "") {
+        write((static_cast<char>(kind) + text.substr(0, kMostBytes / 2)) + '\0');
+    }
 
     std::optional<Message> receive() {
         if (!ended_ && unread_.find('\0') == std::string::npos) ended_ = !read(unread_) || unread_.size() > kMostBytes;

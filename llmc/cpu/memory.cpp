@@ -5,13 +5,13 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
-#include <fstream>
 #include <map>
 #include <mutex>
 
 #include "llmc/cpu/threads.h"
 #include "llmc/device.h"
 #include "llmc/error.h"
+#include "llmc/host_memory.h"
 
 namespace llmc::device {
 namespace {
@@ -29,20 +29,6 @@ struct Mappings {
 Mappings& mappings() {
     static Mappings* const instance = new Mappings;  // static arrays may be released after it would be destroyed
     return *instance;
-}
-
-// The number after `key` in a file of "key number" lines, or the file's first number if the key is empty.
-uint64_t read_number(const std::string& path, const std::string& key, uint64_t fallback) {
-    std::ifstream file(path);
-    for (std::string word; !key.empty() && file >> word && word != key;) continue;
-    uint64_t number = 0;
-    return file >> number ? number : fallback;
-}
-
-// What a container's limit leaves. File pages do not count, as they are given up on demand.
-uint64_t cgroup_room(const std::string& folder, const char* limit_file, const char* held_key) {
-    const uint64_t limit = read_number(folder + limit_file, "", UINT64_MAX);
-    return limit - std::min(limit, read_number(folder + "memory.stat", held_key, 0));
 }
 
 // The system would grant any amount and kill us later, so pages are claimed here, where running out can be reported.
@@ -73,9 +59,7 @@ void* allocate_zeroed(size_t bytes) {
 
 size_t free_bytes() {
     const uint64_t installed = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
-    return std::min({read_number("/proc/meminfo", "MemAvailable:", installed / 1024) * 1024,
-                     cgroup_room("/sys/fs/cgroup/", "memory.max", "anon"),
-                     cgroup_room("/sys/fs/cgroup/memory/", "memory.limit_in_bytes", "total_rss")});
+    return std::min(installed, free_host_bytes());
 }
 
 size_t used_bytes() { return read_number("/proc/self/status", "VmRSS:", 0) * 1024; }

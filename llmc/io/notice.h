@@ -5,7 +5,11 @@
 
 namespace llmc {
 
+// On all ranks of a job but the first, which would only repeat it.
+inline bool notices_muted = false;
+
 __attribute__((format(printf, 1, 2))) inline void notice(const char* pattern, ...) {
+    if (notices_muted) return;
     va_list arguments;
     va_start(arguments, pattern);
     const std::string text = vformat(pattern, arguments);

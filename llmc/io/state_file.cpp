@@ -16,11 +16,13 @@ enum Slot {
     kRank = 3,
     kHasMaster = 4,
     kShuffles = 5,
+    kGlobalOrder = 6,
     kStep = 10,
     kRng = 20,
     kRngBeforeUpdate = 22,
     kShardPosition = 30,
     kBlocksTaken = 32,
+    kRowsTaken = 34,
 };
 constexpr int64_t kPiece = 1 << 22;  // values staged on the host at a time
 
@@ -75,7 +77,13 @@ void read_shuffle(const InputFile& file, uint64_t& offset, LoaderState& loader) 
     loader.rng.drawn = Mt19937::kWords + 1 - stored.countdown;
 }
 
-StateFileInfo inspect(const InputFile& file, int64_t parameters) {
+void read_past_vectors(const InputFile& file, const TensorTable& tensors, StateFileInfo& info) {
+    uint64_t end = kHeaderBytes + stored_bytes(tensors, info);
+    if (info.loader.shuffles) read_shuffle(file, end, info.loader);
+    expect_size(file, end);
+}
+
+StateFileInfo inspect(const InputFile& file, const TensorTable& tensors) {
     const Header header = read_header(file, FileKind::kTrainState, {kVersion});
     const auto slot = [&](Slot index, const char* field, int least, int most) {
         const int value = header[index];
@@ -92,94 +100,87 @@ StateFileInfo inspect(const InputFile& file, int64_t parameters) {
     info.loader.shuffles = slot(kShuffles, "shuffle flag", 0, 1) == 1;
     info.loader.shard_position = header_uint64(header, kShardPosition);
     info.loader.blocks_taken = header_uint64(header, kBlocksTaken);
-    if (info.processes != 1) {
-        fail("%s was saved by a run of %d processes, and this one has 1; start from its model file with -e instead",
-             file.path().c_str(), info.processes);
-    }
+    info.loader.global = slot(kGlobalOrder, "data order", 0, !info.loader.shuffles) == 1;
+    info.loader.rows_taken = header_uint64(header, kRowsTaken);
     if (info.rounding_rng == 0) fail("%s is damaged: its rounding generator is 0", file.path().c_str());
 
-    uint64_t end = kHeaderBytes + (info.has_master_weights ? 3 : 2) * parameters * sizeof(float);
-    if (info.loader.shuffles) read_shuffle(file, end, info.loader);
-    expect_size(file, end);
+    // llm.c records no ZeRO stage, so only the layout tells.
+    try {
+        read_past_vectors(file, tensors, info);
+    } catch (const Error&) {
+        if (info.processes == 1) throw;
+        info.sharded = true;
+        read_past_vectors(file, tensors, info);
+    }
     return info;
-}
-
-void read_vector(const InputFile& file, int index, DeviceVector& to) {
-    const uint64_t start = kHeaderBytes + index * to.size() * sizeof(float);
-    std::vector<float> staged;
-    for (int64_t done = 0; done < to.size(); done += kPiece) {
-        staged.resize(std::min(kPiece, to.size() - done));
-        file.read_at(start + done * sizeof(float), staged.data(), staged.size() * sizeof(float));
-        if (!std::all_of(staged.begin(), staged.end(), [](float x) { return std::isfinite(x); })) {
-            fail("%s holds a number that is not finite; delete its DONE file to resume from the checkpoint before",
-                 file.path().c_str());
-        }
-        to.write(done, staged.data(), static_cast<int64_t>(staged.size()));
-    }
-}
-
-// Calls visit(first, values) for each piece.
-template <class Visit>
-void for_each_piece(const DeviceVector& from, Visit visit) {
-    std::vector<float> staged;
-    for (int64_t done = 0; done < from.size(); done += kPiece) {
-        staged.resize(std::min(kPiece, from.size() - done));
-        from.read(done, staged.data(), static_cast<int64_t>(staged.size()));
-        visit(done, staged);
-    }
-}
-
-void write_vector(OutputFile& file, const DeviceVector& from) {
-    for_each_piece(from,
-                   [&](int64_t, const auto& values) { file.write(values.data(), values.size() * sizeof(float)); });
 }
 
 }  // namespace
 
-StateFileInfo inspect_state_file(const std::string& path, int64_t parameters) {
-    return inspect(InputFile(path), parameters);
-}
-
-StateFileInfo read_state_file(const std::string& path, Model& model, Runner& runner, bool weights_from_master) {
-    const InputFile file(path);
-    StateFileInfo info = inspect(file, model.params.size());
-    OptimizerState& optimizer = runner.optimizer();
-    optimizer.rounding_rng = info.rounding_rng;
-    optimizer.rounding_rng_before_update = info.rounding_rng_before_update;
-    read_vector(file, 0, optimizer.m);
-    read_vector(file, 1, optimizer.v);
-    if (optimizer.master.empty()) {
-        if (info.has_master_weights && weights_from_master) read_vector(file, 2, model.params);
-    } else if (info.has_master_weights) {
-        read_vector(file, 2, optimizer.master);
-        if (weights_from_master) runner.restore_weights_from_master();
-    } else {
-        for_each_piece(model.params, [&](int64_t first, const auto& values) {
-            optimizer.master.write(first, values.data(), static_cast<int64_t>(values.size()));
-        });
+std::vector<ParamRun> stored_runs(const TensorTable& tensors, const StateFileInfo& info) {
+    if (!info.sharded) return {{0, parameter_count(tensors)}};
+    std::vector<ParamRun> runs;
+    for (const TensorSpec& tensor : tensors) {
+        const int64_t size = tensor.layer_size(), N = info.processes;
+        const auto cut = [&](int64_t rank) { return size / N * rank + size % N * rank / N; };  // size * rank / N
+        const int64_t begin = cut(info.rank), end = cut(info.rank + 1);
+        for (int64_t layer = 0; layer < tensor.layers && begin < end; layer++) {
+            runs.push_back({tensor.offset + layer * size + begin, end - begin});
+        }
     }
-    return info;
+    return runs;
 }
 
-void write_state_file(const std::string& path, int step, const Model& model, Runner& runner,
-                      const LoaderState& loader) {
-    const OptimizerState& optimizer = runner.optimizer();
-    const bool with_master = runner.plan().master_weights;  // llm.c expects them of an FP32 run too
+uint64_t stored_bytes(const TensorTable& tensors, const StateFileInfo& info) {
+    uint64_t values = 0;
+    for (const ParamRun& run : stored_runs(tensors, info)) values += run.size;
+    return info.vectors() * values * sizeof(float);
+}
+
+StateFileInfo inspect_state_file(const std::string& path, const TensorTable& tensors) {
+    return inspect(InputFile(path), tensors);
+}
+
+void read_state_vector(const std::string& path, const TensorTable& tensors, int vector, ParamRun wanted,
+                       const TakeValues& take) {
+    const InputFile file(path);
+    const StateFileInfo info = inspect(file, tensors);
+    uint64_t run_at = kHeaderBytes + stored_bytes(tensors, info) / info.vectors() * vector;
+    std::vector<float> staged;
+    for (const ParamRun& run : stored_runs(tensors, info)) {
+        const int64_t end = std::min(run.first + run.size, wanted.first + wanted.size);
+        for (int64_t first = std::max(run.first, wanted.first); first < end; first += kPiece) {
+            staged.resize(std::min(kPiece, end - first));
+            file.read_at(run_at + (first - run.first) * sizeof(float), staged.data(), staged.size() * sizeof(float));
+            if (!std::all_of(staged.begin(), staged.end(), [](float x) { return std::isfinite(x); })) {
+                fail("%s holds a number that is not finite; delete its DONE file to resume from the checkpoint before",
+                     path.c_str());
+            }
+            take(first, staged);
+        }
+        run_at += run.size * sizeof(float);
+    }
+}
+
+void write_state_file(const std::string& path, const StateFileInfo& info,
+                      const std::function<void(OutputFile&)>& write_vectors) {
+    const LoaderState& loader = info.loader;
     Header header = make_header(FileKind::kTrainState, kVersion);
-    header[kProcesses] = 1;
-    header[kHasMaster] = with_master;
+    header[kProcesses] = info.processes;
+    header[kRank] = info.rank;
+    header[kHasMaster] = info.has_master_weights;
+    header[kGlobalOrder] = loader.global;
     header[kShuffles] = loader.shuffles;
-    header[kStep] = step;
-    set_header_uint64(header, kRng, optimizer.rounding_rng);
-    set_header_uint64(header, kRngBeforeUpdate, optimizer.rounding_rng_before_update);
+    header[kStep] = info.step;
+    set_header_uint64(header, kRng, info.rounding_rng);
+    set_header_uint64(header, kRngBeforeUpdate, info.rounding_rng_before_update);
     set_header_uint64(header, kShardPosition, loader.shard_position);
     set_header_uint64(header, kBlocksTaken, loader.blocks_taken);
+    set_header_uint64(header, kRowsTaken, loader.rows_taken);
 
     OutputFile file(path);
     file.write(header.data(), kHeaderBytes);
-    write_vector(file, optimizer.m);
-    write_vector(file, optimizer.v);
-    if (with_master) write_vector(file, optimizer.master.empty() ? model.params : optimizer.master);
+    write_vectors(file);
     if (loader.shuffles) {
         write_order(file, loader.shard_order);
         write_order(file, loader.block_order);

@@ -9,6 +9,7 @@
 #include "llmc/error.h"
 #include "llmc/infer/native_model.h"
 #include "llmc/io/model_file.h"
+#include "llmc/train/optimizer_files.h"
 
 namespace llmc {
 namespace {
@@ -16,7 +17,6 @@ namespace {
 std::string done_name(int step) { return format("DONE_%08d", step); }
 std::string llmc_model_name(int step) { return format("model_%08d.bin", step); }
 std::string native_model_name(int step) { return format("model_%08d.safetensors", step); }
-std::string state_name(int step) { return format("state_%08d_00000.bin", step); }
 std::string manifest_name(int step) { return format("manifest_%08d.json", step); }
 
 FileDigest digest(const std::string& directory, const std::string& name) {
@@ -45,40 +45,70 @@ Weights open_weights(const std::string& directory, int step) {
                                : open_model_file(join_path(directory, llmc_model_name(step)));
 }
 
-// Returns the file's name.
-std::string write_weights(const std::string& directory, int step, const Model& model) {
-    if (beyond_model_file(model.config).empty()) {
-        write_model_file(join_path(directory, llmc_model_name(step)), weights_of(model), model.params.dtype());
-        return llmc_model_name(step);
+// The files that hold the optimiser's state between them: without ZeRO-1, rank 0's has it all.
+std::vector<std::string> optimizer_paths(const std::string& directory, int step, const StateFileInfo& first) {
+    std::vector<std::string> paths;
+    for (int rank = 0; rank < (first.sharded ? first.processes : 1); rank++) {
+        paths.push_back(join_path(directory, state_name(step, rank)));
     }
-    OutputFile file(join_path(directory, native_model_name(step)));
-    write_native_model(file, weights_of(model));
-    file.commit();
-    return native_model_name(step);
+    return paths;
+}
+
+// Returns how many ranks wrote them.
+int inspect_state_files(const std::string& directory, int step, const TensorTable& tensors) {
+    const StateFileInfo first = inspect_state_file(join_path(directory, state_name(step, 0)), tensors);
+    for (int rank = 0; rank < first.processes; rank++) {
+        const std::string path = join_path(directory, state_name(step, rank));
+        const StateFileInfo info = rank == 0 ? first : inspect_state_file(path, tensors);
+        if (info.step != step) fail("%s holds step %d, not %d", path.c_str(), info.step, step);
+        if (info.rank != rank || info.processes != first.processes || info.sharded != first.sharded ||
+            info.has_master_weights != first.has_master_weights) {
+            fail("%s is not rank %d's part of this checkpoint", path.c_str(), rank);
+        }
+    }
+    return first.processes;
 }
 
 }  // namespace
 
-void save_checkpoint(const std::string& directory, int step, const Model& model, Runner& runner, const Loader& loader,
-                     const RunRecord& record) {
-    remove_checkpoint(directory, step);  // a damaged one: its DONE file must not vouch for a mix of old and new
-    const std::string model_name = write_weights(directory, step, model);
-    write_state_file(join_path(directory, state_name(step)), step, model, runner, loader.state());
-    write_manifest(join_path(directory, manifest_name(step)),
-                   {step, model.config, {digest(directory, model_name), digest(directory, state_name(step))}, record});
-    write_file(join_path(directory, done_name(step)), "");
+FileDigest write_checkpoint_weights(const std::string& directory, int step, const Weights& weights) {
+    if (beyond_model_file(weights.config).empty()) {
+        write_model_file(join_path(directory, llmc_model_name(step)), weights, weights.dtype);
+        return digest(directory, llmc_model_name(step));
+    }
+    OutputFile file(join_path(directory, native_model_name(step)));
+    write_native_model(file, weights);
+    file.commit();
+    return digest(directory, native_model_name(step));
 }
 
-void load_checkpoint(const std::string& directory, int step, Model& model, Runner& runner, Loader& loader) {
+FileDigest write_checkpoint_state(const std::string& directory, const StateFileInfo& info,
+                                  const std::function<void(OutputFile&)>& write_vectors) {
+    write_state_file(join_path(directory, state_name(info.step, info.rank)), info, write_vectors);
+    return digest(directory, state_name(info.step, info.rank));
+}
+
+void commit_checkpoint(const std::string& directory, const Manifest& manifest) {
+    write_manifest(manifest_path(directory, manifest.step), manifest);
+    write_file(join_path(directory, done_name(manifest.step)), "");
+}
+
+void load_checkpoint(const std::string& directory, int step, Model& model, Runner& runner) {
     const Weights weights = open_weights(directory, step);
     if (config_to_json(weights.config) != config_to_json(model.config)) {
         fail("step %d in %s holds a model of another shape", step, directory.c_str());
     }
     load_weights(model, weights);
-    const std::string state = join_path(directory, state_name(step));
-    loader.restore(read_state_file(state, model, runner, weights.dtype != model.params.dtype()).loader, state);
+    const StateFileInfo first = inspect_state_file(join_path(directory, state_name(step, 0)), model.tensors);
+    load_optimizer(optimizer_paths(directory, step, first), model, runner, weights.dtype != model.params.dtype());
 }
 
+void restore_loader(const std::string& directory, int step, const Model& model, int rank, Loader& loader) {
+    const std::string path = join_path(directory, state_name(step, rank));
+    loader.restore(inspect_state_file(path, model.tensors).loader, path);
+}
+
+std::string state_name(int step, int rank) { return format("state_%08d_%05d.bin", step, rank); }
 std::string manifest_path(const std::string& directory, int step) { return join_path(directory, manifest_name(step)); }
 
 std::string verified_model_path(const std::string& directory, int step) {
@@ -92,15 +122,13 @@ std::string verified_model_path(const std::string& directory, int step) {
     return join_path(directory, name);
 }
 
-Manifest inspect_checkpoint(const std::string& directory, int step) {
+Manifest inspect_checkpoint(const std::string& directory, int step, const Ranks& checkers) {
     Manifest manifest;
     if (path_exists(manifest_path(directory, step))) manifest = read_manifest(manifest_path(directory, step));
-    for (const FileDigest& file : manifest.files) verify(directory, file);
+    for (size_t i = checkers.own; i < manifest.files.size(); i += checkers.count) verify(directory, manifest.files[i]);
     manifest.step = step;
     manifest.config = open_weights(directory, step).config;
-    const std::string state = join_path(directory, state_name(step));
-    const int saved_step = inspect_state_file(state, parameter_count(tensor_table(manifest.config))).step;
-    if (saved_step != step) fail("%s holds step %d, not %d", state.c_str(), saved_step, step);
+    manifest.ranks = inspect_state_files(directory, step, tensor_table(manifest.config));
     return manifest;
 }
 

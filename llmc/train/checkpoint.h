@@ -4,27 +4,37 @@
 #include <string>
 #include <vector>
 
-#include "llmc/gpt2.h"
+#include "llmc/infer/weights.h"
 #include "llmc/train/loader.h"
 #include "llmc/train/manifest.h"
 
 namespace llmc {
 
-// `directory` must exist. The DONE file appears last, once the rest is on disk.
-void save_checkpoint(const std::string& directory, int step, const Model& model, Runner& runner, const Loader& loader,
-                     const RunRecord& record = {});
+// ---- Writing, in this order. CheckpointWriter does it for a run.
 
-// Puts weights, optimiser and loader back as they were. The model must have the checkpoint's shape.
-void load_checkpoint(const std::string& directory, int step, Model& model, Runner& runner, Loader& loader);
+// Each returns the digest of the file, once that is on disk.
+FileDigest write_checkpoint_weights(const std::string& directory, int step, const Weights& weights);
+FileDigest write_checkpoint_state(const std::string& directory, const StateFileInfo& info,
+                                  const std::function<void(OutputFile&)>& write_vectors);
+// The manifest, and then the DONE file.
+void commit_checkpoint(const std::string& directory, const Manifest& manifest);
 
-// What a checkpoint holds, once its files have proved whole; otherwise an Error. It needs no device.
-// One written by llm.c has no manifest, and so an empty record.
-Manifest inspect_checkpoint(const std::string& directory, int step);
+// ---- Reading
 
-// The step's model file, checked against the manifest if there is one. The state file need not be there.
+// Puts weights and optimiser back as they were, on any number of ranks. The model must have the checkpoint's shape.
+void load_checkpoint(const std::string& directory, int step, Model& model, Runner& runner);
+// Gives the loader the place that this rank of the saved run had.
+void restore_loader(const std::string& directory, int step, const Model& model, int rank, Loader& loader);
+
+// What a checkpoint holds, once its files have proved whole; otherwise an Error. It needs no device. Ranks that share
+// the work each check the sums of their own part of the files. One written by llm.c has an empty record.
+Manifest inspect_checkpoint(const std::string& directory, int step, const Ranks& checkers = {});
+
+// The step's model file, checked against the manifest if there is one. The state files need not be there.
 std::string verified_model_path(const std::string& directory, int step);
 
 std::string manifest_path(const std::string& directory, int step);
+std::string state_name(int step, int rank);
 // The steps that have a DONE file, in rising order.
 std::vector<int> checkpoint_steps(const std::string& directory);
 // The names of a step's files that are there, the DONE file first.

@@ -39,6 +39,12 @@ int longest_row(const std::vector<EvalExample>& examples) {
     return longest;
 }
 
+std::vector<EvalExample> share_of(const std::vector<EvalExample>& examples, const Ranks& ranks) {
+    std::vector<EvalExample> share;
+    for (size_t i = ranks.own; i < examples.size(); i += ranks.count) share.push_back(examples[i]);
+    return share;
+}
+
 ChoiceScore score_choices(Runner& runner, const std::vector<EvalExample>& examples,
                           const std::function<bool(int done)>& on_progress) {
     const size_t B = runner.plan().B;

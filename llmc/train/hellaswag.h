@@ -22,6 +22,9 @@ struct ChoiceScore {
 // The least T at which no example is truncated.
 int longest_row(const std::vector<EvalExample>& examples);
 
+// The examples that one rank scores.
+std::vector<EvalExample> share_of(const std::vector<EvalExample>& examples, const Ranks& ranks);
+
 // Each ending takes one row of the runner's batch, so any B gives the same score. `on_progress` hears how many examples
 // are done after each batch; if it returns false, scoring stops and only those are in the result.
 ChoiceScore score_choices(Runner& runner, const std::vector<EvalExample>& examples,

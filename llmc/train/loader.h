@@ -1,13 +1,15 @@
-// Batches of tokens from shards, in llm.c's order.
+// Batches of tokens from shards, in llm.c's order or in the global one.
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "llmc/io/shard.h"
 #include "llmc/io/state_file.h"
 #include "llmc/train/example_rows.h"
+#include "llmc/train/row_order.h"
 
 namespace llmc {
 
@@ -16,8 +18,9 @@ struct LoaderOptions {
     int B = 4, T = 1024;
     int vocab_size = 0;  // an id at or above it is an error
     bool shuffle = false;
-    uint32_t seed = 42;  // the rank is added
+    uint32_t seed = 42;  // llm.c's order adds the rank
     int rank = 0, processes = 1;
+    bool global_order = false;  // shuffles so that a step's rows do not depend on B or on the processes
 };
 
 // The files that a path or glob names, sorted bytewise. None is not an error.
@@ -30,6 +33,7 @@ class Loader {
     struct Shard {
         std::string path;
         int64_t tokens;
+        uint32_t sample;                              // a checksum of some of its tokens
         std::shared_ptr<const ExampleRows> examples;  // if it has prompts and completions
     };
 
@@ -38,6 +42,8 @@ class Loader {
 
     // Reads the next batch, going on into a new epoch at the end of the data.
     void next();
+    // Passes over that many batches without reading them, in llm.c's order.
+    void skip(int64_t batches);
     const int* inputs() const { return tokens_.data(); }  // (B,T)
     // (B,T); -1 for the tokens of prompts, and for padding.
     const int* targets() const { return targets_.empty() ? tokens_.data() + 1 : targets_.data(); }
@@ -55,15 +61,20 @@ class Loader {
     void restore(const LoaderState& state, const std::string& source);
 
   private:
+    int64_t rows_in(const Shard& shard) const;
     int64_t blocks_in(const Shard& shard) const;
     int64_t padded_tokens(const Shard& shard) const;
+    const ShardReader& reader_of(const Shard& shard);
     void read_examples(const Shard& shard, int64_t block);
+    void read_global_rows();
     const Shard& shard_of(const LoaderState& state) const;
     void enter_shard();
+    void leave_used_up_shard();
 
     LoaderOptions options_;
     std::vector<Shard> shards_;
     LoaderState state_;
+    std::optional<RowOrder> global_order_;
     std::unique_ptr<ShardReader> reader_;
     std::vector<int> tokens_;   // B * T + 1
     std::vector<int> targets_;  // empty where they are the tokens, moved by one

@@ -1,9 +1,12 @@
 #include "llmc/train/manifest.h"
 
+#include <zlib.h>
+
 #include <cmath>
 
 #include "llmc/error.h"
 #include "llmc/infer/native_model.h"
+#include "llmc/io/file.h"
 #include "llmc/io/json.h"
 #include "llmc/train/outliers.h"
 
@@ -14,6 +17,14 @@ constexpr const char* kFormat = "llmx-checkpoint";
 // Raise it only for a change that an older reader would misread. Readers ignore keys that they do not know.
 constexpr int kVersion = 1;
 constexpr uint64_t kMostBytes = 16 << 20;
+
+// The last member holds the checksum of the text before its own name.
+constexpr const char* kChecksumKey = "crc32_of_the_above";
+
+int64_t checksum_above(const std::string& text) {
+    const size_t bytes = std::min(text.size(), text.rfind(kChecksumKey));
+    return static_cast<int64_t>(::crc32(0, reinterpret_cast<const Bytef*>(text.data()), static_cast<uInt>(bytes)));
+}
 
 // As doubles, whose decimals read back to the same fp32 bits.
 Json window_to_json(const std::vector<float>& window) {
@@ -39,28 +50,34 @@ void write_manifest(const std::string& path, const Manifest& manifest) {
         files.push(Json::object().set("name", file.name).set("bytes", file.bytes).set("crc32", file.crc32));
     }
     for (const auto& [flag, value] : record.settings) settings.set(flag, value);
-    Json::object()
-        .set("format", kFormat)
+    Json json = Json::object();
+    json.set("format", kFormat)
         .set("version", kVersion)
         .set("step", manifest.step)
         .set("model", Json::parse(config_to_json(manifest.config), path))
         .set("files", files)
         .set("settings", settings)
-        .set("data", Json::object().set("shard_tokens", Json::array(record.shard_tokens)))
+        .set("data", Json::object()
+                         .set("shard_tokens", Json::array(record.shard_tokens))
+                         .set("shard_samples", Json::array(record.shard_samples)))
         .set("outliers", Json::object()
                              .set("loss", window_to_json(record.recent_losses))
                              .set("grad_norm", window_to_json(record.recent_norms)))
-        .save(path);
+        .set(kChecksumKey, 0);
+    write_file(path, json.set(kChecksumKey, checksum_above(json.dump(2))).dump(2) + "\n");
 }
 
 Manifest read_manifest(const std::string& path) {
-    const Json json = Json::load(path, kMostBytes);
+    const std::string text = read_file(path, kMostBytes);
+    const Json json = Json::parse(text, path);
     if (json.at("format").string() != kFormat) json.at("format").refuse("this is not a checkpoint's manifest");
     const int64_t version = json.at("version").integer(1, INT32_MAX);
     if (version > kVersion) {
         throw NewerFormat(format("%s has format version %d, and this llmx reads up to %d; use a newer llmx",
                                  path.c_str(), static_cast<int>(version), kVersion));
     }
+    const Json* checksum = json.find(kChecksumKey);
+    if (checksum && checksum->integer() != checksum_above(text)) fail("%s does not match its checksum", path.c_str());
     Manifest manifest;
     manifest.step = static_cast<int>(json.at("step").integer(0, INT32_MAX));
     manifest.config = config_from_json(json.at("model").dump(), path);
@@ -74,6 +91,11 @@ Manifest read_manifest(const std::string& path) {
     for (const Json& setting : json.at("settings").members()) record.settings[setting.key()] = setting.string();
     for (const Json& tokens : json.at("data").at("shard_tokens").elements()) {
         record.shard_tokens.push_back(tokens.integer(0));
+    }
+    if (const Json* samples = json.at("data").find("shard_samples")) {
+        for (const Json& sample : samples->elements()) {
+            record.shard_samples.push_back(static_cast<uint32_t>(sample.integer(0, UINT32_MAX)));
+        }
     }
     record.recent_losses = window_from_json(json.at("outliers").at("loss"));
     record.recent_norms = window_from_json(json.at("outliers").at("grad_norm"));

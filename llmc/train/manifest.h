@@ -15,6 +15,7 @@ struct RunRecord {
     std::map<std::string, std::string> settings;     // flags by long name, as they would be typed
     std::vector<int64_t> shard_tokens;               // of each training shard, to notice changed data
     std::vector<float> recent_losses, recent_norms;  // the outlier windows, oldest first
+    std::vector<uint32_t> shard_samples{};           // Loader::Shard's, to notice changed data of the same size
 };
 
 struct FileDigest {
@@ -28,6 +29,7 @@ struct Manifest {
     ModelConfig config;
     std::vector<FileDigest> files;
     RunRecord record;
+    int ranks = 1;  // not stored: the state files tell
 };
 
 // A manifest from a later llmx is not a damaged one: resuming must stop at it, not fall back past it.

@@ -32,7 +32,7 @@ int largest_micro_batch(const ModelConfig& config, const TrainOptions& options, 
 void choose_micro_batch(const ModelConfig& config, TrainOptions& options, int64_t most_tokens, size_t free_bytes) {
     // What memory_needed cannot know: the ops' scratch memory, the libraries' workspaces and the graphs.
     const size_t room = free_bytes - std::min(free_bytes / 4, free_bytes / 20 + (size_t{256} << 20));
-    const int64_t sequences = options.step_tokens / options.T;
+    const int64_t sequences = options.step_tokens / options.ranks.count / options.T;
     options.B =
         static_cast<int>(std::clamp<int64_t>(std::min<int64_t>(most_tokens, INT32_MAX - 1) / options.T, 1, sequences));
     while (options.B > 1 && (sequences % options.B != 0 || memory_for_run(config, options) > room)) options.B--;
@@ -43,7 +43,7 @@ void check_memory(const ModelConfig& config, const TrainOptions& options, size_t
     if (needed <= free_bytes) return;
     const std::string problem = format("training at -b %d -t %d needs %.2f GiB of memory, and %.2f GiB is free",
                                        options.B, options.T, gibibytes(needed), gibibytes(free_bytes));
-    const int64_t step_tokens = int64_t{options.B} * options.T * options.micro_batches();
+    const int64_t step_tokens = int64_t{options.B} * options.T * options.micro_batches() * options.ranks.count;
     TrainOptions trial = options;
     for (; trial.recompute <= 3; trial.recompute++) {
         const int B = largest_micro_batch(config, trial, free_bytes);

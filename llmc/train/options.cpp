@@ -34,12 +34,15 @@ void declare_settings(Flags& flags, TrainOptions& o) {
     flags.text("-j --val-data", "GLOB", "validation shards", o.val_data);
     flags.boolean("-a --overfit", "train on the first step's worth of the validation shards, again and again",
                   o.overfit);
+    flags.template choice<DataOrder>("--data-order", "global does not depend on -b or on the ranks", o.data_order,
+                                     {{"llmc", DataOrder::Llmc}, {"global", DataOrder::Global}});
     flags.integer("--seed", "of the initial weights, the data order and dropout", o.seed, 0, UINT32_MAX);
 
     flags.section("Optimisation");
     declare_batch_size(flags, o.B);
     flags.integer("-t --seq-len", "tokens in a sequence; unless given, at most the model's context", o.T, 1);
-    flags.integer("-d --step-tokens", "tokens in a step, a multiple of b x t; -1: b x t", o.step_tokens, -1);
+    flags.integer("-d --step-tokens", "tokens in a step, a multiple of b x t x ranks; -1: just that", o.step_tokens,
+                  -1);
     flags.integer("-x --steps", "steps in all; -1: one pass over the data", o.steps, -1, INT32_MAX - 1);
     flags.template choice<Optimizer>("--optimizer", "muon also defaults to -l 0.003 -k trapezoid -q 0 and a warm-up",
                                      o.optimizer, {{"adamw", Optimizer::AdamW}, {"muon", Optimizer::Muon}});
@@ -69,7 +72,7 @@ void declare_settings(Flags& flags, TrainOptions& o) {
 
     flags.section("Evaluation");
     flags.integer("-v --val-every", "steps between validations; 0: never", o.val_every, 0);
-    flags.integer("-m --val-batches", "micro-batches in a validation; -1: all", o.val_batches, -1);
+    flags.integer("-m --val-batches", "micro-batches on each rank in a validation; -1: all", o.val_batches, -1);
     flags.boolean("-h --hellaswag", "score HellaSwag every -v steps and at the end", o.hellaswag);
     flags.text("--hellaswag-file", "FILE", "its examples; implies -h 1", o.hellaswag_file);
     flags.integer("-s --sample-every", "steps between samples; 0: never", o.sample_every, 0);
@@ -82,6 +85,7 @@ void declare_settings(Flags& flags, TrainOptions& o) {
     flags.integer("-r --recompute", "in the backward pass: 0 nothing, 1 GELU, 2 norms too, 3 whole blocks", o.recompute,
                   0, 3);
     flags.boolean("-w --master-weights", "keep fp32 weights beside bf16 ones", o.master_weights);
+    flags.integer("-z --zero-stage", "1 (ZeRO-1): each rank keeps only its share of the optimiser", o.zero_stage, 0, 3);
     flags.boolean("-f --tf32", "allow TF32 matrix products in an FP32 CUDA build", o.device.tf32);
 
     flags.section("Checkpoints and output");
@@ -118,8 +122,6 @@ struct Recorder {
 
 void declare_batch_size(Recorder& recorder, int B) { recorder.integer("--batch-size", "", B, 1); }
 
-const char* const kPathFlags[] = {"--train-data", "--val-data", "--hellaswag-file"};
-
 // 90, 90s, 1.5m or 2h.
 double parse_seconds(const std::string& flag, const std::string& text) {
     const size_t unit = text.size() < 2 ? std::string::npos : std::string("smh").find(text.back());
@@ -127,37 +129,42 @@ double parse_seconds(const std::string& flag, const std::string& text) {
     return parse_real(flag, text.substr(0, text.size() - 1), 0, 1e9) * std::pow(60, unit);
 }
 
-// llm.c's launch scripts pass these, and its build without NCCL ignores them too.
-void declare_inert_flags(CommandLine& flags, int& processes) {
-    const auto whole = [&](const char* names, const char* help, int least, int most) {
-        flags.custom(names, "N", help, "",
-                     [=](const auto& flag, const auto& value) { parse_integer(flag, value, least, most); });
+void declare_meeting(CommandLine& flags, comm::Options& meeting) {
+    using comm::Rendezvous;
+    const auto whole = [&](const char* names, const char* help, int& target, int least, int most = 99999) {
+        flags.custom(names, "N", help, "", [=, &target](const auto& flag, const auto& value) {
+            target = static_cast<int>(parse_integer(flag, value, least, most));
+        });
     };
-    const auto anything = [](const auto&, const auto&) {};
-    flags.section("Accepted from llm.c, with no effect on one device");
-    whole("-ge --gelu-fusion", "the back end fuses where that is faster", 0, 2);
-    whole("-z --zero-stage", "ZeRO stage", 0, 3);
-    flags.integer("-pn --processes", "processes in all", processes, 1);
-    whole("-pr --rank", "this process", 0, INT32_MAX);
-    whole("-pg --gpus-per-node", "GPUs in a node", 1, INT32_MAX);
-    flags.custom("-pi -pm --rendezvous", "mpi|tcp|fs", "how processes meet", "",
-                 [](const auto& flag, const auto& value) {
-                     parse_choice(flag, value, {"mpi", "tcp", "fs"});
+    flags.section("Several ranks; under mpirun, srun or torchrun none of these is needed");
+    whole("-pn --processes", "ranks in all", meeting.count, 1);
+    whole("-pr --rank", "this one, from 0", meeting.rank, 0);
+    whole("-pg --gpus-per-node", "ranks on a node [8]", meeting.per_node, 1);
+    flags.choice<Rendezvous>("-pi -pm --rendezvous", "how they meet", meeting.rendezvous,
+                             {{"auto", Rendezvous::FromLauncher},
+                              {"mpi", Rendezvous::Mpi},
+                              {"tcp", Rendezvous::Tcp},
+                              {"fs", Rendezvous::Folder}});
+    flags.text("-ps --rendezvous-address", "HOST", "for tcp: rank 0's, where it listens", meeting.address);
+    whole("--rendezvous-port", "for tcp [MASTER_PORT + 1, or 12345]", meeting.port, 1, 65535);
+    flags.text("-pf -pp --rendezvous-folder", "DIR", "for fs: a folder that all nodes share", meeting.folder);
+    flags.custom("--rank-timeout", "TIME", "how long a rank waits for the others before the job ends", "10m",
+                 [&](const auto& flag, const auto& value) {
+                     meeting.timeout = parse_seconds(flag, value);
+                     if (meeting.timeout == 0) fail("%s must be above 0", flag.c_str());
                  });
-    flags.custom("-ps --rendezvous-address", "IP", "for tcp", "", anything);
-    flags.custom("-pf -pp --rendezvous-folder", "DIR", "for fs", "", anything);
 }
 
 struct Parsed {
     TrainOptions options;
     std::string resume_folder;
-    int processes = 1;
 };
 
 std::optional<Parsed> parse(const std::vector<std::string>& arguments, TrainProgram program) {
     Parsed parsed;
     TrainOptions& o = parsed.options;
     const bool llmx = program == TrainProgram::kLlmxTrain;
+    if (llmx) o.data_order = DataOrder::Global;
     CommandLine flags(
         llmx ? "usage: llmx train --text FILE --out DIR [FLAGS]\n"
                "       llmx train --data DIR --model MODEL [FLAGS]\n"
@@ -188,16 +195,18 @@ std::optional<Parsed> parse(const std::vector<std::string>& arguments, TrainProg
     flags.toggle("--profile", "at the end, print each op's time in a step and its share of the limit", o.profile);
 
     flags.section("Device");
-    flags.integer("--gpu", "which GPU", o.device.ordinal, 0);
+    flags.integer("--gpu", "which GPU; with several ranks, each takes its own", o.device.ordinal, 0);
     flags.integer("--threads", "CPU threads; 0: one per core", o.device.threads, 0, 4096);
-    declare_inert_flags(flags, parsed.processes);
+    flags.custom("-ge --gelu-fusion", "N", "llm.c's; no effect, as the back end fuses where that is faster", "",
+                 [](const auto& flag, const auto& value) { parse_integer(flag, value, 0, 2); });
+    declare_meeting(flags, o.meeting);
     if (!flags.parse(arguments)) return std::nullopt;
     if (const char* flag = llmx && o.text.empty() ? given_reading_flag(flags) : nullptr)
         fail("%s says how to read --text, which is not given", flag);
 
     Recorder recorder;
     declare_settings(recorder, o);
-    recorder.values["--model"] = recorder.values["--data"] = "";
+    recorder.values["--model"] = recorder.values["--data"] = recorder.values["--gpu"] = "";
     for (const auto& entry : recorder.values) {
         if (flags.given(entry.first)) o.given_flags.insert(entry.first);
     }
@@ -219,6 +228,7 @@ std::vector<std::string> saved_arguments(const std::string& folder) {
     if (settings.empty()) {
         fail("%s does not record its flags, as llm.c's runs do not; repeat them with -o and -y 1", folder.c_str());
     }
+    settings.emplace("--data-order", "llmc");
     for (const char* flag : kPathFlags) {
         const auto path = settings.find(flag);
         if (path == settings.end() || path->second.rfind("./", 0) != 0) continue;
@@ -257,7 +267,9 @@ std::optional<TrainOptions> parse_train_options(const std::vector<std::string>& 
         parsed = parse(all, program);
         parsed->options.out = folder;
         parsed->options.resume = true;
+        parsed->options.batch_size_is_saved = !typed.given("--batch-size");
         if (!typed.text.empty()) notice("--text is not read again: %s goes on with its own tokens", folder.c_str());
+        if (!typed.text.empty()) parsed->options.shape.vocab_size.reset();  // it was only a limit
         parsed->options.text.clear();
     }
 
@@ -269,7 +281,10 @@ std::optional<TrainOptions> parse_train_options(const std::vector<std::string>& 
     if (o.out.empty() && o.resume) fail("-y 1 needs -o, the folder to resume from");
     if (o.out.empty() && !o.text.empty()) fail("--text needs --out, a folder for the model");
     if (o.out.empty() && o.checkpoint_every > 0) notice("no checkpoints will be written: -n needs -o");
-    if (parsed->processes > 1) notice("-pn %d is ignored: this build trains on one device", parsed->processes);
+    if (typed.zero_stage > 1) notice("-z %d runs as -z 1: weights and gradients are not sharded", o.zero_stage);
+    if (!o.text.empty() && comm::expected_ranks(o.meeting) > 1) {
+        fail("--text plans a run for one device. For several ranks, use `llmx prepare` and then --data");
+    }
     return o;
 }
 
@@ -287,18 +302,15 @@ std::map<std::string, std::string> saved_settings(const TrainOptions& options) {
 void settle_batch(TrainOptions& o, const ModelConfig& config) {
     if (!o.given("--seq-len")) o.T = std::min(o.T, config.max_seq_len);
     if (o.T > config.max_seq_len) fail("-t %d is longer than the model's context of %d", o.T, config.max_seq_len);
-    if (o.B == kAutoBatch) {
-        if (o.step_tokens == -1) fail("-b auto needs -d, the tokens in a step");
-        if (o.step_tokens < o.T || o.step_tokens % o.T != 0) {
-            fail("-d counts tokens and must be a multiple of -t, %d; it is %" PRId64, o.T, o.step_tokens);
-        }
-        return;
-    }
-    const int64_t batch = int64_t{o.B} * o.T;
-    if (batch >= INT32_MAX) fail("-b %d x -t %d is more tokens than a shard can hold", o.B, o.T);
-    if (o.step_tokens == -1) o.step_tokens = batch;
-    if (o.step_tokens < batch || o.step_tokens % batch != 0 || o.step_tokens / batch > INT32_MAX) {
-        fail("-d counts tokens and must be a multiple of -b x -t, %" PRId64 "; it is %" PRId64, batch, o.step_tokens);
+    const bool automatic = o.B == kAutoBatch;
+    if (automatic && o.step_tokens == -1) fail("-b auto needs -d, the tokens in a step");
+    if (int64_t{o.B} * o.T >= INT32_MAX) fail("-b %d x -t %d is more tokens than a shard can hold", o.B, o.T);
+    const int64_t unit = int64_t{automatic ? 1 : o.B} * o.T * o.ranks.count;
+    if (o.step_tokens == -1) o.step_tokens = unit;
+    if (o.step_tokens < unit || o.step_tokens % unit != 0 || o.step_tokens / unit > INT32_MAX) {
+        fail("-d counts tokens and must be a multiple of %s%s, %" PRId64 "; it is %" PRId64,
+             automatic ? "-t" : "-b x -t", o.ranks.count > 1 ? format(" x %d ranks", o.ranks.count).c_str() : "", unit,
+             o.step_tokens);
     }
 }
 
@@ -313,7 +325,6 @@ void settle_optimizer(TrainOptions& o, bool fine_tuning) {
 }
 
 uint32_t TrainOptions::dropout_seed(int step, int micro_batch) const {
-    const Ranks ranks = batch_plan().ranks;
     return hash_noise(hash_noise(static_cast<uint32_t>(seed), step), int64_t{micro_batch} * ranks.count + ranks.own);
 }
 

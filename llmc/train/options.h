@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "llmc/comm.h"
 #include "llmc/gpt2.h"
 #include "llmc/text/reading.h"
 #include "llmc/train/schedule.h"
@@ -15,6 +16,9 @@
 namespace llmc {
 
 inline constexpr int kAutoBatch = 0;
+inline constexpr const char* kPathFlags[] = {"--train-data", "--val-data", "--hellaswag-file"};
+
+enum class DataOrder { Llmc, Global };
 
 struct TrainOptions {
     // Data
@@ -22,6 +26,7 @@ struct TrainOptions {
     std::string val_data = "dev/data/tinyshakespeare/tiny_shakespeare_val.bin";
     std::string tokenizer;
     bool overfit = false;
+    DataOrder data_order = DataOrder::Llmc;
     std::vector<std::string> text;  // `llmx train` alone
     ReadingOptions reading;         // of `text`
     double time_budget = 180;       // seconds, for `text`
@@ -33,9 +38,10 @@ struct TrainOptions {
     int64_t seed = 42;
 
     // Optimisation
-    int B = 4, T = 1024;       // B is kAutoBatch until the device is known
-    int64_t step_tokens = -1;  // -1: one micro-batch
-    int steps = -1;            // -1: one epoch
+    int B = 4, T = 1024;               // B is kAutoBatch until the device is known
+    int64_t step_tokens = -1;          // of all ranks; -1: one micro-batch on each
+    bool batch_size_is_saved = false;  // B comes from --resume, and so may shrink to suit the ranks
+    int steps = -1;                    // -1: one epoch
     Optimizer optimizer = Optimizer::AdamW;
     Schedule schedule;
     MuonSchedule muon;
@@ -65,12 +71,17 @@ struct TrainOptions {
     bool master_weights = true;
     device::Options device;
 
+    // Ranks
+    comm::Options meeting;
+    int zero_stage = 0;
+    Ranks ranks;  // known once they have met
+
     std::set<std::string> given_flags;  // by long name
     bool given(const std::string& long_name) const { return given_flags.count(long_name) > 0; }
 
-    int micro_batches() const { return step_tokens < 0 ? 1 : static_cast<int>(step_tokens / B / T); }
+    int micro_batches() const { return step_tokens < 0 ? 1 : static_cast<int>(step_tokens / ranks.count / B / T); }
     BatchPlan batch_plan() const {
-        return {B, T, true, recompute, master_weights, micro_batches(), optimizer, {}, dropout, target_share};
+        return {B, T, true, recompute, master_weights, micro_batches(), optimizer, ranks, dropout, target_share};
     }
     // Follows from the step alone, so that a resumed run draws the masks that an unbroken one does.
     uint32_t dropout_seed(int step, int micro_batch) const;

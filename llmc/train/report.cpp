@@ -24,6 +24,10 @@ std::string settings_table(const Run& run) {
 
     text("device", device.name);
     text("precision", name_of(device.precision));
+    if (o.ranks.count > 1) {
+        text("ranks", format("%d%s, over %s", o.ranks.count, o.ranks.sharded ? " with ZeRO-1" : "",
+                             comm::description().c_str()));
+    }
     text("weights", run.resumed ? format("step %d of %s", run.first_step, o.out.c_str())
                                 : o.model + (o.shape.first_given.empty() ? "" : ", with shape flags"));
     count("max_sequence_length T", config.max_seq_len);
@@ -38,6 +42,7 @@ std::string settings_table(const Run& run) {
     count("train tokens", run.train_data->total_tokens());
     if (o.target_share < 1)
         text("in completions", format("%.1f%%; the rest are prompts and padding", 100 * o.target_share));
+    if (o.data_order == DataOrder::Global && !o.overfit) text("data order", "global");
     text("val data", run.val_data ? o.val_data : "none");
     text("tokenizer", run.tokenizer ? run.tokenizer->source() : "none");
     count("micro batch size B", o.B);
@@ -85,14 +90,15 @@ double flops_per_token(const ModelConfig& config, int T) {
 
 Report::Report(const Run& run)
     : run_(run),
-      peak_flops_(device::info().peak_flops),
+      peak_flops_(device::info().peak_flops * run.options.ranks.count),
       progress_("training", run.options.steps, Progress::Unit::kCount, run.first_step) {
     if (run.folder) log_.emplace(run.folder->path(), run.first_step, run.options.step_tokens, logged_settings(run));
-    if (run.options.profile) profile_.emplace();
+    if (run.options.profile && comm::leads()) profile_.emplace();
     print(settings_table(run));
 }
 
 void Report::print(const std::string& lines) {
+    if (!comm::leads()) return;
     if (profile_) profile_->discard();  // whatever runs between steps prints something when it is done
     progress_.clear();
     std::fputs(lines.c_str(), stdout);
@@ -100,10 +106,13 @@ void Report::print(const std::string& lines) {
 }
 
 void Report::step(int step, const StepResult& result) {
+    if (!comm::leads()) return;
     const TrainOptions& o = run_.options;
     const double raw_speed = static_cast<double>(o.step_tokens) / result.seconds;
     double speed = raw_speed;
-    if (profile_) steps_timed_ == 0 ? profile_->discard() : profile_->end_step();
+    const bool skipped = !result.skipped_for.empty();
+    // A skipped step does only part of the work that the profile's rates count on.
+    if (profile_) steps_timed_ == 0 || skipped ? profile_->discard() : profile_->end_step();
     if (steps_timed_ == 0) {
         first_seconds_ = result.seconds;
         used_bytes_ = device::used_bytes();
@@ -116,7 +125,7 @@ void Report::step(int step, const StepResult& result) {
     const double percent_of_peak = 100 * flops_per_token(run_.model->config, o.T) * raw_speed / peak_flops_;
 
     const auto [loss, grad_norm] = result.totals;
-    if (!result.skipped_for.empty()) print("skipping update due to " + result.skipped_for + "\n");
+    if (skipped) print("skipping update due to " + result.skipped_for + "\n");
     if (o.step_lines) {
         print(
             format("step %4d/%d | loss %7.6f (%+.2fz)| norm %6.4f (%+.2fz)| lr %.2e | %.2f ms | %.1f%% bf16 MFU | "
@@ -125,7 +134,6 @@ void Report::step(int step, const StepResult& result) {
                    percent_of_peak, speed));
     }
     if (o.telemetry_every > 0 && (step + 1) % o.telemetry_every == 0) print(device::telemetry() + "\n");
-    const bool skipped = !result.skipped_for.empty();
     if (log_) log_->train(step, {loss, result.rate, grad_norm, raw_speed, percent_of_peak / 100, skipped});
     progress_.update(step + 1, format("loss %.3f, %.0f tok/s, %.0f%% of peak", loss, speed, percent_of_peak));
 }
@@ -135,9 +143,10 @@ void Report::validation(int step, float loss) {
     if (log_) log_->validation(step, loss);
 }
 
-void Report::hellaswag(int step, const ChoiceScore& score) {
-    print(format("HellaSwag: %d/%d = %f\n", score.correct, score.total(), score.accuracy()));
-    if (log_) log_->hellaswag(step, score.accuracy());
+void Report::hellaswag(int step, int correct, int total) {
+    const double accuracy = static_cast<double>(correct) / total;
+    print(format("HellaSwag: %d/%d = %f\n", correct, total, accuracy));
+    if (log_) log_->hellaswag(step, accuracy);
 }
 
 void Report::sample(int step, const std::string& text) {
@@ -145,8 +154,10 @@ void Report::sample(int step, const std::string& text) {
     if (log_) log_->sample(step, text);
 }
 
-void Report::checkpoint(int step) {
-    print(format("Writing checkpoint at step %d\n", step));
+void Report::checkpoint(int step) { print(format("Writing checkpoint at step %d\n", step)); }
+void Report::checkpoint_held_up(double seconds) { longest_hold_up_ = std::max(longest_hold_up_, seconds); }
+
+void Report::sync_log() {
     if (log_) log_->sync();
 }
 
@@ -161,6 +172,8 @@ void Report::finish() {
     const double seconds = steps_timed_ == 1 ? first_seconds_ : later_seconds_ / (steps_timed_ - 1);
     print(format("total average iteration time: %f ms\n", 1000 * seconds));
     if (profile_) print(profile_->table());
+    if (longest_hold_up_ > 0)
+        warn(format("a periodic checkpoint held training up for at most %.3f s", longest_hold_up_));
     warn(format("device memory in use after the first step: %zu MiB", used_bytes_ >> 20));
 }
 

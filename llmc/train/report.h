@@ -1,11 +1,11 @@
-// What a run tells: llm.c's lines on stdout, the logs in its folder, and progress on stderr.
+// What a run tells: llm.c's lines on stdout, the logs in its folder, and progress on stderr. Only rank 0
+// tells anything.
 #pragma once
 
 #include <optional>
 #include <string>
 
 #include "llmc/io/progress.h"
-#include "llmc/train/hellaswag.h"
 #include "llmc/train/run.h"
 #include "llmc/train/step_profile.h"
 #include "llmc/watch/run_log.h"
@@ -30,10 +30,11 @@ class Report {
 
     void step(int step, const StepResult& result);
     void validation(int step, float loss);
-    void hellaswag(int step, const ChoiceScore& score);
+    void hellaswag(int step, int correct, int total);
     void sample(int step, const std::string& text);
-    // Also puts the log on disk, so that it is never behind a checkpoint.
     void checkpoint(int step);
+    void checkpoint_held_up(double seconds);
+    void sync_log();  // from any thread
     void warn(const std::string& text);
     void finish();
 
@@ -47,7 +48,7 @@ class Report {
     Progress progress_;
     // Over this process's steps, so that a resume does not lower them. The first, which warms up, is kept apart.
     int steps_timed_ = 0;
-    double first_seconds_ = 0, later_seconds_ = 0, smoothed_speed_ = 0;
+    double first_seconds_ = 0, later_seconds_ = 0, smoothed_speed_ = 0, longest_hold_up_ = 0;
     size_t used_bytes_ = 0;
 };
 

@@ -8,12 +8,14 @@
 #include "llmc/infer/model_source.h"
 #include "llmc/io/command_line.h"
 #include "llmc/io/notice.h"
-#include "llmc/train/checkpoint.h"
+#include "llmc/train/exchange.h"
 #include "llmc/train/hellaswag.h"
 #include "llmc/train/initial_weights.h"
 #include "llmc/train/memory_check.h"
 #include "llmc/train/model_shape.h"
 #include "llmc/train/pairing.h"
+#include "llmc/train/resume.h"
+#include "llmc/train/team.h"
 
 namespace llmc {
 namespace {
@@ -49,7 +51,7 @@ Origin open_named_model(Run& run) {
 Origin find_origin(Run& run) {
     TrainOptions& o = run.options;
     if (!o.given("--model") && !o.shape.first_given.empty()) o.model = "d12";
-    if (std::optional<Manifest> checkpoint = o.resume ? run.folder->newest_whole_checkpoint() : std::nullopt) {
+    if (std::optional<Manifest> checkpoint = o.resume ? newest_whole_checkpoint(o.out) : std::nullopt) {
         const std::string own = join_path(o.out, "tokenizer.json");
         run.tokenizer = agreed_tokenizer(o, path_exists(own) ? own : "");
         return {checkpoint->config, checkpoint, std::nullopt};
@@ -66,7 +68,8 @@ Loader open_data(const char* flag, const std::string& pattern, const TrainOption
         fail("%s: no file matches %s; `llmx prepare` makes token shards from text", flag, pattern.c_str());
     }
     if (is_directory(pattern)) fail("%s: %s is a folder; give it to --data", flag, pattern.c_str());
-    return Loader({pattern, o.B, o.T, vocab_size, shuffle, static_cast<uint32_t>(o.seed)});
+    return Loader({pattern, o.B, o.T, vocab_size, shuffle, static_cast<uint32_t>(o.seed), o.ranks.own, o.ranks.count,
+                   shuffle && o.data_order == DataOrder::Global});
 }
 
 // A resumed run keeps the micro-batch that it had, since free memory varies.
@@ -79,12 +82,13 @@ void settle_auto_batch(TrainOptions& o, const Origin& origin) {
     const auto fit_in_largest_shard = [&](const std::string& pattern) {
         int64_t tokens = 0;
         for (const std::string& path : matching_files(pattern)) tokens = std::max(tokens, ShardReader(path).size());
-        most_tokens = std::min(most_tokens, tokens - 1);
+        most_tokens = std::min(most_tokens, (tokens - 1) / o.ranks.count);
     };
     fit_in_largest_shard(o.overfit ? o.val_data : o.train_data);
     if (o.val_every > 0 && o.val_batches != 0) fit_in_largest_shard(o.val_data);
     device::open(o.device);
     choose_micro_batch(origin.config, o, most_tokens, device::free_bytes());
+    for (const int64_t B : comm::gather(o.B)) o.B = std::min(o.B, static_cast<int>(B));
     settle_batch(o, origin.config);
 }
 
@@ -101,7 +105,8 @@ void open_loaders(Run& run, const Origin& origin) {
     }
     if (o.val_every == 0 || o.val_batches == 0) return;
     run.val_data = open_data("-j", o.val_data, o, V, false);
-    const auto all = static_cast<int>(std::min<int64_t>(run.val_data->total_tokens() / o.B / o.T, INT32_MAX));
+    const auto all =
+        static_cast<int>(std::min<int64_t>(run.val_data->total_tokens() / o.ranks.count / o.B / o.T, INT32_MAX));
     if (o.val_batches == -1 || (run.val_data->target_share() < 1 && o.val_batches > all)) o.val_batches = all;
 }
 
@@ -118,30 +123,6 @@ std::vector<EvalExample> open_hellaswag(TrainOptions& o, const ModelConfig& conf
     return examples;
 }
 
-// The place in the data means nothing under another batch shape or other shards. Other changes are the user's to make.
-void compare_with_saved(const RunRecord& now, const Manifest& checkpoint, const TrainOptions& o) {
-    const RunRecord& saved = checkpoint.record;
-    if (checkpoint.step > o.steps) fail("%s is at step %d, past -x %d", o.out.c_str(), checkpoint.step, o.steps);
-    for (const auto& [flag, value] : now.settings) {
-        const auto before = saved.settings.find(flag);
-        if (before == saved.settings.end() || before->second == value) continue;
-        const std::string change =
-            format("%s was %s and is now %s", flag.c_str(), before->second.c_str(), value.c_str());
-        if (flag == "--batch-size" || flag == "--seq-len" || flag == "--overfit" || flag == "--optimizer") {
-            fail("cannot resume %s: %s. To start anew from its weights, use -e %s", o.out.c_str(), change.c_str(),
-                 o.out.c_str());
-        }
-        notice("%s", change.c_str());
-    }
-    if (o.optimizer == Optimizer::Muon && saved.settings.count("--optimizer") == 0) {
-        fail("cannot resume %s: --optimizer was adamw and is now muon", o.out.c_str());
-    }
-    if (!saved.shard_tokens.empty() && saved.shard_tokens != now.shard_tokens) {
-        fail("cannot resume %s: the shards of %s are not those it was trained on", o.out.c_str(),
-             (o.overfit ? o.val_data : o.train_data).c_str());
-    }
-}
-
 void build_model(Run& run, const Origin& origin) {
     const TrainOptions& o = run.options;
     device::open(o.device);
@@ -150,16 +131,7 @@ void build_model(Run& run, const Origin& origin) {
     if (origin.weights) load_weights(*run.model, *origin.weights);
     if (!origin.weights && !origin.checkpoint) initialize_weights(*run.model, static_cast<uint32_t>(o.seed));
     run.runner = std::make_unique<Runner>(*run.model, o.batch_plan());
-    if (o.sample_every > 0) run.sampler.emplace(*run.model, o, run.tokenizer);
-}
-
-void resume(Run& run, const Manifest& checkpoint) {
-    load_checkpoint(run.options.out, checkpoint.step, *run.model, *run.runner, *run.train_data);
-    run.losses.recent = checkpoint.record.recent_losses;
-    run.grad_norms.recent = checkpoint.record.recent_norms;
-    run.first_step = checkpoint.step;
-    run.resumed = true;
-    notice("resuming %s from step %d", run.options.out.c_str(), checkpoint.step);
+    if (o.sample_every > 0 && comm::leads()) run.sampler.emplace(*run.model, o, run.tokenizer);
 }
 
 // The folder is to hold this run's checkpoints and tokenizer, and no others.
@@ -182,33 +154,37 @@ void claim_folder(const Run& run) {
 // What a validation loss is the loss on.
 std::string validation_measure(const Run& run) {
     const TrainOptions& o = run.options;
-    return format("%d batches of %d x %d from %" PRId64 " tokens", o.val_batches, o.B, o.T,
+    return format("%d batches of %d x %d from %" PRId64 " tokens", o.val_batches, o.B * o.ranks.count, o.T,
                   run.val_data->total_tokens());
 }
 
 }  // namespace
 
 Run::Run(TrainOptions requested) : options(std::move(requested)) {
-    if (!options.out.empty()) folder.emplace(options.out);
+    if (!options.out.empty() && comm::leads()) folder.emplace(options.out);
+    if (!options.out.empty()) require_shared_folder(options.out);
     const Origin origin = find_origin(*this);
     if (!tokenizer) tokenizer = llmc_tokenizer(origin.config);
     if (tokenizer && !tokenizer_fits(*tokenizer, origin.config, origin.weights.has_value())) {
         fail("the tokenizer %s has %d tokens, and the model's vocabulary %d: they do not belong together",
              tokenizer->source().c_str(), tokenizer->vocab_size(), origin.config.vocab_size);
     }
+    if (origin.checkpoint) follow_saved_run(options, *origin.checkpoint);
     settle_batch(options, origin.config);
     settle_auto_batch(options, origin);
     open_loaders(*this, origin);
     settle_optimizer(options, !is_descriptor(options.model));
-    if (options.keep_best && !(folder && val_data)) {
+    if (options.keep_best && (options.out.empty() || !val_data)) {
         notice("no best model will be kept: --keep-best needs -o and validation");
         options.keep_best = false;
     }
     hellaswag = open_hellaswag(options, origin.config);
-    if (origin.checkpoint) compare_with_saved(record(), *origin.checkpoint, options);
+    require_same_run(*this, origin.config);
+    if (origin.checkpoint) compare_with_saved(*this, *origin.checkpoint);
 
     build_model(*this, origin);
     if (origin.checkpoint) resume(*this, *origin.checkpoint);
+    require_equal_replicas(*model, "their nodes must hold the same model file, and the same build");
     if (!resumed && !origin.weights && origin.config.positions == Positions::Learned &&
         options.T < origin.config.max_seq_len) {
         notice("-t %d leaves the rest of the model's %d positions untrained; --context shortens it", options.T,
@@ -216,12 +192,15 @@ Run::Run(TrainOptions requested) : options(std::move(requested)) {
     }
     if (sampler && !tokenizer) notice("samples will be token ids: no tokenizer was found, and --tokenizer names one");
     if (folder) claim_folder(*this);
-    if (options.keep_best) best.emplace(options.out, validation_measure(*this));
+    if (options.keep_best && folder) best.emplace(options.out, validation_measure(*this));
 }
 
 RunRecord Run::record() const {
     RunRecord record{saved_settings(options), {}, losses.recent, grad_norms.recent};
-    for (const Loader::Shard& shard : train_data->shards()) record.shard_tokens.push_back(shard.tokens);
+    for (const Loader::Shard& shard : train_data->shards()) {
+        record.shard_tokens.push_back(shard.tokens);
+        record.shard_samples.push_back(shard.sample);
+    }
     return record;
 }
 

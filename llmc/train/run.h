@@ -29,7 +29,7 @@ struct Run {
     std::optional<Loader> train_data;
     OutlierWindow losses, grad_norms;
 
-    // These are absent or empty when the flags turn them off.
+    // These are absent or empty when the flags turn them off. The last three are rank 0's alone.
     std::optional<Loader> val_data;
     std::vector<EvalExample> hellaswag;
     std::optional<Sampler> sampler;
@@ -39,7 +39,7 @@ struct Run {
     RunRecord record() const;
 };
 
-// The loop, in train_gpt2.cu. Returns the exit code.
+// The loop, in train_gpt2.cu, on as many ranks as were started. Returns the exit code.
 int train(const TrainOptions& options);
 
 }  // namespace llmc

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <filesystem>
 
+#include "llmc/comm.h"
 #include "llmc/error.h"
 #include "llmc/io/notice.h"
 #include "llmc/train/best_model.h"
@@ -31,15 +32,22 @@ RunFolder::RunFolder(std::string path) : path_(std::move(path)) {
 
 RunFolder::~RunFolder() { ::close(descriptor_); }
 
-std::optional<Manifest> RunFolder::newest_whole_checkpoint() const {
-    const std::vector<int> steps = checkpoint_steps(path_);
-    for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
+std::optional<Manifest> newest_whole_checkpoint(const std::string& folder) {
+    std::vector<int> steps = checkpoint_steps(folder);
+    steps.resize(comm::gather(steps.size()).front());  // rank 0's list counts: a shared file system may lag
+    for (; !steps.empty(); steps.pop_back()) {
+        const auto step = static_cast<int>(comm::gather(steps.back()).front());
+        Manifest manifest;
+        std::string damage;
         try {
-            return inspect_checkpoint(path_, *step);
+            manifest = inspect_checkpoint(folder, step, {comm::place().rank, comm::place().count});
         } catch (const Error& error) {
-            if (*step == steps.front()) fail("no checkpoint in %s can be resumed: %s", path_.c_str(), error.what());
-            notice("passing over the checkpoint at step %d: %s", *step, error.what());
+            damage = error.what();
         }
+        for (const std::string& found : comm::gather(damage)) damage = found.empty() ? damage : found;
+        if (damage.empty()) return manifest;
+        if (steps.size() == 1) fail("no checkpoint in %s can be resumed: %s", folder.c_str(), damage.c_str());
+        notice("passing over the checkpoint at step %d: %s", step, damage.c_str());
     }
     return std::nullopt;
 }
@@ -70,8 +78,8 @@ void RunFolder::set_earlier_run_aside() const {
 }
 
 void RunFolder::remove_partial_files() const {
-    for (const char* pattern :
-         {".model_*.partial", ".best.*.partial", ".state_*.partial", ".manifest_*.partial", ".DONE_*.partial"}) {
+    for (const char* pattern : {".model_*.partial", ".best.*.partial", ".state_*.partial", ".manifest_*.partial",
+                                ".DONE_*.partial", ".ranks_*.partial"}) {
         for (const std::string& file : matching_files(join_path(glob_literal(path_), pattern))) ::unlink(file.c_str());
     }
 }

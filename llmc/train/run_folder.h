@@ -18,8 +18,6 @@ class RunFolder {
 
     const std::string& path() const { return path_; }
 
-    // Says which damaged ones it passed over. Nothing if there is no checkpoint; an Error if all are damaged.
-    std::optional<Manifest> newest_whole_checkpoint() const;
     // Moves an earlier run's checkpoints, log and tokenizer to previous_N/, and says so: a later resume must not find
     // them, and they may have cost days.
     void set_earlier_run_aside() const;
@@ -33,5 +31,9 @@ class RunFolder {
     std::string path_;
     int descriptor_;
 };
+
+// Says which damaged ones it passed over. Nothing if there is no checkpoint; an Error if all are damaged. All ranks
+// call it together, and get the same answer.
+std::optional<Manifest> newest_whole_checkpoint(const std::string& folder);
 
 }  // namespace llmc

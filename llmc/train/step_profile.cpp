@@ -62,7 +62,7 @@ void StepProfile::end_step() {
 }
 
 std::string StepProfile::table() const {
-    if (steps_ == 0) return "no profile: it needs two steps or more, since the first one warms up\n";
+    if (steps_ == 0) return "no profile: it needs a step after the first, which warms up, that is not skipped\n";
     std::vector<Row> rows(rows_.begin(), rows_.end());
     std::stable_sort(rows.begin(), rows.end(), [](const Row& a, const Row& b) { return a.ns > b.ns; });
     double total_ns = 0;

@@ -3,6 +3,8 @@
 #include <atomic>
 #include <csignal>
 
+#include "llmc/comm.h"
+
 namespace llmc {
 namespace {
 
@@ -43,18 +45,28 @@ StopRequest::~StopRequest() {
     for (const Caught& entry : caught) ::sigaction(entry.signal, &entry.before, nullptr);
 }
 
-bool StopRequest::made() const {
+bool StopRequest::noticed() const {
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - began_;
     return first_signal != 0 || (max_seconds_ > 0 && elapsed.count() >= max_seconds_);
 }
 
+bool StopRequest::made() {
+    constexpr int kNoRequest = -1;
+    if (made_) return true;
+    for (const int64_t request : comm::gather(noticed() ? first_signal.load() : kNoRequest)) {
+        made_ |= request != kNoRequest;
+        if (signal_ == 0 && request > 0) signal_ = static_cast<int>(request);
+    }
+    return made_;
+}
+
 std::string StopRequest::cause() const {
     for (const Caught& entry : caught) {
-        if (entry.signal == first_signal) return entry.name;
+        if (entry.signal == signal_) return entry.name;
     }
     return "--max-time";
 }
 
-int StopRequest::exit_code() const { return first_signal == 0 ? 0 : 128 + first_signal; }
+int StopRequest::exit_code() const { return signal_ == 0 ? 0 : 128 + signal_; }
 
 }  // namespace llmc

@@ -15,12 +15,15 @@ class StopRequest {
     StopRequest(const StopRequest&) = delete;
     StopRequest& operator=(const StopRequest&) = delete;
 
-    bool made() const;
+    bool noticed() const;  // by this rank
+    bool made();           // on any rank; all of them ask together
     std::string cause() const;
     int exit_code() const;  // 128 + the signal, or 0 at the time limit
 
   private:
     double max_seconds_;
+    bool made_ = false;
+    int signal_ = 0;
     std::chrono::steady_clock::time_point began_ = std::chrono::steady_clock::now();
 };
 

@@ -1,6 +1,7 @@
 // A file that a run adds to as it goes, and that others may read meanwhile.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <cstdio>
 #include <functional>
@@ -27,7 +28,7 @@ class LogFile {
 
     std::string path_;
     std::FILE* file_;
-    bool failed_ = false;
+    std::atomic<bool> failed_{false};  // `sync` may come from another thread
 };
 
 // The size of the leading whole lines that `keep` accepts; 0 if there is no such file.

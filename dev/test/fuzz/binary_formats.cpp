@@ -99,7 +99,7 @@ void write_states(const TempDir& dir, const KeepExample& keep) {
 
 void read_state(const TempDir& dir) {
     static const ModelConfig config = open_model_file(kept_checkpoint("model_00000130.bin")).config;
-    inspect_state_file(dir / "state.bin", parameter_count(tensor_table(config)));
+    inspect_state_file(dir / "state.bin", tensor_table(config));
 }
 
 void write_manifests(const TempDir& dir, const KeepExample& keep) {

@@ -197,7 +197,7 @@ TEST_F(Checkpoints, ResumePassesOverADamagedOne) {
 TEST_F(Checkpoints, ResumeRefusesWhatWouldLoseOrChangeTheRun) {
     train("-x 4 -n 2 -o run");
     const std::string log = read_bytes(dir / "run/main.log"), again = "-x 6 -o run -y 1 ";
-    EXPECT_HAS(refusal(again + "-b 1"), "--batch-size was 2 and is now 1");
+    EXPECT_HAS(refusal(again + "-t 4"), "--seq-len was 5 and is now 4");
     EXPECT_HAS(refusal(again + "-i train_0.bin"), "not those it was trained on");
     EXPECT_HAS(refusal(again + "--optimizer muon"), "--optimizer was adamw and is now muon");
     EXPECT_HAS(refusal(again + "-x 3"), "at step 4, past -x 3");

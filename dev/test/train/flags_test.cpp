@@ -82,7 +82,7 @@ TEST_F(Flags, PlainMeaningsAreFollowed) {
 TEST_F(Flags, SomeChangeNothingAndTheOthersDo) {
     const std::vector<double> usual = losses("");
     for (const char* flags : {"-r 0", "-r 2", "-r 3", "-w 0", "-f 0", "--threads 2", "-s 1 -v 1", "-sl 5 -sg 5",
-                              "-ge 2 -z 1 -pn 8 -pr 3 -pg 8 -pi tcp -ps 127.0.0.1 -pf x"}) {
+                              "-ge 2 -z 1 -pn 1 -pr 0 -pg 8 -pi tcp -ps 127.0.0.1 -pf x"}) {
         EXPECT_EQ(losses(flags), usual) << flags;
     }
     for (const char* flags :

@@ -4,7 +4,7 @@
 
 #include "dev/test/train/trainer.h"
 #include "llmc/io/llmc_header.h"
-#include "llmc/train/checkpoint.h"
+#include "llmc/train/checkpoint_writer.h"
 #include "llmc/train/hellaswag.h"
 #include "llmc/train/initial_weights.h"
 #include "llmc/train/model_shape.h"
@@ -67,18 +67,19 @@ TEST(StateFile, AnyDamageIsAnErrorOrHarmless) {
     Model model(gpt2_config(4, 66, 1, 1, 2));
     Runner runner(model, {2, 4, true});
     Loader loader({dir / "ids.bin", 2, 4, 66, true});
-    write_state_file(dir / "state", 3, model, runner, loader.state());
-    const std::string whole = read_bytes(dir / "state");
+    save_checkpoint(dir.path(), 3, model, runner, loader);
+    const std::string path = dir / state_name(3, 0), whole = read_bytes(path);
     const size_t orders = kHeaderBytes + 12 * model.params.size();
     int refused = 0;
     const auto load = [&](const std::string& bytes) {
-        write_bytes(dir / "state", bytes);
+        write_bytes(path, bytes);
         const std::string error = error_of([&] {
-            loader.restore(read_state_file(dir / "state", model, runner, true).loader, dir / "state");
+            load_checkpoint(dir.path(), 3, model, runner);
+            restore_loader(dir.path(), 3, model, 0, loader);
             for (int i = 0; i < 8; i++) loader.next();
         });
         if (!error.empty()) {
-            EXPECT_HAS(error, dir / "state");
+            EXPECT_HAS(error, path);
         }
         refused += !error.empty();
     };
