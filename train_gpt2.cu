@@ -9,6 +9,7 @@
 #include "llmc/decode_ops.h"
 #include "llmc/dropout_op.h"
 #include "llmc/error.h"
+#include "llmc/fp8_network.h"
 #include "llmc/gpt2.h"
 #include "llmc/muon_ops.h"
 #include "llmc/noise.h"
@@ -258,6 +259,7 @@ struct BatchBuffers {
     int64_t chunk_rows;
     floatX* logits;                    // (chunk_rows,Vp)
     floatX *dresidual, *datty, *dqkv;  // in the logits' memory, which is free by then; Muon uses it last
+    Fp8Network fp8;
 
     void lay_out(Arena& arena, const ModelConfig& config, const BatchPlan& plan) {
         const int64_t N = int64_t{plan.B} * plan.T, Vp = config.padded_vocab_size;
@@ -269,6 +271,7 @@ struct BatchBuffers {
         share_norms = arena.take<float>(plan.ranks.count);
         update = arena.take<UpdateState>(1);
         dropout_seed = arena.take<uint32_t>(1);
+        if (plan.fp8) fp8.lay_out(arena, config, N);
         chunk_rows = std::min(N, round_up(ceil_div(N, ceil_div(N * Vp, kMaxChunkLogits)), 128));
         const int64_t datty_at = round_up(N * config.channels, 128);
         const int64_t dqkv_at = datty_at + round_up(N * config.heads().out_width(), 128);
@@ -297,7 +300,7 @@ size_t memory_needed(const ModelConfig& config, const BatchPlan& plan) {
 
 struct Runner::State : BatchBuffers {
     Model& model;
-    const NetworkWeights& net;
+    NetworkWeights net;  // as training steps multiply it
     const BatchPlan plan;
     const int64_t N;
     Arena arena;
@@ -310,6 +313,9 @@ struct Runner::State : BatchBuffers {
     State(Model& trained, const BatchPlan& batches)
         : BatchBuffers{}, model(trained), net(model.network()), plan(batches), N(int64_t{plan.B} * plan.T) {}
 
+    float dloss() const {
+        return 1.0f / (static_cast<float>(N) * plan.micro_batches * plan.ranks.count * plan.target_share);
+    }
     Pass pass() const { return {inputs, plan.B, plan.T}; }
     Pass training_pass() const { return {inputs, plan.B, plan.T, nullptr, 0, nullptr, plan.dropout, dropout_seed}; }
     float* grad(TensorId id, int layer = 0) const { return slice<float>(grads, model.tensors[id], layer); }
@@ -332,7 +338,7 @@ struct Runner::State : BatchBuffers {
     void evaluate(const int* host_inputs, const int* host_targets) {
         load(host_inputs, host_targets);
         loss_graph.run([&] {
-            forward(net, acts, pass());
+            forward(model.network(), acts, pass());
             for_each_logits_chunk([&](int64_t row, int64_t rows) {
                 classifier(logits, losses + row, targets + row, 0.0f, rows, net.V, net.head.OC);
             });
@@ -342,6 +348,7 @@ struct Runner::State : BatchBuffers {
     // The first micro-batch overwrites the gradients of matrices. The other ops only add, so theirs start from zero.
     void begin_step() const {
         device::zero(&totals->loss, sizeof(float));
+        if (plan.fp8) fp8.round_weights(net);
         for (const TensorSpec& tensor : model.tensors) {
             const bool overwritten = tensor.role == TensorRole::Matrix || tensor.role == TensorRole::ResidualMatrix ||
                                      &tensor == &model.tensors[head_tensor(model.config)];
@@ -353,21 +360,24 @@ struct Runner::State : BatchBuffers {
 
     // Loss and gradient in one visit to each chunk of logits. Leaves the final norm's gradient in acts.branch.
     void loss_backward(bool accumulate) const {
-        const float dloss = 1.0f / (static_cast<float>(N) * plan.micro_batches * plan.ranks.count * plan.target_share);
         for (int64_t row = 0; row < N; row += chunk_rows) {
             head_backward({acts.branch + row * net.C, grad(head_tensor(model.config)), losses + row, logits,
-                           acts.lnf() + row * net.C, targets + row, net.head, dloss, std::min(chunk_rows, N - row),
+                           acts.lnf() + row * net.C, targets + row, net.head, dloss(), std::min(chunk_rows, N - row),
                            net.V, accumulate || row > 0});
         }
-        add_sum(&totals->loss, losses, dloss, N);
+        add_sum(&totals->loss, losses, dloss(), N);
     }
 
     // The gradient of a projection that joins the residual stream is dresidual, and its column sums are the bias's
-    // gradient. The norm's backward pass takes those sums as it goes, unless dropout comes between.
+    // gradient. The norm's backward pass takes those sums, and makes any FP8 copy, unless dropout comes between.
     float* bias_grad_for_norm(TensorId bias, int l) const { return plan.dropout > 0 ? nullptr : grad(bias, l); }
-    const floatX* branch_grad(TensorId bias, int l, int site) const {
+    Fp8Out<e5m2> fp8_grad_for_norm(int l) const {
+        return plan.dropout > 0 || l < 0 ? Fp8Out<e5m2>{} : net.blocks[l].fcproj.fp8.dout;
+    }
+    const floatX* branch_grad(const Linear& linear, TensorId bias, int l, int site) const {
         if (plan.dropout == 0) return dresidual;
         dropout(acts.branch, grad(bias, l), dresidual, training_pass().mask(site), N, net.C);
+        if (linear.fp8.weight) cast_gradient(linear.fp8.dout, acts.branch, N * net.C);
         return acts.branch;
     }
 
@@ -377,29 +387,31 @@ struct Runner::State : BatchBuffers {
         const BlockActs& a = acts.blocks[l];
         const int C = net.C;
         const auto weight_backward = [&](TensorId id, const Linear& linear, const floatX* dout, const floatX* inp) {
-            matmul_backward_weight(grad(id, l), dout, inp, N, linear.C, linear.OC, accumulate);
+            matmul_backward_weight(grad(id, l), dout, inp, N, linear.C, linear.OC, accumulate, linear.fp8.dout);
         };
         if (plan.recompute >= 2) norm_recompute(a.ln1, a.ln1_stats, a.input, w.ln1, N, C);
         if (plan.recompute == 3) block_forward(net, acts, training_pass(), l);
         if (plan.recompute == 2) norm_recompute(a.ln2, a.ln2_stats, a.residual, w.ln2, N, C);
-        if (plan.recompute == 1 || plan.recompute == 2) activation_forward(a.act, a.fch, net.activation, N, w.fcproj.C);
+        if (plan.recompute == 1 || plan.recompute == 2)
+            activation_forward(a.act, a.fch, net.activation, N, w.fcproj.C, plan.fp8);
 
-        const floatX* dmlp = branch_grad(FCPROJB, l, 2 * l + 2);
+        const floatX* dmlp = branch_grad(w.fcproj, FCPROJB, l, 2 * l + 2);
         weight_backward(FCPROJW, w.fcproj, dmlp, a.act);
-        matmul_activation_backward(a.fch, grad(FCB, l), a.act, dmlp, w.fcproj, net.activation, N);
+        matmul_activation_backward(a.fch, grad(FCB, l), a.act, dmlp, w.fcproj, net.activation, N, w.fc.fp8.dout);
         weight_backward(FCW, w.fc, a.fch, a.ln2);
         matmul_backward_input(acts.branch, a.fch, w.fc, N);
         norm_backward(dresidual, grad(LN2W, l), grad(LN2B, l), bias_grad_for_norm(ATTPROJB, l), acts.branch, dresidual,
                       a.residual, a.ln2_stats, w.ln2, N, C);
 
-        const floatX* dattention = branch_grad(ATTPROJB, l, 2 * l + 1);
+        const floatX* dattention = branch_grad(w.attproj, ATTPROJB, l, 2 * l + 1);
         weight_backward(ATTPROJW, w.attproj, dattention, a.atty);
         matmul_backward_input(datty, dattention, w.attproj, N);
-        attention_backward(dqkv, grad(QKVB, l), datty, a.qkv, a.atty, a.lse, net.rope_table, net.heads, plan.B, plan.T);
+        attention_backward(dqkv, grad(QKVB, l), datty, a.qkv, a.atty, a.lse, net.rope_table, net.heads, plan.B, plan.T,
+                           w.qkv.fp8.dout);
         weight_backward(QKVW, w.qkv, dqkv, a.ln1);
         matmul_backward_input(acts.branch, dqkv, w.qkv, N);
         norm_backward(dresidual, grad(LN1W, l), grad(LN1B, l), bias_grad_for_norm(FCPROJB, l - 1), acts.branch,
-                      dresidual, a.input, a.ln1_stats, w.ln1, N, C);
+                      dresidual, a.input, a.ln1_stats, w.ln1, N, C, fp8_grad_for_norm(l - 1));
     }
 
     // `summing`: each bucket of gradients goes to the other ranks while the next one is computed.
@@ -410,7 +422,7 @@ struct Runner::State : BatchBuffers {
         loss_backward(accumulate);
         if (summing) exchange.sum_head(grads);
         norm_backward(dresidual, grad(LNFW), grad(LNFB), bias_grad_for_norm(FCPROJB, L - 1), acts.branch, nullptr,
-                      acts.blocks[L].input, acts.blocks[L].ln1_stats, net.lnf, N, net.C);
+                      acts.blocks[L].input, acts.blocks[L].ln1_stats, net.lnf, N, net.C, fp8_grad_for_norm(L - 1));
         for (int l = L - 1; l >= 0; l--) {
             block_backward(l, accumulate);
             if (summing) exchange.sum_block(grads, l);
@@ -437,7 +449,9 @@ Runner::Runner(Model& model, const BatchPlan& plan) : state_(std::make_unique<St
         fail("sequences of %d tokens are longer than the model's context of %d", plan.T, model.config.max_seq_len);
     }
     State& s = *state_;
+    if (plan.fp8) Fp8Network::check(model.config, s.N);
     s.arena.allocate([&](Arena& arena) { s.lay_out(arena, model.config, plan); });
+    if (plan.fp8) s.net = s.fp8.view(s.net, s.dloss());
     if (!plan.training) return;
     const int64_t first = s.optimizer.first = s.exchange.first_owned(), owned = s.exchange.owned();
     s.grads = DeviceVector(DType::FP32, model.params.size());
@@ -473,7 +487,7 @@ std::vector<float> Runner::logits(const int* inputs) {
     std::vector<float> logits(s.N * V);
     std::vector<floatX> padded(s.chunk_rows * Vp);
     device::upload(s.inputs, inputs, s.N * sizeof(int));
-    forward(s.net, s.acts, s.pass());
+    forward(s.model.network(), s.acts, s.pass());
     s.for_each_logits_chunk([&](int64_t row, int64_t rows) {
         device::download(padded.data(), s.logits, rows * Vp * sizeof(floatX));
         for (int64_t r = 0; r < rows; r++) {

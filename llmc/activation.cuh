@@ -35,8 +35,8 @@ LLMC_DEVICE float sigmoid(float x) { return __frcp_rn(__fadd_rn(1.0f, exp2_appro
 
 // ---- Forward
 
-template <int W, class E>
-__global__ void gelu_forward_kernel(E* act, const E* pre, int64_t count) {
+template <int W, class Act, class E>
+__global__ void gelu_forward_kernel(Act* act, const E* pre, int64_t count) {
     const int64_t at = global_thread() * W;
     if (at >= count) return;
     Span<W> x = load_span<W>(pre + at);
@@ -45,8 +45,8 @@ __global__ void gelu_forward_kernel(E* act, const E* pre, int64_t count) {
     store_span(act + at, x);
 }
 
-template <int W, class E>
-__global__ void swiglu_forward_kernel(E* act, const E* pre, int64_t count, int H) {
+template <int W, class Act, class E>
+__global__ void swiglu_forward_kernel(Act* act, const E* pre, int64_t count, int H) {
     const int64_t at = global_thread() * W;
     if (at >= count) return;
     const E* gates = pre + at + at / H * H;
@@ -57,22 +57,36 @@ __global__ void swiglu_forward_kernel(E* act, const E* pre, int64_t count, int H
     store_span(act + at, gate);
 }
 
-template <class E>
-void activation_forward(E* act, const E* pre, Activation activation, int64_t N, int H, cudaStream_t stream) {
+// Act is E, or e4m3 if everything is packed.
+template <class Act, class E>
+void activation_forward(Act* act, const E* pre, Activation activation, int64_t N, int H, cudaStream_t stream) {
     const auto run = [&](auto W) {
         const Launch how = thread_per_item(N * H / W(), stream);
-        if (activation == Activation::Gelu) return launch(gelu_forward_kernel<W(), E>, how, act, pre, N * H);
-        launch(swiglu_forward_kernel<W(), E>, how, act, pre, N * H, H);
+        if (activation == Activation::Gelu) return launch(gelu_forward_kernel<W(), Act, E>, how, act, pre, N * H);
+        launch(swiglu_forward_kernel<W(), Act, E>, how, act, pre, N * H, H);
     };
-    with_span_width<E>(run, H, act, pre);
+    if constexpr (sizeof(Act) == 1) {
+        run(std::integral_constant<int, 8>{});
+    } else {
+        with_span_width<E>(run, H, act, pre);
+    }
 }
 
-// ---- Backward: `pre` is replaced by its gradient
+// ---- Backward: `pre` is replaced by its gradient, or that goes to `dpre8` if everything is packed
+
+template <int W, class E>
+LLMC_DEVICE void store_gradient(E* pre, Fp8Out<e5m2> dpre8, int64_t index, const Span<W>& gradient) {
+    if constexpr (W == 8) {
+        if (dpre8.data) store_fp8x8(dpre8, index, gradient);
+    }
+    if (pre) store_span(pre + index, gradient);
+}
 
 template <class E>
 struct GeluGradient {
     E* pre;
     const E* dact;
+    Fp8Out<e5m2> dpre8;
 
     template <int W>
     LLMC_DEVICE Span<W> at(int64_t index) const {
@@ -80,17 +94,17 @@ struct GeluGradient {
         Span<W> gradient = load_span<W>(dact + index);
 #pragma unroll
         for (int i = 0; i < W; i++) gradient[i] *= gelu_slope<E>(x[i]);
-        store_span(pre + index, gradient);
+        store_gradient(dpre8.data ? nullptr : pre, dpre8, index, gradient);
         return gradient;
     }
 };
 
 template <int W, class E>
-__global__ void swiglu_backward_kernel(E* pre, const E* dact, int64_t count, int H) {
+__global__ void swiglu_backward_kernel(E* dpre, Fp8Out<e5m2> dpre8, const E* pre, const E* dact, int64_t count, int H) {
     const int64_t at = global_thread() * W;
     if (at >= count) return;
-    E* gates = pre + at + at / H * H;
-    Span<W> gate = load_span<W>(gates), up = load_span<W>(gates + H);
+    const int64_t gates = at + at / H * H;
+    Span<W> gate = load_span<W>(pre + gates), up = load_span<W>(pre + gates + H);
     const Span<W> dout = load_span<W>(dact + at);
 #pragma unroll
     for (int i = 0; i < W; i++) {
@@ -98,8 +112,8 @@ __global__ void swiglu_backward_kernel(E* pre, const E* dact, int64_t count, int
         gate[i] = dout[i] * up[i] * (open + silu * (1.0f - open));
         up[i] = dout[i] * silu;
     }
-    store_span(gates, gate);
-    store_span(gates + H, up);
+    store_gradient(dpre, dpre8, gates, gate);
+    store_gradient(dpre, dpre8, gates + H, up);
 }
 
 inline size_t activation_backward_workspace(int64_t N, int H) { return column_sums_workspace(N, 2 * H); }
@@ -107,12 +121,13 @@ inline size_t activation_backward_workspace(int64_t N, int H) { return column_su
 // Adds the gradient's column sums to dbias, if there is one.
 template <class E>
 void activation_backward(E* pre, float* dbias, const E* dact, Activation activation, int64_t N, int H, void* workspace,
-                         cudaStream_t stream) {
+                         cudaStream_t stream, Fp8Out<e5m2> dpre8 = {}) {
     const auto run = [&](auto W) {
         if (activation == Activation::Gelu) {
-            return add_column_sums<W()>(dbias, GeluGradient<E>{pre, dact}, N, H, workspace, stream);
+            return add_column_sums<W()>(dbias, GeluGradient<E>{pre, dact, dpre8}, N, H, workspace, stream);
         }
-        launch(swiglu_backward_kernel<W(), E>, thread_per_item(N * H / W(), stream), pre, dact, N * H, H);
+        E* dpre = dpre8.data && !dbias ? nullptr : pre;
+        launch(swiglu_backward_kernel<W(), E>, thread_per_item(N * H / W(), stream), dpre, dpre8, pre, dact, N * H, H);
         if (dbias) bias_backward(dbias, pre, N, 2 * H, workspace, stream);
     };
     with_span_width<E>(run, H, pre, dact);

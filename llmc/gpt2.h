@@ -121,6 +121,7 @@ struct BatchPlan {
     Ranks ranks{};
     float dropout = 0;       // of the embeddings and of each branch that joins the residual stream, in training steps
     float target_share = 1;  // the share of targets that are not negative, over all of the data
+    bool fp8 = false;        // see fp8_network.h
 };
 
 // The device memory that a Model and a Runner need together. It allocates nothing.

@@ -13,13 +13,14 @@ LLMC_DEVICE PlainTile::Operand<E> tile_of(Factor factor, int64_t first_row, int6
             factor.transposed ? rows : 1, rows - first_row};
 }
 
-template <class Out, class E>
+// E is the type of the bias.
+template <class Out, class E, class A = E, class B = E>
 __global__ void __launch_bounds__(PlainTile::kThreads) plain_product_kernel(Product p) {
     __shared__ PlainTile::Staging staging;
     const int64_t across = ceil_div(p.N, PlainTile::kSide);
     const int64_t first_m = blockIdx.x / across * PlainTile::kSide, first_n = blockIdx.x % across * PlainTile::kSide;
     PlainTile tile;
-    tile.add_product(tile_of<E>(p.a, first_m, p.M, p.K), tile_of<E>(p.b, first_n, p.N, p.K), p.K, staging);
+    tile.add_product(tile_of<A>(p.a, first_m, p.M, p.K), tile_of<B>(p.b, first_n, p.N, p.K), p.K, staging);
     PlainTile::each([&](int i, int j) {
         const int64_t m = first_m + PlainTile::row(i), n = first_n + PlainTile::column(j);
         if (m >= p.M || n >= p.N) return;
@@ -27,8 +28,8 @@ __global__ void __launch_bounds__(PlainTile::kThreads) plain_product_kernel(Prod
         const Blend blend = p.applied_blend();
         const float addend = blend.addend ? to_float(static_cast<const Out*>(blend.addend)[at]) : 0.0f;
         const float bias = p.bias ? to_float(static_cast<const E*>(p.bias)[n]) : 0.0f;
-        static_cast<Out*>(p.out)[at] =
-            from_float<Out>(blend.scale * tile.at[i][j] + bias + blend.addend_scale * addend);
+        static_cast<Out*>(p.out)[at] = from_float<Out>(blend.scale * (p.unscale ? *p.unscale : 1.0f) * tile.at[i][j] +
+                                                       bias + blend.addend_scale * addend);
     });
 }
 
@@ -36,8 +37,14 @@ __global__ void __launch_bounds__(PlainTile::kThreads) plain_product_kernel(Prod
 template <class E>
 void plain_product(const Product& p, cudaStream_t stream) {
     const auto tiles = static_cast<unsigned>(ceil_div(p.M, PlainTile::kSide) * ceil_div(p.N, PlainTile::kSide));
-    launch(p.out_type == DType::FP32 ? plain_product_kernel<float, E> : plain_product_kernel<E, E>,
-           {{tiles, static_cast<unsigned>(p.batch)}, PlainTile::kThreads, 0, stream}, p);
+    const bool to_fp32 = p.out_type == DType::FP32;
+    auto kernel = to_fp32 ? plain_product_kernel<float, E> : plain_product_kernel<E, E>;
+    if constexpr (dtype_of<E> == DType::BF16) {
+        if (p.a.fp8 == Fp8Format::E4M3) kernel = plain_product_kernel<E, E, e4m3, e4m3>;
+        if (p.a.fp8 == Fp8Format::E5M2)
+            kernel = to_fp32 ? plain_product_kernel<float, E, e5m2, e4m3> : plain_product_kernel<E, E, e5m2, e4m3>;
+    }
+    launch(kernel, {{tiles, static_cast<unsigned>(p.batch)}, PlainTile::kThreads, 0, stream}, p);
 }
 
 template <class E>

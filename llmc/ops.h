@@ -3,6 +3,7 @@
 // Pointers are device memory, dense and row-major, aligned for their element type and no more. Outputs overlap nothing
 // unless stated. A null bias, or a null gradient for it, means that there is none. Sums are taken in fp32, in an order
 // that depends on the shapes alone. Parameter gradients are fp32.
+// The FP8 arguments are for a back end that fp8_ops.h says has it; that file also gives their rules.
 //
 // B sequences of T tokens make N = B * T rows. C channels, OC output channels, H hidden units, V tokens padded to Vp.
 #pragma once
@@ -11,6 +12,7 @@
 #include <vector>
 
 #include "llmc/floatx.h"
+#include "llmc/fp8.h"
 #include "llmc/op_types.h"
 
 namespace llmc {
@@ -29,6 +31,7 @@ struct NormWeights {
     NormSpec spec;
     const floatX* weight;  // (C)
     const floatX* bias;    // (C)
+    bool e4m3_out = false;
 };
 struct NormStats {
     float* mean;  // (N)
@@ -42,20 +45,28 @@ void residual_norm_forward(floatX* sum, floatX* out, NormStats stats, const floa
 // The same `out` again, from the saved statistics.
 void norm_recompute(floatX* out, NormStats stats, const floatX* inp, const NormWeights& norm, int64_t N, int C);
 // dinp = the norm's gradient + dresidual, which may be null or dinp. Adds to dweight and dbias, and adds the column
-// sums of dinp to dinp_sum if that is given.
+// sums of dinp to dinp_sum if that is given. dinp8 gets a copy.
 void norm_backward(floatX* dinp, float* dweight, float* dbias, float* dinp_sum, const floatX* dout,
                    const floatX* dresidual, const floatX* inp, NormStats stats, const NormWeights& norm, int64_t N,
-                   int C);
+                   int C, Fp8Out<e5m2> dinp8 = {});
 
 // ---- Matrix products
 
 class PackedMatrix;  // a back end's own copy of a matrix, laid out for inference
+
+// What a Linear multiplies instead, if `weight` is set. Its input then holds e4m3, as does the `act` that it makes.
+struct Fp8Layer {
+    const e4m3 *weight = nullptr, *transposed = nullptr;  // (OC,C) and (C,OC)
+    const float* unscale = nullptr;                       // which times those is the weight
+    Fp8Out<e5m2> dout;                                    // read in place of every op's `dout`
+};
 
 struct Linear {
     const floatX* weight;  // (OC,C)
     const floatX* bias;    // (OC)
     int OC, C;
     std::shared_ptr<const PackedMatrix> packed;  // if set, forward ops read this instead of `weight`
+    Fp8Layer fp8{};
 };
 
 // Null if the back end reads `weight` as it is. Throws if it cannot hold that format.
@@ -67,9 +78,9 @@ void matmul_forward(floatX* out, const floatX* inp, const Linear& linear, int64_
 void logits_forward(float* out, const floatX* inp, const Linear& linear, int64_t N);
 // dinp (N,C) = dout (N,OC) * weight.
 void matmul_backward_input(floatX* dinp, const floatX* dout, const Linear& linear, int64_t N);
-// dweight (OC,C) = dout^T * inp, added to what is there if `accumulate`.
+// dweight (OC,C) = dout^T * inp, added to what is there if `accumulate`. Given dout8, `inp` holds e4m3.
 void matmul_backward_weight(float* dweight, const floatX* dout, const floatX* inp, int64_t N, int C, int OC,
-                            bool accumulate);
+                            bool accumulate, Fp8Out<e5m2> dout8 = {});
 
 // ---- The MLP
 
@@ -77,11 +88,12 @@ void matmul_backward_weight(float* dweight, const floatX* dout, const floatX* in
 void matmul_activation_forward(floatX* act, floatX* pre, const floatX* inp, const Linear& up, Activation activation,
                                int64_t N);
 // The same `act` again, from `pre`.
-void activation_forward(floatX* act, const floatX* pre, Activation activation, int64_t N, int H);
+void activation_forward(floatX* act, const floatX* pre, Activation activation, int64_t N, int H, bool e4m3_out = false);
 // Back through the down projection and the activation: replaces `pre` with its gradient, given dout (N,down.OC), and
-// adds that gradient's column sums to dbias. `spare` (N,H) is overwritten.
+// adds that gradient's column sums to dbias. `spare` (N,H) is overwritten. If `down` is in FP8 the gradient goes to
+// dpre8, and `pre` may then hold anything.
 void matmul_activation_backward(floatX* pre, float* dbias, floatX* spare, const floatX* dout, const Linear& down,
-                                Activation activation, int64_t N);
+                                Activation activation, int64_t N, Fp8Out<e5m2> dpre8 = {});
 
 // ---- Attention, causal
 
@@ -91,9 +103,10 @@ void rope_forward(floatX* qkv, const float* table, const int* positions, const H
 // out (B,T,NH,HS). lse (B,NH,T) is the natural log of each row's sum of exp(score).
 void attention_forward(floatX* out, float* lse, const floatX* qkv, const Heads& heads, int B, int T);
 // dqkv, shaped like qkv. Given a `rope_table`, it is rotated back to the gradient of what rope_forward was handed.
-// Adds its column sums to dbias.
+// Adds its column sums to dbias. Given dqkv8 it goes there, and `dqkv` may then hold anything.
 void attention_backward(floatX* dqkv, float* dbias, const floatX* dout, const floatX* qkv, const floatX* out,
-                        const float* lse, const float* rope_table, const Heads& heads, int B, int T);
+                        const float* lse, const float* rope_table, const Heads& heads, int B, int T,
+                        Fp8Out<e5m2> dqkv8 = {});
 
 // ---- The loss
 

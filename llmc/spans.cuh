@@ -40,7 +40,10 @@ LLMC_DEVICE Span<W> load_span(const T* address) {
 
 template <int W, class T>
 LLMC_DEVICE void store_span(T* address, const Span<W>& span) {
-    if constexpr (W == 1) {
+    if constexpr (sizeof(T) == 1) {
+        static_assert(W == 8);
+        store_fp8x8(Fp8Out<T>{address}, 0, span);
+    } else if constexpr (W == 1) {
         *address = from_float<T>(span[0]);
     } else {
 #pragma unroll

@@ -25,6 +25,7 @@ int profile_steps(const std::vector<std::string>& arguments) {
     flags.integer("-b --batch-size", "sequences", plan.B, 1);
     flags.integer("-t --seq-len", "tokens in each", plan.T, 1);
     flags.integer("-r --recompute", "as in the trainer", plan.recompute, 0, 3);
+    flags.toggle("--fp8", "as in the trainer", plan.fp8);
     flags.integer("-x --steps", "steps", steps, 1);
     if (!flags.parse(arguments)) return 0;
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 # The first pattern that matches a path names its layer.
 LAYERS = {
-    "base": r"llmc/(dtype|error|fastdiv|floatx|noise|rand|rows|version)\.h",
-    "model's contract": r"llmc/(gpt2|position_tables)\.h",
+    "base": r"llmc/(dtype|error|fastdiv|floatx|fp8|noise|rand|rows|version)\.h",
+    "model's contract": r"llmc/(fp8_network|gpt2|position_tables)\.h",
     "contracts": r"llmc/\w+\.h",
     "CPU back end": r"llmc/cpu/.*",
     "CUDA back end": r"llmc/(\w+\.cuh|(attention|cuda|decode|fp8|hopper|layernorm|matmul)/.*)",

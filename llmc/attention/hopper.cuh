@@ -15,7 +15,7 @@ inline bool can_do(const Attention<bf16>& job) {
 inline Job describe_job(const Attention<bf16>& attention) {
     Job job(attention);
     job.chunks = static_cast<int>(ceil_div(job.T, kChunk));
-    job.qkv_map = make_tensor_map(job.qkv, sizeof(bf16), job.heads.qkv_width(), job.T, job.B);
+    job.qkv_map = make_tensor_map(job.qkv, job.heads.qkv_width(), job.T, job.B);
     return job;
 }
 
@@ -51,8 +51,8 @@ void backward(const Attention<E>& attention, Fp8Out<e5m2> dqkv8, const BackwardP
               char* workspace, cudaStream_t stream) {
     Job job = describe_job(attention);
     job.chunks = plan.chunks;
-    job.out_map = make_tensor_map(job.out, sizeof(bf16), job.heads.out_width(), job.T, job.B);
-    job.dout_map = make_tensor_map(job.dout, sizeof(bf16), job.heads.out_width(), job.T, job.B);
+    job.out_map = make_tensor_map(job.out, job.heads.out_width(), job.T, job.B);
+    job.dout_map = make_tensor_map(job.dout, job.heads.out_width(), job.T, job.B);
     job.dqkv8 = dqkv8;
     job.stats = reinterpret_cast<ChunkStats*>(workspace);
     job.column_sums = sum_columns ? reinterpret_cast<float*>(workspace + plan.column_sums) : nullptr;

@@ -118,7 +118,7 @@ LLMC_DEVICE void store_rows(WarpStage& stage, int rows, const Accumulator<HS>& r
 #pragma unroll
             for (int i = 0; i < 8; i++) sums[i] += packet[i];
         }
-        if (column_sums) WarpStage::store_column_sums(column_sums + panel * kPanelColumns, sums, true);
+        if (column_sums) WarpStage::store_column_sums(column_sums + panel * kPanelColumns, sums);
     }
 }
 

@@ -53,7 +53,7 @@ void attention_forward(floatX* out, float* lse, const floatX* qkv, const Heads& 
 }
 
 void attention_backward(floatX* dqkv, float* dbias, const floatX* dout, const floatX* qkv, const floatX* out,
-                        const float* lse, const float* rope_table, const Heads& heads, int B, int T) {
+                        const float* lse, const float* rope_table, const Heads& heads, int B, int T, Fp8Out<e5m2>) {
     profile::mark_attention("attention backward", 5, heads, B, T);
     parallel_for(int64_t{B} * heads.NKV, [&](int64_t task) {
         const int64_t row = task / heads.NKV * T, wide = row * heads.qkv_width(), narrow = row * heads.out_width();

@@ -82,7 +82,7 @@ void matmul_backward_input(floatX* dinp, const floatX* dout, const Linear& linea
 }
 
 void matmul_backward_weight(float* dweight, const floatX* dout, const floatX* inp, int64_t N, int C, int OC,
-                            bool accumulate) {
+                            bool accumulate, Fp8Out<e5m2>) {
     profile::mark_product("weight gradient", N, C, OC);
     run_gemm({dweight, {dout, true}, {inp, false}, OC, C, N, nullptr, accumulate});
 }
@@ -103,7 +103,7 @@ void matmul_activation_forward(floatX* act, floatX* pre, const floatX* inp, cons
     run_gemm(forward_product(pre, inp, up, N), Epilogue(&activate));
 }
 
-void activation_forward(floatX* act, const floatX* pre, Activation activation, int64_t N, int H) {
+void activation_forward(floatX* act, const floatX* pre, Activation activation, int64_t N, int H, bool) {
     profile::mark_pass("activation", (activation == Activation::Gelu ? 2 : 3) * N * H);
     parallel_rows(N, H, [&](int64_t row) {
         if (activation == Activation::Gelu) return LLMC_FOR_ISA(gelu)(act + row * H, pre + row * H, H);
@@ -113,7 +113,7 @@ void activation_forward(floatX* act, const floatX* pre, Activation activation, i
 }
 
 void matmul_activation_backward(floatX* pre, float* dbias, floatX* spare, const floatX* dout, const Linear& down,
-                                Activation activation, int64_t N) {
+                                Activation activation, int64_t N, Fp8Out<e5m2>) {
     profile::mark_product("input gradient + activation", N, down.C, down.OC);
     const int H = down.C, width = activation == Activation::Gelu ? H : 2 * H;
     const auto differentiate = [&](const Block& block) {

@@ -49,7 +49,7 @@ void norm_recompute(floatX* out, NormStats stats, const floatX* inp, const NormW
 
 void norm_backward(floatX* dinp, float* dweight, float* dbias, float* dinp_sum, const floatX* dout,
                    const floatX* dresidual, const floatX* inp, NormStats stats, const NormWeights& norm, int64_t N,
-                   int C) {
+                   int C, Fp8Out<e5m2>) {
     profile::mark_pass("norm backward", (dresidual ? 4 : 3) * N * C);
     NormBackward args;
     args.kind = norm.spec.kind;

@@ -1,7 +1,7 @@
 // The attention ops for floatX.
 #include "llmc/attention.cuh"
 #include "llmc/cuda/runtime.h"
-#include "llmc/ops.h"
+#include "llmc/fp8_ops.h"
 #include "llmc/profile.h"
 
 namespace llmc {
@@ -25,13 +25,16 @@ void attention_forward(floatX* out, float* lse, const floatX* qkv, const Heads& 
 }
 
 void attention_backward(floatX* dqkv, float* dbias, const floatX* dout, const floatX* qkv, const floatX* out,
-                        const float* lse, const float* rope_table, const Heads& heads, int B, int T) {
+                        const float* lse, const float* rope_table, const Heads& heads, int B, int T,
+                        Fp8Out<e5m2> dqkv8) {
     profile::mark_attention("attention backward", 5, heads, B, T);
     cuda::Attention<floatX> job(qkv, const_cast<floatX*>(out), const_cast<float*>(lse), heads, B, T);
     job.dout = dout;
     job.dqkv = dqkv;
     void* workspace = cuda::scratch(cuda::AttentionWorkspace(heads, B, T, best_kernels()).bytes);
-    cuda::attention_backward(job, dbias, rope_table, best_kernels(), workspace, cuda::stream());
+    const bool in_fp8 =
+        cuda::attention_backward(job, dbias, rope_table, best_kernels(), workspace, cuda::stream(), dqkv8);
+    if (dqkv8.data && !in_fp8) cast_gradient(dqkv8, dqkv, int64_t{B} * T * heads.qkv_width());
 }
 
 }  // namespace llmc

@@ -23,6 +23,11 @@ cudaDataType_t cublas_type(DType type) {
     return type == DType::FP32 ? CUDA_R_32F : type == DType::BF16 ? CUDA_R_16BF : CUDA_R_16F;
 }
 
+cudaDataType_t cublas_type(const Factor& factor, DType type) {
+    if (factor.fp8 == Fp8Format::None) return cublas_type(type);
+    return factor.fp8 == Fp8Format::E4M3 ? CUDA_R_8F_E4M3 : CUDA_R_8F_E5M2;
+}
+
 // The largest power of two, up to 256, that divides an address.
 uint32_t alignment(const void* address) {
     const uintptr_t bits = reinterpret_cast<uintptr_t>(address) | 256;
@@ -47,9 +52,12 @@ class Plan {
             set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
             set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
         }
-        describe(b_, p.type, p.b.transposed ? p.N : p.K, p.b.transposed ? p.K : p.N, p.batch);
-        describe(a_, p.type, p.a.transposed ? p.M : p.K, p.a.transposed ? p.K : p.M, p.batch);
-        describe(out_, p.out_type, p.N, p.M, p.batch);
+        // Fast sums keep about 14 bits: enough for a bf16 result, and not for a weight gradient.
+        if (p.is_fp8()) set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{p.out_type != DType::FP32});
+        if (p.unscale) set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, p.unscale);
+        describe(b_, cublas_type(p.b, p.type), p.b.transposed ? p.N : p.K, p.b.transposed ? p.K : p.N, p.batch);
+        describe(a_, cublas_type(p.a, p.type), p.a.transposed ? p.M : p.K, p.a.transposed ? p.K : p.M, p.batch);
+        describe(out_, cublas_type(p.out_type), p.N, p.M, p.batch);
 
         cublasLtMatmulPreferenceOpaque_t preference;
         check(cublasLtMatmulPreferenceInit(&preference), "describe a product");
@@ -72,6 +80,7 @@ class Plan {
     bool run(cublasLtHandle_t handle, const Product& p, void* workspace, cudaStream_t stream) {
         if (!usable_) return false;
         if (p.bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
+        if (p.unscale) set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, p.unscale);
         const Blend blend = p.applied_blend();
         const cublasStatus_t status = cublasLtMatmul(handle, &operation_, &blend.scale, p.b.data, &b_, p.a.data, &a_,
                                                      &blend.addend_scale, blend.addend ? blend.addend : p.out, &out_,
@@ -87,9 +96,9 @@ class Plan {
         check(cublasLtMatmulDescSetAttribute(&operation_, attribute, &value, sizeof value), "describe a product");
     }
 
-    static void describe(cublasLtMatrixLayoutOpaque_t& layout, DType type, int64_t adjacent, int64_t strided,
+    static void describe(cublasLtMatrixLayoutOpaque_t& layout, cudaDataType_t type, int64_t adjacent, int64_t strided,
                          int32_t batch) {
-        check(cublasLtMatrixLayoutInit(&layout, cublas_type(type), adjacent, strided, adjacent), "describe a matrix");
+        check(cublasLtMatrixLayoutInit(&layout, type, adjacent, strided, adjacent), "describe a matrix");
         if (batch == 1) return;
         const auto state = [&](cublasLtMatrixLayoutAttribute_t attribute, auto value) {
             check(cublasLtMatrixLayoutSetAttribute(&layout, attribute, &value, sizeof value), "describe a batch");
@@ -107,7 +116,7 @@ class Plan {
 struct Library {
     cublasLtHandle_t handle = nullptr;
     void* workspace = device::allocate(kWorkspaceBytes);
-    std::map<std::array<int64_t, 15>, Plan> plans;
+    std::map<std::array<int64_t, 17>, Plan> plans;
 
     Library() { check(cublasLtCreate(&handle), "start"); }
 };
@@ -120,13 +129,15 @@ bool cublas_product(const Product& p, bool tf32, cudaStream_t stream) {
     tf32 = tf32 && p.type == DType::FP32;
     static Library* const library = new Library;  // outlives CUDA itself
     if (library->plans.size() > kMaxPlans) library->plans.clear();
-    const std::array<int64_t, 15> key = {p.M,
+    const std::array<int64_t, 17> key = {p.M,
                                          p.N,
                                          p.K,
                                          p.batch,
                                          static_cast<int>(p.type),
                                          static_cast<int>(p.out_type),
                                          p.a.transposed,
+                                         static_cast<int>(p.a.fp8),
+                                         p.unscale != nullptr,
                                          p.b.transposed,
                                          p.accumulate,
                                          tf32,

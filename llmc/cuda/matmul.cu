@@ -27,13 +27,27 @@ using cuda::multiply;
 
 constexpr DType kType = dtype_of<floatX>;
 
+using cuda::Fp8Format;
+
 template <class Out>
 cuda::Product forward_product(Out* out, const floatX* inp, const Linear& linear, int64_t N) {
-    return {out, dtype_of<Out>, {inp, false}, {linear.weight, false}, kType, N, linear.OC, linear.C, linear.bias};
+    cuda::Product p{out,       dtype_of<Out>, {inp, false}, {linear.weight, false}, kType, N,
+                    linear.OC, linear.C,      linear.bias};
+    if (!linear.fp8.weight) return p;
+    p.a.fp8 = Fp8Format::E4M3;
+    p.b = {linear.fp8.weight, false, Fp8Format::E4M3};
+    p.unscale = linear.fp8.unscale;
+    return p;
 }
 
 cuda::Product input_gradient_product(floatX* dinp, const floatX* dout, const Linear& linear, int64_t N) {
-    return {dinp, kType, {dout, false}, {linear.weight, true}, kType, N, linear.C, linear.OC};
+    cuda::Product p{dinp, kType, {dout, false}, {linear.weight, true}, kType, N, linear.C, linear.OC};
+    if (!linear.fp8.weight) return p;
+    p.a = {linear.fp8.dout.data, false, Fp8Format::E5M2};
+    p.b = {linear.fp8.transposed, false, Fp8Format::E4M3};
+    p.unscale = linear.fp8.unscale;
+    p.blend.scale = 1.0f / linear.fp8.dout.scale;
+    return p;
 }
 
 // ---- Hopper's fused products, which exist in bf16. Each returns false, having done nothing, if it cannot do the job.
@@ -44,19 +58,19 @@ template <class E>
 bool fused_gelu_forward(const cuda::Product& product, E* act) {
     if constexpr (dtype_of<E> == DType::BF16) {
         if (!fused::suits(product) || !cuda::aligned16(act)) return false;
-        profile::mark_product("product + GELU", product.M, product.K, product.N);
-        fused::multiply<false>(product, fused::GeluForward{{}, static_cast<E*>(product.out), act}, cuda::stream());
+        profile::mark_product("product + GELU", product.M, product.K, product.N, product.is_fp8());
+        fused::gelu_forward(product, act, cuda::stream());
     }
     return dtype_of<E> == DType::BF16;
 }
 
 template <class E>
-bool fused_gelu_backward(const cuda::Product& product, E* pre, float* dbias) {
+bool fused_gelu_backward(const cuda::Product& product, E* pre, Fp8Out<e5m2> dpre8, float* dbias) {
     if constexpr (dtype_of<E> == DType::BF16) {
         if (!fused::suits(product)) return false;
-        profile::mark_product("input gradient + GELU", product.M, product.N, product.K);
+        profile::mark_product("input gradient + GELU", product.M, product.N, product.K, product.is_fp8());
         void* workspace = cuda::scratch(fused::gelu_backward_workspace(product.M, product.N));
-        fused::gelu_backward(product, pre, dbias, workspace, cuda::stream());
+        fused::gelu_backward(product, pre, dpre8, dbias, workspace, cuda::stream());
     }
     return dtype_of<E> == DType::BF16;
 }
@@ -89,7 +103,7 @@ std::shared_ptr<const PackedMatrix> pack_matrix(const floatX*, int, int, WeightF
 }
 
 void matmul_forward(floatX* out, const floatX* inp, const Linear& linear, int64_t N) {
-    profile::mark_product("product", N, linear.C, linear.OC);
+    profile::mark_product("product", N, linear.C, linear.OC, linear.fp8.weight != nullptr);
     multiply(forward_product(out, inp, linear, N));
 }
 
@@ -98,18 +112,13 @@ void logits_forward(float* out, const floatX* inp, const Linear& linear, int64_t
 }
 
 void matmul_backward_input(floatX* dinp, const floatX* dout, const Linear& linear, int64_t N) {
-    profile::mark_product("input gradient", N, linear.C, linear.OC);
+    profile::mark_product("input gradient", N, linear.C, linear.OC, linear.fp8.weight != nullptr);
     multiply(input_gradient_product(dinp, dout, linear, N));
 }
 
-void matmul_backward_weight(float* dweight, const floatX* dout, const floatX* inp, int64_t N, int C, int OC,
-                            bool accumulate) {
-    profile::mark_product("weight gradient", N, C, OC);
-    multiply({dweight, DType::FP32, {dout, true}, {inp, true}, kType, OC, C, N, nullptr, accumulate});
-}
-
-void activation_forward(floatX* act, const floatX* pre, Activation activation, int64_t N, int H) {
+void activation_forward(floatX* act, const floatX* pre, Activation activation, int64_t N, int H, bool e4m3_out) {
     profile::mark_pass("activation", (activation == Activation::Gelu ? 2 : 3) * N * H);
+    if (e4m3_out) return cuda::activation_forward(reinterpret_cast<e4m3*>(act), pre, activation, N, H, cuda::stream());
     cuda::activation_forward(act, pre, activation, N, H, cuda::stream());
 }
 
@@ -117,17 +126,19 @@ void matmul_activation_forward(floatX* act, floatX* pre, const floatX* inp, cons
                                int64_t N) {
     if (activation == Activation::Gelu && fused_gelu_forward(forward_product(pre, inp, up, N), act)) return;
     matmul_forward(pre, inp, up, N);
-    activation_forward(act, pre, activation, N, activation == Activation::SwiGlu ? up.OC / 2 : up.OC);
+    activation_forward(act, pre, activation, N, activation == Activation::SwiGlu ? up.OC / 2 : up.OC,
+                       up.fp8.weight != nullptr);
 }
 
 void matmul_activation_backward(floatX* pre, float* dbias, floatX* spare, const floatX* dout, const Linear& down,
-                                Activation activation, int64_t N) {
-    if (activation == Activation::Gelu && fused_gelu_backward(input_gradient_product(pre, dout, down, N), pre, dbias))
+                                Activation activation, int64_t N, Fp8Out<e5m2> dpre8) {
+    if (activation == Activation::Gelu &&
+        fused_gelu_backward(input_gradient_product(pre, dout, down, N), pre, dpre8, dbias))
         return;
     matmul_backward_input(spare, dout, down, N);
     profile::mark_pass("activation backward", (activation == Activation::Gelu ? 3 : 5) * N * down.C);
     void* workspace = cuda::scratch(cuda::activation_backward_workspace(N, down.C));
-    cuda::activation_backward(pre, dbias, spare, activation, N, down.C, workspace, cuda::stream());
+    cuda::activation_backward(pre, dbias, spare, activation, N, down.C, workspace, cuda::stream(), dpre8);
 }
 
 void head_backward(const HeadBackward& job) {

@@ -7,10 +7,13 @@
 
 namespace llmc::cuda {
 
+enum class Fp8Format { None, E4M3, E5M2 };
+
 // A matrix of (rows,K), stored so or as its transpose (K,rows). Dense.
 struct Factor {
     const void* data;
     bool transposed;
+    Fp8Format fp8 = Fp8Format::None;  // if either factor is in FP8, `b` is e4m3 and neither is transposed
 };
 
 // Makes a product scale * a * b^T + addend_scale * addend. The addend is like `out`, and may be null.
@@ -25,14 +28,16 @@ struct Product {
     void* out;
     DType out_type;
     Factor a, b;
-    DType type;  // of a, b and bias
+    DType type;  // of the bias, and of a and b unless they are in FP8
     int64_t M, N, K;
     const void* bias = nullptr;
     bool accumulate = false;
-    int batch = 1;  // products; each one's a, b, out and addend follow the last one's
-    Blend blend{};  // not with `accumulate`
+    int batch = 1;                   // products; each one's a, b, out and addend follow the last one's
+    Blend blend{};                   // with `accumulate`, only its scale
+    const float* unscale = nullptr;  // FP8 only: a further scale, on the device
 
-    LLMC_HOST_DEVICE Blend applied_blend() const { return accumulate ? Blend{1.0f, out, 1.0f} : blend; }
+    LLMC_HOST_DEVICE bool is_fp8() const { return a.fp8 != Fp8Format::None; }
+    LLMC_HOST_DEVICE Blend applied_blend() const { return accumulate ? Blend{blend.scale, out, 1.0f} : blend; }
 };
 
 // Returns false, having done nothing, if cuBLASLt has no algorithm for it.

@@ -12,8 +12,8 @@ struct alignas(64) TensorMap {
     uint64_t opaque[16];
 };
 
-// Of a dense (planes,rows,columns) tensor whose address and row length are multiples of 16 bytes.
-// What a copy finds outside it reads as zeros.
-TensorMap make_tensor_map(const void* data, int element_bytes, int64_t columns, int64_t rows, int64_t planes = 1);
+// Of a dense (planes,rows,columns) tensor of 2-byte elements, whose address and row length are multiples of 16
+// bytes. What a copy finds outside it reads as zeros.
+TensorMap make_tensor_map(const void* data, int64_t columns, int64_t rows, int64_t planes = 1);
 
 }  // namespace llmc::cuda

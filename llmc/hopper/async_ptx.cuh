@@ -68,12 +68,23 @@ LLMC_DEVICE void fetch_panel_for_pair(void* shared, const TensorMap& map, int co
         : "memory");
 }
 
+// Sends for a panel, to L2 only.
+LLMC_DEVICE void prefetch_panel(const TensorMap& map, int column, int row) {
+    LLMC_SM90A("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(column), "r"(row),
+               "r"(0));
+}
+
 // Both addresses and the size are multiples of 16.
 LLMC_DEVICE void fetch_bytes(void* shared, const void* global, int bytes, Barrier& landed) {
     LLMC_SM90A("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                    shared_address(shared)),
                "l"(global), "r"(bytes), "r"(shared_address(&landed))
                : "memory");
+}
+
+LLMC_DEVICE uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
+    LLMC_SM90A("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
 }
 
 // Orders this thread's writes to shared memory before products and copies that are started after the next barrier.

@@ -12,6 +12,12 @@ LLMC_DEVICE int lane() { return threadIdx.x % 32; }
 // Through a shuffle, which tells the compiler that the whole warp agrees.
 LLMC_DEVICE int warp_in_block() { return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / 32), 0); }
 
+// Of two lanes that are `distance` apart, the lower gets the sum of their `low`, and the upper that of their `high`.
+LLMC_DEVICE float add_across(int distance, float low, float high) {
+    const bool upper = lane() & distance;
+    return (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, distance);
+}
+
 // A row of a panel, as eight packets.
 struct PanelRow {
     uint4 packets[8];
@@ -137,18 +143,12 @@ struct alignas(128) WarpStage {
 
     // Given each lane's sums over its own packets, writes the 64 column sums of all 16 rows. The lanes that share
     // columns swap halves twice, and so end with two columns each.
-    static LLMC_DEVICE void store_column_sums(float* to, const float (&sums)[8], bool inside) {
-        const bool upper = lane() & 16, odd = lane() & 8;
-        float four[4], two[2];
+    static LLMC_DEVICE void store_column_sums(float* to, const float (&sums)[8]) {
+        float four[4];
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            four[i] = (upper ? sums[4 + i] : sums[i]) + __shfl_xor_sync(kAllLanes, upper ? sums[i] : sums[4 + i], 16);
-        }
-#pragma unroll
-        for (int i = 0; i < 2; i++) {
-            two[i] = (odd ? four[2 + i] : four[i]) + __shfl_xor_sync(kAllLanes, odd ? four[i] : four[2 + i], 8);
-        }
-        if (inside) *reinterpret_cast<float2*>(to + column() + 4 * upper + 2 * odd) = {two[0], two[1]};
+        for (int i = 0; i < 4; i++) four[i] = add_across(16, sums[i], sums[4 + i]);
+        *reinterpret_cast<float2*>(to + column() + lane() / 8 * 2) = {add_across(8, four[0], four[2]),
+                                                                      add_across(8, four[1], four[3])};
     }
 };
 

@@ -11,6 +11,7 @@ struct BackwardGrid {
     float inverse_width;
     int cluster, stages;
     float* partials;  // (blocks or clusters, kColumnSums, C)
+    Fp8Out<e5m2> dinp8;
 };
 
 // A thread's own slots in shared memory, (stages, tensors, kPacks). No other thread touches them, so no barrier is
@@ -84,7 +85,8 @@ LLMC_DEVICE void store_partial(float* partial, const Floats<Packed128<T>::size> 
     }
 }
 
-template <class T, int kPacks>
+// With kFp8, a 16-bit dinp is also copied to dinp8.
+template <class T, int kPacks, bool kFp8 = false>
 __global__ void __launch_bounds__(max_backward_threads(kPacks), 1)
     backward_kernel(const NormBackward a, const BackwardGrid grid) {
     constexpr int kPack = Packed128<T>::size;
@@ -142,6 +144,7 @@ __global__ void __launch_bounds__(max_backward_threads(kPacks), 1)
                 const Packed128<T> rounded = pack_of<T>(dx);
                 store128(dinp + at, rounded);
                 dx = floats_of(rounded);
+                if constexpr (kFp8) store_fp8x8(grid.dinp8, row * a.C + columns.first + at, dx);
 #pragma unroll
                 for (int i = 0; i < kPack; i++) dinp_sum[k][i] += dx[i];
             });

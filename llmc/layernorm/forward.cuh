@@ -26,7 +26,8 @@ struct TeamRow {
     }
 };
 
-template <class T, int kPacks>
+// Out is T, or e4m3 for a 16-bit T.
+template <class T, int kPacks, class Out = T>
 __global__ void __launch_bounds__(kMaxThreads) forward_kernel(const NormForward a, const RowGrid grid) {
     constexpr int kPack = Packed128<T>::size;
     let_next_kernel_start();
@@ -54,7 +55,7 @@ __global__ void __launch_bounds__(kMaxThreads) forward_kernel(const NormForward 
     });
     if (!row.is_real) return;
 
-    T* out = static_cast<T*>(a.out) + dense;
+    Out* out = static_cast<Out*>(a.out) + dense;
     const auto param = [&](const void* all, int at) {
         return load_floats<kPack>(static_cast<const T*>(all) + columns.first + at);
     };

@@ -42,15 +42,14 @@ void launch_over_rows(Kernel kernel, const RowSplit& split, int block_rows, bool
     }
 }
 
-template <class T>
-auto forward_kernel_for(const ForwardPlan& plan) {
-    switch (plan.kernel == ForwardKernel::Registers ? plan.split.packs : 0) {
-        case 1: return forward_kernel<T, 1>;
-        case 2: return forward_kernel<T, 2>;
-        case 3: return forward_kernel<T, 3>;
-        case 4: return forward_kernel<T, 4>;
-        case 8: return forward_kernel<T, 8>;
-        default: return general_forward_kernel<T>;
+template <class T, class Out = T>
+auto register_kernel_for(const RowSplit& split) {
+    switch (split.packs) {
+        case 1: return forward_kernel<T, 1, Out>;
+        case 2: return forward_kernel<T, 2, Out>;
+        case 3: return forward_kernel<T, 3, Out>;
+        case 4: return forward_kernel<T, 4, Out>;
+        default: return forward_kernel<T, 8, Out>;
     }
 }
 
@@ -67,7 +66,9 @@ auto few_rows_kernel_for(const RowSplit& split) {
 template <class T>
 void launch_forward(const NormForward& a, const ForwardPlan& plan, const Limits& limits, cudaStream_t stream) {
     if (plan.kernel != ForwardKernel::FewRows) {
-        launch_over_rows(forward_kernel_for<T>(plan), plan.split, plan.block_rows, is_plain_form(a), limits, stream, a);
+        const auto kernel =
+            plan.kernel == ForwardKernel::General ? general_forward_kernel<T> : register_kernel_for<T>(plan.split);
+        launch_over_rows(kernel, plan.split, plan.block_rows, is_plain_form(a), limits, stream, a);
         return;
     }
     const auto threads = static_cast<unsigned>(std::max(plan.split.threads, kMinWarps * limits.warp_size));
@@ -75,26 +76,27 @@ void launch_forward(const NormForward& a, const ForwardPlan& plan, const Limits&
            plan.split.threads, 1.0f / static_cast<float>(a.C));
 }
 
-template <class T>
+template <class T, bool kFp8>
 auto backward_kernel_for(const BackwardPlan& plan) {
     switch (plan.split.packs) {
-        case 1: return backward_kernel<T, 1>;
-        case 2: return backward_kernel<T, 2>;
-        default: return backward_kernel<T, 3>;
+        case 1: return backward_kernel<T, 1, kFp8>;
+        case 2: return backward_kernel<T, 2, kFp8>;
+        default: return backward_kernel<T, 3, kFp8>;
     }
 }
 
 // These two return how many rows of partial sums they leave in the workspace.
-template <class T>
-int launch_packed_backward(const NormBackward& a, const BackwardPlan& plan, const Limits& limits, cudaStream_t stream) {
-    const auto kernel = backward_kernel_for<T>(plan);
+template <class T, bool kFp8 = false>
+int launch_packed_backward(const NormBackward& a, const BackwardPlan& plan, const Limits& limits, cudaStream_t stream,
+                           Fp8Out<e5m2> dinp8 = {}) {
+    const auto kernel = backward_kernel_for<T, kFp8>(plan);
     const int cluster = plan.split.cluster;
     Launch how = team_launch(plan.split, plan.block_rows, plan.partials, limits, stream);
     how.shared_bytes += plan.stages * stage_bytes(a, plan.split, plan.block_rows);
     const int partials = cluster > 1 ? std::clamp(resident_clusters(kernel, how), 1, plan.partials) : plan.partials;
     how.grid = partials * cluster;
-    const BackwardGrid grid = {a.layout.count(), 1.0f / static_cast<float>(a.C), cluster, plan.stages,
-                               static_cast<float*>(a.workspace)};
+    const BackwardGrid grid = {a.layout.count(), 1.0f / static_cast<float>(a.C),   cluster,
+                               plan.stages,      static_cast<float*>(a.workspace), dinp8};
     launch(kernel, how, a, grid);
     return partials;
 }
@@ -140,6 +142,27 @@ void backward(const NormBackward& a, cudaStream_t stream, const Limits& limits =
     if (a.layout.count() > 0 && !a.workspace) fail("norm: workspace is null; norm_backward_workspace gives its size");
     if (!are_aligned(a.workspace)) fail("norm: workspace is not aligned to %d bytes", kPackBytes);
     launch_backward<T>(a, plan_backward(a, limits), limits, stream);
+}
+
+// ---- For FP8 training, with a 16-bit T and rows that the packed kernels take.
+
+// a.out receives e4m3.
+template <class T>
+void forward_to_e4m3(const NormForward& a, cudaStream_t stream, const Limits& limits = current_limits()) {
+    llmc::check(a);
+    const ForwardPlan plan = plan_forward(a, limits);
+    if (plan.kernel == ForwardKernel::General) fail("norm: FP8 results need aligned rows that fit in registers");
+    launch_over_rows(register_kernel_for<T, e4m3>(plan.split), plan.split, min_block_rows(plan.split, limits),
+                     is_plain_form(a), limits, stream, a);
+}
+
+template <class T>
+void backward_with_e5m2(const NormBackward& a, Fp8Out<e5m2> dinp8, cudaStream_t stream,
+                        const Limits& limits = current_limits()) {
+    llmc::check(a);
+    const BackwardPlan plan = plan_backward(a, limits);
+    if (!plan.packed) fail("norm: FP8 results need aligned rows that fit in registers");
+    launch_column_sums<T>(a, launch_packed_backward<T, true>(a, plan, limits, stream, dinp8), stream);
 }
 
 }  // namespace llmc::cuda::norm

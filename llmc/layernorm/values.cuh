@@ -74,7 +74,10 @@ LLMC_DEVICE Floats<N> load_floats(const T* from) {
 
 template <int N, class T>
 LLMC_DEVICE void store_floats(T* to, const Floats<N>& floats) {
-    if constexpr (N == 1) {
+    if constexpr (sizeof(T) == 1) {
+        static_assert(N == 8);
+        store_fp8x8(Fp8Out<T>{to}, 0, floats);
+    } else if constexpr (N == 1) {
         *to = from_float<T>(floats[0]);
     } else {
 #pragma unroll

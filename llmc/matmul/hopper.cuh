@@ -1,6 +1,6 @@
-// A bf16 matrix product on Hopper whose epilogue costs no tensor-core time. A block works through 128x256 tiles, and a
-// cluster of two shares each tile of `b`. When a tile is finished its warps round it into spare registers, start the
-// next tile's products, and hand the old one to the epilogue a packet at a time while those run.
+// A matrix product on Hopper, in bf16 or FP8, whose epilogue costs no tensor-core time. A block works through 128x256
+// tiles, and a cluster of two shares each tile of `b`. Two warpgroups multiply and leave each finished tile, rounded to
+// bf16, in shared memory. Two more run the epilogue on it while the next is multiplied.
 #pragma once
 
 #include "llmc/cuda/product.h"
@@ -10,36 +10,43 @@ namespace llmc::cuda::hopper_matmul {
 
 using namespace hopper;
 
-inline constexpr int kTileRows = 128, kTileColumns = 256, kStep = 64, kStages = 4, kConsumerWarps = 8;
-inline constexpr int kTilePanels = kTileColumns / kPanelColumns;
+// A step is one panel deep: 64 values in bf16, and 128 in FP8, which the copy engine moves as 64 pairs.
+inline constexpr int kTileRows = 128, kTileColumns = 256, kStages = 3, kMultiplyingWarps = 8;
+inline constexpr int kTilePanels = kTileColumns / kPanelColumns, kStripRows = 16;
 
-// Where an epilogue is: packet j (of 4) of a lane, in panel `panel` of its warp's 16 rows.
-struct Spot {
-    int warp_row, tile_column, panel, j;
-    int M, N;
-
-    LLMC_DEVICE int row() const { return warp_row + WarpStage::row(j); }
-    LLMC_DEVICE int panel_column() const { return tile_column + panel * kPanelColumns; }
-    LLMC_DEVICE int column() const { return panel_column() + WarpStage::column(); }
-    LLMC_DEVICE bool inside() const { return row() < M && column() < N; }
-    LLMC_DEVICE int64_t index() const { return int64_t{row()} * N + column(); }
+// The type of `a`. With FP8, `b` is e4m3 and not transposed.
+#ifndef LLMC_FINISHERS
+#define LLMC_FINISHERS 8
+#endif
+template <class A, bool kTransposed = false, int kFinishingWarps = LLMC_FINISHERS>
+struct Factors {
+    static constexpr int kFinishers = kFinishingWarps, kOtherWarps = kFinishers == 3 ? 4 : 12,
+                         kThreads = 32 * (kOtherWarps + kMultiplyingWarps);
+    using Left = A;
+    static constexpr bool kFp8 = sizeof(A) == 1, kTransposedB = kTransposed;
 };
 
-// An Epilogue has a per-thread State, and is called with every packet of the rounded product, inside the matrix or not:
-//   operator()(State&, const Spot&, packet, side packet)
-// If kReadsSide, the side packet comes from the same place in its matrix `side`, and the product takes no bias.
-struct EpilogueDefaults {
-    static constexpr bool kReadsSide = false;
-    struct State {};
-    template <class AnyState>
-    LLMC_DEVICE void begin(AnyState&, const Spot&) const {}  // before a tile's first packet
+// An epilogue warp's part of a tile: kStripRows rows, in each of which a lane has the same 8 columns.
+struct Strip {
+    int first_row, tile_column, M, N;
+
+    LLMC_DEVICE int column() const { return tile_column + 8 * lane(); }
+    LLMC_DEVICE int own_rows() const { return column() < N ? M - first_row : 0; }  // those below it are in the matrix
+    LLMC_DEVICE int64_t index() const { return int64_t{first_row} * N + column(); }
 };
 
-struct Store : EpilogueDefaults {
+// An Epilogue is called as (strip, next strip, results). It calls results.await(), and then results(r) gives this
+// lane's packet of row r, inside the matrix or not. Only one that says kBiased may be given a product with a bias.
+struct Store {
+    static constexpr bool kBiased = true;
     bf16* out;
 
-    LLMC_DEVICE void operator()(State&, const Spot& spot, Packed128<bf16> packet, Packed128<bf16>) const {
-        if (spot.inside()) store128(out + spot.index(), packet);
+    template <class Results>
+    LLMC_DEVICE void operator()(const Strip& strip, const Strip&, Results& results) const {
+        results.await();
+#pragma unroll 4
+        for (int r = 0; r < min(kStripRows, strip.own_rows()); r++)
+            store128(out + strip.index() + r * strip.N, results(r));
     }
 };
 
@@ -62,193 +69,237 @@ struct Job {
     int M, N, steps;
     TileOrder order;
     const bf16* bias;
+    const float* unscale;  // FP8: the product's factor is *unscale * scale, a power of two
+    float scale;
     Epilogue epilogue;
 };
 
-template <bool kTransposedB>
+template <class Types>
 struct Shared {
     struct Stage {
-        Panels<64, kStep> a[2];
-        std::conditional_t<kTransposedB, Panels<kStep, kTileColumns>, Panels<kTileColumns, kStep>> b;
+        Panels<64, 64> a[2];
+        std::conditional_t<Types::kTransposedB, Panels<64, kTileColumns>, Panels<kTileColumns, 64>> b;
     } stages[kStages];
-    WarpStage results[kConsumerWarps];
-    uint4 side[kConsumerWarps][4][32];  // each lane's next four side packets, or the next tile's bias
+    WarpStage results[kMultiplyingWarps][kTilePanels];
+    uint4 bias[kStages][kTileColumns / 8];  // comes with a tile's first stage
     RingBarriers<kStages> ring;
+    RingBarriers<1> result_rings[kMultiplyingWarps];
 };
 
-template <bool kTransposedB, class Epilogue>
-LLMC_DEVICE void produce(const Job<Epilogue>& job, Shared<kTransposedB>& shared) {
+// Sums in bf16 start from the bias, so that they are rounded once. FP8 leaves it to the epilogue's warps.
+template <class Types, class Epilogue>
+inline constexpr bool kStartsFromBias = Epilogue::kBiased && !Types::kFp8;
+
+template <class Types, class Epilogue>
+LLMC_DEVICE void produce(const Job<Epilogue>& job, Shared<Types>& shared) {
     RingCursor<kStages> cursor;
+    int2 next = job.order.corner(blockIdx.x / 2);
     for (int n = blockIdx.x / 2; n < job.order.count(); n += gridDim.x / 2) {
-        const int2 corner = job.order.corner(n);
-        for (int k = 0; k < job.steps * kStep; k += kStep) {
+        const int2 corner = next;
+        next = job.order.corner(n + gridDim.x / 2);
+        // Three stages do not cover the way from memory, so the first tile to want an operand sends for it a tile
+        // ahead.
+        const bool sends_for_a = next.y == 0 && next.x < job.M;
+        const bool sends_for_b = job.order.band > 1 && next.x / (2 * kTileRows) % job.order.band == 0;
+        for (int k = 0; k < job.steps * 64; k += 64) {
             const int slot = cursor.claim(shared.ring);
             auto& stage = shared.stages[slot];
             Barrier& landed = shared.ring.full[slot];
-            landed.arrive_expecting(sizeof stage);
+            const bool with_bias = kStartsFromBias<Types, Epilogue> && k == 0 && job.bias;
+            const int bias_bytes = with_bias ? 2 * min(+kTileColumns, job.N - corner.y) : 0;
+            landed.arrive_expecting(sizeof stage + bias_bytes);
+            if (with_bias) fetch_bytes(shared.bias[slot], job.bias + corner.y, bias_bytes, landed);
+#pragma unroll
             for (int half = 0; half < 2; half++) {
                 stage.a[half].fetch(job.a, k, corner.x + 64 * half, 0, landed);
                 const int panel = blockIdx.x % 2 * 2 + half, column = corner.y + panel * kPanelColumns;
                 fetch_panel_for_pair(reinterpret_cast<char*>(&stage.b) + panel * kPanelBytes, job.b,
-                                     kTransposedB ? column : k, kTransposedB ? k : column, landed);
+                                     Types::kTransposedB ? column : k, Types::kTransposedB ? k : column, landed);
+            }
+#pragma unroll
+            for (int half = 0; half < 2; half++) {
+                const int column = next.y + (blockIdx.x % 2 * 2 + half) * kPanelColumns;
+                if (sends_for_a) prefetch_panel(job.a, k, next.x + 64 * half);
+                if (sends_for_b)
+                    prefetch_panel(job.b, Types::kTransposedB ? column : k, Types::kTransposedB ? k : column);
             }
         }
     }
 }
 
-template <bool kTransposedB, class Epilogue>
-class Consumer {
-  public:
-    LLMC_DEVICE Consumer(const Job<Epilogue>& job, Shared<kTransposedB>& shared, int warp)
-        : job_(job), shared_(shared), warp_(warp) {}
+// In both blocks of the pair, since either's copies fill the slot.
+template <int kSlots>
+LLMC_DEVICE void release_in_pair(RingBarriers<kSlots>& ring, int slot) {
+    if (lane() < 2) ring.empty[slot].arrive_in_block(lane());
+}
 
-    // One more round than there are tiles: the last only drains the epilogue.
-    LLMC_DEVICE void run() {
-        const int stride = gridDim.x / 2, count = job_.order.count();
-        Fragments<kTileColumns> finished = {};
-        int2 finished_corner = job_.order.corner(count), corner = job_.order.corner(blockIdx.x / 2);
-        fetch_bias(corner);
-        for (int n = blockIdx.x / 2; n < count + stride; n += stride) {
-            const int2 next_corner = job_.order.corner(n + stride);
-            const int steps = n < count ? job_.steps : 0;
-            Accumulator<kTileColumns> sums;
-            start_from_bias(sums);
-            fetch_bias(next_corner);
-            typename Epilogue::State state{};
-            job_.epilogue.begin(state, spot(finished_corner, 0, 0));
-            int step = 0, in_use = -1;
+template <class Types, bool kAdd>
+LLMC_DEVICE void start_step(Accumulator<kTileColumns>& sums, const typename Shared<Types>::Stage& stage, int group) {
+    constexpr int kParts = Types::kFinishers == 3 ? 1 : 2, kGroups = kTileColumns / 8 / kParts;
+    begin_products();
 #pragma unroll
-            for (int part = 0; part <= 2 * kTilePanels; part++) {
-                const int end = (steps * (part + 1) + 2 * kTilePanels) / (2 * kTilePanels + 1);
-#pragma unroll 1
-                for (; step < end; step++) in_use = multiply(sums, in_use);
-                if (part < 2 * kTilePanels) finish_half_panel(finished, state, part, finished_corner, corner);
+    for (int i = 0; i < 4 * kParts; i++) {
+        const int k = i / kParts, part = i % kParts;
+        auto& d = reinterpret_cast<float(&)[kGroups][4]>(sums.at[0][part * kGroups]);
+        const uint64_t a = stage.a[group].columns16(k);
+        const uint64_t b =
+            (Types::kTransposedB ? stage.b.rows16(k) : stage.b.columns16(k)) + part * sizeof stage.b / 2 / 16;
+        const auto start = [&](auto add) {
+            if constexpr (Types::kFp8) {
+                wgmma_fp8<add(), typename Types::Left, e4m3>(d, a, b);
+            } else {
+                wgmma<add(), Types::kTransposedB>(d, a, b);
             }
-            wait_for_products<0>();
+        };
+        k == 0 ? start(std::bool_constant<kAdd>{}) : start(std::true_type{});
+    }
+    commit_products();
+}
+
+LLMC_DEVICE void start_from_bias(Accumulator<kTileColumns>& sums, const uint4* bias) {
+#pragma unroll
+    for (int first = 0; first < kTileColumns / 8; first += 4) {
+        uint32_t pairs[4];
+        load_matrices(pairs, bias + first + lane() / 8);  // all rows of a matrix are the same
+#pragma unroll
+        for (int i = 0; i < 16; i++) {
+            const float2 pair = unpack_pair<bf16>(pairs[i / 4]);
+            sums.at[0][first + i / 4][i % 4] = i % 2 == 0 ? pair.x : pair.y;
+        }
+    }
+}
+
+template <class Types, class Epilogue>
+LLMC_DEVICE void multiply_tiles(const Job<Epilogue>& job, Shared<Types>& shared, int warp) {
+    constexpr bool kFromBias = kStartsFromBias<Types, Epilogue>;
+    RingCursor<kStages> cursor;
+    RingCursor<1> result_cursor;
+    for (int n = blockIdx.x / 2; n < job.order.count(); n += gridDim.x / 2) {
+        Accumulator<kTileColumns> sums;
+        int slot = cursor.take(shared.ring);
+        if constexpr (kFromBias) {
+            if (job.bias) start_from_bias(sums, shared.bias[slot]);
             sums.pin_all();
-            release(in_use);
-            finished.round(sums);
-            finished_corner = corner;
-            corner = next_corner;
         }
-    }
-
-  private:
-    // Starts one step, and releases the stage of the step before it.
-    LLMC_DEVICE int multiply(Accumulator<kTileColumns>& sums, int previous) {
-        const int slot = cursor_.take(shared_.ring);
-        const auto& stage = shared_.stages[slot];
-        begin_products();
-        if constexpr (kTransposedB) {
-            sums.start_adding(stage.a[warp_ / 4], stage.b);
-        } else {
-            sums.start_adding_dots(stage.a[warp_ / 4], stage.b);
+        start_step<Types, kFromBias>(sums, shared.stages[slot], warp / 4);
+#pragma unroll 1
+        for (int step = 1; step < job.steps; step++) {
+            const int previous = slot;
+            slot = cursor.take(shared.ring);
+            start_step<Types, true>(sums, shared.stages[slot], warp / 4);
+            wait_for_products<1>();
+            release_in_pair(shared.ring, previous);
         }
-        commit_products();
-        wait_for_products<1>();
-        release(previous);
-        return slot;
-    }
-
-    LLMC_DEVICE void release(int slot) {
-        if (slot >= 0 && lane() < 2) shared_.ring.empty[slot].arrive_in_block(lane());
-    }
-
-    LLMC_DEVICE Spot spot(int2 corner, int panel, int j) const {
-        return {corner.x + 16 * warp_, corner.y, panel, j, job_.M, job_.N};
-    }
-
-    LLMC_DEVICE void finish_half_panel(const Fragments<kTileColumns>& finished, typename Epilogue::State& state,
-                                       int part, int2 corner, int2 next_corner) {
-        const int panel = part / 2;
-        WarpStage& stage = shared_.results[warp_];
-        if (part % 2 == 0) stage.put(finished, panel);
-#pragma unroll
-        for (int j = part % 2 * 2; j < part % 2 * 2 + 2; j++) {
-            uint4& side = shared_.side[warp_][j][lane()];
-            if constexpr (Epilogue::kReadsSide) wait_for_copies<3>();
-            job_.epilogue(state, spot(corner, panel, j), stage.packet(j), as_packed<bf16>(side));
-            if constexpr (Epilogue::kReadsSide) {
-                const Spot next = panel + 1 < kTilePanels ? spot(corner, panel + 1, j) : spot(next_corner, 0, j);
-                copy16_async(&side, job_.epilogue.side + (next.inside() ? next.index() : 0), next.inside());
-                commit_copies();
-            }
-        }
-    }
-
-    LLMC_DEVICE void fetch_bias(int2 corner) {
-        if (Epilogue::kReadsSide || !job_.bias) return;
-        const int column = corner.y + 8 * lane();
-        __syncwarp();
-        copy16_async(&shared_.side[warp_][0][lane()], job_.bias + (column < job_.N ? column : 0), column < job_.N);
-        commit_copies();
-    }
-
-    LLMC_DEVICE void start_from_bias(Accumulator<kTileColumns>& sums) {
-        if (!Epilogue::kReadsSide && job_.bias) {
-            wait_for_copies<0>();
-            __syncwarp();
-            const auto* pairs = reinterpret_cast<const uint32_t*>(shared_.side[warp_][0]) + lane() % 4;
-            sums.each([&](int r, int c) {
-                const float2 pair = unpack_pair<bf16>(pairs[c / 2 * 4]);
-                sums(r, c) = c % 2 == 0 ? pair.x : pair.y;
-            });
-        }
+        result_cursor.claim(shared.result_rings[warp]);
+        wait_for_products<0>();
         sums.pin_all();
+        release_in_pair(shared.ring, slot);
+#pragma unroll
+        for (int k = 0; k < kTileColumns / 16; k++) {
+            const float *left = sums.at[0][2 * k], *right = sums.at[0][2 * k + 1];
+            store_matrices(packet_in(shared.results[warp][k / 4].rows, lane() % 16, k % 4 * 2 + lane() / 16),
+                           pack_bf16x2(left[0], left[1]), pack_bf16x2(left[2], left[3]),
+                           pack_bf16x2(right[0], right[1]), pack_bf16x2(right[2], right[3]));
+        }
+        arrive_as_warp(shared.result_rings[warp].full[0]);
     }
+}
 
-    const Job<Epilogue>& job_;
-    Shared<kTransposedB>& shared_;
-    const int warp_;
-    RingCursor<kStages> cursor_;
+template <bool kFp8>
+struct Results {
+    Barrier* full = nullptr;
+    PanelRow* rows = nullptr;  // of this lane's panel
+    int lap = 0;
+    uint32_t scale = 0;  // FP8: twice, as bf16
+    Packed128<bf16> bias{};
+
+    LLMC_DEVICE void await() { full->wait(lap); }
+    LLMC_DEVICE Packed128<bf16> operator()(int r) const {
+        Packed128<bf16> packet = as_packed<bf16>(*packet_in(rows, r, lane() % 8));
+#pragma unroll
+        for (int w = 0; w < 4 && kFp8; w++) packet.words[w] = fma_bf16x2(packet.words[w], scale, bias.words[w]);
+        return packet;
+    }
 };
 
-template <bool kTransposedB, class Epilogue>
-__global__ void __launch_bounds__(3 * kWarpgroup, 1) kernel(const __grid_constant__ Job<Epilogue> job) {
-    auto& shared = aligned_shared<Shared<kTransposedB>>();
-    if (threadIdx.x == 0) shared.ring.init(2 * kConsumerWarps);
+template <class Types, class Epilogue>
+LLMC_DEVICE void finish_tiles(const Job<Epilogue>& job, Shared<Types>& shared, int warp) {
+    Results<Types::kFp8> results;
+    if (Types::kFp8) results.scale = pack_bf16x2(*job.unscale * job.scale, *job.unscale * job.scale);
+    int2 next = job.order.corner(blockIdx.x / 2);
+    for (int n = blockIdx.x / 2; n < job.order.count(); n += gridDim.x / 2, results.lap ^= 1) {
+        const int2 corner = next;
+        next = job.order.corner(n + gridDim.x / 2);
+        if (Types::kFp8 && Epilogue::kBiased && job.bias && corner.y + 8 * lane() < job.N) {
+            results.bias = load128(job.bias + corner.y + 8 * lane());
+        }
+#pragma unroll 1
+        for (int strip = warp; strip < kMultiplyingWarps; strip += Types::kFinishers) {
+            results.full = shared.result_rings[strip].full;
+            results.rows = shared.results[strip][lane() / 8].rows;
+            job.epilogue(Strip{corner.x + kStripRows * strip, corner.y, job.M, job.N},
+                         Strip{next.x + kStripRows * strip, next.y, job.M, job.N}, results);
+            arrive_as_warp(shared.result_rings[strip].empty[0]);
+        }
+    }
+}
+
+template <class Types, class Epilogue>
+__global__ void __launch_bounds__(Types::kThreads, 1) kernel(const __grid_constant__ Job<Epilogue> job) {
+    constexpr bool kTradesRegisters = Types::kFinishers == 8;
+    auto& shared = aligned_shared<Shared<Types>>();
+    if (threadIdx.x == 0) shared.ring.init(2 * kMultiplyingWarps);
+    if (threadIdx.x < kMultiplyingWarps) shared.result_rings[threadIdx.x].init(1);
     sync_cluster();
     wait_for_previous_kernel();
     let_next_kernel_start();
-    const int warp = warp_in_block();
-    if (warp < 4) {
-        shrink_registers<24>();
+    const int warp = warp_in_block(), first_finisher = Types::kOtherWarps - Types::kFinishers;
+    if (warp < first_finisher) {
+        if (kTradesRegisters) shrink_registers<32>();
         if (threadIdx.x == 0) produce(job, shared);
         __syncwarp();
         sync_cluster();
+    } else if (warp < Types::kOtherWarps) {
+        if (kTradesRegisters) shrink_registers<64>();
+        finish_tiles(job, shared, warp - first_finisher);
+        sync_cluster();
     } else {
-        grow_registers<240>();
-        Consumer<kTransposedB, Epilogue>(job, shared, warp - 4).run();
-        wait_for_copies<0>();
+        if (kTradesRegisters) grow_registers<160>();
+        multiply_tiles(job, shared, warp - Types::kOtherWarps);
         sync_cluster();
     }
 }
+
+inline int64_t row_bytes(const Product& p) { return p.K * (p.is_fp8() ? 1 : 2); }
 
 // Whether this kernel can do a product, and has the tiles to fill the card. The epilogue takes the place of `out`.
 inline bool suits(const Product& p) {
     const DeviceLimits& limits = device_limits();
-    return limits.arch == 90 && p.type == DType::BF16 && !p.a.transposed && p.N % 8 == 0 && p.K % 8 == 0 &&
-           p.M < (1 << 30) && aligned16(p.a.data, p.b.data, p.bias, p.out) &&
+    return limits.arch == 90 && p.type == DType::BF16 && !p.a.transposed && p.N % 8 == 0 && row_bytes(p) % 16 == 0 &&
+           p.M < (1 << 30) && p.N < (1 << 26) && aligned16(p.a.data, p.b.data, p.bias, p.out) &&
            2 * ceil_div(p.M, kTileRows) * ceil_div(p.N, kTileColumns) >= limits.sm_count;
 }
 
 // A `b` that stays in L2 is best swept across; a larger one should serve many rows each time it is read.
-inline int choose_band(const Product& p) { return p.N * p.K * 2 > device_limits().l2_bytes / 4 ? 16 : 1; }
+inline int choose_band(const Product& p) { return p.N * row_bytes(p) > device_limits().l2_bytes / 4 ? 16 : 1; }
 
-template <bool kTransposedB, class Epilogue>
+template <class Types, class Epilogue>
 void multiply(const Product& p, const Epilogue& epilogue, cudaStream_t stream, int band = 0) {
-    const Job<Epilogue> job{make_tensor_map(p.a.data, sizeof(bf16), p.K, p.M),
-                            make_tensor_map(p.b.data, sizeof(bf16), kTransposedB ? p.N : p.K, kTransposedB ? p.K : p.N),
-                            static_cast<int>(p.M),
-                            static_cast<int>(p.N),
-                            static_cast<int>(ceil_div(p.K, kStep)),
-                            {static_cast<int>(ceil_div(p.M, 2 * kTileRows)),
-                             static_cast<int>(ceil_div(p.N, kTileColumns)), band > 0 ? band : choose_band(p)},
-                            static_cast<const bf16*>(p.bias),
-                            epilogue};
+    const int64_t pairs = row_bytes(p) / 2;
+    const Job<Epilogue> job{
+        make_tensor_map(p.a.data, pairs, p.M),
+        Types::kTransposedB ? make_tensor_map(p.b.data, p.N, p.K) : make_tensor_map(p.b.data, pairs, p.N),
+        static_cast<int>(p.M),
+        static_cast<int>(p.N),
+        static_cast<int>(ceil_div(pairs, 64)),
+        {static_cast<int>(ceil_div(p.M, 2 * kTileRows)), static_cast<int>(ceil_div(p.N, kTileColumns)),
+         band > 0 ? band : choose_band(p)},
+        static_cast<const bf16*>(p.bias),
+        p.unscale,
+        p.blend.scale,
+        epilogue};
     const auto blocks = static_cast<unsigned>(2 * std::min(job.order.count(), device_limits().sm_count / 2));
-    launch(kernel<kTransposedB, Epilogue>,
-           {blocks, 3 * kWarpgroup, kSharedBytes<Shared<kTransposedB>>, stream, true, 2}, job);
+    launch(kernel<Types, Epilogue>, {blocks, Types::kThreads, kSharedBytes<Shared<Types>>, stream, true, 2}, job);
 }
 
 }  // namespace llmc::cuda::hopper_matmul

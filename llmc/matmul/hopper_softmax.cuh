@@ -45,32 +45,40 @@ struct Softmax {
 };
 
 struct Exponentials {
-    static constexpr bool kReadsSide = false;
-    struct State {
-        float shift[4], sum[4];
-    };
+    static constexpr bool kBiased = false;
     Softmax job;
 
-    LLMC_DEVICE void begin(State& state, Spot spot) const {
+    template <class Results>
+    LLMC_DEVICE void operator()(const Strip& strip, const Strip&, Results& results) const {
+        const int own_row = strip.first_row + lane() % kStripRows, rows = strip.own_rows();
+        const float own_shift = own_row < job.N ? job.shifts[own_row] : 0.0f;
+        const bool has_padding = strip.tile_column + kTileColumns > job.V;
+        int64_t at = strip.index();
+        results.await();
+#pragma unroll 1
+        for (int first = 0; first < kStripRows; first += 4) {
+            float sums[4];
 #pragma unroll
-        for (spot.j = 0; spot.j < 4; spot.j++) state.shift[spot.j] = spot.row() < job.N ? job.shifts[spot.row()] : 0.0f;
-    }
-
-    LLMC_DEVICE void operator()(State& state, const Spot& spot, Packed128<bf16> logits, Packed128<bf16>) const {
-        Span<8> e;
+            for (int j = 0; j < 4; j++, at += strip.N) {
+                const float shift = __shfl_sync(kAllLanes, own_shift, first + j);
+                const Packed128<bf16> logits = results(first + j);
+                Span<8> e;
 #pragma unroll
-        for (int i = 0; i < 8; i++) e[i] = exp2_approx(fmaf(logits[i], kLog2E, -state.shift[spot.j]));
-        if (spot.panel_column() + kPanelColumns > job.V) {
+                for (int i = 0; i < 8; i++) e[i] = exp2_approx(fmaf(logits[i], kLog2E, -shift));
+                if (has_padding) {
 #pragma unroll
-            for (int i = 0; i < 8; i++) e[i] = spot.column() + i < job.V ? e[i] : 0.0f;
-        }
-        state.sum[spot.j] += ((e[0] + e[1]) + (e[2] + e[3])) + ((e[4] + e[5]) + (e[6] + e[7]));
-        if (spot.inside())
-            store128_streaming(job.weights + spot.index(), Packed128<bf16>::from([&](int i) { return e[i]; }));
-        if (spot.panel + 1 < kTilePanels) return;
-        const float sum = warp_reduce<8>(state.sum[spot.j], Sum{});
-        if (lane() % 8 == 0 && spot.row() < job.N) {
-            job.tile_sums[int64_t{spot.row()} * job.tiles() + spot.tile_column / kTileColumns] = sum;
+                    for (int i = 0; i < 8; i++) e[i] = strip.column() + i < job.V ? e[i] : 0.0f;
+                }
+                sums[j] = ((e[0] + e[1]) + (e[2] + e[3])) + ((e[4] + e[5]) + (e[6] + e[7]));
+                if (first + j < rows)
+                    store128_streaming(job.weights + at, Packed128<bf16>::from([&](int i) { return e[i]; }));
+            }
+            // Lanes swap halves twice, after which each eight of them has one row to finish.
+            const float two[2] = {add_across(16, sums[0], sums[2]), add_across(16, sums[1], sums[3])};
+            const float sum = warp_reduce<8>(add_across(8, two[0], two[1]), Sum{});
+            const int64_t row = strip.first_row + first + lane() / 8;
+            if (lane() % 8 == 0 && row < job.N)
+                job.tile_sums[row * job.tiles() + strip.tile_column / kTileColumns] = sum;
         }
     }
 };
@@ -145,7 +153,7 @@ template <class Job>
 void softmax_forward(const Product& logits, const Job& job, cudaStream_t stream) {
     const Launch warp_per_row = thread_per_item(int64_t{job.N} * 32, stream);
     launch(target_logits_kernel<Job>, warp_per_row, job);
-    multiply<false>(logits, Exponentials{job}, stream);
+    multiply<Factors<bf16>>(logits, Exponentials{job}, stream);
     launch(finish_rows_kernel<Job>, warp_per_row, job);
 }
 

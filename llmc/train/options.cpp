@@ -86,6 +86,7 @@ void declare_settings(Flags& flags, TrainOptions& o) {
                   0, 3);
     flags.boolean("-w --master-weights", "keep fp32 weights beside bf16 ones", o.master_weights);
     flags.integer("-z --zero-stage", "1 (ZeRO-1): each rank keeps only its share of the optimiser", o.zero_stage, 0, 3);
+    flags.toggle("--fp8", "multiply the blocks' wide matrices in FP8, on a card that has it", o.fp8);
     flags.boolean("-f --tf32", "allow TF32 matrix products in an FP32 CUDA build", o.device.tf32);
 
     flags.section("Checkpoints and output");
@@ -104,6 +105,7 @@ struct Recorder {
         values[names.substr(names.rfind(' ') + 1)] = value;
     }
     void boolean(const char* names, const char*, bool value) { text(names, "", "", value ? "1" : "0"); }
+    void toggle(const char* names, const char*, bool value) { boolean(names, "", value); }
     void integer(const char* names, const char*, int64_t value, int64_t, int64_t = 0) {
         text(names, "", "", std::to_string(value));
     }
@@ -236,7 +238,7 @@ std::vector<std::string> saved_arguments(const std::string& folder) {
         path->second = join_path(is_pattern ? glob_literal(folder) : folder, path->second.substr(2));
     }
     std::vector<std::string> arguments;
-    for (const auto& [flag, value] : settings) arguments.insert(arguments.end(), {flag, value});
+    for (const auto& [flag, value] : settings) arguments.push_back(format("%s=%s", flag.c_str(), value.c_str()));
     return arguments;
 }
 

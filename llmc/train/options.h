@@ -69,6 +69,7 @@ struct TrainOptions {
     // Device
     int recompute = 1;
     bool master_weights = true;
+    bool fp8 = false;
     device::Options device;
 
     // Ranks
@@ -81,7 +82,7 @@ struct TrainOptions {
 
     int micro_batches() const { return step_tokens < 0 ? 1 : static_cast<int>(step_tokens / ranks.count / B / T); }
     BatchPlan batch_plan() const {
-        return {B, T, true, recompute, master_weights, micro_batches(), optimizer, ranks, dropout, target_share};
+        return {B, T, true, recompute, master_weights, micro_batches(), optimizer, ranks, dropout, target_share, fp8};
     }
     // Follows from the step alone, so that a resumed run draws the masks that an unbroken one does.
     uint32_t dropout_seed(int step, int micro_batch) const;

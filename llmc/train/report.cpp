@@ -60,6 +60,7 @@ std::string settings_table(const Run& run) {
                             o.muon.momentum, o.muon.ramp_steps));
     }
     if (o.dropout > 0) text("dropout", format("%g", o.dropout));
+    if (o.fp8) text("FP8", "in the blocks' wide matrices");
     count("recompute", o.recompute);
     every("validation", run.val_data.has_value(), o.val_every, format(", %d batches", o.val_batches));
     text("hellaswag", o.hellaswag ? o.hellaswag_file : "off");

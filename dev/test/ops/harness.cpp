@@ -105,6 +105,11 @@ void add_case(const char* suite, const std::string& name, Kind kind, std::functi
                           [kind, body = std::move(body)]() -> Case* { return new Case(kind, body); });
 }
 
+bool skip_if(const std::string& reason) {
+    if (!reason.empty()) [&] { GTEST_SKIP() << reason; }();
+    return !reason.empty();
+}
+
 void expect(bool holds, const std::string& claim) {
     if (!holds) ADD_FAILURE() << "Expected: " << claim;
 }

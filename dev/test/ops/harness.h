@@ -34,6 +34,9 @@ bool add_rows(const char* suite, void (*check)(const Row&), std::initializer_lis
 // Fails the running test unless `holds`.
 void expect(bool holds, const std::string& claim);
 
+// Skips the running test if there is a reason to, and says whether it did.
+bool skip_if(const std::string& reason);
+
 // Calls body(first, end) on pieces of [0, count), on all cores if there are more than `grain`.
 void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body);
 

@@ -151,6 +151,12 @@ const std::initializer_list<Row> kProducts = {
 const bool forward = add_rows("MatmulForward", check_forward, kProducts);
 const bool backward_input = add_rows("MatmulBackwardInput", check_backward_input, kProducts);
 const bool backward_weight = add_rows("MatmulBackwardWeight", check_backward_weight, kProducts);
+// Sums long enough to be split among the blocks.
+const bool long_sums = add_rows("MatmulBackwardWeight", check_backward_weight, {
+    {Small, 490, 264, 8},
+    {Large, 16384, 768, 2304},
+    {Large, 20001, 776, 760},
+});
 
 const bool packed = add_rows("PackedMatmul", check_packed, {
     {Small, 1, 768, 96},

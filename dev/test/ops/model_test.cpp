@@ -1,5 +1,6 @@
 // The whole model on this back end: different ways to the same result must agree.
 #include "dev/test/ops/harness.h"
+#include "llmc/fp8_ops.h"
 #include "llmc/gpt2.h"
 
 namespace llmc::test {
@@ -31,7 +32,7 @@ ModelConfig config_of(const Row& row) {
     config.hidden = 4 * config.channels;
     if (row.family == Alibi) config.positions = Positions::Alibi;
     if (row.family == Llama || row.family == Qwen2) {
-        config.hidden = 2 * config.channels + 8;
+        config.hidden = 2 * config.channels + (row.T % 16 == 0 ? 16 : 8);
         config.norm.kind = NormKind::Rms;
         config.activation = Activation::SwiGlu;
         config.positions = Positions::Rope;
@@ -134,6 +135,38 @@ void check_micro_batches(const Row& row) {
     }
 }
 
+// FP8 rounds each factor by up to an eighth, so its gradients are near those of floatX, and not the same.
+void check_fp8(const Row& row) {
+    Problem problem(row);
+    const auto gradients = [&](bool fp8, int recompute) {
+        BatchPlan plan = problem.plan(recompute, 2);
+        plan.fp8 = fp8;
+        plan.dropout = row.family == Qwen2 ? 0.1f : 0;
+        Runner runner(problem.model, plan);
+        problem.accumulate(runner);
+        return runner.gradients().read();
+    };
+    if (!fp8_obstacle().empty()) {
+        try {
+            gradients(true, 0);
+        } catch (const Error& error) {
+            return expect(error.what() == "--fp8: " + fp8_obstacle(), "the refusal gives the reason");
+        }
+        return expect(false, "FP8 is refused");
+    }
+    const std::vector<float> want = gradients(false, 0), got = gradients(true, 0);
+    for (const TensorSpec& tensor : problem.model.tensors) {
+        double gap = 0, size = 0;
+        for (int64_t i = tensor.offset; i < tensor.offset + tensor.size(); i++) {
+            gap += std::pow(got[i] - want[i], 2), size += std::pow(want[i], 2);
+        }
+        expect(gap <= 0.25 * 0.25 * size,
+               format("%s's gradient is near, not %g away", tensor.name, std::sqrt(gap / size)));
+    }
+    expect(got != want, "FP8 was used");
+    for (const int level : {2, 3}) expect(gradients(true, level) == got, format("level %d gives the same bits", level));
+}
+
 // Decodes to the end of the window from prompts of unequal length, then runs what was drawn through the full model.
 void check_decoding(const Row& row) {
     constexpr int kSteps = 4;
@@ -183,6 +216,12 @@ const std::initializer_list<Row> kModels = {
 const bool recompute = add_rows("ModelRecompute", check_recompute, kModels);
 const bool micro_batches = add_rows("ModelMicroBatches", check_micro_batches, kModels);
 const bool decoding = add_rows("ModelDecoding", check_decoding, kModels);
+const bool fp8 = add_rows("ModelFp8", check_fp8, {
+    {Small, Gpt2, 2, 16, 2, 2, 32, 66},
+    {Small, Qwen2, 2, 16, 2, 1, 32, 66},
+    {Large, Gpt2, 64, 512, 4, 4, 64, 4225},
+    {Large, Llama, 8, 256, 9, 3, 64, 1000},
+});
 // One sequence, and more than a fused decoder is likely to take.
 const bool decoding_batches = add_rows("ModelDecoding", check_decoding, {
     {Small, Gpt2, 1, 20, 2, 2, 64, 321},

@@ -159,6 +159,11 @@ inline float __frcp_rn(float x) { return 1.0f / x; }
 #define __logf logf
 #define __log2f log2f
 inline unsigned __umulhi(unsigned a, unsigned b) { return static_cast<unsigned>(uint64_t{a} * b >> 32); }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
+    unsigned word = 0;
+    for (int i = 0; i < 4; i++) word |= ((uint64_t{high} << 32 | low) >> 8 * (picks >> 4 * i & 7) & 0xff) << 8 * i;
+    return word;
+}
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(static_cast<int>(bits)); }
 inline int __clz(unsigned bits) { return bits == 0 ? 32 : __builtin_clz(bits); }

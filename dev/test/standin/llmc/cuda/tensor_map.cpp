@@ -5,10 +5,10 @@
 
 namespace llmc::cuda {
 
-TensorMap make_tensor_map(const void* data, int element_bytes, int64_t columns, int64_t rows, int64_t planes) {
+TensorMap make_tensor_map(const void* data, int64_t columns, int64_t rows, int64_t planes) {
     const uint64_t address = reinterpret_cast<uintptr_t>(data);
-    if (address % 16 != 0 || columns * element_bytes % 16 != 0) standin::stop("a misaligned tensor map");
-    return {{address, uint64_t(element_bytes), uint64_t(columns), uint64_t(rows), uint64_t(planes)}};
+    if (address % 16 != 0 || columns % 8 != 0) standin::stop("a misaligned tensor map");
+    return {{address, uint64_t(columns), uint64_t(rows), uint64_t(planes)}};
 }
 
 }  // namespace llmc::cuda

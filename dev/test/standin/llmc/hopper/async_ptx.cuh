@@ -50,10 +50,10 @@ inline void sync_cluster() { standin::cluster_barrier(); }
 
 inline void copy_panel(void* shared, int rank, const TensorMap& map, int column, int row, int plane) {
     const auto field = [&](int i) { return static_cast<int64_t>(map.opaque[i]); };
-    const int64_t row_bytes = field(1) * field(2), rows = field(3);
-    if (shared_address(shared) % 1024 != 0 || plane < 0 || plane >= field(4)) standin::stop("a bad panel copy");
+    const int64_t row_bytes = 2 * field(1), rows = field(2);
+    if (shared_address(shared) % 1024 != 0 || plane < 0 || plane >= field(3)) standin::stop("a bad panel copy");
     for (int at = 0; at < kPanelBytes; at += 16) {
-        const int64_t r = row + at / kPanelRowBytes, byte = column * field(1) + at % kPanelRowBytes;
+        const int64_t r = row + at / kPanelRowBytes, byte = 2 * column + at % kPanelRowBytes;
         char* to = swizzled(shared_address(shared) + at, rank);
         if (r < 0 || r >= rows || byte >= row_bytes) {
             std::memset(to, 0, 16);
@@ -75,10 +75,20 @@ inline void fetch_panel_for_pair(void* shared, const TensorMap& map, int column,
     }
 }
 
+inline void prefetch_panel(const TensorMap&, int, int) {}
+
 inline void fetch_bytes(void* shared, const void* global, int bytes, Barrier& landed) {
     std::memcpy(standin::checked_alignment(static_cast<uint4*>(shared)),
                 standin::checked_alignment(static_cast<const uint4*>(global)), bytes);
     landed.update(0, -bytes);
+}
+
+inline uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
+    const auto half = [&](int shift) {
+        const auto of = [shift](uint32_t word) { return widen(bf16{static_cast<uint16_t>(word >> shift)}); };
+        return fmaf(of(a), of(b), of(c));
+    };
+    return pack_bf16x2(half(0), half(16));
 }
 
 inline void publish_shared() {}

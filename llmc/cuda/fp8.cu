@@ -1,0 +1,26 @@
+// The ops of fp8_ops.h.
+#include "llmc/cuda/runtime.h"
+#include "llmc/fp8/casts.cuh"
+#include "llmc/fp8_ops.h"
+#include "llmc/profile.h"
+
+namespace llmc {
+
+std::string fp8_obstacle() {
+    if (dtype_of<floatX> != DType::BF16) return "this build is in FP32, and FP8 goes with BF16";
+    const int arch = cuda::device_limits().arch;
+    return arch >= 89 ? "" : format("FP8 needs sm_89 or later (an RTX 4090, an H100), and this runs as sm_%d", arch);
+}
+
+void round_to_e4m3(e4m3* rounded, e4m3* transposed, float* unscales, const floatX* weights, int layers, int OC, int C) {
+    profile::mark_pass<e4m3>("weights to FP8", int64_t{4} * layers * OC * C);
+    void* workspace = cuda::scratch(cuda::fp8::round_weights_workspace(layers));
+    cuda::fp8::round_weights(rounded, transposed, unscales, weights, layers, OC, C, workspace, cuda::stream());
+}
+
+void cast_gradient(Fp8Out<e5m2> to, const floatX* from, int64_t count) {
+    profile::mark_pass<e5m2>("gradient to FP8", 3 * count);
+    cuda::fp8::cast(to, from, count, cuda::stream());
+}
+
+}  // namespace llmc

@@ -1,0 +1,73 @@
+// The weight gradient for floatX and for FP8: by our own kernel where it pays, and otherwise as any other product.
+#include "llmc/cuda/runtime.h"
+#include "llmc/fp8/casts.cuh"
+#include "llmc/matmul/hopper_weight_gradient.cuh"
+#include "llmc/ops.h"
+#include "llmc/profile.h"
+
+namespace llmc {
+namespace {
+
+namespace split = cuda::hopper_matmul::weight_gradient;
+
+struct WeightGradient {
+    float* dweight;
+    int64_t N;
+    int C, OC;
+    bool accumulate;
+    float scale;
+
+    template <class Wide, class Narrow>
+    void split_in_fp8(const Wide* wide, int rows, const Narrow* narrow, int columns, bool transposed) const {
+        const split::Launcher<Wide, Narrow> launcher(N, rows, columns);
+        char* workspace = static_cast<char*>(cuda::scratch(launcher.workspace_bytes() + N * columns));
+        auto* turned = reinterpret_cast<Narrow*>(workspace + launcher.workspace_bytes());
+        cuda::fp8::transpose(turned, narrow, N, columns, cuda::stream());
+        launcher.run(dweight, transposed, accumulate, scale, wide, turned, workspace, cuda::stream());
+    }
+
+    template <class Gradient>
+    void in_fp8(const Gradient* dout, const e4m3* inp) const {
+        if (split::pays(N, OC, C))
+            return OC >= C ? split_in_fp8(dout, OC, inp, C, false) : split_in_fp8(inp, C, dout, OC, true);
+        auto* turned_dout = static_cast<Gradient*>(cuda::scratch(N * (OC + C)));
+        auto* turned_inp = reinterpret_cast<e4m3*>(turned_dout + N * OC);
+        cuda::fp8::transpose(turned_dout, dout, N, OC, cuda::stream());
+        cuda::fp8::transpose(turned_inp, inp, N, C, cuda::stream());
+        cuda::multiply({dweight,
+                        DType::FP32,
+                        {turned_dout, false, cuda::Fp8Format::E5M2},
+                        {turned_inp, false, cuda::Fp8Format::E4M3},
+                        DType::BF16,
+                        OC,
+                        C,
+                        N,
+                        nullptr,
+                        accumulate,
+                        1,
+                        {scale}});
+    }
+
+    template <class E>
+    void run(const E* dout, const E* inp, const std::conditional_t<sizeof(E) == 2, e5m2, void>* dout8) const {
+        if constexpr (dtype_of<E> == DType::BF16) {
+            if (dout8) return in_fp8(dout8, reinterpret_cast<const e4m3*>(inp));
+            if (split::pays(N, OC, C) && (OC | C) % 8 == 0 && cuda::aligned16(dweight, dout, inp)) {
+                const split::Launcher<E, E> launcher(N, OC, C);
+                return launcher.run(dweight, false, accumulate, 1.0f, dout, inp,
+                                    cuda::scratch(launcher.workspace_bytes()), cuda::stream());
+            }
+        }
+        cuda::multiply({dweight, DType::FP32, {dout, true}, {inp, true}, dtype_of<E>, OC, C, N, nullptr, accumulate});
+    }
+};
+
+}  // namespace
+
+void matmul_backward_weight(float* dweight, const floatX* dout, const floatX* inp, int64_t N, int C, int OC,
+                            bool accumulate, Fp8Out<e5m2> dout8) {
+    profile::mark_product("weight gradient", N, C, OC, dout8.data != nullptr);
+    WeightGradient{dweight, N, C, OC, accumulate, 1.0f / dout8.scale}.run(dout, inp, dout8.data);
+}
+
+}  // namespace llmc

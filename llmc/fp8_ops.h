@@ -1,0 +1,22 @@
+// The ops that FP8 training adds to ops.h. Wherever FP8 is used, B * T and every width are multiples of 16, pointers of
+// 16 bytes, and scales are powers of two. A floatX array that "holds e4m3" has it in its first half, unscaled.
+// Products in FP8 keep fewer bits of their sums than fp32 has: about 14, on Hopper.
+#pragma once
+
+#include <string>
+
+#include "llmc/ops.h"
+
+namespace llmc {
+
+// Why this back end and device cannot train in FP8; empty if they can.
+std::string fp8_obstacle();
+
+// For each of `layers` matrices (OC,C): rounded = to_fp8(weights / unscale), and its transpose. The largest weight sets
+// each matrix's unscale.
+void round_to_e4m3(e4m3* rounded, e4m3* transposed, float* unscales, const floatX* weights, int layers, int OC, int C);
+
+// For a gradient whose own op cannot write FP8.
+void cast_gradient(Fp8Out<e5m2> to, const floatX* from, int64_t count);
+
+}  // namespace llmc
