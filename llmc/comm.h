@@ -32,7 +32,8 @@ struct Place {
 // By name. Rank 0 turns away a peer that shows others than its own.
 using Settings = std::map<std::string, std::string>;
 
-int expected_ranks(const Options& options);
+// What the flags and the launcher say, before the ranks have met.
+Place expected_place(const Options& options);
 
 // Meets the other ranks, calls open_device and then body, and returns body's exit code once all have finished.
 // If one throws, dies or stalls, the others print why and exit with 1 wherever they are, since a call that waits for a

@@ -107,7 +107,7 @@ std::vector<Value> gather_values(Value own) {
 
 }  // namespace
 
-int expected_ranks(const Options& options) { return plan_launch(options, std::getenv).place.count; }
+Place expected_place(const Options& options) { return plan_launch(options, std::getenv).place; }
 
 int run(const Options& options, const Settings& settings, const std::function<void()>& open_device,
         const std::function<int()>& body) {

@@ -259,6 +259,8 @@ std::optional<TrainOptions> parse_train_options(const std::vector<std::string>& 
     std::optional<Parsed> parsed = parse(arguments, program);
     if (!parsed) return std::nullopt;
     const TrainOptions typed = parsed->options;
+    const comm::Place place = comm::expected_place(typed.meeting);
+    notices_muted = place.rank != 0;
     std::string folder = parsed->resume_folder;
     if (!folder.empty() && !typed.out.empty() && typed.out != folder) fail("--resume and --out name different folders");
     // What --text chose depended on timing, so it is read back, not chosen again.
@@ -284,7 +286,7 @@ std::optional<TrainOptions> parse_train_options(const std::vector<std::string>& 
     if (o.out.empty() && !o.text.empty()) fail("--text needs --out, a folder for the model");
     if (o.out.empty() && o.checkpoint_every > 0) notice("no checkpoints will be written: -n needs -o");
     if (typed.zero_stage > 1) notice("-z %d runs as -z 1: weights and gradients are not sharded", o.zero_stage);
-    if (!o.text.empty() && comm::expected_ranks(o.meeting) > 1) {
+    if (!o.text.empty() && place.count > 1) {
         fail("--text plans a run for one device. For several ranks, use `llmx prepare` and then --data");
     }
     return o;

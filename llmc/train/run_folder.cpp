@@ -78,9 +78,9 @@ void RunFolder::set_earlier_run_aside() const {
 }
 
 void RunFolder::remove_partial_files() const {
-    for (const char* pattern : {".model_*.partial", ".best.*.partial", ".state_*.partial", ".manifest_*.partial",
-                                ".DONE_*.partial", ".ranks_*.partial"}) {
-        for (const std::string& file : matching_files(join_path(glob_literal(path_), pattern))) ::unlink(file.c_str());
+    for (const char* name : {"model_", "state_", "manifest_", "DONE_", "best.", "main.log.", "tokenizer", "ranks."}) {
+        const std::string pattern = join_path(glob_literal(path_), format(".%s*.partial", name));
+        for (const std::string& file : matching_files(pattern)) ::unlink(file.c_str());
     }
 }
 

@@ -7,9 +7,10 @@
 #include <cstring>
 #include <random>
 
+#include "llmc/error.h"
 #include "llmc/infer/native_model.h"
+#include "llmc/io/file.h"
 #include "llmc/io/json.h"
-#include "llmc/io/notice.h"
 
 namespace llmc {
 namespace {
@@ -32,7 +33,6 @@ bool sees_one_gpu() {
 void take_place(TrainOptions& o) {
     const comm::Place& place = comm::place();
     o.ranks = {place.rank, place.count, o.zero_stage > 0};
-    notices_muted = !comm::leads();
     if (!o.given("--gpu") && !sees_one_gpu()) o.device.ordinal = place.local_rank;
     device::open(o.device);
     const device::Info info = device::info();
@@ -58,7 +58,7 @@ int train_with_ranks(TrainOptions options, const std::function<int(const TrainOp
 
 void require_shared_folder(const std::string& folder) {
     if (comm::place().count == 1) return;
-    const std::string name = format(".ranks_%08x.partial", std::random_device()());
+    const std::string name = format(".ranks.%08x.partial", std::random_device()());
     if (comm::leads()) write_file(join_path(folder, name), "");
     const std::string mark = join_path(folder, comm::gather(name).front());
     const std::vector<int64_t> seen = comm::gather(path_exists(mark));
