@@ -52,8 +52,8 @@ def forward(
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the norm and x + residual. `statistics` comes from new_statistics.
 
-    With `in_place` the two results are x and residual, which must be contiguous. Batch 1 spends most of its time
-    here, so the usual case calls no helper.
+    With `in_place` the two results are x and residual, which must be contiguous. A small call spends most of its
+    time here, so the usual case calls no helper.
     """
     rows = x.numel() // width
     if x.is_contiguous():

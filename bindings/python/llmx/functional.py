@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 from llmx import _kernels
 from llmx._autograd import Norm, norm_operator
 from llmx._library import LAYER, RMS, TYPES
+from llmx._repeats import remember, repeated
 from llmx._routing import AUTOCAST_TO_FP32, is_transformed, kernel_width
 
 Shape = int | Sequence[int]
@@ -21,12 +22,15 @@ def layer_norm(
     input: Tensor, normalized_shape: Shape, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
     """torch.nn.functional.layer_norm."""
-    return _norm(LAYER, input, None, normalized_shape, weight, bias, eps)[0]
+    out = None if is_compiling() else repeated(LAYER, input, normalized_shape, weight, bias, eps)
+    return _norm(LAYER, input, None, normalized_shape, weight, bias, eps)[0] if out is None else out
 
 
 def rms_norm(input: Tensor, normalized_shape: Shape, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
     """torch.nn.functional.rms_norm."""
-    return _norm(RMS, input, None, normalized_shape, weight, None, eps)[0]
+    rms_eps = _RMS_EPS if eps is None else eps
+    out = None if is_compiling() else repeated(RMS, input, normalized_shape, weight, None, rms_eps)
+    return _norm(RMS, input, None, normalized_shape, weight, None, eps)[0] if out is None else out
 
 
 def fused_add_layer_norm(
@@ -89,6 +93,7 @@ def _norm(
     may_overwrite: bool = False,
 ) -> tuple[Tensor, Any]:
     """The norm and, given a residual, the sum."""
+    can_repeat = type(shape) is tuple and type(x) is Tensor and residual is None
     if type(shape) is not tuple:
         shape = (shape,) if isinstance(shape, int | torch.SymInt) else tuple(shape)
     compiling = is_compiling()
@@ -116,6 +121,8 @@ def _norm(
     if may_overwrite and residual is not None and x.is_contiguous() and residual.is_contiguous():
         torch.autograd.graph.increment_version((x, residual))
         return _kernels.forward(kind, x, residual, weight, bias, width, eps, in_place=True)
+    if can_repeat and weight is not None:
+        remember(kind, x, shape, weight, bias, width)
     return _kernels.forward(kind, x, residual, weight, bias, width, eps)
 
 

@@ -23,12 +23,13 @@ struct Cpu : Backend {
     size_t backward_workspace(const NormBackward& args) override { return cpu::norm_backward_workspace(args); }
 };
 
-// The stores that only tensors larger than the cache get, on small ones. Backward has no column sums.
+// The stores that only tensors larger than the cache get, on small ones.
 struct Streaming : Cpu {
     void forward(const NormForward& args) override {
         LLMC_FOR_ISA(norm_forward_rows)(args, 0, args.layout.count(), cpu::Stores::Streamed);
     }
     void backward(const NormBackward& args) override {
+        if (args.dbias != nullptr) Cpu::backward(args);  // for the column sums
         LLMC_FOR_ISA(norm_backward_rows)(args, 0, args.layout.count(), {}, cpu::Stores::Streamed);
     }
 };
@@ -116,8 +117,10 @@ TEST_P(CpuNorm, StreamedStoresGiveTheSameBits) {
     Streaming streaming;
     for (const DType type : kTypes) {
         for (const int64_t C : {5, 33, 64, 203}) {
-            const Case test = dense_case(NormKind::Rms, type, 35, C, kWeight | kFrozenWeight);
-            EXPECT_TRUE(expect_right(streaming, test) == expect_right(backend_, test)) << test.name();
+            for (const Case& test : {dense_case(NormKind::Rms, type, 35, C, kWeight | kFrozenWeight),
+                                     dense_case(NormKind::Layer, type, 35, C, kAffine | kFrozenWeight)}) {
+                EXPECT_TRUE(expect_right(streaming, test) == expect_right(backend_, test)) << test.name();
+            }
         }
     }
 }

@@ -49,8 +49,8 @@ void write(const NormBackward& a, const Row<T, P> row, int64_t index, Pair<float
     const T* dresidual = a.dresidual != nullptr ? static_cast<const T*>(a.dresidual) + index * a.C : nullptr;
     const float factor = row.rstd * a.scale;
     write_row(static_cast<T*>(a.dinp) + index * a.C, a.C, stores, [=](int64_t i, int n) {
-        __builtin_prefetch(ahead.x + i);
-        __builtin_prefetch(ahead.dout + i);
+        fetch_soon(ahead.x + i);
+        fetch_soon(ahead.dout + i);
         const Vec g = row.weighted(load(row.dout + i, n), i, n);
         Vec dx = fma(row.normal(i, n), splat(-means.second), g - means.first) * factor;
         if (dresidual != nullptr) dx += load(dresidual + i, n);

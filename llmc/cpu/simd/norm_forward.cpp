@@ -1,4 +1,5 @@
-// The norms' forward pass: one walk along a row for its statistics, and one, from the cache, to write it.
+// The norms' forward pass: one walk along a row for its statistics, and one, from the cache, to write it. In the usual
+// forms a row's second walk is also the next row's first.
 #include "llmc/cpu/simd/norm_row.h"
 
 namespace llmc::cpu::LLMC_ISA {
@@ -31,10 +32,30 @@ __attribute__((noinline)) Pair<float> centred_moments(const T* x, int64_t C, flo
     return {guess + left, max(0.0f, sums.second / static_cast<float>(C) - left * left)};
 }
 
+// From a row's moments. Saves the statistics if they are wanted.
+template <class T, NormKind kKind>
+LLMC_INLINE Row<T> with_statistics(const NormForward& a, const T* x, int64_t row, Pair<float> sums) {
+    float mean = 0, variance = sums.second / static_cast<float>(a.C);
+    if constexpr (kKind == NormKind::Layer) {
+        mean = sums.first / static_cast<float>(a.C);
+        // E[x^2] - mean^2 loses under half a bit while the mean is this small. Other rows take a second walk.
+        if (4 * mean * mean <= variance && variance < __builtin_inff()) {
+            variance -= mean * mean;
+        } else {
+            const Pair<float> centred = centred_moments(x, a.C, mean);
+            mean = centred.first;
+            variance = centred.second;
+        }
+        if (a.mean != nullptr) a.mean[row] = mean;
+    }
+    const float rstd = 1 / __builtin_sqrtf(variance + a.eps);
+    if (a.rstd != nullptr) a.rstd[row] = rstd;
+    return {x, mean, rstd};
+}
+
 // Adds the residual, leaving x in `sum` or else in `out`, and finds or fetches the statistics.
 template <class T, NormKind kKind>
 __attribute__((noinline)) Row<T> measure(const NormForward& a, const T* inp, int64_t row) {
-    constexpr bool kLayer = kKind == NormKind::Layer;
     const int64_t C = a.C;
     const T* x = inp;
     Pair<float> sums{};
@@ -50,24 +71,8 @@ __attribute__((noinline)) Row<T> measure(const NormForward& a, const T* inp, int
     } else if (!a.reuse_statistics) {
         sums = moments<kKind>(C, [=](int64_t i, int n) { return load(inp + i, n); });
     }
-    if (a.reuse_statistics) return {x, kLayer ? a.mean[row] : 0, a.rstd[row]};
-
-    float mean = 0, variance = sums.second / static_cast<float>(C);
-    if constexpr (kLayer) {
-        mean = sums.first / static_cast<float>(C);
-        // E[x^2] - mean^2 loses under half a bit while the mean is this small. Other rows take a second walk.
-        if (4 * mean * mean <= variance && variance < __builtin_inff()) {
-            variance -= mean * mean;
-        } else {
-            const Pair<float> centred = centred_moments(x, C, mean);
-            mean = centred.first;
-            variance = centred.second;
-        }
-        if (a.mean != nullptr) a.mean[row] = mean;
-    }
-    const float rstd = 1 / __builtin_sqrtf(variance + a.eps);
-    if (a.rstd != nullptr) a.rstd[row] = rstd;
-    return {x, mean, rstd};
+    if (a.reuse_statistics) return {x, kKind == NormKind::Layer ? a.mean[row] : 0, a.rstd[row]};
+    return with_statistics<T, kKind>(a, x, row, sums);
 }
 
 // The two usual forms get loops without tests. All three round alike.
@@ -99,7 +104,7 @@ template <class T, class P, Form kForm>
 void write(const NormForward& a, const Row<T>& row, int64_t index, const T* ahead, Stores stores) {
     const Normalised<T, P, kForm> normalised(a, row);
     write_row(static_cast<T*>(a.out) + index * a.C, a.C, stores, [=](int64_t i, int n) {
-        __builtin_prefetch(ahead + i);
+        fetch_soon(ahead + i);
         return normalised(i, n);
     });
 }
@@ -118,14 +123,46 @@ void write_rotated(const NormForward& a, const Row<T>& row, int64_t index, const
     });
 }
 
+Form form_of(const NormForward& a) {
+    if (a.weight == nullptr || a.scale != 1 || a.rope.table != nullptr) return Form::Any;
+    if (a.kind == NormKind::Layer) return a.bias != nullptr ? Form::LayerWeightBias : Form::Any;
+    return a.bias == nullptr ? Form::RmsWeight : Form::Any;
+}
+
 template <class T, class P>
 auto choose_writer(const NormForward& a) {
-    if (a.rope.table != nullptr) return write_rotated<T, P>;
-    if (a.weight != nullptr && a.scale == 1) {
-        if (a.kind == NormKind::Layer && a.bias != nullptr) return write<T, P, Form::LayerWeightBias>;
-        if (a.kind == NormKind::Rms && a.bias == nullptr) return write<T, P, Form::RmsWeight>;
+    switch (form_of(a)) {
+        case Form::LayerWeightBias: return write<T, P, Form::LayerWeightBias>;
+        case Form::RmsWeight: return write<T, P, Form::RmsWeight>;
+        default: return a.rope.table != nullptr ? write_rotated<T, P> : write<T, P, Form::Any>;
     }
-    return write<T, P, Form::Any>;
+}
+
+template <class T>
+LLMC_INLINE const T* input_row(const NormForward& a, int64_t row, int64_t end) {
+    return static_cast<const T*>(a.inp) + a.layout.offset(min(row, end - 1));
+}
+
+// Writes each row in the walk that sums the next, so that memory is read and written without a pause, as in a copy.
+// Streamed rows must be whole cache lines.
+template <class T, class P, Form kForm>
+void overlapped_rows(const NormForward& a, int64_t begin, int64_t end, Stores stores) {
+    constexpr NormKind kKind = kForm == Form::RmsWeight ? NormKind::Rms : NormKind::Layer;
+    const int64_t lead = 1 + rows_to_prefetch<T>(a.C);
+    const bool streamed = stores == Stores::Streamed;
+    Row<T> row = measure<T, kKind>(a, input_row<T>(a, begin, end), begin);
+    for (int64_t index = begin; index + 1 < end; index++) {
+        const Normalised<T, P, kForm> normalised(a, row);
+        const T *next = input_row<T>(a, index + 1, end), *ahead = input_row<T>(a, index + lead, end);
+        T* out = static_cast<T*>(a.out) + index * a.C;
+        const Pair<float> sums = moments<kKind>(a.C, [=](int64_t i, int n) {
+            fetch_soon(ahead + i);
+            streamed ? stream(out + i, normalised(i, n)) : store(out + i, normalised(i, n), n);
+            return load(next + i, n);
+        });
+        row = with_statistics<T, kKind>(a, next, index + 1, sums);
+    }
+    write<T, P, kForm>(a, row, end - 1, row.x, stores);
 }
 
 // A narrow row is measured a step before it is written, so that its divisions and square root overlap the stores of the
@@ -133,17 +170,28 @@ auto choose_writer(const NormForward& a) {
 constexpr size_t kNarrowBytes = 4096;
 
 template <class T, class P>
-void forward_rows(const NormForward& a, int64_t begin, int64_t end, Stores stores) {
+void rows_in_two_walks(const NormForward& a, int64_t begin, int64_t end, Stores stores) {
     const auto measure_row = a.kind == NormKind::Layer ? measure<T, NormKind::Layer> : measure<T, NormKind::Rms>;
     const auto write_out = choose_writer<T, P>(a);
-    const auto input = [&](int64_t row) { return static_cast<const T*>(a.inp) + a.layout.offset(min(row, end - 1)); };
-    if (a.out == a.inp || (a.residual != nullptr && a.sum == nullptr)) stores = Stores::Cached;  // out is in the cache
+    const auto input = [&](int64_t row) { return input_row<T>(a, row, end); };
     const int64_t early = a.C * sizeof(T) <= kNarrowBytes ? 1 : 0, lead = early + rows_to_prefetch<T>(a.C);
     Row<T> row = early != 0 ? measure_row(a, input(begin), begin) : Row<T>{};
     for (int64_t n = begin; n < end; n++) {
         const Row<T> measured = n + early < end ? measure_row(a, input(n + early), n + early) : row;
         write_out(a, early != 0 ? row : measured, n, input(n + lead), stores);
         row = measured;
+    }
+}
+
+template <class T, class P>
+void forward_rows(const NormForward& a, int64_t begin, int64_t end, Stores stores) {
+    if (a.out == a.inp || (a.residual != nullptr && a.sum == nullptr)) stores = Stores::Cached;  // out is in the cache
+    const bool whole_lines = (reinterpret_cast<uintptr_t>(a.out) | a.C * sizeof(T)) % 64 == 0;
+    const bool overlaps = a.residual == nullptr && !a.reuse_statistics && (stores == Stores::Cached || whole_lines);
+    switch (overlaps ? form_of(a) : Form::Any) {
+        case Form::LayerWeightBias: overlapped_rows<T, P, Form::LayerWeightBias>(a, begin, end, stores); break;
+        case Form::RmsWeight: overlapped_rows<T, P, Form::RmsWeight>(a, begin, end, stores); break;
+        case Form::Any: rows_in_two_walks<T, P>(a, begin, end, stores);
     }
     finish(stores);
 }

@@ -92,7 +92,11 @@ __attribute__((flatten)) LLMC_INLINE void write_row(T* out, int64_t C, Stores st
     }
 }
 
-// How far ahead to fetch while a row is written. 6 KB covers memory's latency on Zen 5.
+// Into the second cache only. The first has few misses in flight, and streamed stores need those: on Zen 4, fetching
+// into it reaches 55% of a copy and this over 90%.
+LLMC_INLINE void fetch_soon(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+// How far ahead to fetch while a row is written. 6 KB covers memory's latency on Zen 4 and Zen 5.
 template <class T>
 LLMC_INLINE int64_t rows_to_prefetch(int64_t C) {
     return ceil_div(6144 / sizeof(T), C);
