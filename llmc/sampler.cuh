@@ -178,16 +178,20 @@ class Sampler {
     float scale_ = 0.0f;
 };
 
+LLMC_DEVICE void record_token(const DecodeRows& rows, int row, int slot, int position, int token,
+                              const SamplingRule& rule) {
+    rows.drawn[int64_t{slot} * rows.capacity + position] = rows.tokens[row] = token;
+    rows.positions[row] = position + 1;
+    rows.rules[row].rng = rule.rng;
+}
+
 // sample_next for one row.
 template <class Threads>
 LLMC_DEVICE void sample_row(const DecodeRows& rows, int row, const float* logits, int V, SamplerSpace& space) {
     SamplingRule rule = rows.rules[row];
     const int position = rows.positions[row], slot = rows.slots[row];
     const int token = Sampler<Threads>(logits, V, space).draw(rule);
-    if (Threads::rank() > 0) return;
-    rows.drawn[int64_t{slot} * rows.capacity + position] = rows.tokens[row] = token;
-    rows.positions[row] = position + 1;
-    rows.rules[row].rng = rule.rng;
+    if (Threads::rank() == 0) record_token(rows, row, slot, position, token, rule);
 }
 
 template <class Threads>

@@ -121,15 +121,23 @@ int run(int argc, char** argv) {
     Bench bench(argv[1], N, first);
     const SamplingRule greedy{0.0f};
     std::printf("== %s, %d rows, positions %d to %d\n", argv[1], N, first, first + kSteps);
-    bench.print_timeline(greedy);
+    bench.print_timeline({});
 
     std::printf("us a step: greedy %.1f, temperature 1 %.1f", bench.time({}, greedy), bench.time({}, {}));
     std::printf(", top-k 50 %.1f, top-p 0.9 %.1f", bench.time({}, {1, 50}), bench.time({}, {1, 0, 0.9f}));
     std::printf(", both %.1f\nKiB in flight:", bench.time({}, {1, 50, 0.9f}));
-    for (const int kib : {24, 36, 48, 72, 108, 256}) {
+    for (const int kib : {24, 36, 48, 72, 108}) {
         FusedTuning tuning;
         tuning.bytes_in_flight = kib << 10;
         std::printf("  %d: %.1f", kib, bench.time(tuning, greedy));
+    }
+    for (const int how : {1, 2}) {
+        std::printf("\nshare of L2 kept:");
+        for (const float share : {0.0f, 0.25f, 0.4f, 0.55f, 0.7f}) {
+            FusedTuning tuning;
+            tuning.cache_share = share, tuning.keep_how = how;
+            std::printf("  %.2f: %.1f", share, bench.time(tuning, greedy));
+        }
     }
     std::printf("\nkeys per split:");
     for (const int keys : {64, 128, 256, 512}) {

@@ -25,6 +25,8 @@ $(PROGRAMS): %: $(OBJECTS)/dev/cuda/%.o $(HARNESS)
 	$(CXX) -pthread $(LDFLAGS) $^ -Wl,--as-needed $(CUDA_LIBS) -ldl -o $@
 
 $(filter %norm_forward %norm_backward fused_residual_forward,$(PROGRAMS)): $(OBJECTS)/dev/cuda/norm/shipped.o
+attention: $(call objects,dev/test/ops/attention_reference.cpp llmc/cuda/tensor_map.cpp)
+matmul: $(call objects,$(addprefix llmc/cuda/,cublas.cpp device.cpp tensor_map.cpp))
 
 # Entries take their precision from a flag. ENABLE_BF16 is for those that use the trainer's floatX instead.
 define compile

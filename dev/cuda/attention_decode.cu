@@ -48,13 +48,13 @@ class DecodeProblem : public Problem {
           values_(arrays.input("values", dtype_of<floatX>, cached(N_, 0))),
           slopes_(arrays.parameter("slopes", DType::FP32, heads_.NH, {0.004f, 0.5f})),
           out_(arrays.output("out", dtype_of<floatX>, int64_t{N_} * heads_.out_width())),
-          workspace_(arrays.workspace(cuda::attention_decode_workspace(N_, heads_, T_))) {
+          workspace_(arrays.workspace(cuda::attention_decode_workspace(N_, heads_, T_))),
+          places_(2 * N_) {
         std::vector<int> places(2 * N_, T_ - 1);
         for (int n = 0; n < N_; n++) places[N_ + n] = n;
-        cuda::check(cudaMalloc(&places_, places.size() * sizeof(int)), "allocate positions and slots");
-        cuda::check(cudaMemcpy(places_, places.data(), places.size() * sizeof(int), cudaMemcpyDefault), "copy them");
+        cuda::check(cudaMemcpy(places_.get(), places.data(), places.size() * sizeof(int), cudaMemcpyDefault),
+                    "copy them");
     }
-    ~DecodeProblem() override { cudaFree(places_); }
 
     bool supports(int variant, int) const override { return launcher(variant) != nullptr; }
 
@@ -64,7 +64,7 @@ class DecodeProblem : public Problem {
         if (ran_alibi_) heads.alibi = slopes_.at<float>(set);
         launcher(variant)(
             out_.at<floatX>(set), qkv_.at<floatX>(set), {keys_.at<floatX>(set), values_.at<floatX>(set), T_},
-            {N_, nullptr, places_, places_ + N_, nullptr, nullptr, T_}, heads, workspace_.at(set), stream);
+            {N_, nullptr, places_.get(), places_.get() + N_, nullptr, nullptr, T_}, heads, workspace_.at(set), stream);
     }
 
     void compute_reference() override {
@@ -130,7 +130,7 @@ class DecodeProblem : public Problem {
     int N_, T_;
     Heads heads_;
     Array &qkv_, &keys_, &values_, &slopes_, &out_, &workspace_;
-    int* places_ = nullptr;        // the positions, then the slots
+    Kept<int> places_;             // the positions, then the slots
     std::vector<double> want_[2];  // without ALiBi, and with
     bool ran_alibi_ = false;
 };
@@ -170,8 +170,7 @@ Entry entry() {
          {6, "3 with ALiBi", {0}}},
         [](const Shape& s, DType type) { return 2.0 * s[0] * s[2] * s[4] * (s[1] + s[3]) * size_of(type); },
         [](const Shape& shape, DType type, Arrays& arrays) -> std::unique_ptr<Problem> {
-            if (type != dtype_of<floatX>)
-                fail("this entry was built for %s; make's PRECISION chooses", name_of(dtype_of<floatX>));
+            require_build_type(type, dtype_of<floatX>);
             return std::make_unique<DecodeProblem>(shape, arrays);
         }};
 }

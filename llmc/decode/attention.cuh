@@ -19,13 +19,6 @@ constexpr int heads_per_block(int group) {
     return heads;
 }
 
-// They share the head's keys, a slice each.
-template <class Divisor>
-LLMC_HOST_DEVICE int warps_per_head(const Divisor& block_heads) {
-    const int most = block_heads.quotient(kDecodeMaxWarps);
-    return most < kDecodeMaxWarpsPerHead ? most : kDecodeMaxWarpsPerHead;
-}
-
 // Divisor is FastDiv in the product. dev/cuda/attention_decode.cu races it against other ways to divide.
 template <class Divisor>
 struct DecodeAttention {
@@ -35,7 +28,7 @@ struct DecodeAttention {
     const int *positions, *slots;
     Heads heads;
     HeadShape shape;
-    Divisor group, block_heads;
+    Divisor group;
     int max_splits;
     float* partials;  // (N, NH, max_splits) partial results, of the rows that have more than one split
 
@@ -45,13 +38,13 @@ struct DecodeAttention {
     }
 };
 
-// The grid is (rows, NH / block_heads, max_splits).
+// A block is (lanes, its heads, the warps that share each head's keys), and the grid (rows, NH / its heads,
+// max_splits).
 template <bool kPacked, class Divisor>
 __global__ void __launch_bounds__(kDecodeMaxWarps* kWarpSize) attention_decode_kernel(DecodeAttention<Divisor> op) {
-    const int HS = op.shape.HS, floats = op.shape.partial_floats(), block_heads = op.block_heads.divisor;
-    const int slices = warps_per_head(op.block_heads);
-    const int slice = op.block_heads.quotient(warp_index()), member = warp_index() - slice * block_heads;
-    const int head = blockIdx.y * block_heads + member, kv_head = op.group.quotient(head), split = blockIdx.z;
+    const int HS = op.shape.HS, floats = op.shape.partial_floats();
+    const int member = threadIdx.y, slice = threadIdx.z, slices = blockDim.z;
+    const int head = blockIdx.y * blockDim.y + member, kv_head = op.group.quotient(head), split = blockIdx.z;
     const int64_t row = blockIdx.x;
     let_next_kernel_start();
     wait_for_previous_kernel();
@@ -119,24 +112,20 @@ void launch_attention_decode(floatX* out, const floatX* qkv, const KvCache& cach
         fail("decoding on a GPU takes head sizes up to %d, not %d; use the CPU", kMaxDecodeHeadSize, heads.HS);
     }
     const HeadShape shape(heads.HS);
-    const Divisor group(heads.group()), block_heads(heads_per_block(heads.group()));
-    const int splits = most_splits(cache.capacity), warps = block_heads.divisor * warps_per_head(block_heads);
-    const DecodeAttention<Divisor> op{out,
-                                      qkv,
-                                      cache,
-                                      rows.positions,
-                                      rows.slots,
-                                      heads,
-                                      shape,
-                                      group,
-                                      block_heads,
-                                      splits,
-                                      static_cast<float*>(workspace)};
+    const int splits = most_splits(cache.capacity), block_heads = heads_per_block(heads.group());
+    const int slices = std::min(kDecodeMaxWarps / block_heads, kDecodeMaxWarpsPerHead);
+    const DecodeAttention<Divisor> op{out,        qkv,
+                                      cache,      rows.positions,
+                                      rows.slots, heads,
+                                      shape,      Divisor(heads.group()),
+                                      splits,     static_cast<float*>(workspace)};
 
     const bool packed = heads.HS % kLaneColumns == 0 && aligned16(qkv, cache.keys, cache.values);
-    const dim3 grid(rows.N, heads.NH / block_heads.divisor, splits);
+    const dim3 grid(rows.N, heads.NH / block_heads, splits);
     launch(packed ? attention_decode_kernel<true, Divisor> : attention_decode_kernel<false, Divisor>,
-           {grid, dim3(warps * kWarpSize), sizeof(float) * warps * shape.partial_floats(), stream, true}, op);
+           {grid, dim3(kWarpSize, block_heads, slices), sizeof(float) * block_heads * slices * shape.partial_floats(),
+            stream, true},
+           op);
     if (splits == 1) return;
     launch(merge_splits_kernel<Divisor>, {dim3(rows.N, heads.NH), dim3(heads.HS), 0, stream, true}, op);
 }

@@ -7,12 +7,12 @@
 
 namespace llmc::cuda {
 
-// Where the sequences stand during one step. It lives in shared memory.
-struct StepPlaces {
-    int positions[kFusedMaxRows], slots[kFusedMaxRows];
-};
-
 class AttentionTask {
+    static constexpr int kEarlyLoads = Workers::kWarps == 8 ? 2 * kKeyLoads
+                                       : Workers::kWarps == 12
+                                           ? 3 * kKeyLoads / 2
+                                           : kKeyLoads;  // of keys that are fetched before the query comes
+
   public:
     LLMC_DEVICE AttentionTask(const FusedJob& job, const StepPlaces& places, int row, KeySplits splits, int task)
         : job_(job),
@@ -35,14 +35,14 @@ class AttentionTask {
         const int stride = Workers::kWarps * shape.keys_per_load();
         const int first = first_key_ + warp_index() * shape.keys_per_load();
         WarpAttention<true> attention(shape, position_, job_.heads.alibi ? job_.heads.alibi[head_] : 0.0f);
-        const auto early = attention.fetch<kKeyLoads>(cache.keys, cache.values, first, stride, end_key_);
+        const auto early = attention.fetch<kEarlyLoads>(cache.keys, cache.values, first, stride, end_key_);
         receive_token(tag - 1);
         stopwatch.lap(kAttention, Stage::Wait);
         if (job_.rope_table) rotate_token();
 
         attention.set_query(token());
         if (first < end_key_) attention.absorb(early);
-        attention.absorb_run(cache.keys, cache.values, first + kKeyLoads * stride, stride, end_key_);
+        attention.absorb_run(cache.keys, cache.values, first + kEarlyLoads * stride, stride, end_key_);
         if (last_ && warp_index() == Workers::kWarps - 1) attention.absorb_newest(token() + HS_, token() + 2 * HS_);
         attention.store_partial(partial(warp_index()));
         if (last_ && split_ > 0) receive_partials(tag);

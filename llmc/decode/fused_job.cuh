@@ -11,6 +11,20 @@ struct alignas(16) ProductTensors {
     const floatX *weight, *bias, *gain, *shift;
 };
 
+// Of a piece of a row's logits. `mass` is the sum of their weights, where `top` has weight 1.
+struct alignas(16) LogitSummary {
+    float top, mass;
+    int likeliest;
+};
+
+// Where the sequences stand during one step. It lives in shared memory, where nothing may have a constructor.
+struct StepPlaces {
+    int tokens[kFusedMaxRows], positions[kFusedMaxRows], slots[kFusedMaxRows];
+    alignas(SamplingRule) char rules[kFusedMaxRows][sizeof(SamplingRule)];
+
+    LLMC_DEVICE SamplingRule& rule(int row) { return *reinterpret_cast<SamplingRule*>(rules[row]); }
+};
+
 struct FusedJob {
     FusedPlan plan;
     DecodeRows rows;
@@ -30,6 +44,7 @@ struct FusedJob {
 
     Mailbox<floatX> inputs[kProductIds], outputs[kProductIds];  // (N, width)
     Mailbox<float> split_partials;                              // (N, NH, max_splits) partial results
+    LogitSummary* summaries;                                    // (N, kMaxRun)
     Milestone<Workers> logits_written, tokens_drawn;            // arrivals of blocks, and of rows
 
     LLMC_DEVICE int products() const { return L * kProductsPerLayer + 1; }
@@ -55,7 +70,7 @@ struct Crew {
           rank(Workers::rank() - (row << job.plan.row_bits)),
           size(1 << job.plan.row_bits),
           active(row < job.rows.N) {}
-    LLMC_DEVICE void sync() const { named_barrier(Workers::kBarrier + 1 + row, size); }
+    LLMC_DEVICE void sync(int warps) const { named_barrier(Workers::kBarrier + 1 + row, warps * kWarpSize); }
 };
 
 template <class T>

@@ -14,12 +14,17 @@
 
 namespace llmc::cuda {
 
-using Workers = Team<512>;  // all of a block but the warp that loads weights
+#ifndef LLMC_WORKERS
+#define LLMC_WORKERS 256
+#endif
+using Workers = Team<LLMC_WORKERS>;  // all of a block but the warp that loads weights
+using Samplers = Team<256, 15>;
 inline constexpr int kFusedThreads = Workers::kThreads + kWarpSize;
 inline constexpr int kFusedMaxRows = 8, kTileRows = 8;  // the sides of a tensor-core product
 inline constexpr int kSquadWarps = 4, kSquads = Workers::kWarps / kSquadWarps;
 inline constexpr int kMaxSlots = 32, kMaxChunkPackets = 128;
 inline constexpr int kFusedMaxSplits = 16;
+inline constexpr int kMaxRun = 512;  // of logits, or of their summaries, that one warp samples from
 
 enum ProductId { kQkv, kAttProj, kFc, kFcProj, kHead, kProductIds };
 inline constexpr int kProductsPerLayer = kHead;
@@ -44,6 +49,8 @@ struct ProductShape {
 struct FusedTuning {
     int bytes_in_flight = 48 << 10;  // of one block's weights; more only lengthens the queues that mail waits in
     int keys_per_split = 320;
+    float cache_share = 0.45f;  // of L2, that holds part of the head from one token to the next
+    int keep_how = 1;
 };
 
 struct FusedPlan {
@@ -52,11 +59,14 @@ struct FusedPlan {
     int chunk_packets, slot_stride;  // slot_stride is the packets between a slot's rows
     int slots, slots_in_flight;
     int keys_per_split, max_splits;
+    int block_pieces, piece_logits;  // how a block's logits are summed up for sampling
+    float kept_share;
+    int keep_how;                                        // of the head's slots that do not fit in the ring
     int workspace_at, sums_at, stream_at, shared_bytes;  // byte offsets in shared memory, which starts with the ring
 };
 
-inline ProductShape shape_product(const Linear& linear, Finish finish, int chunk_packets, int blocks) {
-    constexpr int kRoundChunks = 16, kRoundTiles = Workers::kThreads / kFusedMaxRows / kTileRows;
+inline ProductShape shape_product(const Linear& linear, Finish finish, int chunk_packets, int blocks, int crew) {
+    constexpr int kRoundChunks = 24;
     const bool gated = finish == Finish::SwiGlu;
     const int packets = linear.C / x128::size, outputs = gated ? linear.OC / 2 : linear.OC, tile_bits = gated ? 2 : 3;
     const int chunks = static_cast<int>(ceil_div(packets, chunk_packets));
@@ -66,7 +76,7 @@ inline ProductShape shape_product(const Linear& linear, Finish finish, int chunk
             outputs,
             static_cast<int>(ceil_div(outputs, blocks)),
             tile_bits,
-            std::clamp(kRoundChunks / chunks, 1, kRoundTiles) << tile_bits,
+            std::clamp(kRoundChunks / chunks, 1, crew / kTileRows) << tile_bits,
             FastDiv(chunks)};
 }
 
@@ -103,13 +113,17 @@ inline std::optional<FusedPlan> plan_fused(const NetworkWeights& net, int N, con
 
     const BlockWeights& block = net.blocks[0];
     const auto shape = [&](ProductId id, const Linear& linear, Finish finish) {
-        plan.products[id] = shape_product(linear, finish, plan.chunk_packets, limits.sm_count);
+        plan.products[id] = shape_product(linear, finish, plan.chunk_packets, limits.sm_count, 1 << plan.row_bits);
     };
     shape(kQkv, block.qkv, Finish::Post);
     shape(kAttProj, block.attproj, Finish::AddToStream);
     shape(kFc, block.fc, net.activation == Activation::SwiGlu ? Finish::SwiGlu : Finish::Gelu);
     shape(kFcProj, block.fcproj, Finish::AddToStream);
     shape(kHead, net.head, Finish::Logits);
+    int& block_logits = plan.products[kHead].block_outputs;
+    plan.block_pieces = static_cast<int>(ceil_div(block_logits, kMaxRun));
+    plan.piece_logits = static_cast<int>(ceil_div(block_logits, plan.block_pieces));
+    block_logits = plan.block_pieces * plan.piece_logits;
 
     // The phases use the workspace in turn: attention, the sampler, a normed input with its weights, or any input.
     const int partials = (Workers::kWarps + plan.max_splits) * HeadShape(net.heads.HS).partial_floats();
@@ -131,6 +145,9 @@ inline std::optional<FusedPlan> plan_fused(const NetworkWeights& net, int N, con
     if (plan.slots <= 0) return std::nullopt;
     plan.slots_in_flight = std::clamp((tuning.bytes_in_flight + slot_bytes / 2) / slot_bytes, 1, plan.slots);
     plan.workspace_at = plan.slots * slot_bytes;
+    const float beyond_ring = static_cast<float>(block_logits) * packets * kPacket - plan.workspace_at;
+    plan.kept_share = tuning.cache_share * limits.l2_bytes / limits.sm_count / std::max(beyond_ring, 1.0f);
+    plan.keep_how = tuning.keep_how;
     plan.sums_at = plan.workspace_at + workspace;
     plan.stream_at = plan.sums_at + sums;
     plan.shared_bytes = plan.stream_at + stream;

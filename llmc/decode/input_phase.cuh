@@ -33,13 +33,13 @@ class ProductInput {
                 for (int i = 0; i < XPiece::size; i++) sum += piece[i], squares = fmaf(piece[i], piece[i], squares);
             });
         if (tensors.gain) {
-            share({sum, squares}, warp_moments);
+            if (has_pieces()) share({sum, squares}, warp_moments);
             wait_for_copies<0>();
         }
         Workers::sync();
         stopwatch.lap(id_, Stage::Wait);
         if (!tensors.gain) return;
-        normalise(statistics(warp_moments), tensors.shift != nullptr);
+        if (has_pieces()) normalise(statistics(warp_moments), tensors.shift != nullptr);
         Workers::sync();
         stopwatch.lap(id_, Stage::Prepare);
     }
@@ -50,6 +50,10 @@ class ProductInput {
     };
 
     LLMC_DEVICE XPiece* pieces_of(int n) const { return reinterpret_cast<XPiece*>(row(n)); }
+
+    // Of this crew's warps, those that have none skip the norm, and leave their schedulers to the others.
+    LLMC_DEVICE bool has_pieces() const { return crew_.rank - lane_index() < pieces_; }
+    LLMC_DEVICE int busy_warps() const { return (min(crew_.size, pieces_) + kWarpSize - 1) / kWarpSize; }
 
     LLMC_DEVICE void start_copying_norm(const ProductTensors& tensors) const {
         for (int p = Workers::rank(); p < shape_.packets; p += Workers::kThreads) {
@@ -64,13 +68,12 @@ class ProductInput {
         if (lane_index() == 0) per_warp[warp_index()] = warp;
     }
 
-    // Over a row's columns, from what the crew's warps have shared. Only those that had a piece count.
+    // Over a row's columns, from what the crew's warps have shared.
     LLMC_DEVICE float2 means(const float2* per_warp) const {
         const float2* own = per_warp + crew_.row * crew_.size / kWarpSize;
-        const int warps = (min(crew_.size, pieces_) + kWarpSize - 1) / kWarpSize;
         float2 total = {0.0f, 0.0f};
 #pragma unroll 4
-        for (int w = 0; w < warps; w++) total.x += own[w].x, total.y += own[w].y;
+        for (int w = 0; w < busy_warps(); w++) total.x += own[w].x, total.y += own[w].y;
         return {total.x * job_.per_channel, total.y * job_.per_channel};
     }
 
@@ -86,9 +89,9 @@ class ProductInput {
 #pragma unroll
                 for (int i = 0; i < XPiece::size; i++) squares = fmaf(piece[i] - mean, piece[i] - mean, squares);
             }
-            crew_.sync();
+            crew_.sync(busy_warps());
             share({0.0f, squares}, warp_moments);
-            crew_.sync();
+            crew_.sync(busy_warps());
             variance = means(warp_moments).y;
         }
         return {mean, rsqrtf(variance + job_.norm.eps)};

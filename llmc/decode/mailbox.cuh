@@ -57,7 +57,7 @@ struct Mailbox {
     LLMC_DEVICE void collect(int pieces, int rank, int readers, uint32_t tag, Locate locate, Take take) const {
         constexpr int kInFlight = 4;
         for (int base = rank; base < pieces; base += kInFlight * readers) {
-            uint4 got[kInFlight];
+            uint4 got[kInFlight] = {};  // or ptxas keeps their registers for the whole kernel
             bool missing[kInFlight];
 #pragma unroll
             for (int i = 0; i < kInFlight; i++) missing[i] = base + i * readers < pieces;

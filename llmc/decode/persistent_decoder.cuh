@@ -87,6 +87,7 @@ class PersistentDecoder : public FusedDecoder {
         };
         job_.logits_written = {arena.take<uint32_t>(1)};
         job_.tokens_drawn = {arena.take<uint32_t>(1)};
+        job_.summaries = arena.take<LogitSummary>(int64_t{max_rows()} * kMaxRun);
         job_.inputs[kQkv] = job_.inputs[kFc] = job_.inputs[kHead] = vectors(job_.C);
         job_.outputs[kAttProj] = job_.outputs[kFcProj] = job_.inputs[kQkv];
         job_.outputs[kQkv] = vectors(job_.heads.qkv_width());

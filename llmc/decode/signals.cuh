@@ -75,14 +75,16 @@ struct LapBarrier {
 LLMC_DEVICE int arrivals_per_copy() { return LLMC_HAS_HOPPER ? 1 : kWarpSize; }
 
 // A whole warp starts copying `rows` rows of `packets` 16-byte packets to shared memory, `stride` packets apart.
-// Lane r gives the source of row r. They are read once, so they are the first to leave the L2 cache.
-LLMC_DEVICE void copy_rows_async(uint4* to, int stride, const void* own_source, int rows, int packets,
+// Lane r gives the source of row r. Unless they are to be kept, they are the first to leave the L2 cache.
+LLMC_DEVICE void copy_rows_async(uint4* to, int stride, const void* own_source, int rows, int packets, int keep,
                                  LapBarrier& landed) {
 #if LLMC_HAS_AMPERE
     const int lane = threadIdx.x % kWarpSize;
     const uint32_t barrier = shared_address(&landed);
     uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    if (keep == 1) asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+    if (keep == 2) asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
 #endif
 #if LLMC_HAS_HOPPER
     if (lane == 0) {

@@ -54,6 +54,10 @@ class RingLoader {
             if (tensors.gain) prefetch_to_l2(tensors.gain, shape.packets * sizeof(x128));
             if (tensors.shift) prefetch_to_l2(tensors.shift, shape.packets * sizeof(x128));
         }
+        // The head is the one phase that memory bounds. Its start waits in the ring, and slots spread evenly over the
+        // rest stay in L2.
+        const float kept_share = shape.finish == Finish::Logits ? job_.plan.kept_share : 0.0f;
+        float credit = -kept_share * static_cast<float>(job_.plan.slots);
         const OutputRange own(shape);
         for (int first = own.first; first < own.end; first += 1 << shape.tile_bits) {
             const int rows = min(kTileRows, (own.end - first) << gated);
@@ -61,17 +65,20 @@ class RingLoader {
             const int64_t row = gated ? first + lane / 2 + lane % 2 * shape.outputs : first + lane;
             const uint4* source = reinterpret_cast<const uint4*>(tensors.weight) + row * shape.packets;
             for (int done = 0; done < shape.packets; done += job_.plan.chunk_packets) {
-                fill_slot(source + done, rows, min(job_.plan.chunk_packets, shape.packets - done));
+                const bool keep = (credit += kept_share) >= 1.0f;
+                if (keep) credit -= 1.0f;
+                fill_slot(source + done, rows, min(job_.plan.chunk_packets, shape.packets - done), keep);
             }
         }
     }
 
-    LLMC_DEVICE void fill_slot(const uint4* own_source, int rows, int packets) {
+    LLMC_DEVICE void fill_slot(const uint4* own_source, int rows, int packets, bool keep) {
         const FusedPlan& plan = job_.plan;
         spin_until([&] { return barriers_.emptied[next_.slot].completed(next_.parity ^ 1); });
         spin_until([&] { return barriers_.filled[oldest_.slot].completed(oldest_.parity); });
         __syncwarp();
-        copy_rows_async(next_.data(plan), plan.slot_stride, own_source, rows, packets, barriers_.filled[next_.slot]);
+        copy_rows_async(next_.data(plan), plan.slot_stride, own_source, rows, packets, keep * plan.keep_how,
+                        barriers_.filled[next_.slot]);
         next_.advance(1, plan.slots);
         oldest_.advance(1, plan.slots);
     }

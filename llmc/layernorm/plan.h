@@ -72,7 +72,8 @@ inline RowSplit forward_split(int64_t C, DType dtype, const Limits& limits) {
 
 inline RowSplit backward_split(int64_t C, DType dtype, const Limits& limits) {
     const int64_t packs = row_packs(C, dtype);
-    if (packs <= 128) return spread(packs, 1, 1, limits.warp_size);
+    if (packs <= 64) return spread(packs, 1, 1, limits.warp_size);
+    if (packs <= 96) return spread(packs, 3, 1, limits.warp_size);
     for (int cluster = 1; cluster <= limits.max_cluster; cluster *= 2) {
         if (packs <= 2 * 512 * cluster) return spread(packs, 2, cluster, limits.warp_size);
     }

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "llmc/cuda/launch_types.h"
 #include "llmc/dtype.h"
 
 namespace llmc::lab {
@@ -50,9 +51,24 @@ class Array {
     std::vector<unsigned char> host_;
 };
 
+// Device memory that the harness neither fills nor poisons.
+template <class T>
+class Kept {
+  public:
+    explicit Kept(int64_t count) { cuda::check(cudaMalloc(&memory_, count * sizeof(T)), "allocate an array"); }
+    ~Kept() { cudaFree(memory_); }
+    Kept(const Kept&) = delete;
+    Kept& operator=(const Kept&) = delete;
+    T* get() const { return memory_; }
+
+  private:
+    T* memory_ = nullptr;
+};
+
 class Arrays {
   public:
     explicit Arrays(int sets) : sets_(sets) {}
+    int sets() const { return sets_; }
 
     // Inputs and outputs have a copy in each set. A parameter has one, as a layer's weights do.
     Array& input(const std::string& name, DType type, int64_t count, Range range = {});

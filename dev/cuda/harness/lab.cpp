@@ -87,23 +87,24 @@ struct Row {
     Timing cold, warm;
 };
 
-// The two copies first, then the trials.
+// The two copies first, then the trials. An entry that counts flops has no copies, and no warm times.
 std::vector<Row> time_trials(const Entry& entry, const Options& options, const Shape& shape,
                              const std::vector<Trial>& trials) {
     const double bytes = entry.bytes(shape, options.type);
     const int sets = cold_sets(bytes);
     Arrays arrays(sets);
     const std::unique_ptr<Problem> problem = entry.make(shape, options.type, arrays);
-    std::vector<Call> calls = copies(arrays, bytes);
+    std::vector<Call> calls = entry.flops ? std::vector<Call>{} : copies(arrays, bytes);
     std::vector<Row> rows = {{"memcpy", "cudaMemcpyAsync of equal bytes", 0, {}, {}},
                              {"copy", "a packed copy kernel in a dependent launch", 0, {}, {}}};
+    rows.resize(calls.size());
     for (const Trial& trial : trials) {
         calls.push_back(
             [&](int set, cudaStream_t stream) { problem->run(trial.variant->number, trial.block_size, set, stream); });
         rows.push_back({std::to_string(trial.variant->number), trial.variant->change, trial.block_size, {}, {}});
     }
     const std::vector<Timing> cold = race(calls, sets, bytes, options.repeats);
-    const std::vector<Timing> warm = race(calls, 1, bytes, options.repeats);
+    const std::vector<Timing> warm = entry.flops ? cold : race(calls, 1, bytes, options.repeats);
     for (size_t i = 0; i < rows.size(); i++) rows[i].cold = cold[i], rows[i].warm = warm[i];
     return rows;
 }
@@ -136,6 +137,21 @@ void print_table(const std::vector<Row>& rows, double bytes) {
         }
         std::printf("  %s\n", row.change.c_str());
     }
+}
+
+// Prints the table, and returns its lines of CSV.
+std::string report_flops(const std::string& prefix, const std::vector<Row>& rows, double flops) {
+    std::string lines;
+    std::printf("%7s %5s  %9s %7s %7s\n", "variant", "block", "us", "spread", "TFLOP/s");
+    for (const Row& row : rows) {
+        const Timing& time = row.cold;
+        std::printf("%7s %5s  %9.1f %6.1f%% %7.0f  %s\n", row.label.c_str(),
+                    row.block_size > 0 ? std::to_string(row.block_size).c_str() : "", time.microseconds,
+                    100 * time.spread, flops / time.microseconds / 1e6, row.change.c_str());
+        lines += format("%s,%s,%d,cold,%.3f,%.4f,,\n", prefix.c_str(), row.label.c_str(), row.block_size,
+                        time.microseconds, time.spread);
+    }
+    return lines;
 }
 
 std::string csv_lines(const std::string& prefix, const std::vector<Row>& rows, double bytes) {
@@ -184,8 +200,13 @@ int run_entry(const Entry& entry, const Options& options) {
         if (options.check_only || trials.empty()) continue;
         const std::vector<Row> rows = time_trials(entry, options, shape, trials);
         const double bytes = entry.bytes(shape, options.type);
-        print_table(options.variants.size() > 1 ? best_of_each(rows) : rows, bytes);
-        csv += csv_lines(entry.name + "," + size + "," + name_of(options.type), rows, bytes);
+        const std::string prefix = entry.name + "," + size + "," + name_of(options.type);
+        if (entry.flops) {
+            csv += report_flops(prefix, rows, entry.flops(shape));
+        } else {
+            print_table(options.variants.size() > 1 ? best_of_each(rows) : rows, bytes);
+            csv += csv_lines(prefix, rows, bytes);
+        }
         std::fflush(stdout);
     }
     if (!options.csv.empty()) write_file(options.csv, csv);
@@ -200,6 +221,17 @@ int run_lab(const Entry& entry, int argc, char** argv) {
         Options options;
         return parse_options(entry, {argv + 1, argv + argc}, options) ? run_entry(entry, options) : 0;
     });
+}
+
+int run_named_entry(const std::vector<Entry>& entries, int argc, char** argv) {
+    std::string names;
+    for (const Entry& entry : entries) {
+        if (argc > 1 && entry.name == argv[1]) return run_lab(entry, argc - 1, argv + 1);
+        names += (names.empty() ? "" : "|") + entry.name;
+    }
+    const bool asked = argc > 1 && std::string(argv[1]) == "--help";
+    std::fprintf(asked ? stdout : stderr, "usage: %s %s [VARIANT...] [flags]\n", argv[0], names.c_str());
+    return asked ? 0 : 1;
 }
 
 }  // namespace llmc::lab

@@ -42,7 +42,14 @@ struct Entry {
     std::vector<Variant> variants;
     std::function<double(const Shape&, DType)> bytes;  // that any kernel must move
     std::function<std::unique_ptr<Problem>(const Shape&, DType, Arrays&)> make;
+    std::function<double(const Shape&)> flops =
+        nullptr;  // of an op that arithmetic bounds, and so is not held to a copy
 };
+
+// For Entry::make, where the problem uses the trainer's floatX.
+inline void require_build_type(DType asked, DType built) {
+    if (asked != built) fail("this entry was built for %s; make's PRECISION chooses", name_of(built));
+}
 
 // For Entry::make, where the problem is a template on floatX.
 template <template <class> class ProblemOf>
@@ -65,5 +72,7 @@ std::vector<Trial> check_variants(const Entry& entry, const std::vector<Variant>
 
 // The whole of an entry's `main`.
 int run_lab(const Entry& entry, int argc, char** argv);
+// The same for a program of several entries, whose first argument names one.
+int run_named_entry(const std::vector<Entry>& entries, int argc, char** argv);
 
 }  // namespace llmc::lab

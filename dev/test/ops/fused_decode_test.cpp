@@ -245,6 +245,8 @@ const bool fused_steps = add_rows("FusedDecode", check_fused, {
     {Small, Qwen2,  8, 9,    1, 40,   88,    4,  2,  24,  21},
     {Small, Alibi,  1, 330,  1, 8,    8,     2,  1,  128, 3},
     {Small, Llama,  1, 2,    1, 1048, 8,     1,  1,  8,   9},
+    {Small, Gpt2,   2, 3,    1, 8,    8,     1,  1,  8,   2100},
+    {Large, Llama,  2, 40,   1, 64,   128,   1,  1,  64,  128256},
     {Large, Gpt2,   1, 287,  3, 768,  3072,  12, 12, 64,  50257},
     {Large, Offset, 8, 1020, 2, 768,  3072,  12, 12, 64,  4225},
     {Large, Gpt2,   2, 321,  2, 1600, 6400,  25, 25, 64,  4225},

@@ -34,7 +34,8 @@ struct LapBarrier {
 inline int arrivals_per_copy() { return kWarpSize; }
 
 // The bytes land at once, which shows a slot that is refilled too early. Other warps run before the lap completes.
-inline void copy_rows_async(uint4* to, int stride, const void* own_source, int rows, int packets, LapBarrier& landed) {
+inline void copy_rows_async(uint4* to, int stride, const void* own_source, int rows, int packets, int,
+                            LapBarrier& landed) {
     const int lane = standin::current->lane;
     if (lane < rows) {
         std::memcpy(standin::checked_alignment(to + lane * stride),
