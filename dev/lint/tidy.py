@@ -46,6 +46,8 @@ def flags_for(source: Path) -> tuple[str, ...]:
         flags += [*cuda_includes(), "-DENABLE_BF16"]
     elif source.suffix == ".cu" or "cuda" in str(source) or STANDIN in source.parents:
         flags += [f"-I{STANDIN}", "-DENABLE_BF16"]
+        if Path("dev/cuda") in source.parents:
+            flags += ["-include", "dev/lint/runtime_declarations.h"]
     elif "simd" in str(source):
         x86 = platform.machine() == "x86_64"
         flags += ["-DLLMC_ISA=avx2", "-mavx2", "-mfma", "-mf16c"] if x86 else ["-DLLMC_ISA=portable"]

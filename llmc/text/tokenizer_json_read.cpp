@@ -260,7 +260,8 @@ Vocabulary read_vocab_and_merges(const std::string& vocab_path, const std::strin
     size_t number = 1;
     for (size_t start = 0, end; start < merges.size(); start = end + 1, number++) {
         end = std::min(merges.find('\n', start), merges.size());
-        const std::string_view line = std::string_view(merges).substr(start, end - start);
+        std::string_view line = std::string_view(merges).substr(start, end - start);
+        line = line.substr(0, line.find_last_not_of(" \t") + 1);  // no token is spelled with these
         if (line.empty() || (number == 1 && starts_with(line, "#version")) || gatherer.add_merge(line)) continue;
         fail("%s line %zu is %s; expected two tokens of %s", merges_path.c_str(), number, quote(line).c_str(),
              vocab_path.c_str());

@@ -134,7 +134,7 @@ TEST(TokenizerFiles, EveryFormGivesTheSameTokenizer) {
     std::string merges = "\xEF\xBB\xBF#version: 0.2\r\n";
     for (const Merge& merge : vocabulary.merges) {
         merges +=
-            to_printable(vocabulary.tokens[merge.left]) + " " + to_printable(vocabulary.tokens[merge.right]) + "\r\n";
+            to_printable(vocabulary.tokens[merge.left]) + " " + to_printable(vocabulary.tokens[merge.right]) + " \r\n";
     }
     const Json vocab = Json::load(dir / "saved é/tokenizer.json").at("model").at("vocab");
     for (const auto& names : {Words{"openai", "encoder.json", "vocab.bpe"}, Words{"hub", "vocab.json", "merges.txt"}}) {
