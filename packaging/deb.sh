@@ -30,6 +30,7 @@ cublas=
 if ((${#gpu[@]} > 0)); then # NVIDIA's packages and Debian's provide these names
     major=$(objdump -p $usr/libexec/llmx/llmx-cuda | sed -n 's/.*NEEDED *libcublasLt\.so\.//p')
     cublas="libcublas.so.$major | libcublaslt$major"
+    [[ $(objdump -p $usr/libexec/llmx/llmx-cuda) != *libnccl* ]] || cublas+=", libnccl2"
 fi
 printf 'cuda:Suggests=%s\nshlibs:Suggests?=\n' "$cublas" | cat - debian/substvars > debian/all-substvars
 

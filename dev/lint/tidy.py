@@ -55,7 +55,12 @@ def flags_for(source: Path) -> tuple[str, ...]:
 
 
 def finds_headers(source: Path) -> bool:
-    return subprocess.run(["c++", "-M", *(f for f in flags_for(source) if "limit" not in f), source], capture_output=True).returncode == 0
+    return (
+        subprocess.run(
+            ["c++", "-M", *(f for f in flags_for(source) if "limit" not in f), source], capture_output=True
+        ).returncode
+        == 0
+    )
 
 
 def tidy(source: Path, flags: tuple[str, ...]) -> str:

@@ -7,10 +7,7 @@
 #include <csignal>
 
 #include "dev/test/train/trainer.h"
-#include "llmc/infer/native_model.h"
 #include "llmc/io/model_file.h"
-#include "llmc/train/initial_weights.h"
-#include "llmc/train/model_shape.h"
 #include "llmc/train/run_folder.h"
 
 namespace llmc::test {
@@ -88,9 +85,10 @@ TEST_F(Checkpoints, ResumeIsExactFromEveryStep) {
 }
 
 TEST_F(Checkpoints, OtherShapesAndModesResumeExactlyWithNoFlags) {
-    for (const std::string flags : {"--arch llama --channels 24 --heads 6 --kv-heads 2 --tied-head 0 --qkv-bias 1 -r 3",
-                                    "--positions alibi --hidden 24 -d 30", "-a 1 -w 0 --beta2 0.99 --seed 7",
-                                    "--optimizer muon --muon-ramp-steps 40 -b auto -d 30"}) {
+    for (const std::string flags :
+         {"--arch llama --channels 24 --heads 6 --kv-heads 2 --tied-head 0 --qkv-bias 1 -r 3",
+          "--positions alibi --hidden 24 -d 30", "-a 1 -w 0 --beta2 0.99 --seed 7",
+          "--optimizer muon --muon-ramp-steps 40 -b auto -d 30", "--data-order global -d 30"}) {
         SCOPED_TRACE(flags);
         fs::remove_all(dir / "whole");
         const std::vector<double> losses = train_losses(train(flags + " -x 80 -n 10 -k wsd -q 0 -o whole").out);
@@ -175,13 +173,13 @@ TEST_F(Checkpoints, ResumePassesOverADamagedOne) {
     train("-x 6 -n 2 -o whole");
     for (const std::string name : {"model_00000004.bin", "state_00000004_00000.bin", "manifest_00000004.json"}) {
         for (const std::string damage : {"cut", "flip", "delete"}) {
-            if (name[1] == 'a' && damage != "cut") continue;  // without a manifest, it is a checkpoint of llm.c's
+            if (name[1] == 'a' && damage == "delete") continue;  // without a manifest, it is a checkpoint of llm.c's
             SCOPED_TRACE(damage + " " + name);
             fs::remove_all(dir / "cut");
             fs::copy(dir / "whole", dir / "cut");
             remove_checkpoint(dir / "cut", 6);
             std::string bytes = read_bytes(dir / ("cut/" + name));
-            if (damage == "flip") bytes[2000] ^= 1;
+            if (damage == "flip") bytes[name[1] == 'a' ? bytes.find("0.01") + 3 : 2000] ^= 2;
             write_bytes(dir / ("cut/" + name), damage == "cut" ? bytes.substr(0, bytes.size() - 9) : bytes);
             if (damage == "delete") fs::remove(dir / ("cut/" + name));
             const std::string err = train("-x 6 -n 2 -o cut -y 1").err;
@@ -200,6 +198,12 @@ TEST_F(Checkpoints, ResumeRefusesWhatWouldLoseOrChangeTheRun) {
     EXPECT_HAS(refusal(again + "-t 4"), "--seq-len was 5 and is now 4");
     EXPECT_HAS(refusal(again + "-i train_0.bin"), "not those it was trained on");
     EXPECT_HAS(refusal(again + "--optimizer muon"), "--optimizer was adamw and is now muon");
+    EXPECT_HAS(refusal(again + "--data-order global"), "--data-order was llmc and is now global");
+    EXPECT_HAS(refusal(again + "--layers 2"), "does not have this --layers");
+    EXPECT_HAS(refusal(again + "--arch llama"), "does not have this --arch");
+    write_shard(dir / "train_1.bin", walk(301, 7), 66);
+    EXPECT_HAS(refusal(again), "train_1.bin has changed");
+    write_shard(dir / "train_1.bin", walk(301, 2), 66);
     EXPECT_HAS(refusal(again + "-x 3"), "at step 4, past -x 3");
     {
         const RunFolder held(dir / "run");
@@ -219,6 +223,15 @@ TEST_F(Checkpoints, ResumeRefusesWhatWouldLoseOrChangeTheRun) {
 TEST_F(Checkpoints, AChangedRateIsAnnounced) {
     train("-x 2 -n 2 -o run");
     EXPECT_HAS(train("-x 4 -o run -y 1 -l 0.5").err, "--learning-rate was 0.01 and is now 0.5");
+}
+
+TEST_F(Checkpoints, TheGlobalOrderGoesOnWithAnotherMicroBatch) {
+    const std::vector<double> losses = train_losses(train("--data-order global -d 30 -x 60 -n 20 -o whole").out);
+    copy_step("whole", 20, "cut");
+    const Outcome resumed = train("-b 3 -d 30 -x 60 -o cut -y 1");
+    EXPECT_HAS(resumed.err, "--batch-size was 2 and is now 3");
+    expect_near(train_losses(resumed.out), {losses.begin() + 20, losses.end()}, 1e-5);
+    EXPECT_HAS(refusal("-d 30 -x 60 -o cut -y 1 --seed 1"), "--seed was 42 and is now 1");
 }
 
 TEST_F(Checkpoints, AFreshRunSetsTheEarlierOneAside) {
@@ -245,21 +258,8 @@ TEST_F(Checkpoints, KeepsTheNewestAndTheMajorOnes) {
     EXPECT_EQ(steps_in("c"), Steps{});
 }
 
-// Token 60 has an embedding that overflows the first norm, and is in one batch of the epoch.
 TEST_F(Checkpoints, OneNanStepIsNeitherAppliedNorSaved) {
-    device::open();
-    ModelConfig config = gpt2_config(16, 66, 1, 2, 16);
-    config.tied_head = false;
-    Model model(config);
-    initialize_weights(model);
-    const std::vector<float> huge(16, 3e38f);
-    model.params.write(60 * 16, huge.data(), 16);
-    OutputFile file(dir / "trap.safetensors");
-    write_native_model(file, weights_of(model));
-    file.commit();
-    std::vector<int> ids = walk(201, 1);
-    ids[43] = 60;
-    write_shard(dir / "trap.bin", ids, 66);
+    write_nan_trap();
     shape = "-e trap.safetensors -i trap.bin";
 
     const std::string out = train("-x 20 -n 1 -o run").out;

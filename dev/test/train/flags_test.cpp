@@ -112,6 +112,50 @@ TEST_F(Flags, AnAutomaticMicroBatchDividesTheStepAndFitsTheData) {
     EXPECT_HAS(refusal("-b auto -d 7"), "a multiple of -t");
 }
 
+TEST_F(Flags, AnAutomaticMicroBatchIsTheLargestThatFitsOnEachRank) {
+    const ModelConfig d12 = config_from_descriptor("d12");
+    TrainOptions options;
+    options.step_tokens = 524288;
+    const auto chosen = [&](size_t gibibytes) {
+        choose_micro_batch(d12, options, INT64_MAX, gibibytes << 30);
+        return options.B;
+    };
+    for (const size_t free : {8, 24, 80}) {
+        EXPECT_EQ(512 % chosen(free), 0);
+        EXPECT_LT(memory_for_run(d12, options), free << 30);
+        options.B *= 2;
+        EXPECT_GT(memory_for_run(d12, options), 0.9 * static_cast<double>(free << 30));
+    }
+    options.ranks = {0, 64, true};
+    EXPECT_EQ(chosen(80), 8);
+    const size_t sharded = memory_for_run(d12, options);
+    options.ranks.sharded = false;
+    EXPECT_NEAR(static_cast<double>(memory_for_run(d12, options) - sharded), 8 * 124475904.0 * 63 / 64, 1024);
+}
+
+TEST_F(Flags, TheProfileCountsEachOpOfTheStepsThatWereApplied) {
+    const auto column = [](const std::string& out, const std::string& row, int index) {
+        std::istringstream values(lines_starting(out, row + "  ").at(0).substr(40));
+        double value = 0;
+        for (int i = 0; i <= index; i++) values >> value;
+        return value;
+    };
+    const std::string out = train("--profile -x 5 -d 30 --layers 2 -v 2 -s 2 -n 2 -o run").out;
+    EXPECT_EQ(train_losses(out), train_losses(train("-x 5 -d 30 --layers 2").out));
+    EXPECT_HAS(out, "profile of 4 steps");
+    EXPECT_EQ(column(out, "AdamW", 0), 1);
+    EXPECT_EQ(column(out, "attention forward", 0), 6);  // of 2 layers in 3 micro-batches, and none of validation's
+    const std::vector<std::string> rows = lines_starting(out.substr(out.find("profile of")), "");
+    double shares = 0;
+    for (size_t row = 1; row + 1 < rows.size(); row++) shares += std::stod(rows[row].substr(68));
+    EXPECT_NEAR(shares, 100, 0.05 * static_cast<double>(rows.size()));
+    EXPECT_HAS(train("--profile -x 1").out, "no profile");
+
+    write_nan_trap();
+    shape = "-e trap.safetensors -i trap.bin";
+    EXPECT_HAS(train("--profile -x 20").out, "profile of 18 steps");
+}
+
 TEST_F(Flags, SpeedsFollowFromTheStepTimesAfterAResume) {
     train("-d 3000 -x 5 -n 5 -o run");
     const std::string out = train("-d 3000 -x 8 -o run -y 1").out;
@@ -177,9 +221,13 @@ TEST_F(Flags, SmallAndLargeVocabulariesTrainAndSample) {
         int count = 0;
         for (int id = 0; untrained >> id; count++) EXPECT_LT(id, V);
         EXPECT_EQ(count, 39);
-        const std::string out = train(flags + "-x 60 -l 0.02 --tied-head 0 --temperature 0").out;
+        const std::string out = train(flags + "-x 60 -l 0.02 --tied-head 0 --temperature 0 -n 60 -o run").out;
         EXPECT_LT(val_losses(out).back(), 0.1);
         EXPECT_HAS(out, format(" 3 %d 3 %d 3 ", high, high));
+        const Outcome exported = run(command("llmx", format("convert run hf%d --to hf", V)), "", dir.path());
+        ASSERT_EQ(exported.exit_code, 0) << exported.err;
+        EXPECT_EQ(val_losses(bare(format("%s -i ids.bin -j ids.bin -x 0 -e hf%d", data.c_str(), V)).out).at(0),
+                  val_losses(out).back());
     }
 }
 

@@ -76,6 +76,7 @@ TEST_F(Llmx, LearnsATextAndPrintsItWholeAndSafe) {
 
     const std::string tuned = train("--text text.txt --out tuned --model run -x 2 -t 64 -b 4 -s 0").out;
     EXPECT_LT(val_losses(tuned).front(), 0.3);
+    EXPECT_EQ(inspect_checkpoint(dir / "tuned", 2).record.settings.at("--optimizer"), "adamw");
 }
 
 TEST_F(Llmx, ATimedRunResumesAfterAMoveAndRepeatsWithItsLength) {
@@ -98,8 +99,12 @@ TEST_F(Llmx, FlagsOverrideItsChoices) {
     const Manifest saved = inspect_checkpoint(dir / "run", 3);
     EXPECT_EQ(saved.config.heads().group(), 3);
     EXPECT_EQ(saved.config.positions, Positions::Rope);
-    for (const auto& [flag, value] :
-         {std::pair{"--seq-len", "24"}, {"--step-tokens", "96"}, {"--schedule", "wsd"}, {"--learning-rate", "0.02"}}) {
+    for (const auto& [flag, value] : {std::pair{"--seq-len", "24"},
+                                      {"--step-tokens", "96"},
+                                      {"--schedule", "wsd"},
+                                      {"--learning-rate", "0.02"},
+                                      {"--optimizer", "muon"},
+                                      {"--data-order", "global"}}) {
         EXPECT_EQ(saved.record.settings.at(flag), value);
     }
 }

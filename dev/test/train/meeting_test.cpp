@@ -209,6 +209,13 @@ TEST_F(Meeting, AStalledRankIsNamedAfterTheTimeout) {
     expect_failure(peer_stalls[2], "rank 2 stalled");
 }
 
+TEST_F(Meeting, ABuildWithoutNcclOrMpiTrainsAloneAndSaysWhatItLacks) {
+    program = beside_tests("train_gpt2-alone");
+    EXPECT_EQ(train_losses(train("-x 2 -z 1").out).size(), 2u);
+    EXPECT_HAS(refusal("-pn 2 " + meeting), "this build has no NCCL");
+    EXPECT_HAS(refusal("-pn 2 -pi mpi"), "this build has no MPI");
+}
+
 TEST_F(Meeting, TextRunsAreForOneDevice) {
     program = "llmx", data = "train --device cpu", shape = "";
     EXPECT_HAS(refusal("--text a.txt -o run -pn 2 " + meeting), "--text plans a run for one device");

@@ -164,6 +164,10 @@ TEST_F(SeveralRanks, LlmcsOrderResumesExactlyOnTheSameRanksAndSaysSoOnOthers) {
     cut("two", "cut");
     EXPECT_FALSE(contains(train_on(2, "-o cut -y 1").err, "some text will repeat"));
     expect_same_files("two", "cut", 2);
+    cut("two", "cut");
+    fs::remove(dir / "cut/manifest_00000004.json");  // which leaves what llm.c writes
+    train_on(2, "-o cut -y 1");
+    EXPECT_TRUE(same("two/" + state_name(8, 1), "cut/" + state_name(8, 1)));
 
     // With no rate the weights stand still, so a loss tells which batches the step took.
     train_on(2, "-l 0 -o still");
@@ -207,6 +211,8 @@ TEST_F(SeveralRanks, Bf16SharesItsMasterWeightsAndTradesThemWithFp32) {
     cut("parts", "cut");
     train_on(2, "-z 1 -o cut -y 1");
     expect_same_files("parts", "cut", 2);
+    train_on(2,
+             "-z 0 -w 0 -x 4");  // a run fails if its replicas end up apart, as rounding of their own would leave them
 
     program = fp32_program;
     const std::vector<double> losses = train_losses(train("-o fp32").out);
@@ -235,6 +241,27 @@ TEST_F(SeveralRanks, DropoutExamplesHellaSwagAndSamplesMatchOne) {
     };
     EXPECT_EQ(ending(out), ending(alone));
     EXPECT_TRUE(exists("many/best.safetensors"));
+}
+
+TEST_F(SeveralRanks, ANanOnOneRankIsSkippedByAll) {
+    write_nan_trap();
+    shape = "-e trap.safetensors -i trap.bin -d 20 -x 10 -n 10 -z 1";
+    data.erase(data.find(" --layers"));
+    const std::string alone = train("-o one").out, out = train_on(2, "-o two").out;
+    ASSERT_EQ(lines_starting(alone, "skipping update").size(), 1u);
+    EXPECT_EQ(lines_starting(out, "skipping update").size(), 1u);
+    EXPECT_LE(largest_gap(state("two", 10), state("one", 10)), kTolerance);
+}
+
+// Never remake this folder: it pins the global data order, and the files of ZeRO-1.
+TEST_F(SeveralRanks, FormatVersion1StillResumes) {
+    fs::copy(project_path("dev/test/train/checkpoint_v1_ranks"), dir / "old");
+    for (const char* name : {"train_0.bin", "train_1.bin", "val.bin"}) {
+        fs::copy(project_path("dev/test/train/checkpoint_v1/") + name, dir / "old");
+    }
+    data = "", shape = "--threads 1";
+    expect_near(train_losses(train_on(3, "--resume old").out), train_losses(read_bytes(dir / "old/rest_of_stdout.txt")),
+                1e-4);
 }
 
 TEST_F(SeveralRanks, ASignalToOneSavesAndEndsAll) {

@@ -2,6 +2,8 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <set>
+
 #include "dev/test/train/trainer.h"
 #include "llmc/io/llmc_header.h"
 #include "llmc/train/checkpoint_writer.h"
@@ -56,6 +58,40 @@ TEST(Loader, VisitsEveryBlockOnceAnEpochAndLeavesOutShortShards) {
         EXPECT_NE(firsts, expected);
         std::sort(firsts.begin(), firsts.end());
         EXPECT_EQ(firsts, expected);
+    }
+}
+
+// Each token's id is its place in the data, so a row's first one names it.
+TEST(Loader, TheGlobalOrderIsOneLineOfRowsForAnyRanksAndMicroBatch) {
+    const TempDir dir;
+    constexpr int kT = 3, kTaken = 120;
+    std::vector<int> epoch;
+    for (int shard = 0, id = 0; shard < 3; shard++) {
+        std::vector<int> ids(std::array{61, 4, 30}[shard]);
+        for (int& value : ids) value = id++;
+        write_shard(dir / format("%d.bin", shard), ids, 100);
+        for (size_t first = 0; first + kT < ids.size(); first += kT) epoch.push_back(ids[first]);
+    }
+    const auto line = [&](int B, int ranks, uint32_t seed) {
+        std::vector<int> rows(kTaken);
+        for (int rank = 0; rank < ranks; rank++) {
+            Loader loader({dir / "*.bin", B, kT, 100, true, seed, rank, ranks, true});
+            for (int first = rank * B; first < kTaken; first += ranks * B) {
+                loader.next();
+                for (int b = 0; b < B; b++) rows[first + b] = loader.inputs()[b * kT];
+                for (int i = 0; i < B * kT; i++) EXPECT_EQ(loader.inputs()[i], rows[first + i / kT] + i % kT);
+                for (int i = 0; i < B * kT; i++) EXPECT_EQ(loader.targets()[i], loader.inputs()[i] + 1);
+            }
+        }
+        return rows;
+    };
+    const std::vector<int> rows = line(1, 1, 42);
+    for (const auto& [B, ranks] : {std::pair{4, 1}, {1, 3}, {5, 2}, {8, 5}}) EXPECT_EQ(line(B, ranks, 42), rows);
+    EXPECT_NE(line(1, 1, 43), rows);
+    std::set<std::vector<int>> orders = {epoch};
+    for (auto first = rows.begin(); first != rows.end(); first += epoch.size()) {
+        EXPECT_TRUE(std::is_permutation(epoch.begin(), epoch.end(), first));
+        EXPECT_TRUE(orders.emplace(first, first + epoch.size()).second);
     }
 }
 

@@ -10,7 +10,10 @@
 #include "dev/test/support/files.h"
 #include "dev/test/support/process.h"
 #include "llmc/error.h"
+#include "llmc/infer/native_model.h"
 #include "llmc/io/shard.h"
+#include "llmc/train/initial_weights.h"
+#include "llmc/train/model_shape.h"
 
 namespace llmc::test {
 
@@ -91,6 +94,23 @@ struct Trainer : testing::Test {
         EXPECT_TRUE(train_losses(outcome.out).empty()) << flags;
         EXPECT_EQ(lines_starting(outcome.err, "error: ").size(), 1u) << flags << "\n" << outcome.err;
         return outcome.err;
+    }
+
+    // trap.safetensors and trap.bin: token 60 has an embedding that overflows the first norm, and occurs once.
+    void write_nan_trap() const {
+        device::open();
+        ModelConfig config = gpt2_config(16, 66, 1, 2, 16);
+        config.tied_head = false;
+        Model model(config);
+        initialize_weights(model);
+        const std::vector<float> huge(16, 3e38f);
+        model.params.write(60 * 16, huge.data(), 16);
+        OutputFile file(dir / "trap.safetensors");
+        write_native_model(file, weights_of(model));
+        file.commit();
+        std::vector<int> ids = walk(201, 1);
+        ids[43] = 60;
+        write_shard(dir / "trap.bin", ids, 66);
     }
 
     bool exists(const std::string& name) const { return std::filesystem::exists(dir / name); }
