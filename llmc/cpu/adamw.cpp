@@ -12,15 +12,19 @@ namespace llmc {
 
 using namespace cpu;
 
-void global_norm(float* norm, const float* grads, int64_t count) {
-    profile::mark_pass<float>("gradient norm", count);
+float cpu::l2_norm(const float* values, int64_t count) {
     thread_local std::vector<float> storage;
     std::vector<float>& partials = storage;  // the workers must see this thread's
     partials.resize(ceil_div(count, kTaskElements));
     parallel_chunks(count, kTaskElements, [&](int64_t begin, int64_t end) {
-        partials[begin / kTaskElements] = LLMC_FOR_ISA(sum_of_squares)(grads + begin, end - begin);
+        partials[begin / kTaskElements] = LLMC_FOR_ISA(sum_of_squares)(values + begin, end - begin);
     });
-    *norm = static_cast<float>(std::sqrt(std::accumulate(partials.begin(), partials.end(), 0.0)));
+    return static_cast<float>(std::sqrt(std::accumulate(partials.begin(), partials.end(), 0.0)));
+}
+
+void global_norm(float* norm, const float* grads, int64_t count) {
+    profile::mark_pass<float>("gradient norm", count);
+    *norm = l2_norm(grads, count);
 }
 
 void adamw_update(const OptimizerVectors& vectors, const std::vector<ParamGroup>& groups, const UpdateState* state,

@@ -25,6 +25,9 @@ struct AdamStep {
     float clip, beta1, beta2, correction1, correction2, eps, learning_rate, decay;
 };
 
+// On all threads.
+float l2_norm(const float* values, int64_t count);
+
 // An output may be one of the inputs.
 // clang-format off
 LLMC_PER_ISA(

@@ -66,9 +66,7 @@ void muon_update(const OptimizerVectors& vectors, const std::vector<MatrixGroup>
                 m[i] = mu * m[i] + share * grads[i];
                 spare[i] = mu * m[i] + share * grads[i];
             });
-            float norm = 0;
-            global_norm(&norm, spare, size);
-            const float scale = 1 / std::max(norm, NewtonSchulz::kLeastNorm);
+            const float scale = 1 / std::max(l2_norm(spare, size), NewtonSchulz::kLeastNorm);
             for_each_element(size, [=](int64_t i) { spare[i] *= scale; });
 
             const float* x = orthogonalise(spare, spare + size, group.rows, group.cols);

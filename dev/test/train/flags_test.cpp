@@ -144,11 +144,15 @@ TEST_F(Flags, TheProfileCountsEachOpOfTheStepsThatWereApplied) {
     EXPECT_EQ(train_losses(out), train_losses(train("-x 5 -d 30 --layers 2").out));
     EXPECT_HAS(out, "profile of 4 steps");
     EXPECT_EQ(column(out, "AdamW", 0), 1);
-    EXPECT_EQ(column(out, "attention forward", 0), 6);  // of 2 layers in 3 micro-batches, and none of validation's
+    EXPECT_EQ(column(out, "attention backward", 0), 6);  // 2 layers in 3 micro-batches
+    EXPECT_EQ(column(out, "embedding", 0), 3);           // and none of validation's or a sample's
     const std::vector<std::string> rows = lines_starting(out.substr(out.find("profile of")), "");
     double shares = 0;
     for (size_t row = 1; row + 1 < rows.size(); row++) shares += std::stod(rows[row].substr(68));
     EXPECT_NEAR(shares, 100, 0.05 * static_cast<double>(rows.size()));
+    const std::string muon = train("--profile -x 3 --optimizer muon").out;
+    EXPECT_EQ(column(muon, "Muon", 0), 1);
+    EXPECT_EQ(lines_starting(muon, "gradient norm").size(), 1u);  // Muon's own norms count as Muon
     EXPECT_HAS(train("--profile -x 1").out, "no profile");
 
     write_nan_trap();
