@@ -30,12 +30,15 @@ for ((local_rank = 0; local_rank < per_node; local_rank++)); do
     ranks+=($!)
 done
 # What a script starts in the background ignores SIGINT, and SIGTERM asks the same of it.
-trap 'kill -s TERM $(jobs -p) 2> /dev/null || true' INT TERM HUP
-trap 'kill -s USR1 $(jobs -p) 2> /dev/null || true' USR1
+trap 'kill -s TERM $(jobs -rp) 2> /dev/null || true' INT TERM HUP
+trap 'kill -s USR1 $(jobs -rp) 2> /dev/null || true' USR1
+
+# Ranks end together, so one that is left 30 s after the first is stuck.
+running() { jobs -rp | wc -l; }
+while (($(running) == per_node)); do sleep 0.2 || true; done
+for ((ticks = 0; ticks < 150 && $(running) > 0; ticks++)); do sleep 0.2 || true; done
+kill -s KILL $(jobs -rp) 2> /dev/null || true
 
 status=0
-for rank in "${ranks[@]}"; do
-    while kill -0 "$rank" 2> /dev/null; do wait "$rank" || true; done # a trap ends a wait early
-    wait "$rank" || status=$?
-done
+for rank in "${ranks[@]}"; do wait "$rank" || status=$?; done
 exit $status

@@ -13,7 +13,7 @@ set -uo pipefail
 
 export LLMX_JOB_TOKEN=${LLMX_JOB_TOKEN:-$(< /proc/sys/kernel/random/uuid)}
 export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))} # jobs may share a node
-srun --kill-on-bad-exit=1 "$@"
+srun --wait=60 "$@" # ranks end together, so one that is left after that long is stuck
 status=$?
 ((status != 128 + $(kill -l USR1))) || exec scontrol requeue "$SLURM_JOB_ID"
 exit $status

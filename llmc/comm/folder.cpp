@@ -17,6 +17,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char *kPrefix = "llmx-rank", *kUp = ".up", *kDown = ".down";
+constexpr int kPlainFile = O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK;  // others may write to the folder
 
 // Files are opened anew for each use, since NFS shows one node another's writes only across a close and an open.
 class FilePipe final : public Pipe {
@@ -25,7 +26,7 @@ class FilePipe final : public Pipe {
     FilePipe(std::string incoming, std::string outgoing)
         : incoming_(std::move(incoming)),
           outgoing_(std::move(outgoing)),
-          lock_(::open(outgoing_.c_str(), O_RDWR | O_CLOEXEC)) {
+          lock_(::open(outgoing_.c_str(), O_RDWR | kPlainFile)) {
         ::flock(lock_, LOCK_EX | LOCK_NB);
     }
 
@@ -38,13 +39,13 @@ class FilePipe final : public Pipe {
 
   private:
     void write(const std::string& bytes) override {
-        const int file = ::open(outgoing_.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC);
+        const int file = ::open(outgoing_.c_str(), O_WRONLY | O_APPEND | kPlainFile);
         [[maybe_unused]] const ssize_t put = ::write(file, bytes.data(), bytes.size());
         ::close(file);
     }
 
     bool read(std::string& bytes) override {
-        const int file = ::open(incoming_.c_str(), O_RDONLY | O_CLOEXEC);
+        const int file = ::open(incoming_.c_str(), O_RDONLY | kPlainFile);
         if (file < 0) return errno != ENOENT;
         char piece[4096];
         const ssize_t got = ::pread(file, piece, sizeof piece, consumed_);
@@ -78,7 +79,7 @@ std::unique_ptr<Pipe> connect_through_folder(const std::string& folder, int rank
     make_folder(folder);
     const std::string stem = format("%s/%s%d-%s", folder.c_str(), kPrefix, rank, fresh_word().c_str());
     for (const char* direction : {kUp, kDown}) {
-        const int file = ::open((stem + direction).c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+        const int file = ::open((stem + direction).c_str(), O_WRONLY | O_CREAT | O_EXCL | kPlainFile, 0600);
         if (file < 0) fail("-pf: cannot write to %s: %s", folder.c_str(), std::strerror(errno));
         ::close(file);
     }

@@ -86,10 +86,16 @@ Pipes admit_peers(const std::function<std::unique_ptr<Pipe>()>& accept, const La
     Pipes joined(launch.place.count);
     std::deque<std::unique_ptr<Pipe>> strangers;
     std::string turned_away;
+    std::optional<Deadline> patience(10);
     for (Pause pause; !absent_ranks(joined).empty(); pause.take()) {
         if (deadline.passed()) {
             give_up(joined, format("%s did not join within %g s%s", name_ranks(absent_ranks(joined)).c_str(),
                                    launch.timeout, turned_away.c_str()));
+        }
+        if (patience && patience->passed()) {
+            std::fprintf(stderr, "waiting for %s to join%s\n", name_ranks(absent_ranks(joined)).c_str(),
+                         turned_away.c_str());
+            patience.reset();
         }
         for (size_t taken = 0; taken < kMostStrangers / 4; taken++) {
             std::unique_ptr<Pipe> pipe = accept();

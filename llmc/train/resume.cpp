@@ -19,12 +19,17 @@ std::string saved_setting(const Manifest& checkpoint, const std::string& flag, c
          o.out.c_str());
 }
 
+Family family_of(const ModelConfig& config) {
+    return config.norm.kind == NormKind::Layer ? Family::Gpt2 : Family::Llama;
+}
+
 void compare_shape(const TrainOptions& o, const ModelConfig& saved) {
     ShapeFlags shape = o.shape;
     if (o.given("--model") && is_descriptor(o.model)) {
         const ModelConfig named = config_from_descriptor(o.model);
         shape.layers = shape.layers.value_or(named.num_layers);
         shape.channels = shape.channels.value_or(named.channels);
+        shape.family = shape.family.value_or(family_of(named));
     }
     const auto compare = [&](const char* flag, const auto& given, auto value) {
         if (given && *given != value) refuse(o, format("its model does not have this %s", flag));
@@ -44,7 +49,7 @@ void compare_shape(const TrainOptions& o, const ModelConfig& saved) {
     compare("--bias", shape.bias, saved.mlp_bias);
     compare("--qkv-bias", shape.qkv_bias, saved.qkv_bias);
     compare("--tied-head", shape.tied_head, saved.tied_head);
-    if (!shape.norm) compare("--arch", shape.family, saved.norm.kind == NormKind::Layer ? Family::Gpt2 : Family::Llama);
+    if (!shape.norm) compare("--arch", shape.family, family_of(saved));
     compare("--vocab-size", shape.vocab_size, saved.vocab_size);
 }
 
@@ -64,7 +69,7 @@ void compare_settings(const TrainOptions& o, const RunRecord& now, const Manifes
     }
 }
 
-// Shards are compared by name's order, so they may move but not change.
+// Shards are paired in the order of their names, so they may move but not change.
 void compare_data(const Run& run, const RunRecord& now, const RunRecord& saved) {
     const TrainOptions& o = run.options;
     const std::string changed =

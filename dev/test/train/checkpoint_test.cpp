@@ -200,7 +200,7 @@ TEST_F(Checkpoints, ResumeRefusesWhatWouldLoseOrChangeTheRun) {
     EXPECT_HAS(refusal(again + "--optimizer muon"), "--optimizer was adamw and is now muon");
     EXPECT_HAS(refusal(again + "--data-order global"), "--data-order was llmc and is now global");
     EXPECT_HAS(refusal(again + "--layers 2"), "does not have this --layers");
-    EXPECT_HAS(refusal(again + "--arch llama"), "does not have this --arch");
+    EXPECT_HAS(refusal(again + "-e llama:d12"), "does not have this --arch");
     write_shard(dir / "train_1.bin", walk(301, 7), 66);
     EXPECT_HAS(refusal(again), "train_1.bin has changed");
     write_shard(dir / "train_1.bin", walk(301, 2), 66);

@@ -39,7 +39,13 @@ constexpr const char* kMpirun =
         !contains(run({"sh", "-c", "mpirun --version"}).out, "Open MPI")) \
     GTEST_SKIP() << "this build has no Open MPI"
 
-inline int free_port() { return comm::SocketListener("127.0.0.1", 0).port(); }
+// Below those that the system hands out by itself, so that it stays free.
+inline int free_port() {
+    for (;;) {
+        const int port = 10000 + static_cast<int>(std::random_device()() % 10000);
+        if (error_of([&] { return comm::SocketListener("127.0.0.1", port).port(); }).empty()) return port;
+    }
+}
 
 class Child {
   public:
