@@ -1,28 +1,11 @@
 // The norm ops of ops.h, for floatX.
 #include "llmc/cuda/runtime.h"
 #include "llmc/layernorm/launchers.cuh"
-#include "llmc/ops.h"
+#include "llmc/norm_arguments.h"
 #include "llmc/profile.h"
 
 namespace llmc {
 namespace {
-
-NormForward forward_arguments(floatX* out, NormStats stats, const floatX* inp, const NormWeights& norm, int64_t N,
-                              int C) {
-    NormForward a;
-    a.kind = norm.spec.kind;
-    a.eps = norm.spec.eps;
-    a.dtype = a.param_dtype = dtype_of<floatX>;
-    a.C = C;
-    a.layout = RowLayout::dense(N, C);
-    a.inp = inp;
-    a.weight = norm.weight;
-    a.bias = norm.bias;
-    a.out = out;
-    a.mean = stats.mean;
-    a.rstd = stats.rstd;
-    return a;
-}
 
 // Templates, so that only builds in bf16 compile the FP8 kernels.
 template <class E>
@@ -68,22 +51,7 @@ void norm_backward(floatX* dinp, float* dweight, float* dbias, float* dinp_sum, 
                    const floatX* dresidual, const floatX* inp, NormStats stats, const NormWeights& norm, int64_t N,
                    int C, Fp8Out<e5m2> dinp8) {
     profile::mark_pass("norm backward", (dresidual ? 4 : 3) * N * C);
-    NormBackward a;
-    a.kind = norm.spec.kind;
-    a.dtype = a.param_dtype = dtype_of<floatX>;
-    a.C = C;
-    a.layout = RowLayout::dense(N, C);
-    a.dout = dout;
-    a.inp = inp;
-    a.weight = norm.weight;
-    a.mean = stats.mean;
-    a.rstd = stats.rstd;
-    a.dresidual = dresidual;
-    a.dinp = dinp;
-    a.dweight = dweight;
-    a.dbias = dbias;
-    a.dinp_sum = dinp_sum;
-    a.accumulate = true;
+    NormBackward a = backward_arguments(dinp, dweight, dbias, dinp_sum, dout, dresidual, inp, stats, norm, N, C);
     a.workspace = cuda::scratch(cuda::norm::workspace_bytes(a, cuda::norm::current_limits()));
     backward<floatX>(a, dinp8);
 }
