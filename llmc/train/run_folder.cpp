@@ -78,7 +78,8 @@ void RunFolder::set_earlier_run_aside() const {
 }
 
 void RunFolder::remove_partial_files() const {
-    for (const char* name : {"model_", "state_", "manifest_", "DONE_", "best.", "main.log.", "tokenizer", "ranks."}) {
+    for (const char* name :
+         {"model_", "state_", "manifest_", "DONE_", "best.", "main.log.", "tokenizer", "ranks.", ".ranks."}) {
         const std::string pattern = join_path(glob_literal(path_), format(".%s*.partial", name));
         for (const std::string& file : matching_files(pattern)) ::unlink(file.c_str());
     }
