@@ -106,12 +106,16 @@ LLMC_DEVICE void store128_streaming(T* address, const Packed128<T>& packed) {
     __stcs(reinterpret_cast<uint4*>(address), as_bits(packed));
 }
 
+template <class F, class Values>
+LLMC_DEVICE uint2 pack_fp8x8(const Values& values, float scale) {
+    const auto at = [&](int i) { return values[i] * scale; };
+    return {pack_fp8x4<F>(at(0), at(1), at(2), at(3)), pack_fp8x4<F>(at(4), at(5), at(6), at(7))};
+}
+
 // Eight values, as `to` wants them, from element `index` on.
 template <class F, class Values>
 LLMC_DEVICE void store_fp8x8(const Fp8Out<F>& to, int64_t index, const Values& values) {
-    const auto at = [&](int i) { return values[i] * to.scale; };
-    *reinterpret_cast<uint2*>(to.data + index) = {pack_fp8x4<F>(at(0), at(1), at(2), at(3)),
-                                                  pack_fp8x4<F>(at(4), at(5), at(6), at(7))};
+    *reinterpret_cast<uint2*>(to.data + index) = pack_fp8x8<F>(values, to.scale);
 }
 
 // True of null, which stands for an absent tensor.

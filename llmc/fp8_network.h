@@ -36,7 +36,7 @@ class Fp8Network {
         for (Matrices& m : matrices_) {
             m.rounded = arena.take<e4m3>(table[m.id].size());
             m.transposed = arena.take<e4m3>(table[m.id].size());
-            m.unscales = arena.take<float>(config.num_layers);
+            m.unscales = arena.take<float>(int64_t{kUnscaleStride} * config.num_layers);
             m.dout = m.id == FCPROJW ? arena.take<e5m2>(N * config.channels) : wide_gradient;
         }
     }
@@ -51,7 +51,8 @@ class Fp8Network {
             for (const Matrices& m : matrices_) {
                 Linear& linear = block.*m.linear;
                 const size_t at = l * linear.OC * linear.C;
-                linear.fp8 = {m.rounded + at, m.transposed + at, m.unscales + l, {m.dout, gradient_scale}};
+                linear.fp8 = {
+                    m.rounded + at, m.transposed + at, m.unscales + l * kUnscaleStride, {m.dout, gradient_scale}};
             }
         }
         return net;

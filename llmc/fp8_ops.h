@@ -12,6 +12,8 @@ namespace llmc {
 // Why this back end and device cannot train in FP8; empty if they can.
 std::string fp8_obstacle();
 
+inline constexpr int kUnscaleStride = 4;  // between the layers' unscales: cuBLASLt wants each on 16 bytes
+
 // For each of `layers` matrices (OC,C): rounded = to_fp8(weights / unscale), and its transpose. The largest weight sets
 // each matrix's unscale.
 void round_to_e4m3(e4m3* rounded, e4m3* transposed, float* unscales, const floatX* weights, int layers, int OC, int C);

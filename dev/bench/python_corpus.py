@@ -27,17 +27,17 @@ def site_packages() -> Path:
     return Path(torch.origin).parents[1]
 
 
-def text_of(path: str) -> str:
+def text_of(path: str) -> str | None:
     try:
-        return Path(path).read_bytes().decode()
+        return Path(path).read_text(encoding="utf-8")
     except (UnicodeDecodeError, OSError):
-        return ""
+        return None
 
 
 def documents(folder: Path) -> list[str]:
     with ThreadPoolExecutor(32) as pool:
         texts = pool.map(text_of, sorted(map(str, folder.rglob("*.py"))))
-    return [text for text in dict.fromkeys(texts) if text]
+    return [text for text in dict.fromkeys(texts) if text is not None]
 
 
 def prepare(texts: list[str], tokenizer: Path, out: Path) -> list[Path]:

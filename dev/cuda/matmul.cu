@@ -76,11 +76,10 @@ class MatmulProblem : public Problem {
         return variant == kLibrary || (variant == kLibraryFp8 ? arch >= 89 : arch == 90);
     }
 
-    void run(int variant, int block, int set, cudaStream_t stream) override {
+    void run(int variant, int, int set, cudaStream_t stream) override {
         in_fp8_ = variant >= kLibraryFp8;
         if (variant == kLibrary || variant == kLibraryFp8) return by_library(set, stream);
-        if (block == 384) return by_own_kernel<3>(set, stream);
-        by_own_kernel<8>(set, stream);
+        by_own_kernel(set, stream);
     }
 
     void compute_reference() override {
@@ -164,7 +163,6 @@ class MatmulProblem : public Problem {
                             workspace_.at(0), stream, {in_fp8_ ? dpre8_.at<e5m2>(set) : nullptr});
     }
 
-    template <int kFinishers>
     void by_own_kernel(int set, cudaStream_t stream) const {
         const Product p = product(out_.at(set), set);
         if constexpr (kOfWeights) {
@@ -175,14 +173,12 @@ class MatmulProblem : public Problem {
             fp8::transpose(b_.turned, b_.rounded.get(), K_, N_, stream);
             split<e5m2, e4m3>().run(out, false, false, 1, a_.rounded.get(), b_.turned, workspace_.at(0), stream);
         } else if constexpr (kBackward) {
-            own::gelu_backward<bf16, kFinishers>(p, out_.at<bf16>(set), {dpre8_.at<e5m2>(set)}, dbias_.at<float>(0),
-                                                 workspace_.at(0), stream);
+            own::gelu_backward(p, out_.at<bf16>(set), {dpre8_.at<e5m2>(set)}, dbias_.at<float>(0), workspace_.at(0),
+                               stream);
         } else if constexpr (kGelu) {
-            own::gelu_forward<bf16, kFinishers>(p, act_.at<bf16>(set), stream);
-        } else if (in_fp8_) {
-            own::multiply<own::Factors<e4m3, false, kFinishers>>(p, own::Store{out_.at<bf16>(set)}, stream);
+            own::gelu_forward(p, act_.at<bf16>(set), stream);
         } else {
-            own::multiply<own::Factors<bf16, false, kFinishers>>(p, own::Store{out_.at<bf16>(set)}, stream);
+            own::multiply_plainly<bf16>(p, stream);
         }
     }
 
@@ -198,19 +194,17 @@ class MatmulProblem : public Problem {
 
 template <Op kOp>
 Entry entry(const char* name, std::vector<Shape> shapes, const char* library, const char* ours) {
-    const std::vector<int> blocks = kOp == Op::WeightGradient ? std::vector<int>{0} : std::vector<int>{384, 640};
-    return {
-        name,
-        "NxCxOC",
-        std::move(shapes),
-        {{kLibrary, library, {0}}, {kOwn, ours, blocks}, {kLibraryFp8, "1 in FP8", {0}}, {kOwnFp8, "2 in FP8", blocks}},
-        [](const Shape& s, DType) { return 2.0 * (s[0] * (s[1] + s[2]) + s[1] * s[2]); },
-        [](const Shape& shape, DType type, Arrays& arrays) -> std::unique_ptr<Problem> {
-            if (type != DType::BF16 || (shape[0] | shape[1] | shape[2]) % 16 != 0)
-                fail("this entry takes bf16, and multiples of 16");
-            return std::make_unique<MatmulProblem<kOp>>(shape, arrays);
-        },
-        [](const Shape& s) { return 2.0 * s[0] * s[1] * s[2]; }};
+    return {name,
+            "NxCxOC",
+            std::move(shapes),
+            {{kLibrary, library, {0}}, {kOwn, ours, {0}}, {kLibraryFp8, "1 in FP8", {0}}, {kOwnFp8, "2 in FP8", {0}}},
+            [](const Shape& s, DType) { return 2.0 * (s[0] * (s[1] + s[2]) + s[1] * s[2]); },
+            [](const Shape& shape, DType type, Arrays& arrays) -> std::unique_ptr<Problem> {
+                if (type != DType::BF16 || (shape[0] | shape[1] | shape[2]) % 16 != 0)
+                    fail("this entry takes bf16, and multiples of 16");
+                return std::make_unique<MatmulProblem<kOp>>(shape, arrays);
+            },
+            [](const Shape& s) { return 2.0 * s[0] * s[1] * s[2]; }};
 }
 
 }  // namespace

@@ -75,7 +75,7 @@ struct QueryBackward {
 #pragma unroll
         for (int r = 0; r < 2; r++) {
             const int query = first_query + Scores::row(r);
-            lse[r] = query < job.T ? job.lse[job.row_at(item.b, query, item.head)] * kLog2E : INFINITY;
+            lse[r] = query < job.T ? job.lse[job.row_at(item.b, query, item.head)] * kLog2E - kLiftLog2 : INFINITY;
         }
         Fragments<HS> queries, dout, out;
         queries.load(me.held().queries);
@@ -122,7 +122,7 @@ struct QueryBackward {
             stats.lse_log2[me.warp_row() + Scores::row(r)] = lse[r];
             stats.delta[me.warp_row() + Scores::row(r)] = delta[r];
         }
-        dq.each([&](int r, int c) { dq(r, c) *= job.scale; });
+        dq.each([&](int r, int c) { dq(r, c) *= job.scale * kUnlift; });
         store_gradient(job, me.stage(), item.b, chunk, me.warp % 4, item.head * HS, dq);
         me.skip(streamed_chunks(job, item) - chunk - 1);
     }
@@ -216,7 +216,7 @@ struct KeyBackward {
             me.release_held();
         }
         if (chunk >= job.chunks) return;
-        dk.each([&](int r, int c) { dk(r, c) *= job.scale; });
+        dk.each([&](int r, int c) { dk(r, c) *= job.scale * kUnlift, dv(r, c) *= kUnlift; });
         store_gradient(job, me.stage(), item.b, chunk, me.warp % 4, job.key_column(item.head), dk);
         store_gradient(job, me.stage(), item.b, chunk, me.warp % 4, job.value_column(item.head), dv);
     }

@@ -12,6 +12,10 @@ using namespace hopper;
 
 inline constexpr int kChunk = 64;
 
+// The backward pass makes its probabilities this much too large, so that exp2_approx flushes none that a float can
+// hold.
+inline constexpr float kLiftLog2 = 24.0f, kUnlift = 0x1p-24f;
+
 // What the query kernel leaves for the key kernel. Past the end, an infinite lse makes every probability 0.
 struct alignas(16) ChunkStats {
     float lse_log2[kChunk], delta[kChunk];

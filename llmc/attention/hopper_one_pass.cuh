@@ -105,7 +105,7 @@ class Consumer {
                       dk, dv);
             }
         }
-        dk.each([&](int r, int c) { dk(r, c) *= job_.scale; });
+        dk.each([&](int r, int c) { dk(r, c) *= job_.scale * kUnlift, dv(r, c) *= kUnlift; });
         WarpStage& stage = stage_in(shared_.held[held_slot].values[half_]);
         store_gradient(job_, stage, pass.b, 2 * pass.index + half_, warp_, job_.key_column(pass.kv), dk);
         store_gradient(job_, stage, pass.b, 2 * pass.index + half_, warp_, job_.value_column(pass.kv), dv);
@@ -208,7 +208,7 @@ class Consumer {
             const float4 earlier = late_.pass > 0 ? __ldcg(sums + i * kWarpgroup) : float4{};
             const float terms[4] = {earlier.x, earlier.y, earlier.z, earlier.w};
 #pragma unroll
-            for (int j = 0; j < 4; j++) total.at[0][i][j] = (terms[j] + dq.at[0][i][j]) * job_.scale;
+            for (int j = 0; j < 4; j++) total.at[0][i][j] = (terms[j] + dq.at[0][i][j]) * (job_.scale * kUnlift);
         }
         named_barrier(1 + half_, kWarpgroup);
         store_gradient(job_, stage_in(shared_.dscores[slot][half_][0]), late_.b, 2 * late_.tile + half_, warp_,
@@ -263,7 +263,7 @@ __global__ void statistics_kernel(const __grid_constant__ Job job) {
         if (t >= job.T) continue;
         out[i] = load128_streaming(job.out + job.out_at(b, t, h) + threadIdx.x % 8 * 8);
         dout[i] = load128(job.dout + job.out_at(b, t, h) + threadIdx.x % 8 * 8);
-        lse[i] = job.lse[job.row_at(b, t, h)] * kLog2E;
+        lse[i] = job.lse[job.row_at(b, t, h)] * kLog2E - kLiftLog2;
     }
 #pragma unroll
     for (int i = 0; i < 2; i++) {

@@ -34,12 +34,6 @@ uint32_t alignment(const void* address) {
     return static_cast<uint32_t>(bits & -bits);
 }
 
-// Whether every row starts on a multiple of 16 bytes.
-bool is_packed(const Product& p) {
-    return (p.N | p.K) % 8 == 0 &&
-           std::min({alignment(p.a.data), alignment(p.b.data), alignment(p.out), alignment(p.bias)}) >= 16;
-}
-
 // The algorithm is the heuristic's first, never one picked by timing: that could change the bits between runs.
 class Plan {
   public:
@@ -124,8 +118,9 @@ struct Library {
 }  // namespace
 
 bool cublas_product(const Product& p, bool tf32, cudaStream_t stream) {
-    if (p.bias && p.out_type != p.type) return false;                    // it takes the bias in the output's type
-    if (p.bias && p.type != DType::FP32 && !is_packed(p)) return false;  // it would round before the bias too
+    if (p.bias && p.out_type != p.type) return false;  // it takes the bias in the output's type
+    const bool rounds_twice = p.type != DType::FP32 && (!p.has_packed_rows() || alignment(p.bias) < 16);
+    if (p.bias && rounds_twice) return false;
     tf32 = tf32 && p.type == DType::FP32;
     static Library* const library = new Library;  // outlives CUDA itself
     if (library->plans.size() > kMaxPlans) library->plans.clear();

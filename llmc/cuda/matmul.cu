@@ -11,7 +11,8 @@ namespace llmc {
 
 void cuda::multiply(const Product& product) {
     if (cublas_product(product, tf32_allowed(), stream())) return;
-    if (product.bias && product.out_type == product.type && !product.accumulate) {
+    // On rows that are not whole packets it rounds before it adds a bias, but not before it adds to what is there.
+    if (product.bias && product.out_type == product.type && !product.has_packed_rows()) {
         Product onto_bias = product;
         onto_bias.bias = nullptr, onto_bias.accumulate = true;
         repeat_row(static_cast<floatX*>(product.out), static_cast<const floatX*>(product.bias), product.M, product.N,
@@ -55,6 +56,14 @@ cuda::Product input_gradient_product(floatX* dinp, const floatX* dout, const Lin
 namespace fused = cuda::hopper_matmul;
 
 template <class E>
+void multiply_fastest(const cuda::Product& product) {
+    if constexpr (dtype_of<E> == DType::BF16) {
+        if (fused::wins_plainly(product)) return fused::multiply_plainly<E>(product, cuda::stream());
+    }
+    multiply(product);
+}
+
+template <class E>
 bool fused_gelu_forward(const cuda::Product& product, E* act) {
     if constexpr (dtype_of<E> == DType::BF16) {
         if (!fused::suits(product) || !cuda::aligned16(act)) return false;
@@ -86,8 +95,18 @@ bool fused_head_backward(const Job& job) {
         softmax.use_workspace(cuda::scratch(softmax.workspace_bytes()));
         profile::mark_product("product + softmax", job.N, job.head.C, job.head.OC);
         fused::softmax_forward(logits, softmax, cuda::stream());
-        matmul_backward_weight(job.dweight, job.spare, reinterpret_cast<const E*>(softmax.scaled_inp), job.N,
-                               job.head.C, job.head.OC, job.accumulate);
+        // Not matmul_backward_weight, which may want the scratch memory too.
+        profile::mark_product("weight gradient", job.N, job.head.C, job.head.OC);
+        multiply({job.dweight,
+                  DType::FP32,
+                  {job.spare, true},
+                  {softmax.scaled_inp, true},
+                  kType,
+                  job.head.OC,
+                  job.head.C,
+                  job.N,
+                  nullptr,
+                  job.accumulate});
         matmul_backward_input(job.dinp, job.spare, job.head, job.N);
         fused::scale_rows(job.dinp, softmax, cuda::stream());
     }
@@ -104,7 +123,7 @@ std::shared_ptr<const PackedMatrix> pack_matrix(const floatX*, int, int, WeightF
 
 void matmul_forward(floatX* out, const floatX* inp, const Linear& linear, int64_t N) {
     profile::mark_product("product", N, linear.C, linear.OC, linear.fp8.weight != nullptr);
-    multiply(forward_product(out, inp, linear, N));
+    multiply_fastest<floatX>(forward_product(out, inp, linear, N));
 }
 
 void logits_forward(float* out, const floatX* inp, const Linear& linear, int64_t N) {
@@ -113,7 +132,7 @@ void logits_forward(float* out, const floatX* inp, const Linear& linear, int64_t
 
 void matmul_backward_input(floatX* dinp, const floatX* dout, const Linear& linear, int64_t N) {
     profile::mark_product("input gradient", N, linear.C, linear.OC, linear.fp8.weight != nullptr);
-    multiply(input_gradient_product(dinp, dout, linear, N));
+    multiply_fastest<floatX>(input_gradient_product(dinp, dout, linear, N));
 }
 
 void activation_forward(floatX* act, const floatX* pre, Activation activation, int64_t N, int H, bool e4m3_out) {

@@ -34,8 +34,13 @@ struct Product {
     bool accumulate = false;
     int batch = 1;                   // products; each one's a, b, out and addend follow the last one's
     Blend blend{};                   // with `accumulate`, only its scale
-    const float* unscale = nullptr;  // FP8 only: a further scale, on the device
+    const float* unscale = nullptr;  // FP8 only: a further scale, on the device and aligned to 16
 
+    // Whether each row of the factors and the result starts on a multiple of 16 bytes, in a 16-bit type.
+    bool has_packed_rows() const {
+        const auto address = [](const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
+        return (N | K) % 8 == 0 && (address(a.data) | address(b.data) | address(out)) % 16 == 0;
+    }
     LLMC_HOST_DEVICE bool is_fp8() const { return a.fp8 != Fp8Format::None; }
     LLMC_HOST_DEVICE Blend applied_blend() const { return accumulate ? Blend{blend.scale, out, 1.0f} : blend; }
 };

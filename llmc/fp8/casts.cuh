@@ -2,6 +2,7 @@
 // Rows and columns are multiples of 16, and addresses of 16 bytes.
 #pragma once
 
+#include "llmc/fp8_ops.h"
 #include "llmc/spans.cuh"
 
 namespace llmc::cuda::fp8 {
@@ -83,7 +84,7 @@ __global__ void round_weights_kernel(e4m3* rounded, float* unscales, const float
                                      int64_t size) {
     const float most = block_max(largest[blockIdx.y * kWeightBlocks + threadIdx.x % kWeightBlocks]);
     const float unscale = __uint_as_float(__float_as_uint(fminf(fmaxf(most, 0x1p-40f), 0x1p40f)) & 0x7f800000u) / 128;
-    if (global_thread() == 0) unscales[blockIdx.y] = unscale;
+    if (global_thread() == 0) unscales[blockIdx.y * kUnscaleStride] = unscale;
     const Fp8Out<e4m3> to{rounded + blockIdx.y * size, 1.0f / unscale};
     for (int64_t at = global_thread() * 8; at < size; at += 8 * kWeightBlocks * blockDim.x) {
         store_fp8x8(to, at, load_span<8>(weights + blockIdx.y * size + at));

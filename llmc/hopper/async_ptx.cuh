@@ -87,6 +87,25 @@ LLMC_DEVICE uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
     return a;
 }
 
+// Stores under a predicate. Given an `if`, the compiler would move the arithmetic that feeds them into a branch.
+template <bool kStreaming>
+LLMC_DEVICE void store_bits_if(bool wanted, void* global, uint4 bits) {
+#define LLMC_STORE(policy)                                                \
+    LLMC_SM90A("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global" policy \
+               ".v4.b32 [%1], {%2, %3, %4, %5};}" ::"r"(int{wanted}),     \
+               "l"(global), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w))
+    if constexpr (kStreaming) {
+        LLMC_STORE(".cs");
+    } else {
+        LLMC_STORE("");
+    }
+#undef LLMC_STORE
+}
+LLMC_DEVICE void store_bits_if(bool wanted, void* global, uint2 bits) {
+    LLMC_SM90A("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3};}" ::"r"(int{wanted}),
+               "l"(global), "r"(bits.x), "r"(bits.y));
+}
+
 // Orders this thread's writes to shared memory before products and copies that are started after the next barrier.
 LLMC_DEVICE void publish_shared() { LLMC_SM90A("fence.proxy.async.shared::cta;" ::: "memory"); }
 

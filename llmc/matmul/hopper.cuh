@@ -1,6 +1,7 @@
 // A matrix product on Hopper, in bf16 or FP8, whose epilogue costs no tensor-core time. A block works through 128x256
 // tiles, and a cluster of two shares each tile of `b`. Two warpgroups multiply and leave each finished tile, rounded to
-// bf16, in shared memory. Two more run the epilogue on it while the next is multiplied.
+// bf16, in shared memory. Three more warps run the epilogue on it while the next is multiplied, and one feeds the ring.
+// A product 256 wide needs 154 registers from the launch on, so there is no room for a fourth warpgroup.
 #pragma once
 
 #include "llmc/cuda/product.h"
@@ -11,20 +12,20 @@ namespace llmc::cuda::hopper_matmul {
 using namespace hopper;
 
 // A step is one panel deep: 64 values in bf16, and 128 in FP8, which the copy engine moves as 64 pairs.
-inline constexpr int kTileRows = 128, kTileColumns = 256, kStages = 3, kMultiplyingWarps = 8;
+inline constexpr int kTileRows = 128, kTileColumns = 256, kStages = 3, kMultiplyingWarps = 8, kFinishingWarps = 3;
 inline constexpr int kTilePanels = kTileColumns / kPanelColumns, kStripRows = 16;
 
 // The type of `a`. With FP8, `b` is e4m3 and not transposed.
-#ifndef LLMC_FINISHERS
-#define LLMC_FINISHERS 8
-#endif
-template <class A, bool kTransposed = false, int kFinishingWarps = LLMC_FINISHERS>
+template <class A, bool kTransposed = false>
 struct Factors {
-    static constexpr int kFinishers = kFinishingWarps, kOtherWarps = kFinishers == 3 ? 4 : 12,
-                         kThreads = 32 * (kOtherWarps + kMultiplyingWarps);
     using Left = A;
     static constexpr bool kFp8 = sizeof(A) == 1, kTransposedB = kTransposed;
 };
+
+template <bool kStreaming = false>
+LLMC_DEVICE void store128_if(bool wanted, bf16* to, const Packed128<bf16>& packet) {
+    store_bits_if<kStreaming>(wanted, to, as_bits(packet));
+}
 
 // An epilogue warp's part of a tile: kStripRows rows, in each of which a lane has the same 8 columns.
 struct Strip {
@@ -35,18 +36,21 @@ struct Strip {
     LLMC_DEVICE int64_t index() const { return int64_t{first_row} * N + column(); }
 };
 
-// An Epilogue is called as (strip, next strip, results). It calls results.await(), and then results(r) gives this
-// lane's packet of row r, inside the matrix or not. Only one that says kBiased may be given a product with a bias.
+// An Epilogue is called as (state, strip, the warp's next strip, results), where State lasts from strip to strip. It
+// calls results.await(), and then results(r) gives this lane's packet of row r, inside the matrix or not. Only one that
+// says kBiased may be given a product with a bias. A warp has its scheduler nearly to itself, so it needs several rows
+// under way with no branch between them.
 struct Store {
     static constexpr bool kBiased = true;
+    struct State {};
     bf16* out;
 
     template <class Results>
-    LLMC_DEVICE void operator()(const Strip& strip, const Strip&, Results& results) const {
+    LLMC_DEVICE void operator()(State&, const Strip& strip, const Strip&, Results& results) const {
+        bf16* const corner = out + strip.index();
         results.await();
-#pragma unroll 4
-        for (int r = 0; r < min(kStripRows, strip.own_rows()); r++)
-            store128(out + strip.index() + r * strip.N, results(r));
+#pragma unroll 8
+        for (int r = 0; r < kStripRows; r++) store128_if(r < strip.own_rows(), corner + r * strip.N, results(r));
     }
 };
 
@@ -135,20 +139,16 @@ LLMC_DEVICE void release_in_pair(RingBarriers<kSlots>& ring, int slot) {
 
 template <class Types, bool kAdd>
 LLMC_DEVICE void start_step(Accumulator<kTileColumns>& sums, const typename Shared<Types>::Stage& stage, int group) {
-    constexpr int kParts = Types::kFinishers == 3 ? 1 : 2, kGroups = kTileColumns / 8 / kParts;
     begin_products();
 #pragma unroll
-    for (int i = 0; i < 4 * kParts; i++) {
-        const int k = i / kParts, part = i % kParts;
-        auto& d = reinterpret_cast<float(&)[kGroups][4]>(sums.at[0][part * kGroups]);
-        const uint64_t a = stage.a[group].columns16(k);
-        const uint64_t b =
-            (Types::kTransposedB ? stage.b.rows16(k) : stage.b.columns16(k)) + part * sizeof stage.b / 2 / 16;
+    for (int k = 0; k < 4; k++) {
+        const uint64_t a = stage.a[group].columns16(k),
+                       b = Types::kTransposedB ? stage.b.rows16(k) : stage.b.columns16(k);
         const auto start = [&](auto add) {
             if constexpr (Types::kFp8) {
-                wgmma_fp8<add(), typename Types::Left, e4m3>(d, a, b);
+                wgmma_fp8<add(), typename Types::Left, e4m3>(sums.at[0], a, b);
             } else {
-                wgmma<add(), Types::kTransposedB>(d, a, b);
+                wgmma<add(), Types::kTransposedB>(sums.at[0], a, b);
             }
         };
         k == 0 ? start(std::bool_constant<kAdd>{}) : start(std::true_type{});
@@ -226,6 +226,10 @@ template <class Types, class Epilogue>
 LLMC_DEVICE void finish_tiles(const Job<Epilogue>& job, Shared<Types>& shared, int warp) {
     Results<Types::kFp8> results;
     if (Types::kFp8) results.scale = pack_bf16x2(*job.unscale * job.scale, *job.unscale * job.scale);
+    typename Epilogue::State state{};
+    const auto strip_of = [&](int2 corner, int strip) {
+        return Strip{corner.x + kStripRows * strip, corner.y, job.M, job.N};
+    };
     int2 next = job.order.corner(blockIdx.x / 2);
     for (int n = blockIdx.x / 2; n < job.order.count(); n += gridDim.x / 2, results.lap ^= 1) {
         const int2 corner = next;
@@ -234,40 +238,35 @@ LLMC_DEVICE void finish_tiles(const Job<Epilogue>& job, Shared<Types>& shared, i
             results.bias = load128(job.bias + corner.y + 8 * lane());
         }
 #pragma unroll 1
-        for (int strip = warp; strip < kMultiplyingWarps; strip += Types::kFinishers) {
+        for (int strip = warp; strip < kMultiplyingWarps; strip += kFinishingWarps) {
+            const bool is_last = strip + kFinishingWarps >= kMultiplyingWarps;
             results.full = shared.result_rings[strip].full;
             results.rows = shared.results[strip][lane() / 8].rows;
-            job.epilogue(Strip{corner.x + kStripRows * strip, corner.y, job.M, job.N},
-                         Strip{next.x + kStripRows * strip, next.y, job.M, job.N}, results);
+            job.epilogue(state, strip_of(corner, strip),
+                         is_last ? strip_of(next, warp) : strip_of(corner, strip + kFinishingWarps), results);
             arrive_as_warp(shared.result_rings[strip].empty[0]);
         }
     }
 }
 
 template <class Types, class Epilogue>
-__global__ void __launch_bounds__(Types::kThreads, 1) kernel(const __grid_constant__ Job<Epilogue> job) {
-    constexpr bool kTradesRegisters = Types::kFinishers == 8;
+__global__ void __launch_bounds__(3 * kWarpgroup, 1) kernel(const __grid_constant__ Job<Epilogue> job) {
     auto& shared = aligned_shared<Shared<Types>>();
     if (threadIdx.x == 0) shared.ring.init(2 * kMultiplyingWarps);
     if (threadIdx.x < kMultiplyingWarps) shared.result_rings[threadIdx.x].init(1);
     sync_cluster();
     wait_for_previous_kernel();
     let_next_kernel_start();
-    const int warp = warp_in_block(), first_finisher = Types::kOtherWarps - Types::kFinishers;
-    if (warp < first_finisher) {
-        if (kTradesRegisters) shrink_registers<32>();
+    const int warp = warp_in_block();
+    if (warp == 0) {
         if (threadIdx.x == 0) produce(job, shared);
         __syncwarp();
-        sync_cluster();
-    } else if (warp < Types::kOtherWarps) {
-        if (kTradesRegisters) shrink_registers<64>();
-        finish_tiles(job, shared, warp - first_finisher);
-        sync_cluster();
+    } else if (warp <= kFinishingWarps) {
+        finish_tiles(job, shared, warp - 1);
     } else {
-        if (kTradesRegisters) grow_registers<160>();
-        multiply_tiles(job, shared, warp - Types::kOtherWarps);
-        sync_cluster();
+        multiply_tiles(job, shared, warp - 4);
     }
+    sync_cluster();
 }
 
 inline int64_t row_bytes(const Product& p) { return p.K * (p.is_fp8() ? 1 : 2); }
@@ -299,7 +298,23 @@ void multiply(const Product& p, const Epilogue& epilogue, cudaStream_t stream, i
         p.blend.scale,
         epilogue};
     const auto blocks = static_cast<unsigned>(2 * std::min(job.order.count(), device_limits().sm_count / 2));
-    launch(kernel<Types, Epilogue>, {blocks, Types::kThreads, kSharedBytes<Shared<Types>>, stream, true, 2}, job);
+    launch(kernel<Types, Epilogue>, {blocks, 3 * kWarpgroup, kSharedBytes<Shared<Types>>, stream, true, 2}, job);
+}
+
+// Whether it also beats cuBLASLt with no epilogue to save. On an H100 it does in FP8, and in bf16 on short sums, where
+// storing a tile takes much of the time; given whole tiles, and enough rounds of them for the last not to matter.
+inline bool wins_plainly(const Product& p) {
+    const bool fills =
+        p.N % kTileColumns == 0 && ceil_div(p.M, kTileRows) * (p.N / kTileColumns) >= 8 * device_limits().sm_count;
+    return suits(p) && p.out_type == DType::BF16 && (p.is_fp8() || (fills && p.K <= 1024));
+}
+
+template <class E>
+void multiply_plainly(const Product& p, cudaStream_t stream) {
+    const Store store{static_cast<E*>(p.out)};
+    if (p.a.fp8 == Fp8Format::E4M3) return multiply<Factors<e4m3>>(p, store, stream);
+    if (p.a.fp8 == Fp8Format::E5M2) return multiply<Factors<e5m2>>(p, store, stream);
+    p.b.transposed ? multiply<Factors<E, true>>(p, store, stream) : multiply<Factors<E>>(p, store, stream);
 }
 
 }  // namespace llmc::cuda::hopper_matmul

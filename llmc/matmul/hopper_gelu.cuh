@@ -11,21 +11,33 @@ namespace llmc::cuda::hopper_matmul {
 template <class Act>
 struct GeluForward {
     static constexpr bool kBiased = true;
+    struct State {};
     bf16* pre;
     Act* act;
 
     template <class Results>
-    LLMC_DEVICE void operator()(const Strip& strip, const Strip&, Results& results) const {
-        results.await();
+    LLMC_DEVICE void operator()(State&, const Strip& strip, const Strip&, Results& results) const {
+        constexpr int kTogether = 8;
         int64_t at = strip.index();
-#pragma unroll 2
-        for (int r = 0; r < min(kStripRows, strip.own_rows()); r++, at += strip.N) {
-            const Packed128<bf16> x = results(r);
-            store128_streaming(pre + at, x);
-            Span<8> activated;
+        results.await();
+#pragma unroll 1
+        for (int first = 0; first < kStripRows; first += kTogether) {
+            Packed128<bf16> x[kTogether];
 #pragma unroll
-            for (int i = 0; i < 8; i++) activated[i] = gelu<bf16>(x[i]);
-            store_span(act + at, activated);
+            for (int j = 0; j < kTogether; j++) x[j] = results(first + j);
+#pragma unroll
+            for (int j = 0; j < kTogether; j++, at += strip.N) {
+                const bool inside = first + j < strip.own_rows();
+                store128_if<true>(inside, pre + at, x[j]);
+                Span<8> activated;
+#pragma unroll
+                for (int i = 0; i < 8; i++) activated[i] = gelu<bf16>(x[j][i]);
+                if constexpr (sizeof(Act) == 1) {
+                    store_bits_if(inside, act + at, pack_fp8x8<Act>(activated, 1.0f));
+                } else {
+                    store128_if(inside, act + at, Packed128<bf16>::from([&](int i) { return activated[i]; }));
+                }
+            }
         }
     }
 };
@@ -33,42 +45,67 @@ struct GeluForward {
 template <bool kFp8>
 struct GeluBackward {
     static constexpr bool kBiased = false;
+    static constexpr int kHalf = kStripRows / 2;
+    using Half = Packed128<bf16>[kHalf];
+    // Half a strip of `pre` is on its way while the half before it is worked on. Loads go in such batches because a
+    // thread can wait for all of its loads or none.
+    struct State {
+        Half upper;
+        bool started;
+    };
     bf16* pre;  // becomes its own gradient, unless that goes to `dpre8`
-    Fp8Out<e5m2> dpre8;
+    e5m2* dpre8;
+    float unscale;      // FP8: the product comes with dpre8's scale, and this takes it out of the sums
     float* strip_sums;  // (ceil(M / kStripRows),N) column sums of the gradient; or null
 
-    template <class Results>
-    LLMC_DEVICE void operator()(const Strip& strip, const Strip& next, Results& results) const {
-        constexpr int kAhead = 4;
-        const int rows = min(kStripRows, strip.own_rows());
-        int64_t at = strip.index();
-        Packed128<bf16> x[kAhead] = {};
+    // Rows below the matrix are zeros, as are their products, so they add nothing to the sums.
+    LLMC_DEVICE void fetch(Half& x, const Strip& strip, int first) const {
 #pragma unroll
-        for (int j = 0; j < kAhead; j++) {
-            if (j < rows) x[j] = load128_streaming(pre + at + j * strip.N);
+        for (int j = 0; j < kHalf; j++) {
+            x[j] = {};
+            if (first + j < strip.own_rows()) x[j] = load128_streaming(pre + strip.index() + (first + j) * strip.N);
         }
+    }
+
+    template <class Results>
+    LLMC_DEVICE void finish(const Half& x, const Strip& strip, int first, const Results& results, Span<8>& sums) const {
+        int64_t at = strip.index() + first * strip.N;
+#pragma unroll
+        for (int j = 0; j < kHalf; j++, at += strip.N) {
+            const Packed128<bf16> dact = results(first + j);
+            const bool inside = first + j < strip.own_rows();
+            Span<8> gradient;
+#pragma unroll
+            for (int i = 0; i < 8; i++) gradient[i] = dact[i] * gelu_slope<bf16>(x[j][i]);
+            sums += gradient;
+            if constexpr (kFp8) {
+                store_bits_if(inside, dpre8 + at, pack_fp8x8<e5m2>(gradient, 1.0f));
+            } else {
+                store128_if(inside, pre + at, Packed128<bf16>::from([&](int i) { return gradient[i]; }));
+            }
+        }
+    }
+
+    template <class Results>
+    LLMC_DEVICE void operator()(State& state, const Strip& strip, const Strip& next, Results& results) const {
+        if (!state.started) fetch(state.upper, strip, 0);
+        state.started = true;
         // Eight lanes share a line, and each sends for it in two of the next strip's rows.
 #pragma unroll
         for (int r = lane() % 8, j = 0; j < 2; j++, r += 8) {
             if (r < next.own_rows()) prefetch_l2(pre + next.index() + r * next.N);
         }
-        results.await();
+        Half lower;
         Span<8> sums{};
-#pragma unroll 1
-        for (int first = 0; first < rows; first += kAhead) {
+        fetch(lower, strip, kHalf);
+        results.await();
+        finish(state.upper, strip, 0, results, sums);
+        fetch(state.upper, next, 0);
+        results.await();  // returns at once, but keeps the compiler from putting off those loads
+        finish(lower, strip, kHalf, results, sums);
+        if (!strip_sums || strip.own_rows() <= 0) return;
 #pragma unroll
-            for (int j = 0; j < kAhead; j++, at += strip.N) {
-                if (first + j >= rows) break;
-                const Packed128<bf16> dact = results(first + j);
-                Span<8> gradient;
-#pragma unroll
-                for (int i = 0; i < 8; i++) gradient[i] = dact[i] * gelu_slope<bf16>(x[j][i]);
-                if (first + j + kAhead < rows) x[j] = load128_streaming(pre + at + kAhead * strip.N);
-                sums += gradient;
-                kFp8 ? store_fp8x8(dpre8, at, gradient) : store_span(pre + at, gradient);
-            }
-        }
-        if (!strip_sums || rows <= 0) return;
+        for (int i = 0; i < 8 && kFp8; i++) sums[i] *= unscale;
         store_span(strip_sums + int64_t{strip.first_row / kStripRows} * strip.N + strip.column(), sums);
     }
 };
@@ -81,24 +118,26 @@ inline size_t gelu_backward_workspace(int64_t M, int N) {
 }
 
 // pre = (the product) * gelu'(pre), or `dpre8` does if the product is in FP8. Its column sums are added to dbias.
-template <class E, int kFinishers = LLMC_FINISHERS>
+template <class E>
 void gelu_backward(const Product& p, E* pre, Fp8Out<e5m2> dpre8, float* dbias, void* workspace, cudaStream_t stream) {
     float* strip_sums = dbias ? static_cast<float*>(workspace) : nullptr;
     if (p.is_fp8()) {
-        multiply<Factors<e5m2, false, kFinishers>>(p, GeluBackward<true>{pre, dpre8, strip_sums}, stream);
+        Product scaled = p;
+        scaled.blend.scale *= dpre8.scale;
+        multiply<Factors<e5m2>>(scaled, GeluBackward<true>{pre, dpre8.data, 1.0f / dpre8.scale, strip_sums}, stream);
     } else {
-        multiply<Factors<E, true, kFinishers>>(p, GeluBackward<false>{pre, {}, strip_sums}, stream);
+        multiply<Factors<E, true>>(p, GeluBackward<false>{pre, nullptr, 1.0f, strip_sums}, stream);
     }
     void* band_sums = static_cast<char*>(workspace) + strip_sums_bytes(p.M, p.N);
     if (dbias) bias_backward(dbias, strip_sums, ceil_div(p.M, kStripRows), static_cast<int>(p.N), band_sums, stream);
 }
 
 // `act` is e4m3 if the product is in FP8.
-template <class E, int kFinishers = LLMC_FINISHERS>
+template <class E>
 void gelu_forward(const Product& p, E* act, cudaStream_t stream) {
     E* pre = static_cast<E*>(p.out);
-    if (!p.is_fp8()) return multiply<Factors<E, false, kFinishers>>(p, GeluForward<E>{pre, act}, stream);
-    multiply<Factors<e4m3, false, kFinishers>>(p, GeluForward<e4m3>{pre, reinterpret_cast<e4m3*>(act)}, stream);
+    if (!p.is_fp8()) return multiply<Factors<E>>(p, GeluForward<E>{pre, act}, stream);
+    multiply<Factors<e4m3>>(p, GeluForward<e4m3>{pre, reinterpret_cast<e4m3*>(act)}, stream);
 }
 
 }  // namespace llmc::cuda::hopper_matmul

@@ -46,32 +46,39 @@ struct Softmax {
 
 struct Exponentials {
     static constexpr bool kBiased = false;
+    struct State {};
     Softmax job;
 
     template <class Results>
-    LLMC_DEVICE void operator()(const Strip& strip, const Strip&, Results& results) const {
-        const int own_row = strip.first_row + lane() % kStripRows, rows = strip.own_rows();
+    LLMC_DEVICE void operator()(State&, const Strip& strip, const Strip&, Results& results) const {
+        strip.tile_column + kTileColumns > job.V ? run<true>(strip, results) : run<false>(strip, results);
+    }
+
+    template <bool kHasPadding, class Results>
+    LLMC_DEVICE void run(const Strip& strip, Results& results) const {
+        const int own_row = strip.first_row + lane() % kStripRows;
         const float own_shift = own_row < job.N ? job.shifts[own_row] : 0.0f;
-        const bool has_padding = strip.tile_column + kTileColumns > job.V;
         int64_t at = strip.index();
         results.await();
-#pragma unroll 1
+#pragma unroll 2
         for (int first = 0; first < kStripRows; first += 4) {
-            float sums[4];
+            Packed128<bf16> logits[4];
+            float shifts[4], sums[4];
+#pragma unroll
+            for (int j = 0; j < 4; j++)
+                logits[j] = results(first + j), shifts[j] = __shfl_sync(kAllLanes, own_shift, first + j);
 #pragma unroll
             for (int j = 0; j < 4; j++, at += strip.N) {
-                const float shift = __shfl_sync(kAllLanes, own_shift, first + j);
-                const Packed128<bf16> logits = results(first + j);
                 Span<8> e;
 #pragma unroll
-                for (int i = 0; i < 8; i++) e[i] = exp2_approx(fmaf(logits[i], kLog2E, -shift));
-                if (has_padding) {
-#pragma unroll
-                    for (int i = 0; i < 8; i++) e[i] = strip.column() + i < job.V ? e[i] : 0.0f;
+                for (int i = 0; i < 8; i++) {
+                    e[i] = kHasPadding && strip.column() + i >= job.V
+                               ? 0.0f
+                               : exp2_approx(fmaf(logits[j][i], kLog2E, -shifts[j]));
                 }
                 sums[j] = ((e[0] + e[1]) + (e[2] + e[3])) + ((e[4] + e[5]) + (e[6] + e[7]));
-                if (first + j < rows)
-                    store128_streaming(job.weights + at, Packed128<bf16>::from([&](int i) { return e[i]; }));
+                store128_if<true>(first + j < strip.own_rows(), job.weights + at,
+                                  Packed128<bf16>::from([&](int i) { return e[i]; }));
             }
             // Lanes swap halves twice, after which each eight of them has one row to finish.
             const float two[2] = {add_across(16, sums[0], sums[2]), add_across(16, sums[1], sums[3])};

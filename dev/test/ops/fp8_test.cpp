@@ -91,7 +91,7 @@ struct Layer {
           bias(uniform(OC)),
           rounded(weights.size()),
           transposed(weights.size()),
-          unscales(2),
+          unscales(int64_t{2} * kUnscaleStride),
           inp(in_fp8<e4m3>(uniform(distinct * C, 2)), N * C),
           dout(in_fp8<e5m2>(uniform(distinct * OC), kGradientScale), N * OC) {
         run_twice({&rounded, &transposed, &unscales}, [&] {
@@ -112,10 +112,13 @@ struct Layer {
                 static_cast<int>(OC),
                 static_cast<int>(C),
                 {},
-                {rounded.ptr() + OC * C, transposed.ptr() + OC * C, unscales.ptr() + 1, {dout.ptr(), kGradientScale}}};
+                {rounded.ptr() + OC * C,
+                 transposed.ptr() + OC * C,
+                 unscales.ptr() + kUnscaleStride,
+                 {dout.ptr(), kGradientScale}}};
     }
     const floatX* input() const { return reinterpret_cast<const floatX*>(inp.ptr()); }
-    double weight(int64_t o, int64_t c) const { return rounded.at((OC + o) * C + c) * unscales.at(1); }
+    double weight(int64_t o, int64_t c) const { return rounded.at((OC + o) * C + c) * unscales.at(kUnscaleStride); }
 
     // The product may be rounded before the bias is added.
     Expected forward(int64_t i) const {
@@ -141,7 +144,7 @@ struct Layer {
 void expect_rounded_weights(const Layer& layer) {
     const int64_t size = layer.OC * layer.C;
     for (int64_t l = 0; l < 2; l++) {
-        const float unscale = layer.unscales.host[l];
+        const float unscale = layer.unscales.host[l * kUnscaleStride];
         double largest = 0;
         int64_t wrong = 0;
         for (int64_t i = 0; i < size; i++) {
@@ -309,6 +312,7 @@ const bool formats = [] {
 const bool products = add_rows("Fp8Products", check_products, {
     {Small, 16, 16, 48},
     {Small, 144, 144, 32},
+    {Large, 512, 768, 2304},
     {Large, 4096, 768, 2304},
     {Large, 4112, 3072, 784},
 });

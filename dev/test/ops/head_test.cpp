@@ -88,6 +88,7 @@ const bool head = add_rows<HeadRow>("HeadBackward", check_head, {
     {Small,      40,   64,  300,   640,   false, 64},  // losses of hundreds, which overflow a careless exp
     {Large,      1000, 128, 50257, 50304, true},
     {Large,      300,  64,  50257, 50304, false, 64},
+    {Large,      16384, 256, 4225, 4352},
     {Large,      4100, 200, 4225,  4352},
 });
 // clang-format on

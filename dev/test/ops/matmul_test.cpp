@@ -147,6 +147,7 @@ const std::initializer_list<Row> kProducts = {
     {Large, 1000, 1600, 1608},
     {Large, 1031, 770, 1283},
     {Large, 65537, 16, 24},
+    {Large, 50001, 768, 768},
 };
 const bool forward = add_rows("MatmulForward", check_forward, kProducts);
 const bool backward_input = add_rows("MatmulBackwardInput", check_backward_input, kProducts);

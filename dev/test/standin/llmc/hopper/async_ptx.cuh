@@ -91,6 +91,11 @@ inline uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
     return pack_bf16x2(half(0), half(16));
 }
 
+template <bool kStreaming = false, class Bits>
+void store_bits_if(bool wanted, void* global, Bits bits) {
+    if (wanted) *static_cast<Bits*>(global) = bits;
+}
+
 inline void publish_shared() {}
 
 inline void add_in_memory(float4* global, float4 terms) {
