@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # Checks NCCL with two ranks that share one GPU and talk over loopback. It shows logic, not speed.
 #
-# usage: scripts/check_ranks.sh DATA [match] [bf16] [kill] [hold-up]     (all of them by default)
+# usage: scripts/check_ranks.sh DATA [match] [bf16] [d12] [kill] [hold-up]     (all of them by default)
 #   DATA     a folder of GPT-2 token shards, from `llmx prepare`
 #   match    in FP32, two ranks end within 1e-5 of one, with -z 0 and -z 1, under mpi, tcp and fs
 #   bf16     Muon on a Llama: -z 0 and -z 1 give the same bits, and so does a resumed run
+#   d12      the same losses as one rank at a real size, in bf16 and, on a card that has it, in FP8
 #   kill     killing one rank ends the other, and a stalled one is named
 #   hold-up  prints how long a checkpoint of d12 holds up one rank
 # FP32_TRAINER and TRAINER name the programs, ./train_gpt2fp32cu and ./train_gpt2cu by default.
@@ -101,6 +102,17 @@ check_bf16() {
     verdict alone "resumed on one rank, the losses are within $gap" within alone "$gap" 0.01
 }
 
+check_d12() {
+    local flags=("$bf16" "${shards[@]}" -e d12 -b 8 -d 32768 -x 4 -v 0 -z 1 --data-order global) fp8 gap
+    for fp8 in 0 1; do
+        timeout "$limit" "${flags[@]}" --fp8=$fp8 > one.0 2>&1
+        ! grep '^error: --fp8' one.0 || continue
+        two d12-fp8=$fp8 tcp $((port + 15)) "${flags[@]}" --fp8=$fp8
+        gap=$(loss_gap one.0 d12-fp8=$fp8.0)
+        verdict d12-fp8=$fp8 "the losses are within $gap of one rank's" within d12-fp8=$fp8 "$gap" 0.01
+    done
+}
+
 # harm NAME RENDEZVOUS PORT SIGNAL FLAG...: sends it to rank 1 in the midst of training, and times rank 0's end.
 harm() {
     two "$1" "$2" "$3" "$bf16" "${small[@]}" -x 1e9 -z 1 "${@:5}" &
@@ -136,7 +148,7 @@ check_hold-up() {
 }
 
 parts=("${@:2}")
-((${#parts[@]} > 0)) || parts=(match bf16 kill hold-up)
+((${#parts[@]} > 0)) || parts=(match bf16 d12 kill hold-up)
 for part in "${parts[@]}"; do
     declare -F "check_$part" > /dev/null || { echo "error: unknown part '$part'" >&2 && exit 1; }
     "check_$part"

@@ -55,12 +55,8 @@ def flags_for(source: Path) -> tuple[str, ...]:
 
 
 def finds_headers(source: Path) -> bool:
-    return (
-        subprocess.run(
-            ["c++", "-M", *(f for f in flags_for(source) if "limit" not in f), source], capture_output=True
-        ).returncode
-        == 0
-    )
+    command = ["c++", "-M", "-I.", *mpi_includes(), *cuda_includes(), str(source)]
+    return subprocess.run(command, capture_output=True).returncode == 0
 
 
 def tidy(source: Path, flags: tuple[str, ...]) -> str:

@@ -100,7 +100,8 @@ Launch plan_launch(const Options& options, const Environment& environment) {
     // torchrun itself listens on MASTER_PORT.
     launch.port = options.port > 0 ? options.port : number(environment, "MASTER_PORT", kLlmcPort - 1) % 65535 + 1;
     launch.folder = options.folder;
-    launch.token = text("LLMX_JOB_TOKEN");
+    // mpirun vouches for its ranks, and does not carry variables to other nodes unasked.
+    if (launch.rendezvous != Rendezvous::Mpi) launch.token = text("LLMX_JOB_TOKEN");
     launch.timeout = options.timeout;
     if (launch.rendezvous == Rendezvous::Tcp && launch.address.empty()) fail("-pi tcp needs -ps, rank 0's address");
     if (launch.rendezvous == Rendezvous::Folder && launch.folder.empty()) fail("-pi fs needs -pf, a shared folder");

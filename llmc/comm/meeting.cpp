@@ -109,8 +109,9 @@ Pipes admit_peers(const std::function<std::unique_ptr<Pipe>()>& accept, const La
             if (!message && !pipe->closed()) continue;
             const Hello hello(message && message->kind == kHello ? message->text : "");
             const std::string reason = objection(hello, challenge, own, joined);
-            if (reason.empty()) joined[hello.rank] = std::move(pipe);
-            if (!reason.empty() && message) {
+            if (reason.empty()) {
+                joined[hello.rank] = std::move(pipe);
+            } else if (message) {
                 pipe->send(kFailed, "rank 0 turned this process away: " + reason);
                 turned_away = "; a process was turned away because " + reason;
             }

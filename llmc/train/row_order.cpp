@@ -21,7 +21,7 @@ std::vector<int> shuffled(size_t count, uint32_t seed) {
 
 RowOrder::RowOrder(std::vector<int64_t> shard_rows, uint32_t seed)
     : shard_rows_(std::move(shard_rows)),
-      epoch_rows_(std::accumulate(shard_rows_.begin(), shard_rows_.end(), uint64_t{0})),
+      epoch_rows_(std::accumulate(shard_rows_.begin(), shard_rows_.end(), int64_t{0})),
       seed_(seed) {}
 
 RowOrder::Row RowOrder::at(uint64_t position) {
