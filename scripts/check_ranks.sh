@@ -107,9 +107,9 @@ check_d12() {
     for fp8 in 0 1; do
         timeout "$limit" "${flags[@]}" --fp8=$fp8 > one.0 2>&1
         ! grep '^error: --fp8' one.0 || continue
-        two d12-fp8=$fp8 tcp $((port + 15)) "${flags[@]}" --fp8=$fp8
-        gap=$(loss_gap one.0 d12-fp8=$fp8.0)
-        verdict d12-fp8=$fp8 "the losses are within $gap of one rank's" within d12-fp8=$fp8 "$gap" 0.01
+        two d12-fp8-$fp8 tcp $((port + 15)) "${flags[@]}" --fp8=$fp8
+        gap=$(loss_gap one.0 d12-fp8-$fp8.0)
+        verdict d12-fp8-$fp8 "the losses are within $gap of one rank's" within d12-fp8-$fp8 "$gap" 0.01
     done
 }
 
