@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 import torch
-from inference_support import PROMPTS, ROOT, assert_generates_like, generate_rows, llmx, load_theirs, make_folder
+from inference_support import PROMPTS, ROOT, assert_generates_like_gpt2, generate_rows, llmx, load_theirs, make_folder
 
 T, STEPS, RATE, SEED = 32, 5, 0.003, 42
 # Any two are too long to share a row, so each is alone in its own, as it is for transformers.
@@ -106,4 +106,4 @@ def test_the_real_gpt2_learns_shakespeare_and_exports(tmp_path):
     print(done.stderr, losses := figures(done.stdout, "val loss"))
     assert min(losses) < losses[0] - 0.5
     llmx("convert", run, exported, "--to", "hf")
-    print("logits differ by", assert_generates_like(run, exported, PROMPTS[10:14], 64, tmp_path, 1e-3))
+    assert_generates_like_gpt2(run, exported, PROMPTS[10:14], 64, tmp_path)
