@@ -11,12 +11,12 @@
 namespace llmc::cuda {
 
 // The fastest kind of kernel that may be used. In fp32, Portable means TF32.
-enum class AttentionKernels { Plain, Portable, HopperTwoPasses, Hopper };
+enum class AttentionKernels { Plain, Portable, Hopper };
 
 template <class E>
 void attention_forward(const Attention<E>& job, AttentionKernels best, cudaStream_t stream) {
     if constexpr (dtype_of<E> == DType::BF16) {
-        if (best > AttentionKernels::Portable && hopper_attention::can_do(job))
+        if (best == AttentionKernels::Hopper && hopper_attention::can_do(job))
             return hopper_attention::forward(job, stream);
     }
     if (best == AttentionKernels::Plain || !portable_attention::forward(job, stream))
@@ -25,11 +25,11 @@ void attention_forward(const Attention<E>& job, AttentionKernels best, cudaStrea
 
 // Offsets in the backward pass's workspace. Per-query statistics come first.
 struct AttentionWorkspace {
-    hopper_attention::BackwardPlan hopper;
+    hopper_attention::Workspace hopper;
     size_t band_sums, bytes;
 
-    AttentionWorkspace(const Heads& heads, int B, int T, AttentionKernels best)
-        : hopper(heads, B, T, best == AttentionKernels::Hopper && device_limits().arch == 90),
+    AttentionWorkspace(const Heads& heads, int B, int T)
+        : hopper(heads, B, T),
           band_sums(hopper.bytes),
           bytes(band_sums + std::max(column_sums_workspace(hopper.sum_rows, heads.qkv_width()),
                                      column_sums_workspace(int64_t{B} * T, heads.qkv_width()))) {}
@@ -39,12 +39,12 @@ struct AttentionWorkspace {
 template <class E>
 bool attention_backward(Attention<E> job, float* dbias, const float* rope_table, AttentionKernels best, void* workspace,
                         cudaStream_t stream, Fp8Out<e5m2> dqkv8 = {}) {
-    const AttentionWorkspace at(job.heads, job.B, job.T, best);
+    const AttentionWorkspace at(job.heads, job.B, job.T);
     char* const base = static_cast<char*>(workspace);
     const int width = job.heads.qkv_width();
     bool done = false;
     if constexpr (dtype_of<E> == DType::BF16) {
-        done = best > AttentionKernels::Portable && hopper_attention::can_do(job);
+        done = best == AttentionKernels::Hopper && hopper_attention::can_do(job);
         if (done && !rope_table) {
             hopper_attention::backward(job, dqkv8, at.hopper, dbias != nullptr, base, stream);
             const auto* warp_sums = reinterpret_cast<const float*>(base + at.hopper.column_sums);

@@ -21,17 +21,15 @@ class AttentionProblem : public Problem {
           out_(arrays.output("out", dtype_of<floatX>, s[0] * T_ * heads_.out_width())),
           lse_(arrays.output("lse", DType::FP32, s[0] * T_ * heads_.NH)),
           dqkv_(arrays.output("dqkv", dtype_of<floatX>, s[0] * T_ * heads_.qkv_width())),
-          workspace_(arrays.workspace(cuda::AttentionWorkspace(heads_, B_, T_, AttentionKernels::Hopper).bytes)) {
+          workspace_(arrays.workspace(cuda::AttentionWorkspace(heads_, B_, T_).bytes)) {
         for (int set = 0; set < arrays.sets(); set++)
             cuda::attention_forward(job(set), AttentionKernels::Hopper, nullptr);
     }
 
     bool supports(int variant, int) const override {
-        if (kernels(variant) <= AttentionKernels::Portable) return true;
-        const bool one_pass = backward_ && cuda::hopper_attention::one_pass::suits(heads_, B_);
         const bool hopper =
             sizeof(floatX) == 2 && cuda::device_limits().arch == 90 && heads_.HS % 64 == 0 && heads_.HS <= 128;
-        return hopper && (kernels(variant) == AttentionKernels::HopperTwoPasses || one_pass);
+        return hopper || kernels(variant) != AttentionKernels::Hopper;
     }
 
     // The check, which runs on no stream, starts from poisoned outputs and so always needs the forward pass.
@@ -102,8 +100,7 @@ Entry entry(const char* name, bool forward, bool backward) {
             {{64, 12, 1024, 64, 1}, {16, 16, 2048, 128, 4}},
             {{1, "tiles in plain fp32 arithmetic, with no T x T buffer", {0}},
              {2, "mma.sync, with copies running ahead: any card from the A100 on", {0}},
-             {3, "wgmma and the copy engine; backward in two kernels and seven products", {0}},
-             {4, "backward in one kernel and five products, a block to a head", {0}}},
+             {3, "wgmma and the copy engine: the shipped kernel on Hopper", {0}}},
             [](const Shape& s, DType type) { return 4.0 * s[0] * s[1] * s[2] * s[3] * size_of(type); },
             [=](const Shape& shape, DType type, Arrays& arrays) -> std::unique_ptr<Problem> {
                 require_build_type(type, dtype_of<floatX>);

@@ -86,10 +86,13 @@ struct Contenders {
 };
 
 void add_forward(Contenders& all, const Op& op, const Tensors& t, int64_t N, int64_t C, const Limits& limits) {
-    const auto add = [&](const char* kernel, const ForwardPlan& plan) {
-        all.add(kernel, plan.split, plan.block_rows, "", [=, &t](int set, cudaStream_t stream) {
-            launch_forward<floatX>(forward_call(op, t, N, C, set), plan, limits, stream);
-        });
+    const auto add = [&](const char* kernel, ForwardPlan plan) {
+        for (const int mib : {0, 2, 3, 5}) {
+            plan.lookahead = look_ahead(C, Tensors::kType, 1 + op.is_fused, mib << 20);
+            all.add(kernel, plan.split, plan.block_rows, format(" a%d", mib), [=, &t](int set, cudaStream_t stream) {
+                launch_forward<floatX>(forward_call(op, t, N, C, set), plan, limits, stream);
+            });
+        }
     };
     add("PLAN", plan_forward(forward_call(op, t, N, C, 0), limits));
     for (const RowSplit& split : splits(C, {1, 2, 3, 4, 8}, limits)) {
@@ -104,13 +107,16 @@ void add_forward(Contenders& all, const Op& op, const Tensors& t, int64_t N, int
 void add_backward(Contenders& all, const Op& op, const Tensors& t, int64_t N, int64_t C, const Limits& limits,
                   void* workspace) {
     const NormBackward shape = backward_call(op, t, N, C, 0);
-    const auto add = [&](const char* kernel, const BackwardPlan& plan) {
-        const std::string more = format(" b%d s%d", plan.partials, plan.stages);
-        all.add(kernel, plan.split, plan.block_rows, more, [=, &t](int set, cudaStream_t stream) {
-            NormBackward a = backward_call(op, t, N, C, set);
-            a.workspace = workspace;
-            launch_backward<floatX>(a, plan, limits, stream);
-        });
+    const auto add = [&](const char* kernel, BackwardPlan plan) {
+        for (const int mib : {0, 2, 3, 5}) {
+            plan.lookahead = look_ahead(C, Tensors::kType, 2 + op.is_fused, mib << 20);
+            const std::string more = format(" b%d s%d a%d", plan.partials, plan.stages, mib);
+            all.add(kernel, plan.split, plan.block_rows, more, [=, &t](int set, cudaStream_t stream) {
+                NormBackward a = backward_call(op, t, N, C, set);
+                a.workspace = workspace;
+                launch_backward<floatX>(a, plan, limits, stream);
+            });
+        }
     };
     add("PLAN", plan_backward(shape, limits));
     for (const RowSplit& split : splits(C, {1, 2, 3}, limits)) {
@@ -119,7 +125,7 @@ void add_backward(Contenders& all, const Op& op, const Tensors& t, int64_t N, in
             if (fitting < min_block_rows(split, limits) || (split.cluster > 1 && fitting > 1)) continue;
             const auto partials = static_cast<int>(
                 std::min<int64_t>(resident * limits.multiprocessors / split.cluster, ceil_div(N, fitting)));
-            for (int stages = 2; stages <= kMaxStages; stages++) {
+            for (int stages = 1; stages <= 3; stages++) {
                 const size_t shared = stages * stage_bytes(shape, split, fitting) + team_bytes(split, fitting, limits);
                 if (resident * (shared + 1024) <= limits.shared_bytes)
                     add("ring", {split, fitting, true, partials, stages});
@@ -145,7 +151,7 @@ void sweep(const Op& op, int64_t N, int64_t C, bool warm, int repeats) {
     std::printf("%s %lldx%lld %s", op.name, static_cast<long long>(N), static_cast<long long>(C),
                 warm ? "warm" : "cold");
     for (size_t i = 0; i < times.size(); i++) {
-        std::printf("%s%-26s %7.2f us %5.0f GB/s", i % 3 == 0 ? "\n  " : " | ", all.labels[i].c_str(),
+        std::printf("%s%-30s %7.2f us %5.0f GB/s", i % 3 == 0 ? "\n  " : " | ", all.labels[i].c_str(),
                     times[i].microseconds, bytes / times[i].microseconds / 1e3);
     }
     std::puts("");
@@ -161,7 +167,7 @@ int run(const std::vector<std::string>& arguments) {
     CommandLine flags(
         "usage: norm_launch_sweep NxC... [flags]\n\nA launch is shown as cluster x threads x packs, then rows in a "
         "block, "
-        "blocks and stages.");
+        "blocks, stages, and the MiB that are sent for ahead.");
     flags.positionals(shapes);
     flags.custom("--op", "NAME", "[add-]layer, [add-]rms or [add-]backward; may be repeated", "all",
                  [&](const auto& flag, const auto& name) { ops.push_back(kOps[parse_choice(flag, name, names)]); });

@@ -1,5 +1,6 @@
-// Attention backward on Hopper, in pieces fine enough for any batch. One kernel holds queries and one holds keys. That
-// is seven products where five would do, but every gradient is summed in one thread's registers.
+// Attention backward on Hopper. One kernel holds queries and one holds keys. That is seven products where five would
+// do, but every gradient is summed in one thread's registers: the same bits each time, with nothing to clear or
+// convert.
 #pragma once
 
 #include "llmc/attention/hopper_frame.cuh"
@@ -131,9 +132,8 @@ struct QueryBackward {
 // dk and dv. Scores are transposed: a row is a key. The queries of every head of the group stream past.
 template <int HS>
 struct KeyBackward {
-    static constexpr int kGroups = 2, kHeldSlots = 1, kStreamSlots = HS == 64 ? 10 : 4, kStatsSlots = kStreamSlots;
-    // Products 64 wide outrun shared memory unless one operand is in registers; at HS 128 there are none to spare.
-    static constexpr bool kHeldInRegisters = HS == 64;
+    static constexpr int kGroups = HS == 64 ? 3 : 2, kHeldSlots = HS == 64 ? 2 : 1;
+    static constexpr int kStreamSlots = HS == 64 ? 6 : 4, kStatsSlots = kStreamSlots;
     using Held = KeysAndValues<HS>;
     using Streamed = QueriesAndGradient<HS>;
     using Scores = Accumulator<kChunk>;
@@ -155,20 +155,18 @@ struct KeyBackward {
         }
     }
 
-    template <class Operand>
-    static LLMC_DEVICE void add_head(const Job& job, int h, int chunk, Operand& keys, Operand& values,
-                                     Accumulator<HS>& dk, Accumulator<HS>& dv, Consumer<KeyBackward>& me) {
+    static LLMC_DEVICE void add_head(const Job& job, int h, int chunk, Accumulator<HS>& dk, Accumulator<HS>& dv,
+                                     Consumer<KeyBackward>& me) {
         const float slope = slope_per_scale(job, h), scale = job.scale_log2();
         for (int query_chunk = chunk; query_chunk < job.chunks; query_chunk++) {
             const int slot = me.take();
             const Streamed& tile = me.shared.streamed[slot];
             const ChunkStats& stats = me.shared.streamed_stats[slot];
             Scores p, ds;
-            if constexpr (kHeldInRegisters) keys.keep_in_loop(job.zero), values.keep_in_loop(job.zero);
             begin_products();
-            p.start_dots(keys, tile.queries);
+            p.start_dots(me.held().keys, tile.queries);
             commit_products();
-            ds.start_dots(values, tile.dout);
+            ds.start_dots(me.held().values, tile.dout);
             commit_products();
             wait_for_products<1>();
             p.pin_all();
@@ -199,22 +197,11 @@ struct KeyBackward {
     static LLMC_DEVICE void compute(const Job& job, const Item& item, Consumer<KeyBackward>& me) {
         const int chunk = item.index * kGroups + me.place, group = job.group.divisor;
         Accumulator<HS> dk, dv;
-        const auto add_group = [&](auto& keys, auto& values) {
-            for (int h = item.head * group; h < (item.head + 1) * group; h++) {
-                me.skip(me.place);  // the queries that come before these keys
-                add_head(job, h, chunk, keys, values, dk, dv, me);
-            }
-        };
-        if constexpr (kHeldInRegisters) {
-            Fragments<HS> keys, values;
-            keys.load(me.held().keys);
-            values.load(me.held().values);
-            me.release_held();
-            add_group(keys, values);
-        } else {
-            add_group(me.held().keys, me.held().values);
-            me.release_held();
+        for (int h = item.head * group; h < (item.head + 1) * group; h++) {
+            me.skip(min(chunk, job.chunks) - item.index * kGroups);  // the queries that come before these keys
+            add_head(job, h, chunk, dk, dv, me);
         }
+        me.release_held();
         if (chunk >= job.chunks) return;
         dk.each([&](int r, int c) { dk(r, c) *= job.scale * kUnlift, dv(r, c) *= kUnlift; });
         store_gradient(job, me.stage(), item.b, chunk, me.warp % 4, job.key_column(item.head), dk);

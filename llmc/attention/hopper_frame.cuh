@@ -45,7 +45,6 @@ struct Job : Attention<bf16> {
     Schedule schedule;
     ChunkStats* stats;   // (B,NH,chunks)
     float* column_sums;  // (B,4 * chunks,qkv_width): of each warp's rows of dqkv; or null
-    float4* dq_sums;     // of the one-pass kernel
     Fp8Out<e5m2> dqkv8;  // takes the place of dqkv
     uint32_t zero = 0;   // for keep_in_loop
 

@@ -9,7 +9,7 @@ namespace {
 
 cuda::AttentionKernels best_kernels() {
     const bool exact = dtype_of<floatX> == DType::FP32 && !cuda::tf32_allowed();
-    return exact ? cuda::AttentionKernels::Plain : cuda::AttentionKernels::HopperTwoPasses;
+    return exact ? cuda::AttentionKernels::Plain : cuda::AttentionKernels::Hopper;
 }
 
 }  // namespace
@@ -31,7 +31,7 @@ void attention_backward(floatX* dqkv, float* dbias, const floatX* dout, const fl
     cuda::Attention<floatX> job(qkv, const_cast<floatX*>(out), const_cast<float*>(lse), heads, B, T);
     job.dout = dout;
     job.dqkv = dqkv;
-    void* workspace = cuda::scratch(cuda::AttentionWorkspace(heads, B, T, best_kernels()).bytes);
+    void* workspace = cuda::scratch(cuda::AttentionWorkspace(heads, B, T).bytes);
     const bool in_fp8 =
         cuda::attention_backward(job, dbias, rope_table, best_kernels(), workspace, cuda::stream(), dqkv8);
     if (dqkv8.data && !in_fp8) cast_gradient(dqkv8, dqkv, int64_t{B} * T * heads.qkv_width());

@@ -30,7 +30,13 @@ LLMC_DEVICE uint4 load16_once(const void* global) {
     return bits;
 }
 
-// The second level is coherent, so this may come before wait_for_previous_kernel.
+// The second level is coherent, so these may come before wait_for_previous_kernel. The first needs multiples of 16, and
+// does nothing before Hopper.
+LLMC_DEVICE void prefetch_l2([[maybe_unused]] const void* global, [[maybe_unused]] int bytes) {
+#if LLMC_HAS_HOPPER
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+#endif
+}
 LLMC_DEVICE void prefetch_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
 }  // namespace llmc::cuda

@@ -8,10 +8,7 @@
 namespace llmc::cuda {
 
 class AttentionTask {
-    static constexpr int kEarlyLoads = Workers::kWarps == 8 ? 2 * kKeyLoads
-                                       : Workers::kWarps == 12
-                                           ? 3 * kKeyLoads / 2
-                                           : kKeyLoads;  // of keys that are fetched before the query comes
+    static constexpr int kEarlyLoads = 2 * kKeyLoads;  // of keys that are fetched before the query comes
 
   public:
     LLMC_DEVICE AttentionTask(const FusedJob& job, const StepPlaces& places, int row, KeySplits splits, int task)

@@ -14,11 +14,8 @@
 
 namespace llmc::cuda {
 
-#ifndef LLMC_WORKERS
-#define LLMC_WORKERS 256
-#endif
-using Workers = Team<LLMC_WORKERS>;  // all of a block but the warp that loads weights
-using Samplers = Team<256, 15>;
+// All of a block but the warp that loads weights. On an H100, 384 and 512 were 3 and 4% slower at 124M.
+using Workers = Team<256>;
 inline constexpr int kFusedThreads = Workers::kThreads + kWarpSize;
 inline constexpr int kFusedMaxRows = 8, kTileRows = 8;  // the sides of a tensor-core product
 inline constexpr int kSquadWarps = 4, kSquads = Workers::kWarps / kSquadWarps;
@@ -32,7 +29,10 @@ inline constexpr int kProductsPerLayer = kHead;
 // What becomes of a product's results.
 enum class Finish { Post, AddToStream, Gelu, SwiGlu, Logits };
 
-// Rows of packets this far apart put the lanes of a tile product on different banks.
+// In packets. Each half of a slot is dense, so that one copy can fill it, and the two are on different banks.
+LLMC_HOST_DEVICE int row_in_slot(int row, int chunk_packets) { return row * chunk_packets + row / 4 * 4; }
+
+// Inputs this far apart are on different banks.
 constexpr int padded_packets(int packets) { return static_cast<int>(round_up(packets + 4, 8)) - 4; }
 
 struct ProductShape {
@@ -55,8 +55,8 @@ struct FusedTuning {
 
 struct FusedPlan {
     ProductShape products[kProductIds];
-    int row_bits;                    // log2 of the workers that look after each sequence
-    int chunk_packets, slot_stride;  // slot_stride is the packets between a slot's rows
+    int row_bits;  // log2 of the workers that look after each sequence
+    int chunk_packets, slot_packets;
     int slots, slots_in_flight;
     int keys_per_split, max_splits;
     int block_pieces, piece_logits;  // how a block's logits are summed up for sampling
@@ -109,7 +109,7 @@ inline std::optional<FusedPlan> plan_fused(const NetworkWeights& net, int N, con
     // Equal chunks of C fill their slots, since the other widths are usually C or multiples of it.
     const int packets = net.C / x128::size, widest = kMaxChunkPackets / (limits.shared_per_block < 128 << 10 ? 2 : 1);
     plan.chunk_packets = static_cast<int>(round_up(ceil_div(packets, ceil_div(packets, widest)), 4));
-    plan.slot_stride = padded_packets(plan.chunk_packets);
+    plan.slot_packets = row_in_slot(kTileRows, plan.chunk_packets);
 
     const BlockWeights& block = net.blocks[0];
     const auto shape = [&](ProductId id, const Linear& linear, Finish finish) {
@@ -139,7 +139,7 @@ inline std::optional<FusedPlan> plan_fused(const NetworkWeights& net, int N, con
     const int sums = round_chunks * N * kTileRows * kSquadWarps * kFloat;
     const int stream = N * plan.products[kAttProj].block_outputs * kFloat;
 
-    const int slot_bytes = kTileRows * plan.slot_stride * kPacket;
+    const int slot_bytes = plan.slot_packets * kPacket;
     const int room = limits.shared_per_block - kStaticShared - workspace - sums - stream;
     plan.slots = std::min(room / slot_bytes, kMaxSlots) / kSquads * kSquads;
     if (plan.slots <= 0) return std::nullopt;

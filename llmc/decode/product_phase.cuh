@@ -69,8 +69,9 @@ class ProductPhase {
         const int tiles = ((outputs - 1) >> shape_.tile_bits) + 1;
         ring.read(plan, tiles * shape_.chunks.divisor, [&](int slot, const uint4* weights) {
             const int done = shape_.chunks.remainder(slot) * plan.chunk_packets;
-            multiply_tile<floatX>(sums_of(slot), {weights, input_.row(0) + done, plan.slot_stride, shape_.input_stride,
-                                                  min(plan.chunk_packets, shape_.packets - done), job_.rows.N});
+            multiply_tile<floatX>(sums_of(slot),
+                                  {weights, input_.row(0) + done, plan.chunk_packets, shape_.input_stride,
+                                   min(plan.chunk_packets, shape_.packets - done), job_.rows.N});
         });
     }
 

@@ -13,13 +13,14 @@ class WarpRun {
     static constexpr int kOwn = kMaxRun / 32;
 
     LLMC_DEVICE explicit WarpRun(int count)
-        : first_(lane_index() * ((count + 31) / 32)), own_(min((count + 31) / 32, count - first_)) {}
+        : most_((count + 31) / 32), first_(lane_index() * most_), own_(min(most_, count - first_)) {}
 
     // Calls visit(i, index) for this lane's items.
     template <class Visit>
     LLMC_DEVICE void each(Visit visit) const {
 #pragma unroll
         for (int i = 0; i < kOwn; i++) {
+            if (i == 6 && most_ <= 6) return;  // as for the summaries of an H100's blocks
             if (i < own_) visit(i, first_ + i);
         }
     }
@@ -43,7 +44,7 @@ class WarpRun {
     }
 
   private:
-    int first_, own_;
+    int most_, first_, own_;
 };
 
 // One warp's work on one row.
@@ -169,9 +170,8 @@ LLMC_DEVICE void sample_by_one_block(const FusedJob& job, StepPlaces& places, in
     for (int row = static_cast<int>(blockIdx.x); row < job.rows.N; row += static_cast<int>(gridDim.x)) {
         job.logits_written.wait_for((step + 1) * gridDim.x);
         stopwatch.lap(kSample, Stage::Wait);
-        if (Workers::rank() < Samplers::kThreads)
-            sample_row<Samplers>(job.rows, row, job.logits + row * job.plan.products[kHead].outputs, job.V,
-                                 *shared_at<SamplerSpace>(job.plan.workspace_at));
+        sample_row<Workers>(job.rows, row, job.logits + row * job.plan.products[kHead].outputs, job.V,
+                            *shared_at<SamplerSpace>(job.plan.workspace_at));
         job.tokens_drawn.arrive();
         stopwatch.lap(kSample, Stage::Compute);
     }

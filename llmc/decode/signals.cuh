@@ -71,13 +71,19 @@ struct LapBarrier {
     }
 };
 
-// What a LapBarrier must expect for one copy_rows_async to complete a lap.
+// What a LapBarrier must expect for one copy_runs_async to complete a lap.
 LLMC_DEVICE int arrivals_per_copy() { return LLMC_HAS_HOPPER ? 1 : kWarpSize; }
 
-// A whole warp starts copying `rows` rows of `packets` 16-byte packets to shared memory, `stride` packets apart.
-// Lane r gives the source of row r. Unless they are to be kept, they are the first to leave the L2 cache.
-LLMC_DEVICE void copy_rows_async(uint4* to, int stride, const void* own_source, int rows, int packets, int keep,
-                                 LapBarrier& landed) {
+// A run of 16-byte packets on its way to shared memory.
+struct Run {
+    uint4* to;
+    const uint4* from;
+    int packets;
+};
+
+// A whole warp starts copying the runs of its first `runs` lanes, which are `packets` in all. Unless they are to be
+// kept, they are the first to leave the L2 cache.
+LLMC_DEVICE void copy_runs_async(const Run& own, int runs, int packets, int keep, LapBarrier& landed) {
 #if LLMC_HAS_AMPERE
     const int lane = threadIdx.x % kWarpSize;
     const uint32_t barrier = shared_address(&landed);
@@ -88,24 +94,22 @@ LLMC_DEVICE void copy_rows_async(uint4* to, int stride, const void* own_source, 
 #endif
 #if LLMC_HAS_HOPPER
     if (lane == 0) {
-        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(rows * packets * 16)
-                     : "memory");
+        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(packets * 16) : "memory");
     }
     __syncwarp();
-    if (lane < rows) {
+    if (lane < runs) {
         asm volatile(
             "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], "
-            "%4;" ::"r"(shared_address(to + lane * stride)),
-            "l"(own_source), "r"(packets * 16), "r"(barrier), "l"(policy)
+            "%4;" ::"r"(shared_address(own.to)),
+            "l"(own.from), "r"(own.packets * 16), "r"(barrier), "l"(policy)
             : "memory");
     }
 #elif LLMC_HAS_AMPERE
-    for (int row = 0; row < rows; row++) {
-        const auto* from =
-            reinterpret_cast<const uint4*>(__shfl_sync(~0u, reinterpret_cast<uint64_t>(own_source), row));
-        for (int p = lane; p < packets; p += kWarpSize) {
-            asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(
-                             shared_address(to + row * stride + p)),
+    for (int run = 0; run < runs; run++) {
+        const auto* from = reinterpret_cast<const uint4*>(__shfl_sync(~0u, reinterpret_cast<uint64_t>(own.from), run));
+        const uint32_t to = __shfl_sync(~0u, shared_address(own.to), run);
+        for (int p = lane, end = __shfl_sync(~0u, own.packets, run); p < end; p += kWarpSize) {
+            asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to + 16 * p),
                          "l"(from + p), "l"(policy)
                          : "memory");
         }

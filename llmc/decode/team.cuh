@@ -25,10 +25,10 @@ LLMC_DEVICE Prefix<T> warp_prefix(T value) {
     return {lane_index() == 0 ? T{} : before, __shfl_sync(kAllLanes, through, kWarpSize - 1)};
 }
 
-template <int kTeamThreads, int kTeamBarrier = 1>
+template <int kTeamThreads>
 struct Team {
     static constexpr int kThreads = kTeamThreads, kWarps = kThreads / kWarpSize;
-    static constexpr int kBarrier = kTeamBarrier;
+    static constexpr int kBarrier = 1;
 
     static LLMC_DEVICE int rank() { return static_cast<int>(threadIdx.x); }
     static LLMC_DEVICE void sync() { named_barrier(kBarrier, kThreads); }

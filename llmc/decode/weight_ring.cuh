@@ -27,9 +27,7 @@ struct RingCursor {
         slot += by;
         if (slot >= slots) slot -= slots, parity ^= 1;
     }
-    LLMC_DEVICE uint4* data(const FusedPlan& plan) const {
-        return dynamic_shared<uint4>() + slot * kTileRows * plan.slot_stride;
-    }
+    LLMC_DEVICE uint4* data(const FusedPlan& plan) const { return dynamic_shared<uint4>() + slot * plan.slot_packets; }
 };
 
 // One warp.
@@ -58,29 +56,32 @@ class RingLoader {
         // rest stay in L2.
         const float kept_share = shape.finish == Finish::Logits ? job_.plan.kept_share : 0.0f;
         float credit = -kept_share * static_cast<float>(job_.plan.slots);
+        // A lane copies a row, or four where they adjoin: starting a copy takes about 50 ns on an H100.
+        const int chunk = job_.plan.chunk_packets, run_bits = !gated && shape.packets == chunk ? 2 : 0;
+        const int row = min(lane_index() << run_bits, kTileRows - 1);  // gate rows alternate with their partners
         const OutputRange own(shape);
+        const uint4* source = reinterpret_cast<const uint4*>(tensors.weight) +
+                              int64_t{own.first + (gated ? row / 2 + row % 2 * shape.outputs : row)} * shape.packets;
         for (int first = own.first; first < own.end; first += 1 << shape.tile_bits) {
-            const int rows = min(kTileRows, (own.end - first) << gated);
-            const int lane = min(lane_index(), rows - 1);  // gate rows alternate with their partners
-            const int64_t row = gated ? first + lane / 2 + lane % 2 * shape.outputs : first + lane;
-            const uint4* source = reinterpret_cast<const uint4*>(tensors.weight) + row * shape.packets;
-            for (int done = 0; done < shape.packets; done += job_.plan.chunk_packets) {
+            const int rows = min(kTileRows, (own.end - first) << gated), own_rows = min(1 << run_bits, rows - row);
+            for (int done = 0; done < shape.packets; done += chunk) {
+                const int packets = min(chunk, shape.packets - done);
                 const bool keep = (credit += kept_share) >= 1.0f;
                 if (keep) credit -= 1.0f;
-                fill_slot(source + done, rows, min(job_.plan.chunk_packets, shape.packets - done), keep);
+                const Run run{next_.data(job_.plan) + row_in_slot(row, chunk), source + done, own_rows * packets};
+                fill_slot(run, ((rows - 1) >> run_bits) + 1, rows * packets, keep);
             }
+            source += shape.packets << shape.tile_bits;
         }
     }
 
-    LLMC_DEVICE void fill_slot(const uint4* own_source, int rows, int packets, bool keep) {
-        const FusedPlan& plan = job_.plan;
+    LLMC_DEVICE void fill_slot(const Run& own, int runs, int packets, bool keep) {
         spin_until([&] { return barriers_.emptied[next_.slot].completed(next_.parity ^ 1); });
         spin_until([&] { return barriers_.filled[oldest_.slot].completed(oldest_.parity); });
         __syncwarp();
-        copy_rows_async(next_.data(plan), plan.slot_stride, own_source, rows, packets, keep * plan.keep_how,
-                        barriers_.filled[next_.slot]);
-        next_.advance(1, plan.slots);
-        oldest_.advance(1, plan.slots);
+        copy_runs_async(own, runs, packets, keep * job_.plan.keep_how, barriers_.filled[next_.slot]);
+        next_.advance(1, job_.plan.slots);
+        oldest_.advance(1, job_.plan.slots);
     }
 
     const FusedJob& job_;

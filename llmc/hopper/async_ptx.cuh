@@ -106,16 +106,6 @@ LLMC_DEVICE void store_bits_if(bool wanted, void* global, uint2 bits) {
                "l"(global), "r"(bits.x), "r"(bits.y));
 }
 
-// Orders this thread's writes to shared memory before products and copies that are started after the next barrier.
-LLMC_DEVICE void publish_shared() { LLMC_SM90A("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-// *global += terms, in L2 and with no wait. One thread's additions to an address keep their order.
-LLMC_DEVICE void add_in_memory(float4* global, float4 terms) {
-    LLMC_SM90A("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(global), "f"(terms.x), "f"(terms.y), "f"(terms.z),
-               "f"(terms.w)
-               : "memory");
-}
-
 // A whole warpgroup gives registers back to the block's pool, or takes them from it.
 template <int kPerThread>
 LLMC_DEVICE void shrink_registers() {

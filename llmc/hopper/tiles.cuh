@@ -111,12 +111,11 @@ struct Accumulator : WarpTile<1, kColumns> {
         for (int k = 0; k < K / 16; k++) wgmma<true, true>(at[0], a.columns16(k), b.rows16(k));
     }
 
-    // Starts = a^T * b, or += if kAdd.
-    template <bool kAdd, int K>
-    LLMC_DEVICE void start_transposed(const Panels<K, 64>& a, const Panels<K, kColumns>& b) {
-        wgmma<kAdd, true, true>(at[0], a.rows16(0), b.rows16(0));
+    // Starts += a^T * b.
+    template <int K>
+    LLMC_DEVICE void start_adding_transposed(const Panels<K, 64>& a, const Panels<K, kColumns>& b) {
 #pragma unroll
-        for (int k = 1; k < K / 16; k++) wgmma<true, true, true>(at[0], a.rows16(k), b.rows16(k));
+        for (int k = 0; k < K / 16; k++) wgmma<true, true, true>(at[0], a.rows16(k), b.rows16(k));
     }
 };
 
@@ -163,9 +162,9 @@ template <int kSlots>
 struct RingBarriers {
     Barrier full[kSlots], empty[kSlots];
 
-    LLMC_DEVICE void init(int consumer_warps, int producers = 1) {
+    LLMC_DEVICE void init(int consumer_warps) {
         for (int slot = 0; slot < kSlots; slot++) {
-            full[slot].init(producers);
+            full[slot].init(1);
             empty[slot].init(consumer_warps);
         }
     }

@@ -80,7 +80,7 @@ LLMC_DEVICE void wgmma(float (&d)[kGroups][4], const uint32_t (&a)[4], uint64_t 
 #undef LLMC_INPUTS
 }
 
-// d = (kAdd ? d : 0) + a (64x32) * b^T in FP8, where b is 256x32. In registers, a word of `a` is four adjacent columns.
+// d = (kAdd ? d : 0) + a (64x32) * b^T in FP8, where b is Nx32. In registers, a word of `a` is four adjacent columns.
 #define LLMC_WGMMA_FP8(shape, ...)                         \
     if constexpr (A::kFractionBits == 2) {                 \
         LLMC_WGMMA(shape ".f32.e5m2.e4m3", __VA_ARGS__)    \
@@ -90,9 +90,13 @@ LLMC_DEVICE void wgmma(float (&d)[kGroups][4], const uint32_t (&a)[4], uint64_t 
         LLMC_WGMMA(shape ".f32.e4m3.e4m3", __VA_ARGS__)    \
     }
 
-template <bool kAdd, class A, class B>
-LLMC_DEVICE void wgmma_fp8(float (&d)[32][4], uint64_t a, uint64_t b) {
-    LLMC_WGMMA_FP8("m64n256k32", 128, "%128, %129, %130, 1, 1", "l"(a), "l"(b), "n"(int{kAdd}))
+template <bool kAdd, class A, class B, int kGroups>
+LLMC_DEVICE void wgmma_fp8(float (&d)[kGroups][4], uint64_t a, uint64_t b) {
+    if constexpr (kGroups == 16) {
+        LLMC_WGMMA_FP8("m64n128k32", 64, "%64, %65, %66, 1, 1", "l"(a), "l"(b), "n"(int{kAdd}))
+    } else {
+        LLMC_WGMMA_FP8("m64n256k32", 128, "%128, %129, %130, 1, 1", "l"(a), "l"(b), "n"(int{kAdd}))
+    }
 }
 
 template <bool kAdd, class A, class B>

@@ -12,6 +12,7 @@ struct BackwardGrid {
     int cluster, stages;
     float* partials;  // (blocks or clusters, kColumnSums, C)
     Fp8Out<e5m2> dinp8;
+    Lookahead lookahead;
 };
 
 // A thread's own slots in shared memory, (stages, tensors, kPacks). No other thread touches them, so no barrier is
@@ -99,6 +100,15 @@ __global__ void __launch_bounds__(max_backward_threads(kPacks), 1)
     Ring ring(ring_memory, grid.stages, a.dresidual != nullptr);
     const int step = static_cast<int>(team.blocks() * blockDim.y);
     int64_t row = team.block() * blockDim.y + threadIdx.y;
+    const auto send_for = [&](int64_t wanted) {
+        const int bytes = columns.width * sizeof(T);
+        prefetch_l2(static_cast<const T*>(a.inp) + a.layout.offset(wanted), bytes);
+        prefetch_l2(static_cast<const T*>(a.dout) + wanted * a.C, bytes);
+        if (a.dresidual) prefetch_l2(static_cast<const T*>(a.dresidual) + wanted * a.C, bytes);
+    };
+#pragma unroll 1
+    for (int64_t early = row; team.member() == 0 && early < grid.lookahead.early && early < grid.rows; early += step)
+        send_for(early);
     wait_for_previous_kernel();
 
 #pragma unroll 1
@@ -150,6 +160,8 @@ __global__ void __launch_bounds__(max_backward_threads(kPacks), 1)
             });
         }
         ring.refill(a, columns, row + grid.stages * step, grid.rows);
+        const int64_t far = row + grid.stages * step + grid.lookahead.ahead;
+        if (grid.lookahead.ahead > 0 && team.member() == 0 && far < grid.rows) send_for(far);
     }
 
     float* partial = grid.partials + team.block() * kColumnSums * a.C;

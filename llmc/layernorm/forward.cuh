@@ -12,6 +12,7 @@ struct RowGrid {
     int cluster;
     bool aligned;     // packs may be read whole
     bool plain_form;  // see is_plain_form
+    Lookahead lookahead;
 };
 
 // Teams past the last row repeat it and store nothing, so that no barrier or shuffle is under divergence.
@@ -37,10 +38,18 @@ __global__ void __launch_bounds__(kMaxThreads) forward_kernel(const NormForward 
     const Columns<T, kPacks> columns(team, a.C);
     const int64_t dense = row.index * a.C + columns.first;
     const T* inp = static_cast<const T*>(a.inp) + a.layout.offset(row.index) + columns.first;
+    const auto send_for = [&](int64_t wanted) {
+        if (team.member() != 0) return;
+        prefetch_l2(static_cast<const T*>(a.inp) + a.layout.offset(wanted), columns.width * sizeof(T));
+        if (a.residual) prefetch_l2(static_cast<const T*>(a.residual) + wanted * a.C, columns.width * sizeof(T));
+    };
+    if (row.index < grid.lookahead.early) send_for(row.index);
     wait_for_previous_kernel();
 
     Packed128<T> x[kPacks];
     columns.each([&](int k, int at) { x[k] = load_once(inp + at); });
+    if (grid.lookahead.ahead > 0 && row.index + grid.lookahead.ahead < grid.rows)
+        send_for(row.index + grid.lookahead.ahead);
     if (a.residual) {
         const T* residual = static_cast<const T*>(a.residual) + dense;
         columns.each([&](int k, int at) { x[k] = add(x[k], load_once(residual + at)); });

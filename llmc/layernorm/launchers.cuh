@@ -31,9 +31,10 @@ inline Launch team_launch(const RowSplit& split, int block_rows, int64_t blocks,
 
 // One team for each row, in as many launches as the grid's limit needs.
 template <class Kernel, class Arguments, class... Extra>
-void launch_over_rows(Kernel kernel, const RowSplit& split, int block_rows, bool plain_form, const Limits& limits,
-                      cudaStream_t stream, const Arguments& a, Extra... extra) {
-    RowGrid grid = {a.layout.count(), 0, 1.0f / static_cast<float>(a.C), split.cluster, is_aligned(a), plain_form};
+void launch_over_rows(Kernel kernel, const RowSplit& split, int block_rows, bool plain_form, Lookahead lookahead,
+                      const Limits& limits, cudaStream_t stream, const Arguments& a, Extra... extra) {
+    RowGrid grid = {a.layout.count(), 0,        1.0f / static_cast<float>(a.C), split.cluster, is_aligned(a),
+                    plain_form,       lookahead};
     while (grid.first_row < grid.rows) {
         const int64_t blocks =
             std::min(ceil_div(grid.rows - grid.first_row, block_rows), limits.max_grid / split.cluster);
@@ -68,7 +69,7 @@ void launch_forward(const NormForward& a, const ForwardPlan& plan, const Limits&
     if (plan.kernel != ForwardKernel::FewRows) {
         const auto kernel =
             plan.kernel == ForwardKernel::General ? general_forward_kernel<T> : register_kernel_for<T>(plan.split);
-        launch_over_rows(kernel, plan.split, plan.block_rows, is_plain_form(a), limits, stream, a);
+        launch_over_rows(kernel, plan.split, plan.block_rows, is_plain_form(a), plan.lookahead, limits, stream, a);
         return;
     }
     const auto threads = static_cast<unsigned>(std::max(plan.split.threads, kMinWarps * limits.warp_size));
@@ -96,7 +97,8 @@ int launch_packed_backward(const NormBackward& a, const BackwardPlan& plan, cons
     const int partials = cluster > 1 ? std::clamp(resident_clusters(kernel, how), 1, plan.partials) : plan.partials;
     how.grid = partials * cluster;
     const BackwardGrid grid = {a.layout.count(), 1.0f / static_cast<float>(a.C),   cluster,
-                               plan.stages,      static_cast<float*>(a.workspace), dinp8};
+                               plan.stages,      static_cast<float*>(a.workspace), dinp8,
+                               plan.lookahead};
     launch(kernel, how, a, grid);
     return partials;
 }
@@ -106,7 +108,7 @@ int launch_general_backward(const NormBackward& a, const BackwardPlan& plan, con
                             cudaStream_t stream) {
     auto* partials = static_cast<float*>(a.workspace);
     auto* row_means = reinterpret_cast<GradientMeans*>(partials + partial_floats(a, plan));
-    launch_over_rows(gradient_means_kernel<T>, plan.split, plan.block_rows, false, limits, stream, a, row_means);
+    launch_over_rows(gradient_means_kernel<T>, plan.split, plan.block_rows, false, {}, limits, stream, a, row_means);
     const dim3 grid(static_cast<unsigned>(ceil_div(a.C, kStripColumns)), plan.partials);
     launch(general_backward_kernel<T>, {grid, kStripColumns, 0, stream, true}, a, row_means, partials);
     return plan.partials;
@@ -153,7 +155,7 @@ void forward_to_e4m3(const NormForward& a, cudaStream_t stream, const Limits& li
     const ForwardPlan plan = plan_forward(a, limits);
     if (plan.kernel == ForwardKernel::General) fail("norm: FP8 results need aligned rows that fit in registers");
     launch_over_rows(register_kernel_for<T, e4m3>(plan.split), plan.split, min_block_rows(plan.split, limits),
-                     is_plain_form(a), limits, stream, a);
+                     is_plain_form(a), plan.lookahead, limits, stream, a);
 }
 
 template <class T>

@@ -33,6 +33,7 @@ struct ForwardPlan {
     RowSplit split;
     int block_rows;
     ForwardKernel kernel;
+    Lookahead lookahead{};
 };
 
 struct BackwardPlan {
@@ -41,6 +42,7 @@ struct BackwardPlan {
     bool packed;
     int partials;  // blocks, or clusters, that each leave one row of column sums
     int stages;    // packed only: rows that a thread has in shared memory or on their way there
+    Lookahead lookahead{};
 };
 
 inline int64_t row_packs(int64_t C, DType dtype) { return ceil_div(C * size_of(dtype), kPackBytes); }
@@ -118,6 +120,14 @@ inline bool is_plain_form(const NormForward& a) {
     return a.weight && (a.bias != nullptr) == (a.kind == NormKind::Layer) && a.param_dtype == a.dtype && a.scale == 1;
 }
 
+// For a kernel that reads `tensors` tensors. The sizes are the best of a sweep on an H100 and an H200.
+inline Lookahead look_ahead(int64_t C, DType dtype, int tensors, int64_t ahead_bytes = 3 << 20,
+                            int64_t early_bytes = 14 << 20) {
+    const auto row_bytes = static_cast<int64_t>(C * size_of(dtype) * tensors);
+    if (row_bytes < 512) return {};  // too short to be worth an instruction each
+    return {static_cast<int>(early_bytes / row_bytes), static_cast<int>(ahead_bytes / row_bytes)};
+}
+
 inline bool fits_few_rows(const RowSplit& split, const Limits& limits) {
     return split.packs <= 4 && split.cluster == 1 && split.threads <= kFewRowsWarps * limits.warp_size;
 }
@@ -128,8 +138,9 @@ inline ForwardPlan plan_forward(const NormForward& a, const Limits& limits) {
     if (split.packs == 0 || a.rope.table || !is_aligned(a)) return {split, block_rows, ForwardKernel::General};
     const bool few_rows = a.layout.count() <= limits.multiprocessors && is_plain_form(a) && !a.reuse_statistics &&
                           fits_few_rows(split, limits);
-    return few_rows ? ForwardPlan{split, 1, ForwardKernel::FewRows}
-                    : ForwardPlan{split, block_rows, ForwardKernel::Registers};
+    return few_rows
+               ? ForwardPlan{split, 1, ForwardKernel::FewRows}
+               : ForwardPlan{split, block_rows, ForwardKernel::Registers, look_ahead(a.C, a.dtype, a.residual ? 2 : 1)};
 }
 
 // One stage of the ring: a block's share of inp, dout and dresidual.
@@ -160,7 +171,8 @@ inline BackwardPlan plan_packed_backward(const NormBackward& a, const Limits& li
     plan.partials = static_cast<int>(std::min<int64_t>(teams, ceil_div(a.layout.count(), plan.block_rows)));
     const size_t spare = limits.shared_bytes - team_bytes(split, plan.block_rows, limits);
     const size_t fitting = spare / stage_bytes(a, split, plan.block_rows);
-    plan.stages = static_cast<int>(std::min<size_t>(kMaxStages, fitting));
+    plan.stages = static_cast<int>(std::min<size_t>(2, fitting));
+    plan.lookahead = look_ahead(a.C, a.dtype, a.dresidual ? 3 : 2, 0);
     plan.packed = plan.stages > 0;
     return plan;
 }

@@ -16,6 +16,12 @@ inline constexpr int kStripColumns = 256;  // in a block of the general backward
 // Of a thread's packs, how many lie within the row at any width that is given this many. Tiles are 1 to 4, or 8.
 LLMC_HOST_DEVICE constexpr int certain_packs(int packs) { return packs > 4 ? 4 : packs - 1; }
 
+// Rows that the packed kernels send for to L2. The `early` first ones are asked for while the kernel before is still
+// ending, when memory would be idle. After that, whoever reads a row asks for the one `ahead` of it, unless that is 0.
+struct Lookahead {
+    int early = 0, ahead = 0;
+};
+
 inline constexpr int kFewRowsWarps = 8;  // the most that the few-rows kernel gives a row
 
 // The shared memory of the RowTeams in a block, where `threads` counts those of a whole cluster.

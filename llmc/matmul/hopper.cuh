@@ -1,7 +1,6 @@
 // A matrix product on Hopper, in bf16 or FP8, whose epilogue costs no tensor-core time. A block works through 128x256
 // tiles, and a cluster of two shares each tile of `b`. Two warpgroups multiply and leave each finished tile, rounded to
-// bf16, in shared memory. Three more warps run the epilogue on it while the next is multiplied, and one feeds the ring.
-// A product 256 wide needs 154 registers from the launch on, so there is no room for a fourth warpgroup.
+// bf16, in shared memory. Other warps run the epilogue on it while the next is multiplied, and one feeds the ring.
 #pragma once
 
 #include "llmc/cuda/product.h"
@@ -12,8 +11,19 @@ namespace llmc::cuda::hopper_matmul {
 using namespace hopper;
 
 // A step is one panel deep: 64 values in bf16, and 128 in FP8, which the copy engine moves as 64 pairs.
-inline constexpr int kTileRows = 128, kTileColumns = 256, kStages = 3, kMultiplyingWarps = 8, kFinishingWarps = 3;
-inline constexpr int kTilePanels = kTileColumns / kPanelColumns, kStripRows = 16;
+inline constexpr int kTileRows = 128, kTileColumns = 256, kStages = 3, kMultiplyingWarps = 8;
+inline constexpr int kTilePanels = kTileColumns / kPanelColumns, kStripRows = 16, kSideSlots = 4;
+
+// On an H100 one warp issues an instruction about every third cycle, so the three that are spare in the feeding
+// warpgroup keep up with a light epilogue only. A heavy one gets eight. Then the launch cannot give each thread the 154
+// registers that ptxas wants for a product 256 wide, so it is done in halves, which costs 6%.
+template <class Epilogue>
+struct Roles {
+    static constexpr bool kHeavy = Epilogue::kHeavy;
+    static constexpr int kFirstFinisher = kHeavy ? 4 : 1, kFinishers = kHeavy ? 8 : 3;
+    static constexpr int kFirstMultiplier = kFirstFinisher + kFinishers,
+                         kThreads = 32 * (kFirstMultiplier + kMultiplyingWarps);
+};
 
 // The type of `a`. With FP8, `b` is e4m3 and not transposed.
 template <class A, bool kTransposed = false>
@@ -38,10 +48,9 @@ struct Strip {
 
 // An Epilogue is called as (state, strip, the warp's next strip, results), where State lasts from strip to strip. It
 // calls results.await(), and then results(r) gives this lane's packet of row r, inside the matrix or not. Only one that
-// says kBiased may be given a product with a bias. A warp has its scheduler nearly to itself, so it needs several rows
-// under way with no branch between them.
+// says kBiased may be given a product with a bias.
 struct Store {
-    static constexpr bool kBiased = true;
+    static constexpr bool kBiased = true, kHeavy = false;
     struct State {};
     bf16* out;
 
@@ -85,7 +94,8 @@ struct Shared {
         std::conditional_t<Types::kTransposedB, Panels<64, kTileColumns>, Panels<kTileColumns, 64>> b;
     } stages[kStages];
     WarpStage results[kMultiplyingWarps][kTilePanels];
-    uint4 bias[kStages][kTileColumns / 8];  // comes with a tile's first stage
+    uint4 side[kMultiplyingWarps][kSideSlots][32];  // for a heavy epilogue's own copies, a packet to a lane
+    uint4 bias[kStages][kTileColumns / 8];          // comes with a tile's first stage
     RingBarriers<kStages> ring;
     RingBarriers<1> result_rings[kMultiplyingWarps];
 };
@@ -137,18 +147,22 @@ LLMC_DEVICE void release_in_pair(RingBarriers<kSlots>& ring, int slot) {
     if (lane() < 2) ring.empty[slot].arrive_in_block(lane());
 }
 
-template <class Types, bool kAdd>
+template <class Types, int kParts, bool kAdd>
 LLMC_DEVICE void start_step(Accumulator<kTileColumns>& sums, const typename Shared<Types>::Stage& stage, int group) {
     begin_products();
 #pragma unroll
-    for (int k = 0; k < 4; k++) {
-        const uint64_t a = stage.a[group].columns16(k),
-                       b = Types::kTransposedB ? stage.b.rows16(k) : stage.b.columns16(k);
+    for (int i = 0; i < 4 * kParts; i++) {
+        constexpr int kGroups = kTileColumns / 8 / kParts;
+        const int k = i / kParts, part = i % kParts;
+        auto& d = reinterpret_cast<float(&)[kGroups][4]>(sums.at[0][part * kGroups]);
+        const uint64_t a = stage.a[group].columns16(k);
+        const uint64_t b =
+            (Types::kTransposedB ? stage.b.rows16(k) : stage.b.columns16(k)) + part * sizeof stage.b / 2 / 16;
         const auto start = [&](auto add) {
             if constexpr (Types::kFp8) {
-                wgmma_fp8<add(), typename Types::Left, e4m3>(sums.at[0], a, b);
+                wgmma_fp8<add(), typename Types::Left, e4m3>(d, a, b);
             } else {
-                wgmma<add(), Types::kTransposedB>(sums.at[0], a, b);
+                wgmma<add(), Types::kTransposedB>(d, a, b);
             }
         };
         k == 0 ? start(std::bool_constant<kAdd>{}) : start(std::true_type{});
@@ -173,6 +187,7 @@ template <class Types, class Epilogue>
 LLMC_DEVICE void multiply_tiles(const Job<Epilogue>& job, Shared<Types>& shared, int warp) {
     constexpr bool kFromBias = kStartsFromBias<Types, Epilogue>;
     RingCursor<kStages> cursor;
+    constexpr int kParts = Epilogue::kHeavy ? 2 : 1;
     RingCursor<1> result_cursor;
     for (int n = blockIdx.x / 2; n < job.order.count(); n += gridDim.x / 2) {
         Accumulator<kTileColumns> sums;
@@ -181,12 +196,12 @@ LLMC_DEVICE void multiply_tiles(const Job<Epilogue>& job, Shared<Types>& shared,
             if (job.bias) start_from_bias(sums, shared.bias[slot]);
             sums.pin_all();
         }
-        start_step<Types, kFromBias>(sums, shared.stages[slot], warp / 4);
+        start_step<Types, kParts, kFromBias>(sums, shared.stages[slot], warp / 4);
 #pragma unroll 1
         for (int step = 1; step < job.steps; step++) {
             const int previous = slot;
             slot = cursor.take(shared.ring);
-            start_step<Types, true>(sums, shared.stages[slot], warp / 4);
+            start_step<Types, kParts, true>(sums, shared.stages[slot], warp / 4);
             wait_for_products<1>();
             release_in_pair(shared.ring, previous);
         }
@@ -209,6 +224,7 @@ template <bool kFp8>
 struct Results {
     Barrier* full = nullptr;
     PanelRow* rows = nullptr;  // of this lane's panel
+    uint4* side = nullptr;     // this lane's first slot; the others follow 32 apart
     int lap = 0;
     uint32_t scale = 0;  // FP8: twice, as bf16
     Packed128<bf16> bias{};
@@ -226,6 +242,8 @@ template <class Types, class Epilogue>
 LLMC_DEVICE void finish_tiles(const Job<Epilogue>& job, Shared<Types>& shared, int warp) {
     Results<Types::kFp8> results;
     if (Types::kFp8) results.scale = pack_bf16x2(*job.unscale * job.scale, *job.unscale * job.scale);
+    constexpr int kFinishingWarps = Roles<Epilogue>::kFinishers;
+    results.side = &shared.side[warp][0][lane()];
     typename Epilogue::State state{};
     const auto strip_of = [&](int2 corner, int strip) {
         return Strip{corner.x + kStripRows * strip, corner.y, job.M, job.N};
@@ -250,7 +268,7 @@ LLMC_DEVICE void finish_tiles(const Job<Epilogue>& job, Shared<Types>& shared, i
 }
 
 template <class Types, class Epilogue>
-__global__ void __launch_bounds__(3 * kWarpgroup, 1) kernel(const __grid_constant__ Job<Epilogue> job) {
+__global__ void __launch_bounds__(Roles<Epilogue>::kThreads, 1) kernel(const __grid_constant__ Job<Epilogue> job) {
     auto& shared = aligned_shared<Shared<Types>>();
     if (threadIdx.x == 0) shared.ring.init(2 * kMultiplyingWarps);
     if (threadIdx.x < kMultiplyingWarps) shared.result_rings[threadIdx.x].init(1);
@@ -258,15 +276,22 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) kernel(const __grid_constan
     wait_for_previous_kernel();
     let_next_kernel_start();
     const int warp = warp_in_block();
-    if (warp == 0) {
+    using Warps = Roles<Epilogue>;
+    if (warp < Warps::kFirstFinisher) {
+        if (Warps::kHeavy) shrink_registers<32>();
         if (threadIdx.x == 0) produce(job, shared);
         __syncwarp();
-    } else if (warp <= kFinishingWarps) {
-        finish_tiles(job, shared, warp - 1);
+        sync_cluster();
+    } else if (warp < Warps::kFirstMultiplier) {
+        if (Warps::kHeavy) shrink_registers<64>();
+        finish_tiles(job, shared, warp - Warps::kFirstFinisher);
+        wait_for_copies<0>();
+        sync_cluster();
     } else {
-        multiply_tiles(job, shared, warp - 4);
+        if (Warps::kHeavy) grow_registers<160>();
+        multiply_tiles(job, shared, warp - Warps::kFirstMultiplier);
+        sync_cluster();
     }
-    sync_cluster();
 }
 
 inline int64_t row_bytes(const Product& p) { return p.K * (p.is_fp8() ? 1 : 2); }
@@ -298,7 +323,8 @@ void multiply(const Product& p, const Epilogue& epilogue, cudaStream_t stream, i
         p.blend.scale,
         epilogue};
     const auto blocks = static_cast<unsigned>(2 * std::min(job.order.count(), device_limits().sm_count / 2));
-    launch(kernel<Types, Epilogue>, {blocks, 3 * kWarpgroup, kSharedBytes<Shared<Types>>, stream, true, 2}, job);
+    launch(kernel<Types, Epilogue>, {blocks, Roles<Epilogue>::kThreads, kSharedBytes<Shared<Types>>, stream, true, 2},
+           job);
 }
 
 // Whether it also beats cuBLASLt with no epilogue to save. On an H100 it does in FP8, and in bf16 on short sums, where

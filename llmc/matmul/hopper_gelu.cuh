@@ -10,14 +10,14 @@ namespace llmc::cuda::hopper_matmul {
 // Act is bf16 or e4m3.
 template <class Act>
 struct GeluForward {
-    static constexpr bool kBiased = true;
+    static constexpr bool kBiased = true, kHeavy = sizeof(Act) == 1;  // FP8 leaves it half the time
     struct State {};
     bf16* pre;
     Act* act;
 
     template <class Results>
     LLMC_DEVICE void operator()(State&, const Strip& strip, const Strip&, Results& results) const {
-        constexpr int kTogether = 8;
+        constexpr int kTogether = kHeavy ? 4 : 8;
         int64_t at = strip.index();
         results.await();
 #pragma unroll 1
@@ -44,13 +44,8 @@ struct GeluForward {
 
 template <bool kFp8>
 struct GeluBackward {
-    static constexpr bool kBiased = false;
-    static constexpr int kHalf = kStripRows / 2;
-    using Half = Packed128<bf16>[kHalf];
-    // Half a strip of `pre` is on its way while the half before it is worked on. Loads go in such batches because a
-    // thread can wait for all of its loads or none.
+    static constexpr bool kBiased = false, kHeavy = true;
     struct State {
-        Half upper;
         bool started;
     };
     bf16* pre;  // becomes its own gradient, unless that goes to `dpre8`
@@ -58,51 +53,48 @@ struct GeluBackward {
     float unscale;      // FP8: the product comes with dpre8's scale, and this takes it out of the sums
     float* strip_sums;  // (ceil(M / kStripRows),N) column sums of the gradient; or null
 
-    // Rows below the matrix are zeros, as are their products, so they add nothing to the sums.
-    LLMC_DEVICE void fetch(Half& x, const Strip& strip, int first) const {
-#pragma unroll
-        for (int j = 0; j < kHalf; j++) {
-            x[j] = {};
-            if (first + j < strip.own_rows()) x[j] = load128_streaming(pre + strip.index() + (first + j) * strip.N);
-        }
-    }
-
-    template <class Results>
-    LLMC_DEVICE void finish(const Half& x, const Strip& strip, int first, const Results& results, Span<8>& sums) const {
-        int64_t at = strip.index() + first * strip.N;
-#pragma unroll
-        for (int j = 0; j < kHalf; j++, at += strip.N) {
-            const Packed128<bf16> dact = results(first + j);
-            const bool inside = first + j < strip.own_rows();
-            Span<8> gradient;
-#pragma unroll
-            for (int i = 0; i < 8; i++) gradient[i] = dact[i] * gelu_slope<bf16>(x[j][i]);
-            sums += gradient;
-            if constexpr (kFp8) {
-                store_bits_if(inside, dpre8 + at, pack_fp8x8<e5m2>(gradient, 1.0f));
-            } else {
-                store128_if(inside, pre + at, Packed128<bf16>::from([&](int i) { return gradient[i]; }));
-            }
-        }
+    // Rows of `pre` come kSideSlots ahead. Those below the matrix are zeros, as are their products.
+    LLMC_DEVICE void fetch(uint4* slot, int64_t at, bool inside) const {
+        copy16_async(slot, inside ? pre + at : pre, inside);
+        commit_copies();
     }
 
     template <class Results>
     LLMC_DEVICE void operator()(State& state, const Strip& strip, const Strip& next, Results& results) const {
-        if (!state.started) fetch(state.upper, strip, 0);
+        int64_t at = strip.index();
+        for (int j = 0; j < kSideSlots && !state.started; j++)
+            fetch(results.side + 32 * j, at + j * strip.N, j < strip.own_rows());
         state.started = true;
         // Eight lanes share a line, and each sends for it in two of the next strip's rows.
 #pragma unroll
         for (int r = lane() % 8, j = 0; j < 2; j++, r += 8) {
             if (r < next.own_rows()) prefetch_l2(pre + next.index() + r * next.N);
         }
-        Half lower;
-        Span<8> sums{};
-        fetch(lower, strip, kHalf);
         results.await();
-        finish(state.upper, strip, 0, results, sums);
-        fetch(state.upper, next, 0);
-        results.await();  // returns at once, but keeps the compiler from putting off those loads
-        finish(lower, strip, kHalf, results, sums);
+        Span<8> sums{};
+#pragma unroll 1
+        for (int first = 0; first < kStripRows; first += kSideSlots) {
+            const bool is_last = first + kSideSlots == kStripRows;
+            const int rows_ahead = is_last ? next.own_rows() : strip.own_rows() - first - kSideSlots;
+            int64_t ahead = is_last ? next.index() : at + kSideSlots * strip.N;
+#pragma unroll
+            for (int j = 0; j < kSideSlots; j++, at += strip.N, ahead += strip.N) {
+                const Packed128<bf16> dact = results(first + j);
+                wait_for_copies<kSideSlots - 1>();
+                const Packed128<bf16> x = as_packed<bf16>(results.side[32 * j]);
+                const bool inside = first + j < strip.own_rows();
+                Span<8> gradient;
+#pragma unroll
+                for (int i = 0; i < 8; i++) gradient[i] = dact[i] * gelu_slope<bf16>(x[i]);
+                sums += gradient;
+                if constexpr (kFp8) {
+                    store_bits_if(inside, dpre8 + at, pack_fp8x8<e5m2>(gradient, 1.0f));
+                } else {
+                    store128_if(inside, pre + at, Packed128<bf16>::from([&](int i) { return gradient[i]; }));
+                }
+                fetch(results.side + 32 * j, ahead, j < rows_ahead);
+            }
+        }
         if (!strip_sums || strip.own_rows() <= 0) return;
 #pragma unroll
         for (int i = 0; i < 8 && kFp8; i++) sums[i] *= unscale;

@@ -45,7 +45,7 @@ struct Softmax {
 };
 
 struct Exponentials {
-    static constexpr bool kBiased = false;
+    static constexpr bool kBiased = false, kHeavy = false;
     struct State {};
     Softmax job;
 

@@ -136,7 +136,7 @@ LLMC_DEVICE void add_bf16(Accumulator<kSide>& sums, int steps, Shared& shared, R
         const int previous = slot;
         slot = cursor.take(shared.ring);
         begin_products();
-        sums.start_transposed<true>(shared.stages[slot].wide[warp / 4], shared.stages[slot].narrow);
+        sums.start_adding_transposed(shared.stages[slot].wide[warp / 4], shared.stages[slot].narrow);
         commit_products();
         wait_for_products<1>();
         if (previous >= 0) release_in_pair(shared.ring, previous);

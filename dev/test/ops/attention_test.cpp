@@ -162,10 +162,7 @@ const bool attention = add_rows("Attention", check_attention, {
     {Small, 1, 65, 2, 2, 64, NoBias},
     {Small, 1, 130, 1, 1, 64},
     {Small, 1, 200, 1, 1, 64},
-    // Enough heads for a block to take each whole, on the stand-in
-    {Small, 1, 300, 3, 3, 64},
-    {Small, 2, 130, 4, 4, 64, Alibi},
-    {Small, 1, 129, 6, 3, 64, Rope},
+    {Small, 1, 300, 2, 1, 64},
     // Head sizes, with kernels of their own and without
     {Small, 1, 200, 1, 1, 32},
     {Small, 2, 7, 2, 1, 80},
@@ -201,7 +198,6 @@ const bool attention = add_rows("Attention", check_attention, {
     {Large, 16, 1024, 5, 5, 64},
     {Large, 16, 1000, 4, 4, 64, Alibi},
     {Large, 40, 384, 12, 12, 64},
-    {Large, 64, 1024, 4, 4, 64},
     {Large, 60, 700, 6, 2, 64, Alibi},
     {Large, 24, 384, 9, 3, 64, Rope | NoBias},
     {Large, 16, 1024, 4, 4, 128},

@@ -337,7 +337,6 @@ const bool backward_weight = add_rows("Fp8BackwardWeight", check_backward_weight
 const bool norms = add_rows("Fp8Norms", check_norms, {{Small, 5, 48, 0}, {Large, 4096, 768, 0}, {Large, 304, 8192, 0}});
 const bool attention = add_rows("Fp8Attention", check_attention, {
     {Small, 20, 32, 1},
-    {Small, 20, 64, 1},
     {Small, 20, 64, 3},
     {Large, 400, 64, 120},
 });

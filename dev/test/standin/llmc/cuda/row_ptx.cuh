@@ -14,5 +14,10 @@ inline uint4 load16_once(const void* global) { return __ldg(static_cast<const ui
 
 // A real read, so that AddressSanitizer checks the address.
 inline void prefetch_l2(const void* global) { static_cast<void>(*static_cast<const volatile char*>(global)); }
+inline void prefetch_l2(const void* global, int bytes) {
+    const uint4* first = standin::checked_alignment(static_cast<const uint4*>(global));
+    prefetch_l2(first);
+    prefetch_l2(first + (bytes - 1) / 16);
+}
 
 }  // namespace llmc::cuda

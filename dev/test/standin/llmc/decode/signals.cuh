@@ -33,13 +33,19 @@ struct LapBarrier {
 
 inline int arrivals_per_copy() { return kWarpSize; }
 
+struct Run {
+    uint4* to;
+    const uint4* from;
+    int packets;
+};
+
 // The bytes land at once, which shows a slot that is refilled too early. Other warps run before the lap completes.
-inline void copy_rows_async(uint4* to, int stride, const void* own_source, int rows, int packets, int,
-                            LapBarrier& landed) {
-    const int lane = standin::current->lane;
-    if (lane < rows) {
-        std::memcpy(standin::checked_alignment(to + lane * stride),
-                    standin::checked_alignment(static_cast<const uint4*>(own_source)), packets * sizeof(uint4));
+inline void copy_runs_async(const Run& own, int runs, int packets, int, LapBarrier& landed) {
+    for (int run = 0; run < runs; run++) packets -= __shfl_sync(~0u, own.packets, run);
+    if (packets != 0) standin::stop("the runs do not add up");
+    if (standin::current->lane < runs) {
+        std::memcpy(standin::checked_alignment(own.to), standin::checked_alignment(own.from),
+                    own.packets * sizeof(uint4));
     }
     __syncwarp();
     landed.arrive();

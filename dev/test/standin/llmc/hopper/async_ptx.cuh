@@ -96,12 +96,6 @@ void store_bits_if(bool wanted, void* global, Bits bits) {
     if (wanted) *static_cast<Bits*>(global) = bits;
 }
 
-inline void publish_shared() {}
-
-inline void add_in_memory(float4* global, float4 terms) {
-    *global = {global->x + terms.x, global->y + terms.y, global->z + terms.z, global->w + terms.w};
-}
-
 template <int kPerThread>
 void shrink_registers() {}
 template <int kPerThread>
