@@ -23,11 +23,11 @@ expect() {
 
 check_command() {
     expect "$1/bin/llmx" command -v llmx
-    printf 'The rain in Spain stays mainly in the plain.\n%.0s' {1..600} > text.txt
+    printf 'Pack my box with five dozen jugs.\n%.0s' {1..800} > text.txt
     expect 'tokens in data/train_000000.bin' llmx prepare text.txt --vocab-size 257 --out data
-    expect 'Writing checkpoint at step 150' llmx train --data data --out run --layers 1 --channels 32 --heads 1 \
+    expect 'Writing checkpoint at step 150' llmx train --data data --out run --layers 1 --channels 64 --heads 1 \
         --context 64 -b 4 -x 150 -n 150 -l 0.01 -s 0 -v 0 --threads 1
-    expect 'stays mainly' llmx generate --model run --prompt 'The rain in Spain' --temperature 0 --max-tokens 20
+    expect 'with five dozen' llmx generate --model run --prompt 'Pack my box' --temperature 0 --max-tokens 20
     say "llmx prepares, trains and generates"
 }
 

@@ -1,7 +1,8 @@
 """Runs clang-tidy on C++ and CUDA sources, from the checkout's root. CUDA is parsed as the stand-in compiles it.
 
-Most of clang-tidy's time goes on the standard headers, so the files of a folder are checked as one unit. Those that
-draw any complaint there, such as a clash of private names, are checked again apart, and only that verdict counts.
+Most of clang-tidy's time goes on the standard headers, so the files of a folder are checked as one unit, with
+private names that they share renamed. Those that draw any complaint there are checked again apart, and only that
+verdict counts.
 """
 
 from __future__ import annotations
@@ -14,12 +15,17 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 STANDIN = Path("dev/test/standin")
 COMPLAINT = re.compile(r"^(\S+?):\d+:\d+: (?:error|warning):", re.MULTILINE)
+# The name that a line at the margin defines: a type or alias, or else a function or variable.
+DEFINED = re.compile(
+    r"^(?:(?:struct|class|enum class|enum|using) (\w+) [:={]|\w[^(={;\n]* \**(\w+)(?:\(|\[| =|\{|;))", re.M
+)
+INCLUDE = re.compile(r'^#include ["<].*', re.MULTILINE)
 
 
 def cuda_includes() -> list[str]:
@@ -66,11 +72,31 @@ def tidy(source: Path, flags: tuple[str, ...]) -> str:
     return "" if result.returncode == 0 else result.stdout or f"{source}: clang-tidy failed\n{result.stderr}"
 
 
+def private_names(text: str) -> set[str]:
+    """Those of its unnamed namespaces, and main."""
+    hidden = "".join(re.findall(r"^namespace \{$(.*?)^\}  // namespace$", text, re.M | re.S))
+    names = {kind or value for kind, value in DEFINED.findall(hidden)}
+    enumerators = re.findall(r"(?:^|,)\s*(\w+)", ",".join(re.findall(r"^enum \w+ [^{]*\{([^}]*)", hidden, re.M)))
+    return {*names, *enumerators, *re.findall(r"^int (main)\(", text, re.M)}
+
+
+def joined(sources: list[Path]) -> str:
+    """One unit. Headers come first, so that the renaming does not reach them."""
+    texts = [source.read_text() for source in sources]
+    names = [private_names(text) for text in texts]
+    shared = {name for name, count in Counter(name for own in names for name in own).items() if count > 1}
+    lines = [line for text in texts for line in INCLUDE.findall(re.split(r"\n#(?:if|define)", text)[0])]
+    for number, (source, own) in enumerate(zip(sources, names, strict=True)):
+        lines += [f"#define {name} {name}_{number}" for name in own & shared]
+        lines += [f'#include "{source}"', *(f"#undef {name}" for name in own & shared)]
+    return "\n".join(lines) + "\n"
+
+
 def tidy_together(sources: list[Path], flags: tuple[str, ...]) -> str:
     if len(sources) == 1:
         return tidy(sources[0], flags)
     with tempfile.NamedTemporaryFile("w", suffix=".cpp") as unit:
-        unit.writelines(f'#include "{source}"\n' for source in sources)
+        unit.write(joined(sources))
         unit.flush()
         report = tidy(Path(unit.name), flags)
     if not report:
@@ -98,8 +124,7 @@ def main() -> None:
         if source.name in ("mpi_world.cpp", "nccl.cpp") and not finds_headers(source):
             print(f"{source}: not checked, since its library is not here", file=sys.stderr)
             continue
-        # Each program has a `main`, and .clang-tidy reports on included files only in the source folders.
-        alone = source.parent == Path() or "int main(" in source.read_text()
+        alone = source.parent == Path()  # .clang-tidy reports on included files only in the source folders
         units[source if alone else source.parent, flags_for(source)].append(source)
     with ThreadPoolExecutor(args.jobs) as pool:
         largest_first = sorted(units, key=lambda key: -len(units[key]))

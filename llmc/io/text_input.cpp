@@ -50,20 +50,20 @@ bool is_utf8_beyond_ascii(std::string_view start) {
 }
 
 // From an encoding to UTF-8.
-class Decoder {
+class Transcoder {
   public:
-    explicit Decoder(const std::string& encoding) {
+    explicit Transcoder(const std::string& encoding) {
         if (encoding == "UTF-8") return;
         converter_ = ::iconv_open("UTF-8", encoding.c_str());
         if (reinterpret_cast<intptr_t>(converter_) == -1) {
             fail("--encoding %s is not known; `iconv -l` lists the names", encoding.c_str());
         }
     }
-    ~Decoder() {
+    ~Transcoder() {
         if (converter_) ::iconv_close(converter_);
     }
-    Decoder(const Decoder&) = delete;
-    Decoder& operator=(const Decoder&) = delete;
+    Transcoder(const Transcoder&) = delete;
+    Transcoder& operator=(const Transcoder&) = delete;
 
     // Moves whole characters from the front of `bytes` to `text`. False if what is left cannot start one.
     bool decode(std::string& bytes, std::string& text) {
@@ -104,7 +104,7 @@ struct TextInput::State {
     ByteInput input;
     TextOptions options;
     std::string undecoded;
-    std::unique_ptr<Decoder> decoder;
+    std::unique_ptr<Transcoder> decoder;
     bool after_return = false;
     int64_t line = 1;
 
@@ -136,7 +136,7 @@ struct TextInput::State {
             }
             options.encoding = "UTF-8";
         }
-        decoder = std::make_unique<Decoder>(options.encoding);
+        decoder = std::make_unique<Transcoder>(options.encoding);
         const bool means_utf8 =
             !::strcasecmp(options.encoding.c_str(), "UTF-8") || !::strcasecmp(options.encoding.c_str(), "UTF8");
         if (!means_utf8 && !has_mark && is_utf8_beyond_ascii(undecoded)) {

@@ -63,6 +63,7 @@ __global__ void __launch_bounds__(kMaxThreads) forward_kernel(const NormForward 
         return total;
     });
     if (!row.is_real) return;
+    if (!a.reuse_statistics && team.member() == 0) save_statistics(a, row.index, statistics);
 
     Out* out = static_cast<Out*>(a.out) + dense;
     const auto param = [&](const void* all, int at) {
@@ -82,7 +83,6 @@ __global__ void __launch_bounds__(kMaxThreads) forward_kernel(const NormForward 
             store_floats(out + at, affine(floats_of(x[k]), {0, statistics.rstd}, param(a.weight, at), no_bias));
         });
     }
-    if (!a.reuse_statistics && team.member() == 0) save_statistics(a, row.index, statistics);
 }
 
 }  // namespace llmc::cuda::norm

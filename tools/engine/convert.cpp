@@ -36,7 +36,7 @@ Format format_by_extension(const std::string& path) {
     return extension == ".bin" ? Format::Llmc : extension == ".gguf" ? Format::Gguf : Format::Unknown;
 }
 
-bool parse(const std::vector<std::string>& arguments, Options& o) {
+bool parse_flags(const std::vector<std::string>& arguments, Options& o) {
     CommandLine flags(kUsage);
     std::vector<std::string> names;
     flags.positionals(names, 2);
@@ -160,7 +160,7 @@ std::optional<Tokenizer> choose_tokenizer(const Options& o, const ModelSource& s
 
 int convert_command(const std::vector<std::string>& arguments) {
     Options o;
-    if (!parse(arguments, o)) return 0;
+    if (!parse_flags(arguments, o)) return 0;
     ModelSource source = open_model(o.in);
     refuse_to_replace(o, source);
     const DType dtype = choose_dtype(o, source.weights.dtype);

@@ -30,7 +30,7 @@ struct Options {
     bool json = false;
 };
 
-bool parse(const std::vector<std::string>& arguments, Options& o) {
+bool parse_flags(const std::vector<std::string>& arguments, Options& o) {
     CommandLine flags(kUsage);
     o.model.declare(flags);
     flags.section("A text");
@@ -164,7 +164,7 @@ Json evaluate_hellaswag(const Options& o, LoadedModel& loaded) {
 
 int eval_command(const std::vector<std::string>& arguments) {
     Options o;
-    if (!parse(arguments, o)) return 0;
+    if (!parse_flags(arguments, o)) return 0;
     LoadedModel loaded(o.model);
     report(o.text.empty() ? evaluate_hellaswag(o, loaded) : evaluate_text(o, loaded), o.json);
     return 0;

@@ -32,7 +32,7 @@ struct Options {
     bool ids = false, ignore_eot = false;
 };
 
-bool parse(const std::vector<std::string>& arguments, Options& o) {
+bool parse_flags(const std::vector<std::string>& arguments, Options& o) {
     CommandLine flags(kUsage);
     o.model.declare(flags);
     flags.section("Input");
@@ -151,7 +151,7 @@ void answer_rows(Generator& generator, const std::vector<PromptRow>& rows, bool 
 
 int generate_command(const std::vector<std::string>& arguments) {
     Options o;
-    if (!parse(arguments, o)) return 0;
+    if (!parse_flags(arguments, o)) return 0;
     LoadedModel loaded(o.model);
     const ModelConfig& config = loaded.config();
     const std::vector<PromptRow> rows = read_rows(o, loaded);
