@@ -41,9 +41,11 @@ def documents(folder: Path) -> list[str]:
 
 
 def prepare(texts: list[str], tokenizer: Path, out: Path) -> list[Path]:
-    command = [ROOT / "llmx", "prepare", "-", "--format=jsonl", "--raw", "--val-tokens=0", "--tokenizer", tokenizer]
+    command = [str(ROOT / "llmx"), "prepare", "-", "--format=jsonl", "--raw", "--val-tokens=0"]
     lines = "".join(json.dumps({"text": text}) + "\n" for text in texts)
-    subprocess.run([*command, "--out", out], input=lines.encode(), stdout=subprocess.DEVNULL, check=True)
+    subprocess.run(
+        [*command, "--tokenizer", tokenizer, "--out", out], input=lines.encode(), stdout=subprocess.DEVNULL, check=True
+    )
     return sorted(out.glob("train_*.bin"))
 
 

@@ -66,7 +66,7 @@ CASES = [*SPEEDS, "attention", *QUALITIES]
 
 def trainer(corpus: Path, flags: str) -> tuple[list[float], str]:
     """Each step's milliseconds, and the whole output. A run that --max-time ends has not failed."""
-    command = [ROOT / "train_gpt2cu", "--data", corpus, "-t", str(SEQ_LEN), "-s", "0", *flags.split()]
+    command = [str(ROOT / "train_gpt2cu"), "--data", str(corpus), "-t", str(SEQ_LEN), "-s", "0", *flags.split()]
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
     steps = re.findall(r"^step .*\| loss ([\w.]+) .*\| ([\d.]+) ms", done.stdout, re.M)
     if "error:" in done.stdout or len(steps) <= train.WARM_UP_STEPS or not math.isfinite(float(steps[-1][0])):
@@ -87,14 +87,15 @@ def our_speed(corpus: Path, case: Speed) -> dict[str, float]:
 
 
 def our_quality(corpus: Path, recipe: str) -> dict[str, float]:
-    steps, output = trainer(corpus, f"-e d12 -b {STEP_TOKENS // SEQ_LEN} -r 0 -v 1000 -m 16 --data-order global {recipe}")
+    flags = f"-e d12 -b {STEP_TOKENS // SEQ_LEN} -r 0 -v 1000 -m 16 --data-order global {recipe}"
+    steps, output = trainer(corpus, flags)
     return {"loss": float(re.findall(r"^val loss (\S+)", output, re.M)[-1]), "seconds": sum(steps) / 1000}
 
 
 def our_attention() -> dict[str, float]:
     shape = "x".join(map(str, ATTENTION_SHAPE))
     calls = 1000 * SUSTAINED_SECONDS  # of a millisecond or more; the lab replays eight at a time
-    command = [ROOT / "dev/cuda/attention", "both", "3", "--shape", f"{shape}x1", "--repeats", str(calls // 8)]
+    command = [str(ROOT / "dev/cuda/attention"), "both", "3", "--shape", f"{shape}x1", "--repeats", str(calls // 8)]
     began = time.perf_counter()
     output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     return {"ms": float(output.splitlines()[-1].split()[1]) / 1000, "seconds": time.perf_counter() - began}

@@ -82,7 +82,8 @@ def chart(results: Results, setting: str) -> str:
         y += 12
     return "\n".join(
         [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="760" height="{y}" font-family="sans-serif" font-size="13">',
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="760" height="{y}" '
+            'font-family="sans-serif" font-size="13">',
             f'<rect width="760" height="{y}" fill="white"/>',
             *shapes,
             "</svg>\n",

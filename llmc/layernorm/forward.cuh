@@ -63,7 +63,10 @@ __global__ void __launch_bounds__(kMaxThreads) forward_kernel(const NormForward 
         return total;
     });
     if (!row.is_real) return;
-    if (!a.reuse_statistics && team.member() == 0) save_statistics(a, row.index, statistics);
+    // Eight packs leave no register to spare. Under nvcc 13.0, fp16 spills if this comes last and fp32 if it comes
+    // first.
+    constexpr bool kSavesFirst = sizeof(T) == 2;
+    if (kSavesFirst && !a.reuse_statistics && team.member() == 0) save_statistics(a, row.index, statistics);
 
     Out* out = static_cast<Out*>(a.out) + dense;
     const auto param = [&](const void* all, int at) {
@@ -83,6 +86,7 @@ __global__ void __launch_bounds__(kMaxThreads) forward_kernel(const NormForward 
             store_floats(out + at, affine(floats_of(x[k]), {0, statistics.rstd}, param(a.weight, at), no_bias));
         });
     }
+    if (!kSavesFirst && !a.reuse_statistics && team.member() == 0) save_statistics(a, row.index, statistics);
 }
 
 }  // namespace llmc::cuda::norm
