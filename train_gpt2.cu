@@ -204,6 +204,25 @@ struct Pass {
     }
 };
 
+// The residual stream where a branch has joined it, and its norm.
+struct Junction {
+    floatX *stream, *normed;
+    NormStats stats;
+    const NormWeights& norm;
+};
+
+// to.stream = before + the projection of `inp`.
+void join_stream(const Junction& to, const floatX* before, const floatX* inp, const Linear& projection,
+                 const Activations& acts, const Pass& pass, int site) {
+    const int64_t N = pass.N();
+    if (pass.dropout_rate == 0 && matmul_residual_forward(to.stream, inp, before, projection, N)) {
+        return norm_forward(to.normed, to.stats, to.stream, to.norm, N, projection.OC);
+    }
+    matmul_forward(acts.branch, inp, projection, N);
+    pass.drop(acts.branch, site, projection.OC);
+    residual_norm_forward(to.stream, to.normed, to.stats, acts.branch, before, to.norm, N, projection.OC);
+}
+
 // From a block's first norm to its MLP's activation: all that its backward pass reads.
 void block_forward(const NetworkWeights& net, const Activations& acts, const Pass& pass, int l) {
     const BlockWeights& w = net.blocks[l];
@@ -217,9 +236,7 @@ void block_forward(const NetworkWeights& net, const Activations& acts, const Pas
         if (pass.caches) cache_prompt(pass.caches[l], pass.prompt_slot, a.qkv, net.heads, pass.T);
         attention_forward(a.atty, a.lse, a.qkv, net.heads, pass.B, pass.T);
     }
-    matmul_forward(acts.branch, a.atty, w.attproj, N);
-    pass.drop(acts.branch, 2 * l + 1, net.C);
-    residual_norm_forward(a.residual, a.ln2, a.ln2_stats, acts.branch, a.input, w.ln2, N, net.C);
+    join_stream({a.residual, a.ln2, a.ln2_stats, w.ln2}, a.input, a.atty, w.attproj, acts, pass, 2 * l + 1);
     matmul_activation_forward(a.act, a.fch, a.ln2, w.fc, net.activation, N);
 }
 
@@ -234,10 +251,8 @@ void forward(const NetworkWeights& net, const Activations& acts, const Pass& pas
     for (int l = 0; l < L; l++) {
         const BlockActs &a = acts.blocks[l], &next = acts.blocks[l + 1];
         block_forward(net, acts, pass, l);
-        matmul_forward(acts.branch, a.act, net.blocks[l].fcproj, N);
-        pass.drop(acts.branch, 2 * l + 2, net.C);
-        residual_norm_forward(next.input, next.ln1, next.ln1_stats, acts.branch, a.residual,
-                              l + 1 < L ? net.blocks[l + 1].ln1 : net.lnf, N, net.C);
+        join_stream({next.input, next.ln1, next.ln1_stats, l + 1 < L ? net.blocks[l + 1].ln1 : net.lnf}, a.residual,
+                    a.act, net.blocks[l].fcproj, acts, pass, 2 * l + 2);
     }
 }
 

@@ -1,7 +1,8 @@
-// The matrix product for shapes and cards that nothing faster serves.
+// The matrix product for shapes and cards that nothing faster serves, and what cuBLASLt's products need beside them.
 #pragma once
 
 #include "llmc/cuda/product.h"
+#include "llmc/noise.h"
 #include "llmc/plain_tile.cuh"
 
 namespace llmc::cuda {
@@ -45,6 +46,19 @@ void plain_product(const Product& p, cudaStream_t stream) {
             kernel = to_fp32 ? plain_product_kernel<float, E, e5m2, e4m3> : plain_product_kernel<E, E, e5m2, e4m3>;
     }
     launch(kernel, {{tiles, static_cast<unsigned>(p.batch)}, PlainTile::kThreads, 0, stream}, p);
+}
+
+template <class Word>
+__global__ void fingerprint_kernel(unsigned long long* total, const Word* words, int64_t count) {
+    unsigned long long sum = 0;
+    for (int64_t i = global_thread(); i < count; i += int64_t{gridDim.x} * blockDim.x) sum += hash_noise(words[i], i);
+    sum = warp_reduce(sum, Sum{});
+    if (threadIdx.x % kWarpSize == 0) atomicAdd(total, sum);
+}
+
+inline void fingerprint(unsigned long long* total, const void* words, int64_t count, cudaStream_t stream) {
+    launch(fingerprint_kernel<uint32_t>, {8u * device_limits().sm_count, 256, 0, stream}, total,
+           static_cast<const uint32_t*>(words), count);
 }
 
 template <class E>

@@ -74,7 +74,9 @@ std::shared_ptr<const PackedMatrix> pack_matrix(const floatX* weight, int OC, in
 
 // out (N,OC) = inp (N,C) * weight^T + bias.
 void matmul_forward(floatX* out, const floatX* inp, const Linear& linear, int64_t N);
-// The same with fp32 results, for sampling.
+// sum = residual + that, if the back end gains by it over residual_norm_forward. Otherwise false, with nothing done.
+bool matmul_residual_forward(floatX* sum, const floatX* inp, const floatX* residual, const Linear& linear, int64_t N);
+// matmul_forward with fp32 results, for sampling.
 void logits_forward(float* out, const floatX* inp, const Linear& linear, int64_t N);
 // dinp (N,C) = dout (N,OC) * weight.
 void matmul_backward_input(floatX* dinp, const floatX* dout, const Linear& linear, int64_t N);

@@ -131,13 +131,11 @@ int run(int argc, char** argv) {
         tuning.bytes_in_flight = kib << 10;
         std::printf("  %d: %.1f", kib, bench.time(tuning, greedy));
     }
-    for (const int how : {1, 2}) {
-        std::printf("\nshare of L2 kept:");
-        for (const float share : {0.0f, 0.25f, 0.4f, 0.55f, 0.7f}) {
-            FusedTuning tuning;
-            tuning.cache_share = share, tuning.keep_how = how;
-            std::printf("  %.2f: %.1f", share, bench.time(tuning, greedy));
-        }
+    std::printf("\nshare of L2 kept:");
+    for (const float share : {0.0f, 0.2f, 0.35f, 0.5f}) {
+        FusedTuning tuning;
+        tuning.cache_share = share;
+        std::printf("  %.2f: %.1f", share, bench.time(tuning, greedy));
     }
     std::printf("\nkeys per split:");
     for (const int keys : {64, 128, 256, 512}) {

@@ -87,7 +87,7 @@ struct Contenders {
 
 void add_forward(Contenders& all, const Op& op, const Tensors& t, int64_t N, int64_t C, const Limits& limits) {
     const auto add = [&](const char* kernel, ForwardPlan plan) {
-        for (const int mib : {0, 2, 3, 5}) {
+        for (const int mib : {0, 3, 5, 7}) {
             plan.lookahead = look_ahead(C, Tensors::kType, 1 + op.is_fused, mib << 20);
             all.add(kernel, plan.split, plan.block_rows, format(" a%d", mib), [=, &t](int set, cudaStream_t stream) {
                 launch_forward<floatX>(forward_call(op, t, N, C, set), plan, limits, stream);

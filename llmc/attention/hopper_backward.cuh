@@ -76,7 +76,7 @@ struct QueryBackward {
 #pragma unroll
         for (int r = 0; r < 2; r++) {
             const int query = first_query + Scores::row(r);
-            lse[r] = query < job.T ? job.lse[job.row_at(item.b, query, item.head)] * kLog2E - kLiftLog2 : INFINITY;
+            lse[r] = query < job.T ? job.lse[job.row_at(item.b, query, item.head)] : INFINITY;
         }
         Fragments<HS> queries, dout, out;
         queries.load(me.held().queries);
@@ -84,6 +84,7 @@ struct QueryBackward {
         out.load(me.held().out);
         row_dots(delta, dout, out);
         me.release_held();
+        for (float& own : lse) own = own * kLog2E - kLiftLog2;
 
         const float slope = slope_per_scale(job, item.head), scale = job.scale_log2();
         Accumulator<HS> dq;

@@ -124,10 +124,8 @@ struct Forward {
         out.pin_all();
         me.release(values);
         out.each([&](int r, int c) { out(r, c) *= inverse[r]; });
-        bf16* corner = job.out + job.out_at(item.b, first_query, item.head);
-        store_rows(me.stage(), job.T - first_query, out, nullptr, [&](int r, int c, const Packed128<bf16>& packet) {
-            store128(corner + r * job.heads.out_width() + c, packet);
-        });
+        store_rows(job.out + job.out_at(item.b, first_query, item.head), job.heads.out_width(), job.T - first_query,
+                   out, me.stage());
         me.skip(unused);
     }
 };

@@ -103,25 +103,27 @@ struct Consumer {
     LLMC_DEVICE WarpStage& stage() const { return shared.stages[warp]; }
 };
 
-// Hands a warp's first `rows` rows of a result to write(row, column, packet), and stores their column sums if wanted.
-template <int HS, class Write>
-LLMC_DEVICE void store_rows(WarpStage& stage, int rows, const Accumulator<HS>& result, float* column_sums,
-                            Write write) {
+// Stores a warp's first `rows` rows of a result, which are `stride` apart, as bf16 or as e5m2 times `scale`. The rest
+// must be zeros if `column_sums` is given.
+template <int HS, class Out>
+LLMC_DEVICE void store_rows(Out* to, int stride, int rows, const Accumulator<HS>& result, WarpStage& stage,
+                            float* column_sums = nullptr, float scale = 1.0f) {
     Fragments<HS> rounded;
     rounded.round(result);
+    to += WarpStage::row(0) * stride + WarpStage::column();
 #pragma unroll
     for (int panel = 0; panel < HS / kPanelColumns; panel++) {
         stage.put(rounded, panel);
-        float sums[8] = {};
 #pragma unroll
         for (int j = 0; j < 4; j++) {
-            if (WarpStage::row(j) >= rows) continue;
-            const Packed128<bf16> packet = stage.packet(j);
-            write(WarpStage::row(j), panel * kPanelColumns + WarpStage::column(), packet);
-#pragma unroll
-            for (int i = 0; i < 8; i++) sums[i] += packet[i];
+            Out* packet = to + 4 * j * stride + panel * kPanelColumns;
+            if constexpr (sizeof(Out) == 1) {
+                store_bits_if(WarpStage::row(j) < rows, packet, pack_fp8x8<Out>(stage.packet(j), scale));
+            } else {
+                store128_if(WarpStage::row(j) < rows, packet, stage.packet(j));
+            }
         }
-        if (column_sums) WarpStage::store_column_sums(column_sums + panel * kPanelColumns, sums);
+        if (column_sums) stage.store_column_sums(column_sums + panel * kPanelColumns);
     }
 }
 
@@ -133,10 +135,9 @@ LLMC_DEVICE void store_gradient(const Job& job, WarpStage& stage, int b, int chu
     const int64_t corner = (int64_t{b} * job.T + first) * width + column;
     float* sums = job.column_sums;
     if (sums) sums += ((int64_t{b} * job.chunks + chunk) * 4 + warp) * width + column;
-    store_rows(stage, job.T - first, result, sums, [&](int r, int c, const Packed128<bf16>& packet) {
-        if (job.dqkv8.data) return store_fp8x8(job.dqkv8, corner + r * width + c, packet);
-        store128(job.dqkv + corner + r * width + c, packet);
-    });
+    if (job.dqkv8.data)
+        return store_rows(job.dqkv8.data + corner, width, job.T - first, result, stage, sums, job.dqkv8.scale);
+    store_rows(job.dqkv + corner, width, job.T - first, result, stage, sums);
 }
 
 // Of a chunk's statistics, the one for a lane's column c of transposed scores.

@@ -72,6 +72,8 @@ void matmul_forward(floatX* out, const floatX* inp, const Linear& linear, int64_
     run_gemm(forward_product(out, inp, linear, N));
 }
 
+bool matmul_residual_forward(floatX*, const floatX*, const floatX*, const Linear&, int64_t) { return false; }
+
 void logits_forward(float* out, const floatX* inp, const Linear& linear, int64_t N) {
     matmul_forward(out, inp, linear, N);
 }

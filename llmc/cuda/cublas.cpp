@@ -4,7 +4,10 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <optional>
+#include <vector>
 
+#include "llmc/cuda/launch_types.h"
 #include "llmc/cuda/product.h"
 #include "llmc/device.h"
 #include "llmc/error.h"
@@ -12,8 +15,9 @@
 namespace llmc::cuda {
 namespace {
 
-constexpr size_t kWorkspaceBytes = 32 << 20;  // what cuBLAS asks for on Hopper
-constexpr size_t kMaxPlans = 4096;            // prompts bring a new shape for each length
+constexpr size_t kWorkspaceBytes = 32 << 20;            // what cuBLAS asks for on Hopper
+constexpr size_t kMaxPlans = 4096;                      // prompts bring a new shape for each length
+constexpr int64_t kLeastTunedTerms = int64_t{1} << 34;  // 50 us on an H100; less is too short to time singly
 
 void check(cublasStatus_t status, const char* action) {
     if (status != CUBLAS_STATUS_SUCCESS) fail("cuBLASLt failed to %s: %s", action, cublasLtGetStatusString(status));
@@ -34,7 +38,14 @@ uint32_t alignment(const void* address) {
     return static_cast<uint32_t>(bits & -bits);
 }
 
-// The algorithm is the heuristic's first, never one picked by timing: that could change the bits between runs.
+struct Call {
+    const Product& product;
+    cublasLtHandle_t handle;
+    void* workspace;
+    cudaStream_t stream;
+};
+
+// The bits are always those of the heuristic's first algorithm, so reruns and resumes do not depend on any timing.
 class Plan {
   public:
     Plan(cublasLtHandle_t handle, const Product& p, bool tf32) {
@@ -66,25 +77,84 @@ class Plan {
         prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(p.blend.addend ? p.blend.addend : p.out));
         prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(p.out));
         int found = 0;
-        const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(handle, &operation_, &b_, &a_, &out_, &out_,
-                                                                     &preference, 1, &choice_, &found);
-        usable_ = status == CUBLAS_STATUS_SUCCESS && found > 0 && choice_.state == CUBLAS_STATUS_SUCCESS;
+        candidates_.resize(kCandidates);
+        const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+            handle, &operation_, &b_, &a_, &out_, &out_, &preference, kCandidates, candidates_.data(), &found);
+        candidates_.resize(
+            status == CUBLAS_STATUS_SUCCESS && found > 0 && candidates_[0].state == CUBLAS_STATUS_SUCCESS ? found : 0);
     }
 
-    bool run(cublasLtHandle_t handle, const Product& p, void* workspace, cudaStream_t stream) {
-        if (!usable_) return false;
+    bool run(const Call& call) {
+        if (!candidates_.empty() && !run(candidates_[0], call)) candidates_.clear();
+        return !candidates_.empty();
+    }
+
+    // Leaves one candidate. A rival must sum each element in one piece, as the first does, and have given its bits.
+    void tune(const Call& call, Fingerprint fingerprint) {
+        if (candidates_.size() < 2) return;
+        const std::optional<uint64_t> bits = bits_of(candidates_[0], call, fingerprint);
+        std::vector<Candidate> alike = {candidates_[0]};
+        for (size_t i = 1; bits && i < candidates_.size(); i++) {
+            if (bits_of(candidates_[i], call, fingerprint) == bits) alike.push_back(candidates_[i]);
+        }
+        candidates_ = {alike[alike.size() > 1 ? fastest(alike, call) : 0]};
+    }
+
+  private:
+    using Candidate = cublasLtMatmulHeuristicResult_t;
+    static constexpr int kCandidates = 8;
+
+    bool run(const Candidate& candidate, const Call& call) {
+        const Product& p = call.product;
         if (p.bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
         if (p.unscale) set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, p.unscale);
         const Blend blend = p.applied_blend();
-        const cublasStatus_t status = cublasLtMatmul(handle, &operation_, &blend.scale, p.b.data, &b_, p.a.data, &a_,
-                                                     &blend.addend_scale, blend.addend ? blend.addend : p.out, &out_,
-                                                     p.out, &out_, &choice_.algo, workspace, kWorkspaceBytes, stream);
-        if (status == CUBLAS_STATUS_NOT_SUPPORTED) return usable_ = false;
+        const cublasStatus_t status =
+            cublasLtMatmul(call.handle, &operation_, &blend.scale, p.b.data, &b_, p.a.data, &a_, &blend.addend_scale,
+                           blend.addend ? blend.addend : p.out, &out_, p.out, &out_, &candidate.algo, call.workspace,
+                           kWorkspaceBytes, call.stream);
+        if (status == CUBLAS_STATUS_NOT_SUPPORTED) return false;
         check(status, "multiply");
         return true;
     }
 
-  private:
+    // None if the candidate splits its sums, or cannot run.
+    std::optional<uint64_t> bits_of(const Candidate& candidate, const Call& call, Fingerprint fingerprint) {
+        int32_t splits = 0;
+        size_t written = 0;
+        cublasLtMatmulAlgoConfigGetAttribute(&candidate.algo, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &splits, sizeof splits,
+                                             &written);
+        if (candidate.state != CUBLAS_STATUS_SUCCESS || splits != 1 || !run(candidate, call)) return std::nullopt;
+        const Product& p = call.product;
+        auto* total = static_cast<unsigned long long*>(call.workspace);
+        uint64_t bits = 0;
+        device::zero(total, sizeof bits);
+        fingerprint(total, p.out, p.M * p.N * static_cast<int64_t>(size_of(p.out_type)) / 4, call.stream);
+        device::download(&bits, total, sizeof bits);
+        return bits;
+    }
+
+    // They take turns, since clocks drift with the power drawn. The first stays unless another is clearly faster.
+    size_t fastest(const std::vector<Candidate>& rivals, const Call& call) {
+        constexpr size_t kRounds = 7;
+        std::vector<cudaEvent_t> marks(kRounds * rivals.size() + 1);
+        for (size_t i = 0; i < marks.size(); i++) {
+            run(rivals[(i + rivals.size() - 1) % rivals.size()], call);
+            cuda::check(cudaEventCreate(&marks[i]), "make an event");
+            cuda::check(cudaEventRecord(marks[i], call.stream), "record an event");
+        }
+        device::synchronize();
+        std::vector<float> totals(rivals.size());
+        for (size_t i = 0; i + 1 < marks.size(); i++) {
+            float milliseconds = 0;
+            cuda::check(cudaEventElapsedTime(&milliseconds, marks[i], marks[i + 1]), "read a time");
+            totals[i % rivals.size()] += milliseconds;
+        }
+        for (cudaEvent_t mark : marks) cudaEventDestroy(mark);
+        totals[0] *= 0.98f;
+        return std::min_element(totals.begin(), totals.end()) - totals.begin();
+    }
+
     template <class Value>
     void set(cublasLtMatmulDescAttributes_t attribute, Value value) {
         check(cublasLtMatmulDescSetAttribute(&operation_, attribute, &value, sizeof value), "describe a product");
@@ -103,8 +173,7 @@ class Plan {
 
     cublasLtMatmulDescOpaque_t operation_;
     cublasLtMatrixLayoutOpaque_t a_, b_, out_;
-    cublasLtMatmulHeuristicResult_t choice_{};
-    bool usable_;
+    std::vector<Candidate> candidates_;  // the first is used; none if cuBLASLt declines
 };
 
 struct Library {
@@ -117,7 +186,7 @@ struct Library {
 
 }  // namespace
 
-bool cublas_product(const Product& p, bool tf32, cudaStream_t stream) {
+bool cublas_product(const Product& p, bool tf32, cudaStream_t stream, Fingerprint fingerprint) {
     if (p.bias && p.out_type != p.type) return false;  // it takes the bias in the output's type
     const bool rounds_twice = p.type != DType::FP32 && (!p.has_packed_rows() || alignment(p.bias) < 16);
     if (p.bias && rounds_twice) return false;
@@ -139,10 +208,13 @@ bool cublas_product(const Product& p, bool tf32, cudaStream_t stream) {
                                          alignment(p.a.data),
                                          alignment(p.b.data),
                                          alignment(p.out),
-                                         alignment(p.blend.addend),
+                                         p.blend.addend ? alignment(p.blend.addend) : 0,
                                          p.bias ? alignment(p.bias) : 0};
     Plan& plan = library->plans.try_emplace(key, library->handle, p, tf32).first->second;
-    return plan.run(library->handle, p, library->workspace, stream);
+    const Call call{p, library->handle, library->workspace, stream};
+    const bool repeatable = p.batch == 1 && p.applied_blend().addend != p.out && alignment(p.out) >= 4;
+    if (fingerprint && repeatable && p.M * p.N * p.K >= kLeastTunedTerms) plan.tune(call, fingerprint);
+    return plan.run(call);
 }
 
 }  // namespace llmc::cuda

@@ -44,7 +44,7 @@ struct Runtime {
     cudaStream_t stream = nullptr;
     UploadRing uploads;
     bool tf32 = true;
-    bool recording = false;
+    bool rehearsing = false, recording = false;
     void* scratch = nullptr;
     size_t scratch_bytes = 0;
     bool scratch_in_graph = false;  // a recorded graph points into it, so it can be replaced but not freed
@@ -72,6 +72,7 @@ Memory card_memory() {
 }  // namespace
 
 cudaStream_t cuda::stream() { return runtime().stream; }
+bool cuda::rehearsing() { return runtime().rehearsing; }
 bool cuda::tf32_allowed() { return runtime().tf32; }
 
 void* cuda::scratch(size_t bytes) {
@@ -161,7 +162,10 @@ struct Graph::Recording {
 void Graph::run(const std::function<void()>& body) {
     Runtime& r = runtime();
     if (recording_) return check(cudaGraphLaunch(recording_->graph, r.stream), "launch a graph");
-    body();
+    {
+        const std::unique_ptr<bool, void (*)(bool*)> lower(&(r.rehearsing = true), [](bool* flag) { *flag = false; });
+        body();
+    }
 
     check(cudaStreamBeginCapture(r.stream, cudaStreamCaptureModeRelaxed), "start recording a graph");
     r.recording = true;

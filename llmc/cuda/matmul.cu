@@ -10,7 +10,7 @@
 namespace llmc {
 
 void cuda::multiply(const Product& product) {
-    if (cublas_product(product, tf32_allowed(), stream())) return;
+    if (cublas_product(product, tf32_allowed(), stream(), rehearsing() ? fingerprint : nullptr)) return;
     // On rows that are not whole packets it rounds before it adds a bias, but not before it adds to what is there.
     if (product.bias && product.out_type == product.type && !product.has_packed_rows()) {
         Product onto_bias = product;
@@ -124,6 +124,17 @@ std::shared_ptr<const PackedMatrix> pack_matrix(const floatX*, int, int, WeightF
 void matmul_forward(floatX* out, const floatX* inp, const Linear& linear, int64_t N) {
     profile::mark_product("product", N, linear.C, linear.OC, linear.fp8.weight != nullptr);
     multiply_fastest<floatX>(forward_product(out, inp, linear, N));
+}
+
+bool matmul_residual_forward(floatX* sum, const floatX* inp, const floatX* residual, const Linear& linear, int64_t N) {
+    // It saves a pass over memory, which counts only once the rows outgrow the cache.
+    cuda::Product product = forward_product(sum, inp, linear, N);
+    const bool is_large = N * linear.OC >= int64_t{cuda::device_limits().sm_count} << 16;
+    if (!is_large || !product.has_packed_rows() || !cuda::aligned16(residual, linear.bias)) return false;
+    profile::mark_product("product + residual", N, linear.C, linear.OC, product.is_fp8());
+    product.blend = {1.0f, residual, 1.0f};
+    multiply(product);
+    return true;
 }
 
 void logits_forward(float* out, const floatX* inp, const Linear& linear, int64_t N) {

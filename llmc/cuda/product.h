@@ -45,8 +45,12 @@ struct Product {
     LLMC_HOST_DEVICE Blend applied_blend() const { return accumulate ? Blend{blend.scale, out, 1.0f} : blend; }
 };
 
-// Returns false, having done nothing, if cuBLASLt has no algorithm for it.
-bool cublas_product(const Product& product, bool tf32, cudaStream_t stream);
+// Adds a hash of 4-byte words to *total, on the device.
+using Fingerprint = void (*)(unsigned long long* total, const void* words, int64_t count, cudaStream_t stream);
+
+// Returns false, having done nothing, if cuBLASLt has no algorithm for it. Given a `fingerprint`, a large product that
+// is seen for the first time waits for the device, and races the algorithms that give the same bits.
+bool cublas_product(const Product& product, bool tf32, cudaStream_t stream, Fingerprint fingerprint = nullptr);
 
 // On the ops' stream, by cuBLASLt or else by the fallback kernel. The factors are floatX.
 void multiply(const Product& product);

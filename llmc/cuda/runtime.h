@@ -14,6 +14,9 @@ cudaStream_t stream();
 // call hands out the same memory. It grows outside graph recordings only, which a Graph's first, plain run sees to.
 void* scratch(size_t bytes);
 
+// Whether this is a Graph's first, plain run, whose ops will be replayed and so are worth tuning.
+bool rehearsing();
+
 // Whether an FP32 build may use TF32 matrix products.
 bool tf32_allowed();
 

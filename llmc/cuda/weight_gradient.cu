@@ -52,10 +52,11 @@ struct WeightGradient {
     void run(const E* dout, const E* inp, const std::conditional_t<sizeof(E) == 2, e5m2, void>* dout8) const {
         if constexpr (dtype_of<E> == DType::BF16) {
             if (dout8) return in_fp8(dout8, reinterpret_cast<const e4m3*>(inp));
-            // With fewer tiles than a tenth of the multiprocessors, cuBLASLt's own split is as good (H100, 768x768).
-            const bool is_large =
-                int64_t{OC} * C * 10 >= int64_t{split::kSide} * split::kSide * (cuda::device_limits().sm_count - 4);
-            if (is_large && split::pays(N, OC, C) && (OC | C) % 8 == 0 && cuda::aligned16(dweight, dout, inp)) {
+            // On an H100, cuBLASLt is as good with few tiles (768x768), and better where they overhang (1600x1600).
+            const int64_t padded = round_up(OC, split::kSide) * round_up(C, split::kSide);
+            const bool is_large = 10 * padded >= int64_t{split::kSide} * split::kSide * cuda::device_limits().sm_count;
+            const bool suits = is_large && 10 * padded <= 11 * int64_t{OC} * C && (OC | C) % 8 == 0;
+            if (suits && split::pays(N, OC, C) && cuda::aligned16(dweight, dout, inp)) {
                 const split::Launcher<E, E> launcher(N, OC, C);
                 return launcher.run(dweight, false, accumulate, 1.0f, dout, inp,
                                     cuda::scratch(launcher.workspace_bytes()), cuda::stream());

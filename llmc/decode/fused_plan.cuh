@@ -49,8 +49,7 @@ struct ProductShape {
 struct FusedTuning {
     int bytes_in_flight = 48 << 10;  // of one block's weights; more only lengthens the queues that mail waits in
     int keys_per_split = 320;
-    float cache_share = 0.45f;  // of L2, that holds part of the head from one token to the next
-    int keep_how = 1;
+    float cache_share = 0.35f;  // of L2, that holds part of the head from one token to the next
 };
 
 struct FusedPlan {
@@ -59,9 +58,8 @@ struct FusedPlan {
     int chunk_packets, slot_packets;
     int slots, slots_in_flight;
     int keys_per_split, max_splits;
-    int block_pieces, piece_logits;  // how a block's logits are summed up for sampling
-    float kept_share;
-    int keep_how;                                        // of the head's slots that do not fit in the ring
+    int block_pieces, piece_logits;                      // how a block's logits are summed up for sampling
+    float kept_share;                                    // of the head's slots that do not fit in the ring
     int workspace_at, sums_at, stream_at, shared_bytes;  // byte offsets in shared memory, which starts with the ring
 };
 
@@ -147,7 +145,6 @@ inline std::optional<FusedPlan> plan_fused(const NetworkWeights& net, int N, con
     plan.workspace_at = plan.slots * slot_bytes;
     const float beyond_ring = static_cast<float>(block_logits) * packets * kPacket - plan.workspace_at;
     plan.kept_share = tuning.cache_share * limits.l2_bytes / limits.sm_count / std::max(beyond_ring, 1.0f);
-    plan.keep_how = tuning.keep_how;
     plan.sums_at = plan.workspace_at + workspace;
     plan.stream_at = plan.sums_at + sums;
     plan.shared_bytes = plan.stream_at + stream;

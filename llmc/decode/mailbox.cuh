@@ -55,7 +55,19 @@ struct Mailbox {
     // Piece p is the locate(p)-th of the mailbox.
     template <class Locate, class Take>
     LLMC_DEVICE void collect(int pieces, int rank, int readers, uint32_t tag, Locate locate, Take take) const {
-        constexpr int kInFlight = 4;
+        if (pieces <= readers) return collect_by<1>(pieces, rank, readers, tag, locate, take);
+        collect_by<4>(pieces, rank, readers, tag, locate, take);
+    }
+
+    template <class Take>
+    LLMC_DEVICE void collect(int pieces, int rank, int readers, uint32_t tag, Take take) const {
+        collect(
+            pieces, rank, readers, tag, [](int p) { return p; }, take);
+    }
+
+  private:
+    template <int kInFlight, class Locate, class Take>
+    LLMC_DEVICE void collect_by(int pieces, int rank, int readers, uint32_t tag, Locate locate, Take take) const {
         for (int base = rank; base < pieces; base += kInFlight * readers) {
             uint4 got[kInFlight] = {};  // or ptxas keeps their registers for the whole kernel
             bool missing[kInFlight];
@@ -78,13 +90,6 @@ struct Mailbox {
         }
     }
 
-    template <class Take>
-    LLMC_DEVICE void collect(int pieces, int rank, int readers, uint32_t tag, Take take) const {
-        collect(
-            pieces, rank, readers, tag, [](int p) { return p; }, take);
-    }
-
-  private:
     static LLMC_DEVICE bool has_tag(uint4 got, uint32_t tag) {
         if (!kNarrow) return got.y == tag && got.w == tag;
         const uint32_t high = tag << 16;

@@ -83,14 +83,13 @@ struct Run {
 
 // A whole warp starts copying the runs of its first `runs` lanes, which are `packets` in all. Unless they are to be
 // kept, they are the first to leave the L2 cache.
-LLMC_DEVICE void copy_runs_async(const Run& own, int runs, int packets, int keep, LapBarrier& landed) {
+LLMC_DEVICE void copy_runs_async(const Run& own, int runs, int packets, bool keep, LapBarrier& landed) {
 #if LLMC_HAS_AMPERE
     const int lane = threadIdx.x % kWarpSize;
     const uint32_t barrier = shared_address(&landed);
     uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    if (keep == 1) asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-    if (keep == 2) asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+    if (keep) asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
 #endif
 #if LLMC_HAS_HOPPER
     if (lane == 0) {

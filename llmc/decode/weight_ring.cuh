@@ -79,7 +79,7 @@ class RingLoader {
         spin_until([&] { return barriers_.emptied[next_.slot].completed(next_.parity ^ 1); });
         spin_until([&] { return barriers_.filled[oldest_.slot].completed(oldest_.parity); });
         __syncwarp();
-        copy_runs_async(own, runs, packets, keep * job_.plan.keep_how, barriers_.filled[next_.slot]);
+        copy_runs_async(own, runs, packets, keep, barriers_.filled[next_.slot]);
         next_.advance(1, job_.plan.slots);
         oldest_.advance(1, job_.plan.slots);
     }

@@ -35,6 +35,14 @@ struct Barrier {
             "r"(rank)
             : "memory");
     }
+    LLMC_DEVICE bool has_ended(int parity) {
+        uint32_t ended = 0;
+        LLMC_SM90A("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                   : "=r"(ended)
+                   : "r"(shared_address(this)), "r"(parity)
+                   : "memory");
+        return ended != 0;
+    }
     // Until the phase of that parity has ended. A new barrier counts as having ended a phase of parity 1.
     LLMC_DEVICE void wait(int parity) {
         LLMC_SM90A(

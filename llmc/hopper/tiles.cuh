@@ -12,6 +12,11 @@ LLMC_DEVICE int lane() { return threadIdx.x % 32; }
 // Through a shuffle, which tells the compiler that the whole warp agrees.
 LLMC_DEVICE int warp_in_block() { return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / 32), 0); }
 
+template <bool kStreaming = false>
+LLMC_DEVICE void store128_if(bool wanted, bf16* to, const Packed128<bf16>& packet) {
+    store_bits_if<kStreaming>(wanted, to, as_bits(packet));
+}
+
 // Of two lanes that are `distance` apart, the lower gets the sum of their `low`, and the upper that of their `high`.
 LLMC_DEVICE float add_across(int distance, float low, float high) {
     const bool upper = lane() & distance;
@@ -140,14 +145,19 @@ struct alignas(128) WarpStage {
 
     LLMC_DEVICE Packed128<bf16> packet(int j) { return as_packed<bf16>(*packet_in(rows, row(j), lane() % 8)); }
 
-    // Given each lane's sums over its own packets, writes the 64 column sums of all 16 rows. The lanes that share
-    // columns swap halves twice, and so end with two columns each.
-    static LLMC_DEVICE void store_column_sums(float* to, const float (&sums)[8]) {
-        float four[4];
+    // The 64 column sums of all 16 rows, as the transpose times ones. Lane (g, t) keeps columns 16t + g and 8 more.
+    LLMC_DEVICE void store_column_sums(float* to) {
+        constexpr uint32_t kOnes = 0x3f803f80;
+        float sums[4] = {};
 #pragma unroll
-        for (int i = 0; i < 4; i++) four[i] = add_across(16, sums[i], sums[4 + i]);
-        *reinterpret_cast<float2*>(to + column() + lane() / 8 * 2) = {add_across(8, four[0], four[2]),
-                                                                      add_across(8, four[1], four[3])};
+        for (int k = 0; k < 4; k++) {
+            uint32_t turned[4];
+            load_matrices_transposed(turned, packet_in(rows, lane() / 16 * 8 + lane() % 8, 2 * k + lane() / 8 % 2));
+            const uint32_t picks = lane() / 8 == k ? kOnes : 0;
+            mma_bf16(sums, turned, picks, picks);
+        }
+        to[lane() % 4 * 16 + lane() / 4] = sums[0];
+        to[lane() % 4 * 16 + lane() / 4 + 8] = sums[2];
     }
 };
 
@@ -177,6 +187,10 @@ class RingCursor {
     LLMC_DEVICE int claim(RingBarriers<kSlots>& ring) {
         ring.empty[slot_].wait(lap_ ^ 1);
         return advance();
+    }
+    // Whether a whole warp can take its next slot at once.
+    LLMC_DEVICE bool can_take(RingBarriers<kSlots>& ring) const {
+        return __all_sync(kAllLanes, ring.full[slot_].has_ended(lap_));
     }
     LLMC_DEVICE int take(RingBarriers<kSlots>& ring) {
         ring.full[slot_].wait(lap_);

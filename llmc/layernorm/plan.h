@@ -20,7 +20,8 @@ struct Limits {
 };
 
 // How one row is spread over threads: pack p of the row belongs to thread p % (threads * cluster). This fixes the
-// order of every sum over a row, so it depends on the width and the type, and never on the row count or on alignment.
+// order of every sum over a row, so it depends on the width, the type and the form, and never on the row count or on
+// alignment.
 struct RowSplit {
     int threads;  // in one block: a power of two up to a warp, or whole warps
     int cluster;  // blocks, a power of two
@@ -61,12 +62,17 @@ inline RowSplit spread(int64_t row_packs, int packs, int cluster, int warp_size)
     return {static_cast<int>(threads), cluster, used > 4 ? 8 : used};
 }
 
-inline RowSplit forward_split(int64_t C, DType dtype, const Limits& limits) {
+// The packs that a thread holds come from norm_launch_sweep on an H100. With a residual it reads twice as much, so it
+// holds half as many, except where that would cost it the few-rows kernel.
+inline RowSplit forward_split(int64_t C, DType dtype, bool has_residual, const Limits& limits) {
     const int64_t packs = row_packs(C, dtype);
-    if (packs <= 64) return spread(packs, 2, 1, limits.warp_size);
-    if (packs <= 4 * 512) return spread(packs, 4, 1, limits.warp_size);
-    for (int cluster = 1; cluster <= limits.max_cluster; cluster *= 2) {
-        if (packs <= 8 * 512 * cluster) return spread(packs, 8, cluster, limits.warp_size);
+    if (packs <= 64 || (has_residual && packs <= 2 * 256)) return spread(packs, 2, 1, limits.warp_size);
+    if (packs <= 4 * (has_residual ? 256 : 512)) return spread(packs, 4, 1, limits.warp_size);
+    const int fewest = has_residual ? 2 : 4;
+    for (int own = fewest; own <= 8; own *= 2) {
+        for (int cluster = 1; cluster <= limits.max_cluster; cluster *= 2) {
+            if (packs <= own * 512 * cluster) return spread(packs, own, cluster, limits.warp_size);
+        }
     }
     if (packs <= 8 * 1024 * limits.max_cluster) return spread(packs, 8, limits.max_cluster, limits.warp_size);
     return {kMaxThreads, 1, 0};
@@ -121,7 +127,7 @@ inline bool is_plain_form(const NormForward& a) {
 }
 
 // For a kernel that reads `tensors` tensors. The sizes are the best of a sweep on an H100 and an H200.
-inline Lookahead look_ahead(int64_t C, DType dtype, int tensors, int64_t ahead_bytes = 3 << 20,
+inline Lookahead look_ahead(int64_t C, DType dtype, int tensors, int64_t ahead_bytes = 5 << 20,
                             int64_t early_bytes = 14 << 20) {
     const auto row_bytes = static_cast<int64_t>(C * size_of(dtype) * tensors);
     if (row_bytes < 512) return {};  // too short to be worth an instruction each
@@ -133,7 +139,7 @@ inline bool fits_few_rows(const RowSplit& split, const Limits& limits) {
 }
 
 inline ForwardPlan plan_forward(const NormForward& a, const Limits& limits) {
-    const RowSplit split = forward_split(a.C, a.dtype, limits);
+    const RowSplit split = forward_split(a.C, a.dtype, a.residual != nullptr, limits);
     const int block_rows = min_block_rows(split, limits);
     if (split.packs == 0 || a.rope.table || !is_aligned(a)) return {split, block_rows, ForwardKernel::General};
     const bool few_rows = a.layout.count() <= limits.multiprocessors && is_plain_form(a) && !a.reuse_statistics &&
@@ -171,8 +177,14 @@ inline BackwardPlan plan_packed_backward(const NormBackward& a, const Limits& li
     plan.partials = static_cast<int>(std::min<int64_t>(teams, ceil_div(a.layout.count(), plan.block_rows)));
     const size_t spare = limits.shared_bytes - team_bytes(split, plan.block_rows, limits);
     const size_t fitting = spare / stage_bytes(a, split, plan.block_rows);
-    plan.stages = static_cast<int>(std::min<size_t>(2, fitting));
-    plan.lookahead = look_ahead(a.C, a.dtype, a.dresidual ? 3 : 2, 0);
+    // From norm_launch_sweep on an H100, where rows are sent for ahead: what is in the rings and what has been sent for
+    // must stay in L2 together. That is too much for a cluster with a residual. Where many threads hold nothing, the
+    // instructions set the pace, and sending costs more than it gains.
+    const bool has_idle_threads = 5 * row_packs(a.C, a.dtype) < 4 * split.threads * split.cluster * split.packs;
+    const bool sends = limits.max_cluster > 1 && (a.dresidual ? split.cluster == 1 : !has_idle_threads);
+    const bool is_deep_enough = sends && split.cluster == 1 && (a.dresidual || split.threads > 256);
+    plan.stages = static_cast<int>(std::min<size_t>(is_deep_enough ? 1 : 2, fitting));
+    plan.lookahead = look_ahead(a.C, a.dtype, a.dresidual ? 3 : 2, sends ? 3 << 20 : 0);
     plan.packed = plan.stages > 0;
     return plan;
 }

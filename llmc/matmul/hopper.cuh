@@ -32,11 +32,6 @@ struct Factors {
     static constexpr bool kFp8 = sizeof(A) == 1, kTransposedB = kTransposed;
 };
 
-template <bool kStreaming = false>
-LLMC_DEVICE void store128_if(bool wanted, bf16* to, const Packed128<bf16>& packet) {
-    store_bits_if<kStreaming>(wanted, to, as_bits(packet));
-}
-
 // An epilogue warp's part of a tile: kStripRows rows, in each of which a lane has the same 8 columns.
 struct Strip {
     int first_row, tile_column, M, N;
@@ -199,11 +194,17 @@ LLMC_DEVICE void multiply_tiles(const Job<Epilogue>& job, Shared<Types>& shared,
         start_step<Types, kParts, kFromBias>(sums, shared.stages[slot], warp / 4);
 #pragma unroll 1
         for (int step = 1; step < job.steps; step++) {
+            // While a step is late, the one before it should not hold up the copies behind it.
             const int previous = slot;
+            const bool is_late = !cursor.can_take(shared.ring);
+            if (is_late) {
+                wait_for_products<0>();
+                release_in_pair(shared.ring, previous);
+            }
             slot = cursor.take(shared.ring);
             start_step<Types, kParts, true>(sums, shared.stages[slot], warp / 4);
             wait_for_products<1>();
-            release_in_pair(shared.ring, previous);
+            if (!is_late) release_in_pair(shared.ring, previous);
         }
         result_cursor.claim(shared.result_rings[warp]);
         wait_for_products<0>();

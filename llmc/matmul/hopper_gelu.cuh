@@ -42,9 +42,9 @@ struct GeluForward {
     }
 };
 
-template <bool kFp8>
+template <bool kFp8, bool kShortSums = true>
 struct GeluBackward {
-    static constexpr bool kBiased = false, kHeavy = true;
+    static constexpr bool kBiased = false, kHeavy = kShortSums;
     struct State {
         bool started;
     };
@@ -117,6 +117,8 @@ void gelu_backward(const Product& p, E* pre, Fp8Out<e5m2> dpre8, float* dbias, v
         Product scaled = p;
         scaled.blend.scale *= dpre8.scale;
         multiply<Factors<e5m2>>(scaled, GeluBackward<true>{pre, dpre8.data, 1.0f / dpre8.scale, strip_sums}, stream);
+    } else if (p.K >= 1280) {  // a tile then takes long enough for three warps to finish the last (H100)
+        multiply<Factors<E, true>>(p, GeluBackward<false, false>{pre, nullptr, 1.0f, strip_sums}, stream);
     } else {
         multiply<Factors<E, true>>(p, GeluBackward<false>{pre, nullptr, 1.0f, strip_sums}, stream);
     }

@@ -89,12 +89,12 @@ def compile_with(nvcc: str | Path, architectures: list[str]) -> None:
 
 # NVRTC compiles device code alone and has no standard library, so these stand for the headers that the kernels name.
 NVRTC_HEADERS = {
-    "cmath": "#define INFINITY __int_as_float(0x7f800000)",
+    "cmath": "#define INFINITY __int_as_float(0x7f800000)\n#define NAN __int_as_float(0x7fc00000)",
     "cstddef": "",
     "cstring": "",
     "cuda_runtime.h": "",
     "cstdint": "using uint16_t = unsigned short; using uint32_t = unsigned; using int64_t = long;"
-    "using uint64_t = unsigned long; using uintptr_t = unsigned long;",
+    "using uint8_t = unsigned char; using uint64_t = unsigned long; using uintptr_t = unsigned long;",
     "llmc/cuda/launch.cuh": """#pragma once
         namespace llmc::cuda {
         struct Launch { unsigned grid, block; size_t shared_bytes; cudaStream_t stream; };

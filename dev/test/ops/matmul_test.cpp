@@ -76,6 +76,29 @@ void expect_forward(const Layer& layer, double quantisation_slack = 0) {
 
 void check_forward(const Row& row) { expect_forward(Layer(row.kind, row.N, row.C, row.OC, row.bias)); }
 
+// Within a graph, where a GPU tunes its products, and so twice over with the same bits as before it.
+void check_residual(const Row& row) {
+    const Layer layer(row.kind, row.N, row.C, row.OC, row.bias);
+    const Tensor<floatX> inp = layer.random_rows(row.C), residual = layer.random_rows(row.OC, 4), sum(residual.size());
+    bool done = false;
+    const auto run = [&] {
+        done = matmul_residual_forward(sum.ptr(), inp.ptr(), residual.ptr(), layer.linear(), row.N);
+    };
+    run();
+    expect(done == (device::info().backend == "cuda" && int64_t{row.N} * row.OC >= int64_t{device::info().processors}
+                                                                                       << 16),
+           "a GPU takes it, if it is large");
+    if (!done) return;
+    const std::string untuned = sum.download();
+    device::Graph graph;
+    run_twice({&sum}, [&] { graph.run(run); });
+    expect(sum.download() == untuned, "tuning changes no bit");
+    expect_close("sum", sum, layer.distinct * row.OC, [&](int64_t i) {
+        const Expected product = rounded(layer.forward(inp, i));
+        return rounded({product.value + residual.at(i), product.slack});
+    });
+}
+
 void check_backward_input(const Row& row) {
     const Layer layer(row.kind, row.N, row.C, row.OC, row.bias);
     const Tensor<floatX> dout = layer.random_rows(row.OC), dinp(layer.N * row.C);
@@ -152,11 +175,16 @@ const std::initializer_list<Row> kProducts = {
 const bool forward = add_rows("MatmulForward", check_forward, kProducts);
 const bool backward_input = add_rows("MatmulBackwardInput", check_backward_input, kProducts);
 const bool backward_weight = add_rows("MatmulBackwardWeight", check_backward_weight, kProducts);
+const bool residual = add_rows("MatmulResidualForward", check_residual, {
+    {Small, 512, 8, 512},
+    {Large, 16384, 3072, 768},
+    {Large, 8192, 1600, 1600, NoBias},
+});
 // Sums long enough to be split among the blocks.
 const bool long_sums = add_rows("MatmulBackwardWeight", check_backward_weight, {
-    {Small, 490, 264, 8},
+    {Small, 490, 248, 248},
     {Large, 16384, 768, 2304},
-    {Large, 20001, 776, 760},
+    {Large, 20001, 1272, 760},
 });
 
 const bool packed = add_rows("PackedMatmul", check_packed, {
@@ -263,6 +291,7 @@ const std::initializer_list<MlpRow> kMlps = {
     {Small, Gelu, 7, 33, 131},
     {Small, Gelu, 130, 40, 160, NoBias},
     {Small, Gelu, 128, 64, 256},
+    {Small, Gelu, 130, 1280, 16},
     {Small, SwiGlu, 1, 64, 176, NoBias},
     {Small, SwiGlu, 7, 33, 31},
     {Small, SwiGlu, 65, 24, 68},

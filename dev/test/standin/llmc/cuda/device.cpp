@@ -12,6 +12,7 @@ device::Options options;
 }  // namespace
 
 cudaStream_t cuda::stream() { return nullptr; }
+bool cuda::rehearsing() { return false; }
 bool cuda::tf32_allowed() { return options.tf32; }
 
 // Fresh NaNs of exactly that size each time, so that an op cannot lean on what the last one left.

@@ -40,7 +40,7 @@ struct Run {
 };
 
 // The bytes land at once, which shows a slot that is refilled too early. Other warps run before the lap completes.
-inline void copy_runs_async(const Run& own, int runs, int packets, int, LapBarrier& landed) {
+inline void copy_runs_async(const Run& own, int runs, int packets, bool, LapBarrier& landed) {
     for (int run = 0; run < runs; run++) packets -= __shfl_sync(~0u, own.packets, run);
     if (packets != 0) standin::stop("the runs do not add up");
     if (standin::current->lane < runs) {

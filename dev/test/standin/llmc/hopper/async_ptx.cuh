@@ -30,8 +30,9 @@ struct alignas(8) Barrier {
     void arrive() { update(1, 0); }
     void arrive_expecting(int expected) { update(1, expected); }
     void arrive_in_block(int rank) { twin_in_block(this, rank)->arrive(); }
+    bool has_ended(int parity) { return __atomic_load_n(&phase, __ATOMIC_ACQUIRE) != parity; }
     void wait(int parity) {
-        while (__atomic_load_n(&phase, __ATOMIC_ACQUIRE) == parity) standin::pause();
+        while (!has_ended(parity)) standin::pause();
     }
 
     void update(int arrived, int more_bytes) {
