@@ -35,6 +35,7 @@ struct ForwardPlan {
     int block_rows;
     ForwardKernel kernel;
     Lookahead lookahead{};
+    size_t ballast = 0;  // shared memory that is asked for only so that fewer blocks are resident
 };
 
 struct BackwardPlan {
@@ -62,17 +63,16 @@ inline RowSplit spread(int64_t row_packs, int packs, int cluster, int warp_size)
     return {static_cast<int>(threads), cluster, used > 4 ? 8 : used};
 }
 
-// The packs that a thread holds come from norm_launch_sweep on an H100. With a residual it reads twice as much, so it
-// holds half as many, except where that would cost it the few-rows kernel.
-inline RowSplit forward_split(int64_t C, DType dtype, bool has_residual, const Limits& limits) {
+// From norm_launch_sweep on an H100.
+inline RowSplit forward_split(int64_t C, DType dtype, const Limits& limits) {
     const int64_t packs = row_packs(C, dtype);
-    if (packs <= 64 || (has_residual && packs <= 2 * 256)) return spread(packs, 2, 1, limits.warp_size);
-    if (packs <= 4 * (has_residual ? 256 : 512)) return spread(packs, 4, 1, limits.warp_size);
-    const int fewest = has_residual ? 2 : 4;
-    for (int own = fewest; own <= 8; own *= 2) {
-        for (int cluster = 1; cluster <= limits.max_cluster; cluster *= 2) {
-            if (packs <= own * 512 * cluster) return spread(packs, own, cluster, limits.warp_size);
-        }
+    if (packs <= 64) return spread(packs, 2, 1, limits.warp_size);
+    if (packs <= 4 * 512) return spread(packs, 4, 1, limits.warp_size);
+    for (int cluster = 2; cluster <= limits.max_cluster; cluster *= 2) {
+        if (packs <= 4 * 256 * cluster) return spread(packs, 4, cluster, limits.warp_size);
+    }
+    for (int cluster = 1; cluster <= limits.max_cluster; cluster *= 2) {
+        if (packs <= 8 * 512 * cluster) return spread(packs, 8, cluster, limits.warp_size);
     }
     if (packs <= 8 * 1024 * limits.max_cluster) return spread(packs, 8, limits.max_cluster, limits.warp_size);
     return {kMaxThreads, 1, 0};
@@ -134,12 +134,20 @@ inline Lookahead look_ahead(int64_t C, DType dtype, int tensors, int64_t ahead_b
     return {static_cast<int>(early_bytes / row_bytes), static_cast<int>(ahead_bytes / row_bytes)};
 }
 
+// Rows that are sent for ahead arrive in time only while the queues to memory are short. With a residual, a
+// multiprocessor would have twice as much in them as is best on an H100.
+inline size_t ballast_for(const RowSplit& split, int block_rows, const Limits& limits,
+                          int64_t resident_bytes = 64 << 10) {
+    const int64_t blocks = resident_bytes / (int64_t{2} * kPackBytes * split.packs * split.threads * block_rows);
+    return limits.max_cluster > 1 && blocks >= 2 ? limits.shared_bytes / (blocks + 1) : 0;
+}
+
 inline bool fits_few_rows(const RowSplit& split, const Limits& limits) {
     return split.packs <= 4 && split.cluster == 1 && split.threads <= kFewRowsWarps * limits.warp_size;
 }
 
 inline ForwardPlan plan_forward(const NormForward& a, const Limits& limits) {
-    const RowSplit split = forward_split(a.C, a.dtype, a.residual != nullptr, limits);
+    const RowSplit split = forward_split(a.C, a.dtype, limits);
     const int block_rows = min_block_rows(split, limits);
     if (split.packs == 0 || a.rope.table || !is_aligned(a)) return {split, block_rows, ForwardKernel::General};
     const bool few_rows = a.layout.count() <= limits.multiprocessors && is_plain_form(a) && !a.reuse_statistics &&
