@@ -839,7 +839,7 @@ int train_rank(const TrainOptions& requested) {
 
     const bool stopped = stop.made();
     if (non_finite_steps > 0) require_sound_weights(run, checkpoints, step);
-    if (period > 0 || stopped) save(step);
+    if (period > 0 || stopped || options.saves_at_end) save(step);
     if (step == saved_step && non_finite_steps == 0) prune();
     checkpoints.finish();
     require_equal_replicas(*run.model, "on devices that differ, use -z 1, which computes each weight once");

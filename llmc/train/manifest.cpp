@@ -8,6 +8,7 @@
 #include "llmc/infer/native_model.h"
 #include "llmc/io/file.h"
 #include "llmc/io/json.h"
+#include "llmc/io/utf8.h"
 #include "llmc/train/outliers.h"
 
 namespace llmc {
@@ -41,6 +42,21 @@ std::vector<float> window_from_json(const Json& json) {
     return window;
 }
 
+// A path or a prompt may hold any bytes, and a JSON string only UTF-8.
+Json setting_to_json(const std::string& value) {
+    if (valid_utf8_length(value) == value.size()) return value;
+    std::vector<int64_t> bytes;
+    for (const char byte : value) bytes.push_back(static_cast<unsigned char>(byte));
+    return Json::array(bytes);
+}
+
+std::string setting_from_json(const Json& json) {
+    if (!json.is_array()) return json.string();
+    std::string value;
+    for (const Json& byte : json.elements()) value += static_cast<char>(byte.integer(1, UINT8_MAX));
+    return value;
+}
+
 }  // namespace
 
 void write_manifest(const std::string& path, const Manifest& manifest) {
@@ -49,7 +65,7 @@ void write_manifest(const std::string& path, const Manifest& manifest) {
     for (const FileDigest& file : manifest.files) {
         files.push(Json::object().set("name", file.name).set("bytes", file.bytes).set("crc32", file.crc32));
     }
-    for (const auto& [flag, value] : record.settings) settings.set(flag, value);
+    for (const auto& [flag, value] : record.settings) settings.set(flag, setting_to_json(value));
     Json json = Json::object();
     json.set("format", kFormat)
         .set("version", kVersion)
@@ -88,7 +104,8 @@ Manifest read_manifest(const std::string& path) {
                                   static_cast<uint32_t>(file.at("crc32").integer(0, UINT32_MAX))});
     }
     RunRecord& record = manifest.record;
-    for (const Json& setting : json.at("settings").members()) record.settings[setting.key()] = setting.string();
+    for (const Json& setting : json.at("settings").members())
+        record.settings[setting.key()] = setting_from_json(setting);
     for (const Json& tokens : json.at("data").at("shard_tokens").elements()) {
         record.shard_tokens.push_back(tokens.integer(0));
     }

@@ -10,6 +10,7 @@
 #include "llmc/io/notice.h"
 #include "llmc/noise.h"
 #include "llmc/train/checkpoint.h"
+#include "llmc/train/model_shape.h"
 
 namespace llmc {
 namespace {
@@ -90,7 +91,8 @@ void declare_settings(Flags& flags, TrainOptions& o) {
     flags.boolean("-f --tf32", "allow TF32 matrix products in an FP32 CUDA build", o.device.tf32);
 
     flags.section("Checkpoints and output");
-    flags.integer("-n --checkpoint-every", "steps between checkpoints; 0: none", o.checkpoint_every, 0);
+    flags.integer("-n --checkpoint-every", "steps between checkpoints; left out, llmx train saves at the end",
+                  o.checkpoint_every, 0);
     flags.integer("-nk --keep-checkpoints", "how many to keep; 0: all", o.checkpoints_kept, 0);
     flags.integer("-nm --keep-every", "never delete one whose step is a multiple of this", o.major_checkpoint_every, 0);
     flags.boolean("--keep-best", "keep the weights with the lowest validation loss, as the run's model", o.keep_best);
@@ -182,7 +184,11 @@ std::optional<Parsed> parse(const std::vector<std::string>& arguments, TrainProg
         declare_reading_flags(flags, o.reading);
     }
     flags.custom("--data", "DIR", "a folder from `llmx prepare`: sets -i and -j", "",
-                 [&](const auto&, const auto& value) { use_prepared_data(o, value); });
+                 [&](const auto&, const auto& value) {
+                     if (!is_directory(value))
+                         fail("--data: %s is not a folder; `llmx prepare` makes one from text", value.c_str());
+                     use_prepared_data(o, value);
+                 });
     flags.text("--tokenizer", "PATH", "if neither the model nor the data brings one", o.tokenizer);
     flags.text("-e --model", "MODEL", "a file, folder or hub name; or a new one: d12, gpt3:c768, llama:d12", o.model);
     declare_shape_flags(flags, o.shape);
@@ -205,6 +211,8 @@ std::optional<Parsed> parse(const std::vector<std::string>& arguments, TrainProg
     if (!flags.parse(arguments)) return std::nullopt;
     if (const char* flag = llmx && o.text.empty() ? given_reading_flag(flags) : nullptr)
         fail("%s says how to read --text, which is not given", flag);
+    if (llmx && o.text.empty() && flags.given("--time-budget"))
+        fail("--time-budget plans a new --text run; -x sets any other's length, and --max-time stops it early");
 
     Recorder recorder;
     declare_settings(recorder, o);
@@ -212,7 +220,6 @@ std::optional<Parsed> parse(const std::vector<std::string>& arguments, TrainProg
     for (const auto& entry : recorder.values) {
         if (flags.given(entry.first)) o.given_flags.insert(entry.first);
     }
-    if (o.given("--hellaswag-file") && !o.given("--hellaswag")) o.hellaswag = true;
     return parsed;
 }
 
@@ -242,6 +249,29 @@ std::vector<std::string> saved_arguments(const std::string& folder) {
     return arguments;
 }
 
+// The run in `folder`, changed by the arguments that gave `typed`.
+TrainOptions over_saved_settings(const std::string& folder, const std::vector<std::string>& arguments,
+                                 const TrainOptions& typed, TrainProgram program) {
+    std::vector<std::string> all = saved_arguments(folder);
+    all.insert(all.end(), arguments.begin(), arguments.end());
+    TrainOptions o = parse(all, program).value().options;
+    o.out = folder;
+    o.resume = true;
+    for (const std::string& flag : o.given_flags) {
+        if (!typed.given(flag)) o.inherited_flags.insert(flag);
+    }
+    if (typed.text.empty()) return o;
+    notice("--text is not read again: %s goes on with its own tokens", folder.c_str());
+    o.shape.vocab_size.reset();  // it was only a limit
+    o.text.clear();
+    return o;
+}
+
+bool same_folder(const std::string& a, const std::string& b) {
+    std::error_code absent;
+    return a == b || std::filesystem::equivalent(a, b, absent);
+}
+
 // A path or pattern that means the same from any working directory, and after `out` has moved.
 std::string portable_path(const std::string& path, const std::string& out, bool is_pattern) {
     namespace fs = std::filesystem;
@@ -262,22 +292,20 @@ std::optional<TrainOptions> parse_train_options(const std::vector<std::string>& 
     const comm::Place place = comm::expected_place(typed.meeting);
     notices_muted = place.rank != 0;
     std::string folder = parsed->resume_folder;
-    if (!folder.empty() && !typed.out.empty() && typed.out != folder) fail("--resume and --out name different folders");
+    if (!folder.empty() && !typed.out.empty() && !same_folder(typed.out, folder)) {
+        fail("--resume and --out name different folders");
+    }
+    if (!folder.empty() && typed.given("--model") && !is_descriptor(typed.model)) {
+        notice("-e %s is not read: %s goes on with its own weights", typed.model.c_str(), folder.c_str());
+    }
     // What --text chose depended on timing, so it is read back, not chosen again.
     if (!typed.text.empty() && typed.resume && !checkpoint_steps(typed.out).empty()) folder = typed.out;
-    if (!folder.empty()) {
-        std::vector<std::string> all = saved_arguments(folder);
-        all.insert(all.end(), arguments.begin(), arguments.end());
-        parsed = parse(all, program);
-        parsed->options.out = folder;
-        parsed->options.resume = true;
-        parsed->options.batch_size_is_saved = !typed.given("--batch-size");
-        if (!typed.text.empty()) notice("--text is not read again: %s goes on with its own tokens", folder.c_str());
-        if (!typed.text.empty()) parsed->options.shape.vocab_size.reset();  // it was only a limit
-        parsed->options.text.clear();
-    }
 
-    const TrainOptions& o = parsed->options;
+    TrainOptions o = folder.empty() ? typed : over_saved_settings(folder, arguments, typed, program);
+    if (typed.given("--hellaswag-file") && !typed.given("--hellaswag")) o.hellaswag = true;
+    // In llm.c, -o alone asks only for a log.
+    o.saves_at_end = program == TrainProgram::kLlmxTrain && !typed.given("--checkpoint-every");
+
     for (const char* flag : {"--muon-lr", "--muon-momentum", "--muon-first-momentum", "--muon-ramp-steps"}) {
         const bool adamw = o.optimizer == Optimizer::AdamW && (o.text.empty() || o.given("--optimizer"));
         if (adamw && typed.given(flag)) fail("%s needs --optimizer muon", flag);
@@ -285,6 +313,7 @@ std::optional<TrainOptions> parse_train_options(const std::vector<std::string>& 
     if (o.out.empty() && o.resume) fail("-y 1 needs -o, the folder to resume from");
     if (o.out.empty() && !o.text.empty()) fail("--text needs --out, a folder for the model");
     if (o.out.empty() && o.checkpoint_every > 0) notice("no checkpoints will be written: -n needs -o");
+    if (o.out.empty() && o.saves_at_end) notice("the model will not be saved: --out names a folder for it");
     if (typed.zero_stage > 1) notice("-z %d runs as -z 1: weights and gradients are not sharded", o.zero_stage);
     if (!o.text.empty() && place.count > 1) {
         fail("--text plans a run for one device. For several ranks, use `llmx prepare` and then --data");

@@ -38,10 +38,9 @@ struct TrainOptions {
     int64_t seed = 42;
 
     // Optimisation
-    int B = 4, T = 1024;               // B is kAutoBatch until the device is known
-    int64_t step_tokens = -1;          // of all ranks; -1: one micro-batch on each
-    bool batch_size_is_saved = false;  // B comes from --resume, and so may shrink to suit the ranks
-    int steps = -1;                    // -1: one epoch
+    int B = 4, T = 1024;       // B is kAutoBatch until the device is known
+    int64_t step_tokens = -1;  // of all ranks; -1: one micro-batch on each
+    int steps = -1;            // -1: one epoch
     Optimizer optimizer = Optimizer::AdamW;
     Schedule schedule;
     MuonSchedule muon;
@@ -61,7 +60,8 @@ struct TrainOptions {
     std::string out;
     int checkpoint_every = 0, checkpoints_kept = 0, major_checkpoint_every = 0;
     bool keep_best = false, resume = false;
-    double max_time = 0;  // seconds; 0: no limit
+    bool saves_at_end = false;  // even if checkpoint_every is 0
+    double max_time = 0;        // seconds; 0: no limit
     int telemetry_every = -1;
     bool profile = false;
     bool step_lines = true;  // off where a progress bar takes their place
@@ -79,6 +79,9 @@ struct TrainOptions {
 
     std::set<std::string> given_flags;  // by long name
     bool given(const std::string& long_name) const { return given_flags.count(long_name) > 0; }
+    // Those of them that only --resume gave. They may yield to the machine, as typed ones may not.
+    std::set<std::string> inherited_flags;
+    bool inherited(const std::string& long_name) const { return inherited_flags.count(long_name) > 0; }
 
     int micro_batches() const { return step_tokens < 0 ? 1 : static_cast<int>(step_tokens / ranks.count / B / T); }
     BatchPlan batch_plan() const {

@@ -65,7 +65,11 @@ std::string settings_table(const Run& run) {
     every("validation", run.val_data.has_value(), o.val_every, format(", %d batches", o.val_batches));
     text("hellaswag", o.hellaswag ? o.hellaswag_file : "off");
     every("samples", run.sampler.has_value(), o.sample_every, format(", %d tokens", o.sample_length));
-    every("checkpoints", run.folder && o.checkpoint_every > 0, o.checkpoint_every, "");
+    if (run.folder && o.checkpoint_every == 0 && o.saves_at_end) {
+        text("checkpoints", "at the end");
+    } else {
+        every("checkpoints", run.folder && o.checkpoint_every > 0, o.checkpoint_every, "");
+    }
     text("output", run.folder ? o.out : "none");
     return table + rule;
 }

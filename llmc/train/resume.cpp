@@ -107,11 +107,13 @@ void resume_data(Run& run, const Manifest& checkpoint) {
 }  // namespace
 
 void follow_saved_run(TrainOptions& o, const Manifest& checkpoint) {
+    // Or a run that a signal once saved would end with only that older checkpoint.
+    o.saves_at_end = !o.given("--checkpoint-every") || o.inherited("--checkpoint-every");
     if (!o.given("--data-order")) {
         o.data_order = saved_setting(checkpoint, "--data-order", "") == "global" ? DataOrder::Global : DataOrder::Llmc;
     }
     const int64_t row_on_each_rank = int64_t{o.T} * o.ranks.count;
-    if (!o.batch_size_is_saved || o.step_tokens <= 0 || o.step_tokens % row_on_each_rank != 0) return;
+    if (!o.inherited("--batch-size") || o.step_tokens <= 0 || o.step_tokens % row_on_each_rank != 0) return;
     while (o.step_tokens / row_on_each_rank % o.B != 0) o.B--;
 }
 

@@ -5,8 +5,8 @@
 
 namespace llmc {
 
-// Before the batch is settled: keeps the saved data order, and where -b was not typed anew, finds the largest
-// micro-batch up to the saved one that lets these ranks take the same steps.
+// Before the batch is settled: keeps the saved data order, asks for a last checkpoint, and where -b was not typed anew,
+// finds the largest micro-batch up to the saved one that lets these ranks take the same steps.
 void follow_saved_run(TrainOptions& options, const Manifest& checkpoint);
 
 void compare_with_saved(const Run& run, const Manifest& checkpoint);

@@ -5,6 +5,7 @@
 #include <filesystem>
 
 #include "llmc/error.h"
+#include "llmc/fp8_ops.h"
 #include "llmc/infer/model_source.h"
 #include "llmc/io/command_line.h"
 #include "llmc/io/notice.h"
@@ -160,7 +161,18 @@ std::string validation_measure(const Run& run) {
 
 }  // namespace
 
+void settle_fp8(TrainOptions& o) {
+    if (!o.fp8) return;
+    device::open(o.device);
+    const std::string obstacle = fp8_obstacle();
+    if (obstacle.empty()) return;
+    if (!o.inherited("--fp8")) fail("--fp8: %s", obstacle.c_str());
+    notice("going on without --fp8: %s", obstacle.c_str());
+    o.fp8 = false;
+}
+
 Run::Run(TrainOptions requested) : options(std::move(requested)) {
+    settle_fp8(options);
     if (!options.out.empty() && comm::leads()) folder.emplace(options.out);
     if (!options.out.empty()) require_shared_folder(options.out);
     const Origin origin = find_origin(*this);

@@ -42,4 +42,7 @@ struct Run {
 // The loop, in train_gpt2.cu, on as many ranks as were started. Returns the exit code.
 int train(const TrainOptions& options);
 
+// Where the device has no FP8: refuses a typed --fp8, and drops one that a resumed run brought from another device.
+void settle_fp8(TrainOptions& options);
+
 }  // namespace llmc

@@ -14,6 +14,7 @@
 #include "llmc/train/memory_check.h"
 #include "llmc/train/model_shape.h"
 #include "llmc/train/recipe.h"
+#include "llmc/train/run.h"
 #include "llmc/train/run_folder.h"
 
 namespace llmc {
@@ -125,6 +126,7 @@ TrainOptions plan_text_run(TrainOptions o) {
     for (const char* flag : {"--train-data", "--val-data", "--data"}) {
         if (o.given(flag)) fail("--text and %s both name the data; give one", flag);
     }
+    settle_fp8(o);
     const uint64_t text_bytes = stored_bytes(o.text);
     const RunFolder folder(o.out);
     device::open(o.device);

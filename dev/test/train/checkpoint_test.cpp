@@ -7,6 +7,7 @@
 #include <csignal>
 
 #include "dev/test/train/trainer.h"
+#include "llmc/io/eval_file.h"
 #include "llmc/io/model_file.h"
 #include "llmc/train/run_folder.h"
 
@@ -142,6 +143,26 @@ TEST_F(Checkpoints, TheBf16BuildResumesExactlyAndTradesCheckpointsWithFp32) {
     expect_near(train_losses(train(flags + "-o cut -y 1").out), {losses.begin() + 4, losses.end()}, 0.01);
 }
 
+TEST_F(Checkpoints, Fp8ResumesExactlyAndYieldsToADeviceWithoutIt) {
+    program = fs::read_symlink("/proc/self/exe").parent_path() / "train_gpt2-standin-BF16";
+    const std::string flags = "-x 4 -n 2 -t 8 -d 32 -v 4 -m 1 -s 4 -g 4 ";
+    const std::string with = train(flags + "--fp8 -o whole").out, without = train(flags).out;
+    EXPECT_NE(train_losses(with), train_losses(without));
+    EXPECT_EQ(val_losses(with).at(0), val_losses(without).at(0));  // validation is never in FP8
+    copy_step("whole", 2, "cut");
+    EXPECT_EQ(bare("--resume cut").exit_code, 0);
+    expect_same_end("whole", "cut", 4);
+    copy_step("whole", 2, "cut");
+    EXPECT_HAS(bare("--resume cut --fp8=0").err, "--fp8 was 1 and is now 0");
+
+    program = "train_gpt2";
+    copy_step("whole", 2, "cut");
+    EXPECT_HAS(bare("--resume cut --fp8").err, "error: --fp8: a CPU has no FP8");
+    const Outcome on_cpu = bare("--resume cut");
+    EXPECT_HAS(on_cpu.err, "going on without --fp8: a CPU has no FP8");
+    EXPECT_NEAR(train_losses(on_cpu.out).at(0), train_losses(with).at(2), 0.01);
+}
+
 TEST_F(Checkpoints, SignalsSaveAndExit) {
     struct Case {
         int signal;
@@ -167,6 +188,33 @@ TEST_F(Checkpoints, SignalsSaveAndExit) {
 TEST_F(Checkpoints, ATimeLimitSavesAndExits) {
     EXPECT_HAS(train("-x 2000000000 --max-time 0.05s -o run").err, "stopped by --max-time");
     EXPECT_EQ(steps_in("run").size(), 1u);
+}
+
+TEST_F(Checkpoints, AResumedRunSavesAtItsEndWithoutAPeriod) {
+    train("-x 3 -o log");
+    EXPECT_EQ(steps_in("log"), Steps{});
+    train("-x 3 --max-time 1e-9 -o run");
+    ASSERT_EQ(steps_in("run"), Steps{0});
+    EXPECT_EQ(bare("--resume run").exit_code, 0);
+    train("-x 4 -o run -y 1");
+    train("-x 5 -o run -y 1 -n 0");
+    EXPECT_EQ(steps_in("run"), (Steps{0, 3, 4}));
+}
+
+TEST_F(Checkpoints, FlagsTypedBesideResumeAreFollowedOrAnswered) {
+    write_eval_file(dir / "choices.bin", {{{1, 2}, {{3}, {9}, {20}, {30}}, 0}});
+    train("-x 2 -n 2 -o run");
+    EXPECT_HAS(bare("--resume run --out ./run/ --hellaswag-file choices.bin").out, "HellaSwag: ");
+    EXPECT_HAS(bare("--resume run --out other").err, "name different folders");
+    EXPECT_HAS(bare("--resume run -e other.bin").err, "-e other.bin is not read");
+}
+
+TEST_F(Checkpoints, APathThatIsNotUtf8Resumes) {
+    fs::copy(dir / "train_0.bin", dir / "caf\xe9.bin");
+    train("-x 4 -n 2 -o whole -i caf\xe9.bin");
+    copy_step("whole", 2, "cut");
+    EXPECT_EQ(bare("--resume cut").exit_code, 0);
+    expect_same_end("whole", "cut", 4);
 }
 
 TEST_F(Checkpoints, ResumePassesOverADamagedOne) {

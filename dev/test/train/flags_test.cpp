@@ -45,6 +45,8 @@ TEST_F(Flags, MistakesAreRefusedByName) {
              {"-b 2000000000", "-b 2000000000"},
              {"-b 50", "val.bin has 200 tokens"},
              {"-i nothing*.bin", "-i: no file matches nothing*.bin"},
+             {"--data val.bin", "--data: val.bin is not a folder"},
+             {"--fp8", "--fp8: a CPU has no FP8"},
              {"-j .", "-j: . is a folder"},
              {"-i train_0.bin train_1.bin", "quote a pattern"},
              {"-e d13", "-e d13: no such size"},

@@ -109,6 +109,17 @@ TEST_F(Llmx, FlagsOverrideItsChoices) {
     }
 }
 
+TEST_F(Llmx, AModelIsSavedOrSaidNotToBe) {
+    ASSERT_EQ(llmx("prepare text.txt --out data --vocab-size 260").exit_code, 0);
+    const std::string small = "--data data --layers 1 --channels 8 -b 1 -t 8 -x 2 -m 1 -s 0";
+    train(small + " --out run");
+    EXPECT_EQ(checkpoint_steps(dir / "run"), std::vector<int>{2});
+    train(small + " --out log -n 0");
+    EXPECT_TRUE(checkpoint_steps(dir / "log").empty());
+    EXPECT_HAS(train(small).err, "the model will not be saved");
+    EXPECT_HAS(refusal("train --device cpu --time-budget 1s " + small), "--time-budget plans a new --text run");
+}
+
 TEST_F(Llmx, TokenizersMustAgree) {
     ASSERT_EQ(llmx("prepare text.txt --out a --vocab-size 260").exit_code, 0);
     write_bytes(dir / "other.txt", "zz yy xx zzz " + std::string(20000, 'z') + read_bytes(dir / "text.txt"));
@@ -133,6 +144,8 @@ TEST_F(Llmx, BadTextLeavesAnEarlierRunAlone) {
     EXPECT_HAS(refusal("train --device cpu --text empty.txt --out run"), "empty.txt");
     EXPECT_HAS(refusal("train --device cpu --text text.txt"), "--text needs --out");
     EXPECT_HAS(refusal("train --device cpu --text text.txt --out run -i x"), "both name the data");
+    EXPECT_HAS(refusal("train --device cpu --text text.txt --out fp8 --fp8"), "a CPU has no FP8");
+    EXPECT_FALSE(fs::exists(dir / "fp8"));
     EXPECT_EQ(train_losses(train("--resume run -x 3").out).size(), 1u);
 }
 
