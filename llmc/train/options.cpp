@@ -75,7 +75,8 @@ void declare_settings(Flags& flags, TrainOptions& o) {
     flags.integer("-v --val-every", "steps between validations; 0: never", o.val_every, 0);
     flags.integer("-m --val-batches", "micro-batches on each rank in a validation; -1: all", o.val_batches, -1);
     flags.boolean("-h --hellaswag", "score HellaSwag every -v steps and at the end", o.hellaswag);
-    flags.text("--hellaswag-file", "FILE", "its examples; implies -h 1", o.hellaswag_file);
+    flags.text("--hellaswag-file", "FILE", "its examples, unless they are beside the shards; implies -h 1",
+               o.hellaswag_file);
     flags.integer("-s --sample-every", "steps between samples; 0: never", o.sample_every, 0);
     flags.integer("-g --sample-length", "tokens in a sample, counting the opening end-of-text", o.sample_length, 1);
     flags.text("--prompt", "TEXT", "what samples start with", o.prompt);

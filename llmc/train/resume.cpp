@@ -113,7 +113,8 @@ void follow_saved_run(TrainOptions& o, const Manifest& checkpoint) {
         o.data_order = saved_setting(checkpoint, "--data-order", "") == "global" ? DataOrder::Global : DataOrder::Llmc;
     }
     const int64_t row_on_each_rank = int64_t{o.T} * o.ranks.count;
-    if (!o.inherited("--batch-size") || o.step_tokens <= 0 || o.step_tokens % row_on_each_rank != 0) return;
+    if (!o.inherited("--batch-size") || o.B == kAutoBatch) return;
+    if (o.step_tokens <= 0 || o.step_tokens % row_on_each_rank != 0) return;
     while (o.step_tokens / row_on_each_rank % o.B != 0) o.B--;
 }
 

@@ -105,17 +105,26 @@ void open_loaders(Run& run, const Origin& origin) {
         o.steps = static_cast<int>(std::min<int64_t>(tokens / o.step_tokens, INT32_MAX - 1));
     }
     if (o.val_every == 0 || o.val_batches == 0) return;
+    if (matching_files(o.val_data).empty())
+        fail("-j: no file matches %s; -v 0 trains without validation", o.val_data.c_str());
     run.val_data = open_data("-j", o.val_data, o, V, false);
     const auto all =
         static_cast<int>(std::min<int64_t>(run.val_data->total_tokens() / o.ranks.count / o.B / o.T, INT32_MAX));
     if (o.val_batches == -1 || (run.val_data->target_share() < 1 && o.val_batches > all)) o.val_batches = all;
 }
 
-std::vector<EvalExample> open_hellaswag(TrainOptions& o, const ModelConfig& config) {
-    if (o.hellaswag && !o.given("--hellaswag-file") && !path_exists(o.hellaswag_file)) {
-        notice("skipping HellaSwag: %s is not there; `llmx prepare` writes it", o.hellaswag_file.c_str());
-        o.hellaswag = false;
-    }
+// Where `llmx prepare` writes it, with the shards' own tokenizer, and failing that where llm.c keeps it.
+void find_hellaswag(TrainOptions& o, const std::string& shard) {
+    const std::string beside = std::filesystem::path(shard).replace_filename("hellaswag_val.bin").string();
+    if (path_exists(beside)) o.hellaswag_file = beside;
+    if (path_exists(o.hellaswag_file)) return;
+    notice("skipping HellaSwag: neither %s nor %s is there; `llmx prepare --hellaswag` writes it", beside.c_str(),
+           o.hellaswag_file.c_str());
+    o.hellaswag = false;
+}
+
+std::vector<EvalExample> open_hellaswag(TrainOptions& o, const ModelConfig& config, const std::string& shard) {
+    if (o.hellaswag && !o.given("--hellaswag-file")) find_hellaswag(o, shard);
     if (!o.hellaswag) return {};
     std::vector<EvalExample> examples = read_eval_file(o.hellaswag_file, config.vocab_size);
     if (longest_row(examples) > o.T) {
@@ -190,7 +199,7 @@ Run::Run(TrainOptions requested) : options(std::move(requested)) {
         notice("no best model will be kept: --keep-best needs -o and validation");
         options.keep_best = false;
     }
-    hellaswag = open_hellaswag(options, origin.config);
+    hellaswag = open_hellaswag(options, origin.config, train_data->shards().front().path);
     require_same_run(*this, origin.config);
     if (origin.checkpoint) compare_with_saved(*this, *origin.checkpoint);
 

@@ -209,6 +209,17 @@ TEST_F(Checkpoints, FlagsTypedBesideResumeAreFollowedOrAnswered) {
     EXPECT_HAS(bare("--resume run -e other.bin").err, "-e other.bin is not read");
 }
 
+TEST_F(Checkpoints, AManifestEditedToABadBatchSizeIsRefused) {
+    train("-x 2 -n 2 -o run");
+    const std::string path = manifest_path(dir / "run", 2);
+    Manifest manifest = read_manifest(path);
+    for (const char* size : {"auto", "0"}) {
+        manifest.record.settings["--batch-size"] = size;
+        write_manifest(path, manifest);
+        EXPECT_EQ(bare("--resume run").exit_code, 1) << size;
+    }
+}
+
 TEST_F(Checkpoints, APathThatIsNotUtf8Resumes) {
     fs::copy(dir / "train_0.bin", dir / "caf\xe9.bin");
     train("-x 4 -n 2 -o whole -i caf\xe9.bin");

@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "dev/test/train/trainer.h"
+#include "llmc/io/eval_file.h"
 #include "llmc/io/model_file.h"
 #include "llmc/train/initial_weights.h"
 #include "llmc/train/memory_check.h"
@@ -47,6 +48,7 @@ TEST_F(Flags, MistakesAreRefusedByName) {
              {"-i nothing*.bin", "-i: no file matches nothing*.bin"},
              {"--data val.bin", "--data: val.bin is not a folder"},
              {"--fp8", "--fp8: a CPU has no FP8"},
+             {"-j none.bin", "-j: no file matches none.bin; -v 0 trains without"},
              {"-j .", "-j: . is a folder"},
              {"-i train_0.bin train_1.bin", "quote a pattern"},
              {"-e d13", "-e d13: no such size"},
@@ -77,6 +79,8 @@ TEST_F(Flags, PlainMeaningsAreFollowed) {
     EXPECT_EQ(val_losses(train("-x 0 -m -1").out), val_losses(train("-x 0 -m 20").out));
     EXPECT_EQ(losses("-a 1 -i absent.bin -l 0"), std::vector<double>(4, losses("-a 1").front()));
     EXPECT_HAS(train("-x 1 -h 1").err, "skipping HellaSwag");
+    write_eval_file(dir / "hellaswag_val.bin", {{{1, 2}, {{3}, {9}, {20}, {30}}, 0}});
+    EXPECT_HAS(train("-x 1 -h 1").out, "HellaSwag: ");
     const auto lines = [&](const char* flags) { return lines_starting(train(flags).out, "").size(); };
     EXPECT_EQ(lines("-x 4 -lg 2"), lines("-x 4") + 2);
 }
