@@ -1,8 +1,7 @@
 // The network as FP8 training sees it. A block's three wide matrices are multiplied in FP8. Attention, its projection
 // and the head stay in floatX, and so does everything when the model is evaluated.
 // No scale has a history, so a checkpoint needs nothing more. Weights are scaled by their largest value each step.
-// Activations follow a norm or feed on one, and need no scale. Gradients are scaled as if one token were the whole
-// loss.
+// Activations have none, and are cut off at 448. Gradients are scaled as if one token were the whole loss.
 #pragma once
 
 #include <cmath>

@@ -88,10 +88,15 @@ struct Contenders {
 void add_forward(Contenders& all, const Op& op, const Tensors& t, int64_t N, int64_t C, const Limits& limits) {
     const auto add = [&](const char* kernel, ForwardPlan plan) {
         for (const int mib : {0, 3, 5, 7}) {
-            plan.lookahead = look_ahead(C, Tensors::kType, 1 + op.is_fused, mib << 20);
-            all.add(kernel, plan.split, plan.block_rows, format(" a%d", mib), [=, &t](int set, cudaStream_t stream) {
-                launch_forward<floatX>(forward_call(op, t, N, C, set), plan, limits, stream);
-            });
+            for (const int kib : {0, 48, 64, 96}) {
+                if (kib > 0 && (!op.is_fused || mib == 0)) continue;
+                plan.lookahead = look_ahead(C, Tensors::kType, 1 + op.is_fused, mib << 20);
+                plan.ballast = ballast_for(plan.split, plan.block_rows, limits, kib << 10);
+                all.add(kernel, plan.split, plan.block_rows, format(" k%d a%d", kib, mib),
+                        [=, &t](int set, cudaStream_t stream) {
+                            launch_forward<floatX>(forward_call(op, t, N, C, set), plan, limits, stream);
+                        });
+            }
         }
     };
     add("PLAN", plan_forward(forward_call(op, t, N, C, 0), limits));
@@ -167,7 +172,7 @@ int run(const std::vector<std::string>& arguments) {
     CommandLine flags(
         "usage: norm_launch_sweep NxC... [flags]\n\nA launch is shown as cluster x threads x packs, then rows in a "
         "block, "
-        "blocks, stages, and the MiB that are sent for ahead.");
+        "blocks, stages or the KiB resident, and the MiB that are sent for ahead.");
     flags.positionals(shapes);
     flags.custom("--op", "NAME", "[add-]layer, [add-]rms or [add-]backward; may be repeated", "all",
                  [&](const auto& flag, const auto& name) { ops.push_back(kOps[parse_choice(flag, name, names)]); });

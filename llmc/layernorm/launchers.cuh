@@ -31,14 +31,18 @@ inline Launch team_launch(const RowSplit& split, int block_rows, int64_t blocks,
 
 // One team for each row, in as many launches as the grid's limit needs.
 template <class Kernel, class Arguments, class... Extra>
-void launch_over_rows(Kernel kernel, const RowSplit& split, int block_rows, bool plain_form, Lookahead lookahead,
-                      const Limits& limits, cudaStream_t stream, const Arguments& a, Extra... extra) {
-    RowGrid grid = {a.layout.count(), 0,        1.0f / static_cast<float>(a.C), split.cluster, is_aligned(a),
-                    plain_form,       lookahead};
+void launch_over_rows(Kernel kernel, const ForwardPlan& plan, bool plain_form, const Limits& limits,
+                      cudaStream_t stream, const Arguments& a, Extra... extra) {
+    const RowSplit& split = plan.split;
+    const int block_rows = plan.block_rows;
+    RowGrid grid = {a.layout.count(), 0, 1.0f / static_cast<float>(a.C), split.cluster, is_aligned(a), plain_form,
+                    plan.lookahead};
     while (grid.first_row < grid.rows) {
         const int64_t blocks =
             std::min(ceil_div(grid.rows - grid.first_row, block_rows), limits.max_grid / split.cluster);
-        launch(kernel, team_launch(split, block_rows, blocks, limits, stream), a, grid, extra...);
+        Launch how = team_launch(split, block_rows, blocks, limits, stream);
+        how.shared_bytes = std::max(how.shared_bytes, plan.ballast);
+        launch(kernel, how, a, grid, extra...);
         grid.first_row += blocks * block_rows;
     }
 }
@@ -69,7 +73,7 @@ void launch_forward(const NormForward& a, const ForwardPlan& plan, const Limits&
     if (plan.kernel != ForwardKernel::FewRows) {
         const auto kernel =
             plan.kernel == ForwardKernel::General ? general_forward_kernel<T> : register_kernel_for<T>(plan.split);
-        launch_over_rows(kernel, plan.split, plan.block_rows, is_plain_form(a), plan.lookahead, limits, stream, a);
+        launch_over_rows(kernel, plan, is_plain_form(a), limits, stream, a);
         return;
     }
     const auto threads = static_cast<unsigned>(std::max(plan.split.threads, kMinWarps * limits.warp_size));
@@ -108,7 +112,8 @@ int launch_general_backward(const NormBackward& a, const BackwardPlan& plan, con
                             cudaStream_t stream) {
     auto* partials = static_cast<float*>(a.workspace);
     auto* row_means = reinterpret_cast<GradientMeans*>(partials + partial_floats(a, plan));
-    launch_over_rows(gradient_means_kernel<T>, plan.split, plan.block_rows, false, {}, limits, stream, a, row_means);
+    launch_over_rows(gradient_means_kernel<T>, {plan.split, plan.block_rows, ForwardKernel::General}, false, limits,
+                     stream, a, row_means);
     const dim3 grid(static_cast<unsigned>(ceil_div(a.C, kStripColumns)), plan.partials);
     launch(general_backward_kernel<T>, {grid, kStripColumns, 0, stream, true}, a, row_means, partials);
     return plan.partials;
@@ -152,10 +157,10 @@ void backward(const NormBackward& a, cudaStream_t stream, const Limits& limits =
 template <class T>
 void forward_to_e4m3(const NormForward& a, cudaStream_t stream, const Limits& limits = current_limits()) {
     llmc::check(a);
-    const ForwardPlan plan = plan_forward(a, limits);
+    ForwardPlan plan = plan_forward(a, limits);
+    plan.block_rows = min_block_rows(plan.split, limits);  // even if they are few
     if (plan.kernel == ForwardKernel::General) fail("norm: FP8 results need aligned rows that fit in registers");
-    launch_over_rows(register_kernel_for<T, e4m3>(plan.split), plan.split, min_block_rows(plan.split, limits),
-                     is_plain_form(a), plan.lookahead, limits, stream, a);
+    launch_over_rows(register_kernel_for<T, e4m3>(plan.split), plan, is_plain_form(a), limits, stream, a);
 }
 
 template <class T>

@@ -20,7 +20,7 @@ struct Limits {
 };
 
 // How one row is spread over threads: pack p of the row belongs to thread p % (threads * cluster). This fixes the
-// order of every sum over a row, so it depends on the width, the type and the form, and never on the row count or on
+// order of every sum over a row, so it depends on the width and the type, and never on the row count or on
 // alignment.
 struct RowSplit {
     int threads;  // in one block: a power of two up to a warp, or whole warps
@@ -152,9 +152,11 @@ inline ForwardPlan plan_forward(const NormForward& a, const Limits& limits) {
     if (split.packs == 0 || a.rope.table || !is_aligned(a)) return {split, block_rows, ForwardKernel::General};
     const bool few_rows = a.layout.count() <= limits.multiprocessors && is_plain_form(a) && !a.reuse_statistics &&
                           fits_few_rows(split, limits);
-    return few_rows
-               ? ForwardPlan{split, 1, ForwardKernel::FewRows}
-               : ForwardPlan{split, block_rows, ForwardKernel::Registers, look_ahead(a.C, a.dtype, a.residual ? 2 : 1)};
+    if (few_rows) return {split, 1, ForwardKernel::FewRows};
+    const Lookahead lookahead = look_ahead(a.C, a.dtype, a.residual ? 2 : 1);
+    const bool holds_back = a.residual && lookahead.ahead > 0 && a.layout.count() > lookahead.ahead;
+    return {split, block_rows, ForwardKernel::Registers, lookahead,
+            holds_back ? ballast_for(split, block_rows, limits) : 0};
 }
 
 // One stage of the ring: a block's share of inp, dout and dresidual.
