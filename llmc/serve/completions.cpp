@@ -89,18 +89,20 @@ void Completions::submit_next_prompt(Jobs::iterator job) {
     }
 }
 
-void Completions::advance() {
-    bool may_score = true;  // one prompt between tokens, so that a long list does not hold up the other requests
+void Completions::drop_abandoned() {
     for (auto job = jobs_.begin(); job != jobs_.end();) {
-        if (job->exchange->client_has_gone()) {
-            job = drop(job, "the client hung up");
-            continue;
-        }
+        job = job->exchange->client_has_gone() ? drop(job, "the client hung up") : std::next(job);
+    }
+}
+
+void Completions::advance() {
+    drop_abandoned();
+    bool may_score = true;  // one prompt between tokens, so that a long list does not hold up the other requests
+    for (auto job = jobs_.begin(); job != jobs_.end(); ++job) {
         while (static_cast<int>(job->choices.size()) < job->request.choices() &&
                (!scores_prompt(job->request) || std::exchange(may_score, false))) {
             submit_next_prompt(job);
         }
-        ++job;
     }
     for (const Update& update : generator_.step()) deliver(update);
 }

@@ -20,6 +20,7 @@ class Completions {
     void start(ApiRequest request, std::unique_ptr<Exchange> exchange);
     // Drops the requests whose clients have gone, and advances the rest by a token or more.
     void advance();
+    void drop_abandoned();  // requests whose clients have hung up
     void refuse_all(const ApiError& error);
 
     bool idle() const { return jobs_.empty(); }

@@ -67,6 +67,7 @@ void dispatch(std::unique_ptr<Exchange>& exchange, const ServedModel& model, con
         require_method(*exchange, "GET");
         exchange->respond(200, json.dump());
     };
+    completions.drop_abandoned();  // so that they take no room from this request
     if (path == "/health") return show(load_of(completions));
     api_key.empty() ? check_local(*exchange) : check_key(*exchange, api_key);
 

@@ -211,7 +211,6 @@ def test_a_full_queue_refuses_and_a_hang_up_frees_its_slot(model, tmp_path):
             accepted.close()
             for rival in rivals:
                 rival.close()
-        server.ask(path="/health")  # whose own answer may come before the hang-up is seen
         assert server.ask(path="/health") == (200, {"slots": 1, "running": 0, "waiting": 0})
         with server.paused():
             server.send({**LONG, "n": 128}).close()
