@@ -32,5 +32,5 @@ say "training on $folder/fortunes.txt"
 
 prompt='The secret of'
 say "./llmx generate --model $folder/model --prompt '$prompt'"
-printf '%s' "$prompt"
-./llmx generate --model "$folder/model" --prompt "$prompt" --max-tokens 80 --temperature 0.8 --top-k 40
+sample=$(./llmx generate --model "$folder/model" --prompt "$prompt" --max-tokens 80 --temperature 0.8 --top-k 40 --slide)
+printf '\n%s%s\n' "$prompt" "$sample"
