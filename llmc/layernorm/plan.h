@@ -69,7 +69,8 @@ inline RowSplit forward_split(int64_t C, DType dtype, const Limits& limits) {
     if (packs <= 64) return spread(packs, 2, 1, limits.warp_size);
     if (packs <= 4 * 512) return spread(packs, 4, 1, limits.warp_size);
     for (int cluster = 2; cluster <= limits.max_cluster; cluster *= 2) {
-        if (packs <= 4 * 256 * cluster) return spread(packs, 4, cluster, limits.warp_size);
+        // Four to eight warps, so that a block of a cluster holds one row: its mailboxes serve no more.
+        if (packs <= 4 * 8 * limits.warp_size * cluster) return spread(packs, 4, cluster, limits.warp_size);
     }
     for (int cluster = 1; cluster <= limits.max_cluster; cluster *= 2) {
         if (packs <= 8 * 512 * cluster) return spread(packs, 8, cluster, limits.warp_size);
