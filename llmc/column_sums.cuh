@@ -28,6 +28,8 @@ template <int W, class Source>
 __global__ void sum_bands_kernel(float* partial, Source source, int64_t N, int width, int64_t band_rows) {
     const int64_t column = (int64_t{blockIdx.x} * kColumnLanes + threadIdx.x) * W;
     const int64_t end = column < width ? min(N, (blockIdx.y + 1) * band_rows) : 0;
+    let_next_kernel_start();
+    wait_for_previous_kernel();
     Span<W> sum{};
 #pragma unroll 4
     for (int64_t row = blockIdx.y * band_rows + threadIdx.y; row < end; row += kRowLanes) {
@@ -40,6 +42,8 @@ __global__ void sum_bands_kernel(float* partial, Source source, int64_t N, int w
 template <int kRows>
 __global__ void add_partial_sums_kernel(float* total, const float* partial, int64_t rows, int width) {
     const int64_t column = int64_t{blockIdx.x} * kColumnLanes + threadIdx.x;
+    let_next_kernel_start();
+    wait_for_previous_kernel();
     Span<1> sum{};
 #pragma unroll 4
     for (int64_t row = threadIdx.y; row < rows && column < width; row += kRows) sum[0] += partial[row * width + column];
@@ -50,7 +54,7 @@ __global__ void add_partial_sums_kernel(float* total, const float* partial, int6
 // total (width) += the column sums of partial (rows,width).
 inline void add_partial_sums(float* total, const float* partial, int64_t rows, int width, cudaStream_t stream) {
     constexpr int kRows = 32;
-    const Launch how{static_cast<unsigned>(ceil_div(width, kColumnLanes)), {kColumnLanes, kRows}, 0, stream};
+    const Launch how{static_cast<unsigned>(ceil_div(width, kColumnLanes)), {kColumnLanes, kRows}, 0, stream, true};
     launch(add_partial_sums_kernel<kRows>, how, total, partial, rows, width);
 }
 
@@ -65,7 +69,7 @@ void add_column_sums(float* total, Source source, int64_t N, int width, void* wo
     const int64_t band_rows = column_band_rows(N), bands = ceil_div(N, band_rows);
     const dim3 grid(static_cast<unsigned>(ceil_div(width, kColumnLanes * W)), static_cast<unsigned>(bands));
     float* partial = total ? static_cast<float*>(workspace) : nullptr;
-    launch(sum_bands_kernel<W, Source>, {grid, {kColumnLanes, kRowLanes}, 0, stream}, partial, source, N, width,
+    launch(sum_bands_kernel<W, Source>, {grid, {kColumnLanes, kRowLanes}, 0, stream, true}, partial, source, N, width,
            band_rows);
     if (total) add_partial_sums(total, partial, bands, width, stream);
 }

@@ -173,6 +173,11 @@ inline Launch thread_per_item(int64_t count, cudaStream_t stream, int threads = 
     return {static_cast<unsigned>(ceil_div(count, threads)), static_cast<unsigned>(threads), 0, stream};
 }
 
+inline Launch dependent(Launch how) {
+    how.dependent = true;
+    return how;
+}
+
 inline constexpr float kLog2E = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
 
 }  // namespace llmc::cuda

@@ -22,6 +22,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dev.bench import python_corpus, suite_report, train
 from dev.bench.suite_report import Results
@@ -115,7 +116,7 @@ def attention_step() -> Callable[[], float]:
 
     def step(calls: int = 100) -> float:
         began = time.perf_counter()
-        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             for _ in range(calls):
                 out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
                 torch.autograd.grad(out, inputs, dout)

@@ -93,6 +93,8 @@ struct Exponentials {
 // The kernels below give each row a warp.
 template <class Job>
 __global__ void target_logits_kernel(Job job) {
+    let_next_kernel_start();
+    wait_for_previous_kernel();
     const int64_t n = global_thread() / 32;
     if (n >= job.N) return;
     const int target = job.targets[n];
@@ -123,6 +125,8 @@ LLMC_DEVICE float redo_row(const Softmax& job, int64_t n, float& loss) {
 
 template <class Job>
 __global__ void finish_rows_kernel(Job job) {
+    let_next_kernel_start();
+    wait_for_previous_kernel();
     const int64_t n = global_thread() / 32;
     if (n >= job.N) return;
     const int target = job.targets[n];
@@ -149,6 +153,8 @@ __global__ void finish_rows_kernel(Job job) {
 
 template <class E>
 __global__ void scale_rows_kernel(E* rows, const float* scales, int N, int C) {
+    let_next_kernel_start();
+    wait_for_previous_kernel();
     const int64_t at = global_thread() * 8, n = at / C;
     if (n >= N) return;
     const Packed128<E> x = load128(rows + at);
@@ -158,7 +164,7 @@ __global__ void scale_rows_kernel(E* rows, const float* scales, int N, int C) {
 // Leaves the losses, and `weights`, `scales` and `scaled_inp` for the gradient products.
 template <class Job>
 void softmax_forward(const Product& logits, const Job& job, cudaStream_t stream) {
-    const Launch warp_per_row = thread_per_item(int64_t{job.N} * 32, stream);
+    const Launch warp_per_row = dependent(thread_per_item(int64_t{job.N} * 32, stream));
     launch(target_logits_kernel<Job>, warp_per_row, job);
     multiply<Factors<bf16>>(logits, Exponentials{job}, stream);
     launch(finish_rows_kernel<Job>, warp_per_row, job);
@@ -166,7 +172,8 @@ void softmax_forward(const Product& logits, const Job& job, cudaStream_t stream)
 
 template <class E>
 void scale_rows(E* rows, const Softmax& job, cudaStream_t stream) {
-    launch(scale_rows_kernel<E>, thread_per_item(int64_t{job.N} * job.C / 8, stream), rows, job.scales, job.N, job.C);
+    launch(scale_rows_kernel<E>, dependent(thread_per_item(int64_t{job.N} * job.C / 8, stream)), rows, job.scales,
+           job.N, job.C);
 }
 
 }  // namespace llmc::cuda::hopper_matmul

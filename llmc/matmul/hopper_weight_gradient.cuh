@@ -247,9 +247,7 @@ class Launcher {
             accumulate,
             scale};
         launch(pieces_kernel<Wide, Narrow>, {2u * pairs(), 3 * kWarpgroup, kSharedBytes<Shared>, stream, true, 2}, job);
-        Launch adding = thread_per_item(int64_t{tiles_} * 2 * kBlockSums, stream);
-        adding.dependent = true;
-        launch(add_pieces_kernel<kFp8>, adding, job);
+        launch(add_pieces_kernel<kFp8>, dependent(thread_per_item(int64_t{tiles_} * 2 * kBlockSums, stream)), job);
     }
 
   private:

@@ -31,7 +31,9 @@ int largest_micro_batch(const ModelConfig& config, const TrainOptions& options, 
 
 void choose_micro_batch(const ModelConfig& config, TrainOptions& options, int64_t most_tokens, size_t free_bytes) {
     // What memory_needed cannot know: the ops' scratch memory, the libraries' workspaces and the graphs.
-    const size_t room = free_bytes - std::min(free_bytes / 4, free_bytes / 20 + (size_t{256} << 20));
+    // FP8's transposes are the most of it.
+    const size_t room =
+        free_bytes - std::min(free_bytes / 4, free_bytes / (options.fp8 ? 8 : 20) + (size_t{256} << 20));
     const int64_t sequences = options.step_tokens / options.ranks.count / options.T;
     options.B =
         static_cast<int>(std::clamp<int64_t>(std::min<int64_t>(most_tokens, INT32_MAX - 1) / options.T, 1, sequences));

@@ -98,9 +98,8 @@ std::vector<Call> copies(Arrays& arrays, double bytes) {
         check(cudaMemcpyAsync(to->at(set), from->at(set), 16 * packs, cudaMemcpyDeviceToDevice, stream), "copy");
     };
     const Call by_kernel = [=](int set, cudaStream_t stream) {
-        cuda::Launch how = cuda::thread_per_item(packs, stream);
-        how.dependent = true;
-        cuda::launch(copy_kernel, how, to->at<float>(set), from->at<float>(set), packs);
+        cuda::launch(copy_kernel, cuda::dependent(cuda::thread_per_item(packs, stream)), to->at<float>(set),
+                     from->at<float>(set), packs);
     };
     return {by_driver, by_kernel};
 }
