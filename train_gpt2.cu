@@ -260,8 +260,8 @@ void forward(const NetworkWeights& net, const Activations& acts, const Pass& pas
 // Batches: the loss, the backward pass and the update
 
 // Logits are by far the largest activation, so the head takes the rows in equal chunks of at most this many values:
-// 16,384 rows of GPT-2's vocabulary, which still keeps an H100's matrix products at full speed.
-constexpr int64_t kMaxChunkLogits = int64_t{16384} * 50304;
+// 22,016 rows of GPT-2's vocabulary, which still keeps an H100's matrix products at full speed.
+constexpr int64_t kMaxChunkLogits = int64_t{22016} * 50304;
 
 struct BatchBuffers {
     Activations acts;

@@ -2,7 +2,7 @@
 
 usage: python -m dev.bench.suite --tokenizer GPT2_FOLDER [CASE...]    after `make llmx train_gpt2cu` and
                                                                       `make -C dev/cuda attention`
-Results are kept in --results, so cases can be run a few at a time. All of them take about seven minutes on an H100.
+Results are kept in --results, so cases can be run a few at a time. All of them take about ten minutes on an H100.
 """
 
 from __future__ import annotations
@@ -78,7 +78,7 @@ def trainer(corpus: Path, flags: str) -> tuple[list[float], str]:
 def our_speed(corpus: Path, case: Speed) -> dict[str, float]:
     shape = " ".join(train.model_of(case.model)[1])
     flags = f"{shape} -b {case.batch_size} -d {case.step_tokens} {case.flags} -v 0 -x 100000 -u 100"
-    steps, output = trainer(corpus, f"{flags} --max-time {case.seconds + (6 if case.model == 'd48' else 2.5)}")
+    steps, output = trainer(corpus, f"{flags} --max-time {case.seconds + (6 if case.model == 'd48' else 3.5)}")
     timed = steps[train.WARM_UP_STEPS :]
     return {
         "speed": 1000 * case.step_tokens / statistics.mean(timed),
@@ -151,8 +151,8 @@ def time_rivals(names: list[str], corpus: Path) -> Results:
         process.start()
         theirs.close()
         rivals[name] = process, ours
-    print("PyTorch is compiling", file=sys.stderr)
-    for _, pipe in rivals.values():
+    for name, (_, pipe) in rivals.items():
+        print(f"waiting for PyTorch to compile {name}", file=sys.stderr)
         pipe.recv()
     results: Results = {}
     for name, (process, pipe) in rivals.items():

@@ -48,7 +48,7 @@ def tables(results: Results, setting: str) -> str:
         if (got := results.get(name))
     ]
     qualities = [
-        [title, f"{got['loss']:.3f}", f"{got['seconds']:.1f}"]
+        [title, f"{got['loss']:.3f}", f"{got['seconds']:.1f}" if name == "quick" else ""]
         for name, title in QUALITY_ROWS.items()
         if (got := results.get(name))
     ]

@@ -102,7 +102,7 @@ class Plan {
 
   private:
     using Candidate = cublasLtMatmulHeuristicResult_t;
-    static constexpr int kCandidates = 8;
+    static constexpr int kCandidates = 24;
 
     bool run(const Candidate& candidate, const Call& call) {
         const Product& p = call.product;

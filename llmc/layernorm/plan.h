@@ -192,7 +192,7 @@ inline BackwardPlan plan_packed_backward(const NormBackward& a, const Limits& li
     // must stay in L2 together. That is too much for a cluster with a residual. Where many threads hold nothing, the
     // instructions set the pace, and sending costs more than it gains.
     const bool has_idle_threads = 5 * row_packs(a.C, a.dtype) < 4 * split.threads * split.cluster * split.packs;
-    const bool sends = limits.max_cluster > 1 && (a.dresidual ? split.cluster == 1 : !has_idle_threads);
+    const bool sends = limits.max_cluster > 1 && !has_idle_threads && !(a.dresidual && split.cluster > 1);
     const bool is_deep_enough = sends && split.cluster == 1 && (a.dresidual || split.threads > 256);
     plan.stages = static_cast<int>(std::min<size_t>(is_deep_enough ? 1 : 2, fitting));
     plan.lookahead = look_ahead(a.C, a.dtype, a.dresidual ? 3 : 2, sends ? 3 << 20 : 0);
