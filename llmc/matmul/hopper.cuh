@@ -305,11 +305,11 @@ inline bool suits(const Product& p) {
            2 * ceil_div(p.M, kTileRows) * ceil_div(p.N, kTileColumns) >= limits.sm_count;
 }
 
-// A `b` that stays in L2 is best swept across; a larger one should serve many rows each time it is read.
-inline int choose_band(const Product& p) { return p.N * row_bytes(p) > device_limits().l2_bytes / 4 ? 16 : 1; }
+// A `b` that does not stay in L2 should serve more rows each time it is read. The best of 1 to 32 on an H100.
+inline int choose_band(const Product& p) { return p.N * row_bytes(p) > device_limits().l2_bytes / 4 ? 8 : 4; }
 
 template <class Types, class Epilogue>
-void multiply(const Product& p, const Epilogue& epilogue, cudaStream_t stream, int band = 0) {
+void multiply(const Product& p, const Epilogue& epilogue, cudaStream_t stream) {
     const int64_t pairs = row_bytes(p) / 2;
     const Job<Epilogue> job{
         make_tensor_map(p.a.data, pairs, p.M),
@@ -317,8 +317,7 @@ void multiply(const Product& p, const Epilogue& epilogue, cudaStream_t stream, i
         static_cast<int>(p.M),
         static_cast<int>(p.N),
         static_cast<int>(ceil_div(pairs, 64)),
-        {static_cast<int>(ceil_div(p.M, 2 * kTileRows)), static_cast<int>(ceil_div(p.N, kTileColumns)),
-         band > 0 ? band : choose_band(p)},
+        {static_cast<int>(ceil_div(p.M, 2 * kTileRows)), static_cast<int>(ceil_div(p.N, kTileColumns)), choose_band(p)},
         static_cast<const bf16*>(p.bias),
         p.unscale,
         p.blend.scale,
