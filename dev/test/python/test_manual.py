@@ -53,14 +53,17 @@ def flags_of(program):
 
 
 @functools.cache
-def make_targets():
-    database = subprocess.run(["make", "-pq", "help"], cwd=ROOT, capture_output=True, text=True).stdout
+def make_targets(folder):
+    database = subprocess.run(["make", "-pq", "clean"], cwd=ROOT / folder, capture_output=True, text=True).stdout
     return set(re.findall(r"^([\w./-]+):", database, re.M))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_what_a_page_names_exists(page):
+    folder = "."
     for command in (command for language, text in blocks(page) if language == "sh" for command in commands(text)):
+        if moved := re.match(r"cd (dev/\w+)", command):
+            folder = moved[1]
         for program, arguments in OURS.findall(command) if not command.startswith("make ") else []:
             used = {word.split("=")[0] for word in shlex.split(arguments) if re.match(r"--?[a-z]", word)}
             assert used <= flags_of(program), command
@@ -69,7 +72,8 @@ def test_what_a_page_names_exists(page):
         for module in re.findall(r"-m (dev\.[\w.]+)", command):
             assert (ROOT / f"{module.replace('.', '/')}.py").exists(), command
         if (make := re.match(r"make ([^&;|]*)", command)) and "-C" not in make[1]:
-            assert {word for word in shlex.split(make[1]) if not re.match(r"-|\w+=", word)} <= make_targets(), command
+            targets = {word for word in shlex.split(make[1]) if not re.match(r"-|\w+=", word)}
+            assert targets <= make_targets(folder), command
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / target if target else page
         assert linked.exists(), target
