@@ -10,6 +10,7 @@ $(BUILD)/bench/fused_timeline: $(BUILD)/$(CUDA)/dev/bench/fused_timeline.o $(cal
 	$(call link,$(CUDA_LIBS))
 
 .PHONY: decode-benchmarks
+ci-checks: decode-benchmarks
 decode-benchmarks: $(BUILD)/bench/decode_speed $(BUILD)/bench/fused_timeline
 
 # What dev/test/python/test_gpu_decode.py runs. $(call decode_logits,BACK_END,PRECISION,LIBRARIES)

@@ -46,8 +46,8 @@ ci-checks: norm-toolkits norm-machine-code
 norm-toolkits: | norm-machine-code # which fetches a tool that both use
 	@$(NORM_COMPILE_CHECKS) toolkits $(NVCC) $(if $(THOROUGH),--thorough)
 
-# The lab's other entries differ from these in template arguments alone, and norm-lab runs them all.
+# This builds the whole lab, of which CI can run only the norms, in norm-lab.
 norm-machine-code: $(BUILD)/norm-cuda/gpu.o
 	@$(NORM_COMPILE_CHECKS) family $<
-	@$(MAKE) -s -C dev/cuda layernorm_forward layernorm_backward norm_launch_sweep
+	@$(MAKE) -s -C dev/cuda
 	@$(NORM_COMPILE_CHECKS) lab dev/cuda/layernorm_forward
