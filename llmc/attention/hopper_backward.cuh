@@ -130,6 +130,12 @@ struct QueryBackward {
     }
 };
 
+// Of a chunk's statistics, the one for a lane's column c of transposed scores.
+LLMC_DEVICE float of_column(const float* values, int c) {
+    const float2 pair = *reinterpret_cast<const float2*>(values + Accumulator<kChunk>::column(c & ~1));
+    return c % 2 == 0 ? pair.x : pair.y;
+}
+
 // dk and dv. Scores are transposed: a row is a key. The queries of every head of the group stream past.
 template <int HS>
 struct KeyBackward {

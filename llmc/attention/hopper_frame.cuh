@@ -140,12 +140,6 @@ LLMC_DEVICE void store_gradient(const Job& job, WarpStage& stage, int b, int chu
     store_rows(job.dqkv + corner, width, job.T - first, result, stage, sums);
 }
 
-// Of a chunk's statistics, the one for a lane's column c of transposed scores.
-LLMC_DEVICE float of_column(const float* values, int c) {
-    const float2 pair = *reinterpret_cast<const float2*>(values + Accumulator<kChunk>::column(c & ~1));
-    return c % 2 == 0 ? pair.x : pair.y;
-}
-
 // Adds ALiBi and the causal mask to dot products. A key is `ahead` + kSign * (column - row) positions after its query.
 template <int kSign, class Scores>
 LLMC_DEVICE void bias_and_mask(Scores& s, float slope_per_scale, bool on_diagonal, int ahead) {

@@ -2,7 +2,7 @@
 // The stand-in has a twin of this file.
 #pragma once
 
-#include "llmc/cuda/ptx.cuh"
+#include "llmc/cuda/row_ptx.cuh"
 
 namespace llmc::cuda {
 
@@ -121,13 +121,9 @@ LLMC_DEVICE void copy_runs_async(const Run& own, int runs, int packets, bool kee
 LLMC_DEVICE void prefetch_to_l2(const void* from, int bytes) {
     const int lane = threadIdx.x % kWarpSize;
 #if LLMC_HAS_HOPPER
-    if (lane == 0 && bytes >= 16) {
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes & ~15));
-    }
+    if (lane == 0 && bytes >= 16) prefetch_l2(from, bytes & ~15);
 #else
-    for (int at = lane * 128; at < bytes; at += kWarpSize * 128) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(from) + at));
-    }
+    for (int at = lane * 128; at < bytes; at += kWarpSize * 128) prefetch_l2(static_cast<const char*>(from) + at);
 #endif
 }
 

@@ -17,12 +17,6 @@ LLMC_DEVICE void store128_if(bool wanted, bf16* to, const Packed128<bf16>& packe
     store_bits_if<kStreaming>(wanted, to, as_bits(packet));
 }
 
-// Of two lanes that are `distance` apart, the lower gets the sum of their `low`, and the upper that of their `high`.
-LLMC_DEVICE float add_across(int distance, float low, float high) {
-    const bool upper = lane() & distance;
-    return (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, distance);
-}
-
 // A row of a panel, as eight packets.
 struct PanelRow {
     uint4 packets[8];

@@ -1,5 +1,4 @@
-// Chooses how the norm kernels are launched, from the shape and the device's limits alone. No CUDA is needed to test
-// it.
+// Chooses how the norm kernels are launched, from the shape and the device's limits alone. Its tests need no CUDA.
 #pragma once
 
 #include <algorithm>
@@ -20,8 +19,7 @@ struct Limits {
 };
 
 // How one row is spread over threads: pack p of the row belongs to thread p % (threads * cluster). This fixes the
-// order of every sum over a row, so it depends on the width and the type, and never on the row count or on
-// alignment.
+// order of every sum over a row, so it depends on the width and the type, and never on the row count or alignment.
 struct RowSplit {
     int threads;  // in one block: a power of two up to a warp, or whole warps
     int cluster;  // blocks, a power of two

@@ -106,8 +106,7 @@ LLMC_DEVICE void produce(const Job<Epilogue>& job, Shared<Types>& shared) {
     for (int n = blockIdx.x / 2; n < job.order.count(); n += gridDim.x / 2) {
         const int2 corner = next;
         next = job.order.corner(n + gridDim.x / 2);
-        // Three stages do not cover the way from memory, so the first tile to want an operand sends for it a tile
-        // ahead.
+        // Three stages do not cover the way from memory, so an operand's first user sends for it a tile ahead.
         const bool sends_for_a = next.y == 0 && next.x < job.M;
         const bool sends_for_b = job.order.band > 1 && next.x / (2 * kTileRows) % job.order.band == 0;
         for (int k = 0; k < job.steps * 64; k += 64) {
