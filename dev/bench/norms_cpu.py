@@ -111,6 +111,13 @@ def onnx_entrants(problem: Problem, threads: int) -> dict[str, Repeated]:
     }
 
 
+def outwait_spinning_threads() -> None:
+    """Those of the other runtime. This one stays busy: after a sleep, a core is slow for the next milliseconds."""
+    deadline = time.perf_counter() + 0.05
+    while time.perf_counter() < deadline:
+        pass
+
+
 def time_in_turn(entrants: dict[str, Repeated], repeats: int, threads: int) -> dict[str, float]:
     """The median microseconds of a call. On one thread, that thread's clock leaves out other programs."""
     clock = time.thread_time if threads == 1 else time.perf_counter
@@ -126,7 +133,7 @@ def time_in_turn(entrants: dict[str, Repeated], repeats: int, threads: int) -> d
     for _ in range(repeats):
         for name, run in entrants.items():
             if threads > 1 and name in ("kernel", "onnxruntime"):
-                time.sleep(0.05)  # until the other runtime's threads have stopped spinning
+                outwait_spinning_threads()
             samples[name].append(sample(run, calls[name]))
     return {name: statistics.median(values) * 1e6 for name, values in samples.items()}
 

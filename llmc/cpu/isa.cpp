@@ -8,6 +8,10 @@
 
 #include "llmc/error.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 namespace llmc::cpu {
 namespace {
 
@@ -23,6 +27,17 @@ Isa isa_from_environment() {
 std::atomic<Isa>& choice() {
     static std::atomic<Isa> isa{isa_from_environment()};
     return isa;
+}
+
+bool is_zen5_or_later() {
+#ifdef __x86_64__
+    unsigned signature = 0, unused = 0;
+    if (!__builtin_cpu_is("amd") || __get_cpuid(1, &signature, &unused, &unused, &unused) == 0) return false;
+    const unsigned family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+    return family >= 26;
+#else
+    return false;
+#endif
 }
 
 }  // namespace
@@ -42,5 +57,10 @@ Isa best_isa() {
 Isa active_isa() { return choice().load(std::memory_order_relaxed); }
 
 void set_isa(Isa isa) { choice() = std::min(isa, best_isa()); }
+
+bool fetches_into_first_cache() {
+    static const bool answer = is_zen5_or_later();  // a virtual machine takes microseconds to say
+    return answer;
+}
 
 }  // namespace llmc::cpu

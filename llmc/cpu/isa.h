@@ -12,6 +12,10 @@ Isa best_isa();                // the widest that this processor runs
 Isa active_isa();
 void set_isa(Isa isa);  // capped at best_isa()
 
+// Whether the first cache can have enough misses in flight to be fetched into from memory, beside streamed stores. The
+// norms reach 90% of a copy that way on Zen 5, but 55% on Zen 4.
+bool fetches_into_first_cache();
+
 }  // namespace llmc::cpu
 
 // Inside llmc::cpu, LLMC_PER_ISA(void f(int);) declares every set's f, and LLMC_FOR_ISA(f)(1) calls the active one.

@@ -125,6 +125,24 @@ TEST_P(CpuNorm, StreamedStoresGiveTheSameBits) {
     }
 }
 
+// Streamed rows this wide are written in groups, and the rows left over one by one.
+TEST_P(CpuNorm, WideRowsInGroupsGiveTheSameBits) {
+    Streaming streaming;
+    for (const auto& [kind, features] : {std::pair{NormKind::Layer, kAffine}, std::pair{NormKind::Rms, kWeight}}) {
+        for (const auto& [N, C] : {std::pair{17, 2560}, {20, 2688}, {23, 4224}, {18, 2576}}) {
+            for (const Values values : {Values::Random, Values::Offset}) {
+                Case test = dense_case(kind, DType::FP32, N, C, features);
+                test.values = values;
+                test.layout.row_stride += N % 2 * 3;
+                Outputs grouped, apart;
+                EXPECT_EQ(check_forward(streaming, test, &grouped), "") << test.name();
+                EXPECT_EQ(check_forward(backend_, test, &apart), "") << test.name();
+                EXPECT_TRUE(grouped == apart) << test.name();
+            }
+        }
+    }
+}
+
 TEST_P(CpuNorm, AddingThenNormalisingGivesTheFusedBits) {
     constexpr int64_t C = 203;
     std::vector<bf16> inp(C), residual(C), added(C), fused(C), unfused(C);

@@ -14,12 +14,17 @@ struct Row {
 
 // The sums of x and of x^2. Rms has no use for the first.
 template <NormKind kKind, class Load>
-LLMC_INLINE Pair<float> moments(int64_t C, Load load_x) {
-    return sum_row(C, [=](Pair<Vec>& sums, int64_t i, int n) {
+LLMC_INLINE auto moment_adder(Load load_x) {
+    return [=](Pair<Vec>& sums, int64_t i, int n) {
         const Vec x = load_x(i, n);
         if constexpr (kKind == NormKind::Layer) sums.first += x;
         sums.second = fma(x, x, sums.second);
-    });
+    };
+}
+
+template <NormKind kKind, class Load>
+LLMC_INLINE Pair<float> moments(int64_t C, Load load_x) {
+    return sum_row(C, moment_adder<kKind>(load_x));
 }
 
 // The mean and the variance from squares centred on `guess`. What is left of the mean corrects both, so a constant row
@@ -143,26 +148,81 @@ LLMC_INLINE const T* input_row(const NormForward& a, int64_t row, int64_t end) {
     return static_cast<const T*>(a.inp) + a.layout.offset(min(row, end - 1));
 }
 
+template <Form kForm>
+constexpr NormKind kKindOf = kForm == Form::RmsWeight ? NormKind::Rms : NormKind::Layer;
+
 // Writes each row in the walk that sums the next, so that memory is read and written without a pause, as in a copy.
 // Streamed rows must be whole cache lines.
 template <class T, class P, Form kForm>
 void overlapped_rows(const NormForward& a, int64_t begin, int64_t end, Stores stores) {
-    constexpr NormKind kKind = kForm == Form::RmsWeight ? NormKind::Rms : NormKind::Layer;
-    const int64_t lead = 1 + rows_to_prefetch<T>(a.C);
+    constexpr NormKind kKind = kKindOf<kForm>;
+    const Lookahead<T> lookahead(a.C, stores);
     const bool streamed = stores == Stores::Streamed;
     Row<T> row = measure<T, kKind>(a, input_row<T>(a, begin, end), begin);
     for (int64_t index = begin; index + 1 < end; index++) {
         const Normalised<T, P, kForm> normalised(a, row);
-        const T *next = input_row<T>(a, index + 1, end), *ahead = input_row<T>(a, index + lead, end);
+        const T *next = input_row<T>(a, index + 1, end), *ahead = input_row<T>(a, index + 1 + lookahead.rows, end);
         T* out = static_cast<T*>(a.out) + index * a.C;
-        const Pair<float> sums = moments<kKind>(a.C, [=](int64_t i, int n) {
-            fetch_soon(ahead + i);
-            streamed ? stream(out + i, normalised(i, n)) : store(out + i, normalised(i, n), n);
-            return load(next + i, n);
+        const Pair<float> sums = sum_steps(a.C, [=](int64_t step) {
+            lookahead.fetch_step(ahead, step);
+            return moment_adder<kKind>([=](int64_t i, int n) {
+                streamed ? stream(out + i, normalised(i, n)) : store(out + i, normalised(i, n), n);
+                return load(next + i, n);
+            });
         });
         row = with_statistics<T, kKind>(a, next, index + 1, sums);
     }
     write<T, P, kForm>(a, row, end - 1, row.x, stores);
+}
+
+// Two wide rows and the parameters outgrow the first cache, and refilling it sets the pace. So a group of rows is
+// written a run of columns at a time, which fetches the parameters once for all, while the next group is summed.
+constexpr int64_t kGroupRows = 4, kRunColumns = 128;
+constexpr size_t kGroupedBytes = 10 << 10;  // the narrowest row that gains, on Zen 5
+
+// For whole groups and whole runs, with streamed stores.
+template <class T, class P, Form kForm>
+void grouped_rows(const NormForward& a, int64_t begin, int64_t end) {
+    constexpr NormKind kKind = kKindOf<kForm>;
+    const int64_t C = a.C;
+    const Lookahead<T> lookahead(C, Stores::Streamed);
+    Row<T> written[kGroupRows], summed[kGroupRows] = {};
+    for (int k = 0; k < kGroupRows; k++) written[k] = measure<T, kKind>(a, input_row<T>(a, begin + k, end), begin + k);
+    const Normalised<T, P, kForm> first_row(a, written[0]);
+    for (int64_t first = begin; first < end; first += kGroupRows) {
+        T* out = static_cast<T*>(a.out) + first * C;
+        for (int k = 0; k < kGroupRows; k++) {
+            const int64_t index = first + kGroupRows + k;  // after the last group, its sums are dropped
+            const T* next = input_row<T>(a, index, end);
+            const Pair<float> sums = sum_steps(C, [&](int64_t step) {
+                lookahead.fetch_step(next, step);
+                const uint64_t done = k * C + step, run = done / kRunColumns, member = run % kGroupRows;
+                const int64_t shift = run / kGroupRows * kRunColumns + done % kRunColumns - step;
+                Normalised<T, P, kForm> normalised = first_row;
+                normalised.row = written[member];
+                T* to = out + member * C;
+                return moment_adder<kKind>([=](int64_t i, int) {
+                    stream(to + i + shift, normalised(i + shift, kLanes));
+                    return load(next + i);
+                });
+            });
+            if (index < end) summed[k] = with_statistics<T, kKind>(a, next, index, sums);
+        }
+        memcpy(written, summed, sizeof written);
+    }
+}
+
+template <class T, class P, Form kForm>
+void usual_rows(const NormForward& a, int64_t begin, int64_t end, Stores stores) {
+    if constexpr (kCanStream && sizeof(T) == sizeof(float)) {  // the narrow types are held back by their conversions
+        const bool is_wide = a.C * sizeof(T) >= kGroupedBytes && a.C % kRunColumns == 0;
+        if (is_wide && stores == Stores::Streamed && end - begin > 4 * kGroupRows) {
+            const int64_t rest = begin + (end - begin - 1) / kGroupRows * kGroupRows;
+            grouped_rows<T, P, kForm>(a, begin, rest);
+            begin = rest;
+        }
+    }
+    overlapped_rows<T, P, kForm>(a, begin, end, stores);
 }
 
 // A narrow row is measured a step before it is written, so that its divisions and square root overlap the stores of the
@@ -189,8 +249,8 @@ void forward_rows(const NormForward& a, int64_t begin, int64_t end, Stores store
     const bool whole_lines = (reinterpret_cast<uintptr_t>(a.out) | a.C * sizeof(T)) % 64 == 0;
     const bool overlaps = a.residual == nullptr && !a.reuse_statistics && (stores == Stores::Cached || whole_lines);
     switch (overlaps ? form_of(a) : Form::Any) {
-        case Form::LayerWeightBias: overlapped_rows<T, P, Form::LayerWeightBias>(a, begin, end, stores); break;
-        case Form::RmsWeight: overlapped_rows<T, P, Form::RmsWeight>(a, begin, end, stores); break;
+        case Form::LayerWeightBias: usual_rows<T, P, Form::LayerWeightBias>(a, begin, end, stores); break;
+        case Form::RmsWeight: usual_rows<T, P, Form::RmsWeight>(a, begin, end, stores); break;
         case Form::Any: rows_in_two_walks<T, P>(a, begin, end, stores);
     }
     finish(stores);

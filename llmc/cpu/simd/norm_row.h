@@ -16,16 +16,20 @@ LLMC_INLINE Pair<Vec> operator+(const Pair<Vec>& a, const Pair<Vec>& b) {
     return {a.first + b.first, a.second + b.second};
 }
 
-// Calls add(sums, i, n) for each vector of a row of C, where n is kLanes in all calls but the last. Four pairs of sums
-// take turns, to hide an addition's latency, and are emptied after each span, so that wide rows lose no accuracy.
-template <class Add>
-__attribute__((flatten)) LLMC_INLINE Pair<float> sum_row(int64_t C, Add add) {
-    constexpr int64_t kStep = 4 * kLanes, kSpan = 64 * kStep;
+inline constexpr int64_t kStep = 4 * kLanes;
+
+// Calls add(sums, i, n) for each vector of a row of C, where n is kLanes in all calls but the last, and `add` is
+// adder_at(the start of i's step). Four pairs of sums take turns, to hide an addition's latency, and are emptied after
+// each span, so that wide rows lose no accuracy.
+template <class AdderAt>
+__attribute__((flatten)) LLMC_INLINE Pair<float> sum_steps(int64_t C, AdderAt adder_at) {
+    constexpr int64_t kSpan = 64 * kStep;
     Pair<Vec> total{};
     int64_t i = 0;
     while (i + kStep <= C) {
         Pair<Vec> a{}, b{}, c{}, d{};
         for (const int64_t last = min(i + kSpan, C) - kStep; i <= last; i += kStep) {
+            const auto add = adder_at(i);
             add(a, i, kLanes);
             add(b, i + kLanes, kLanes);
             add(c, i + 2 * kLanes, kLanes);
@@ -33,9 +37,17 @@ __attribute__((flatten)) LLMC_INLINE Pair<float> sum_row(int64_t C, Add add) {
         }
         total = total + ((a + b) + (c + d));
     }
+    if (i < C) {
+        const auto add = adder_at(i);
 #pragma GCC unroll 1
-    for (; i < C; i += kLanes) add(total, i, static_cast<int>(min<int64_t>(C - i, kLanes)));
+        for (; i < C; i += kLanes) add(total, i, static_cast<int>(min<int64_t>(C - i, kLanes)));
+    }
     return {sum(total.first), sum(total.second)};
+}
+
+template <class Add>
+LLMC_INLINE Pair<float> sum_row(int64_t C, Add add) {
+    return sum_steps(C, [&](int64_t) { return add; });
 }
 
 #if defined(LLMC_VEC_AVX512) || defined(LLMC_VEC_AVX2)
@@ -92,15 +104,41 @@ __attribute__((flatten)) LLMC_INLINE void write_row(T* out, int64_t C, Stores st
     }
 }
 
-// Into the second cache only. The first has few misses in flight, and streamed stores need those: on Zen 4, fetching
-// into it reaches 55% of a copy and this over 90%.
+// Into the second cache.
 LLMC_INLINE void fetch_soon(const void* address) { __builtin_prefetch(address, 0, 2); }
 
-// How far ahead to fetch while a row is written. 6 KB covers memory's latency on Zen 4 and Zen 5.
+inline constexpr int64_t kAheadBytes = 6144;  // covers memory's latency on Zen 4 and Zen 5
+
 template <class T>
 LLMC_INLINE int64_t rows_to_prefetch(int64_t C) {
-    return ceil_div(6144 / sizeof(T), C);
+    return ceil_div(kAheadBytes / sizeof(T), C);
 }
+
+// Asks for the input that lies kAheadBytes on from each step of sum_steps.
+template <class T>
+class Lookahead {
+  public:
+    LLMC_INLINE Lookahead(int64_t C, Stores stores)
+        : rows(C * sizeof(T) <= kAheadBytes ? rows_to_prefetch<T>(C) : 0),
+          bytes_(rows == 0 ? kAheadBytes : 0),
+          into_first_(stores == Stores::Streamed && fetches_into_first_cache()) {}
+
+    const int64_t rows;
+
+    // `row` comes `rows` after the one that is summed.
+    LLMC_INLINE void fetch_step(const T* row, int64_t step) const {
+        const char* first = reinterpret_cast<const char*>(row + step) + bytes_;
+        if (into_first_) {
+            for (size_t at = 0; at < kStep * sizeof(T); at += 64) __builtin_prefetch(first + at, 0, 3);
+        } else {
+            for (size_t at = 0; at < kStep * sizeof(T); at += 64) fetch_soon(first + at);
+        }
+    }
+
+  private:
+    const int64_t bytes_;
+    const bool into_first_;
+};
 
 // Calls body with values of the element type and of the parameters' type, which is the same or float.
 template <class Body>
