@@ -29,6 +29,8 @@ from dev.bench.suite_report import Results
 from dev.reference import llmc_files
 
 ROOT = train.ROOT
+TRAINER = ROOT / "train_gpt2cu"
+STEP_LINE = re.compile(r"step .*\| loss ([\w.]+) .*\| ([\d.]+) ms")
 SUSTAINED_SECONDS, RIVAL_SECONDS = 20, 5
 SEQ_LEN, STEP_TOKENS = 1024, 65536
 ATTENTION_SHAPE = (64, 12, 1024, 64)
@@ -51,7 +53,7 @@ SPEEDS = {
     "b4": Speed("d12", 4, 4096, compile_mode="reduce-overhead"),
     "d48": Speed("d48", 16, 131072),
     "llama": Speed("llama-135m", 16, 65536, compile_mode="default"),
-    "small": Speed("d12", 1, 1024, "-r 3 -w 0", seconds=2),
+    "small": Speed("d12", 1, 1024, "-r 3 -w 0", seconds=5),
 }
 QUALITIES = {
     "quick": QUICK_RECIPE,
@@ -65,20 +67,30 @@ CASES = [*SPEEDS, "attention", *QUALITIES]
 # ---- Ours
 
 
-def trainer(corpus: Path, flags: str) -> tuple[list[float], str]:
-    """Each step's milliseconds, and the whole output. A run that --max-time ends has not failed."""
-    command = [str(ROOT / "train_gpt2cu"), "--data", str(corpus), "-t", str(SEQ_LEN), "-s", "0", *flags.split()]
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
-    steps = re.findall(r"^step .*\| loss ([\w.]+) .*\| ([\d.]+) ms", done.stdout, re.M)
-    if "error:" in done.stdout or len(steps) <= train.WARM_UP_STEPS or not math.isfinite(float(steps[-1][0])):
-        sys.exit(f"error: train_gpt2cu {flags} failed:\n{done.stdout[-1000:]}")
-    return [float(ms) for _, ms in steps], done.stdout
+def trainer(corpus: Path, flags: str, timed_seconds: float = math.inf) -> tuple[list[float], str]:
+    """Each step's milliseconds, and the whole output. It is stopped after `timed_seconds` of steps past the warm-up."""
+    command = [str(TRAINER), "--data", str(corpus), "-t", str(SEQ_LEN), "-s", "0", *flags.split()]
+    steps: list[float] = []
+    lines, loss, timed_ms = [], math.nan, 0.0
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        for line in process.stdout or ():
+            lines.append(line)
+            if timed_ms < 1000 * timed_seconds and (step := STEP_LINE.match(line)):
+                loss = float(step[1])
+                steps.append(float(step[2]))
+                timed_ms += steps[-1] if len(steps) > train.WARM_UP_STEPS else 0
+                if timed_ms >= 1000 * timed_seconds:
+                    process.terminate()
+    output = "".join(lines)
+    if "error:" in output or len(steps) <= train.WARM_UP_STEPS or not math.isfinite(loss):
+        sys.exit(f"error: train_gpt2cu {flags} failed:\n{output[-1000:]}")
+    return steps, output
 
 
 def our_speed(corpus: Path, case: Speed) -> dict[str, float]:
     shape = " ".join(train.model_of(case.model)[1])
     flags = f"{shape} -b {case.batch_size} -d {case.step_tokens} {case.flags} -v 0 -x 100000 -u 100"
-    steps, output = trainer(corpus, f"{flags} --max-time {case.seconds + (6 if case.model == 'd48' else 3.5)}")
+    steps, output = trainer(corpus, flags, case.seconds)
     timed = steps[train.WARM_UP_STEPS :]
     return {
         "speed": 1000 * case.step_tokens / statistics.mean(timed),
