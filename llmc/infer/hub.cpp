@@ -201,11 +201,7 @@ std::optional<HubSnapshot::RemoteFile> HubSnapshot::describe(const HttpResponse&
 }
 
 void HubSnapshot::download(const std::string& file, const RemoteFile& remote, const std::string& blob) const {
-    make_directories(locks_);
     make_directories(parent_directory(blob));
-    const DownloadLock lock(join_path(locks_, remote.etag + ".lock"));
-    if (path_exists(blob)) return;  // another process fetched it meanwhile
-
     PartialDownload partial(blob, remote.size);
     std::fprintf(stderr, "downloading %s of %s (%s)\n", file.c_str(), repository_.c_str(),
                  format_bytes(remote.size).c_str());
@@ -242,6 +238,11 @@ bool HubSnapshot::fetch(const std::string& file) {
         if (response.header("x-repo-commit") == commit_) note_absence(absence);  // a mirror's bare 404 may pass
         return false;
     }
+    // The link is made under the lock too, or one process could remove the one that another has just made.
+    make_directories(locks_);
+    const DownloadLock lock(join_path(locks_, remote->etag + ".lock"));
+    if (path_exists(link)) return true;  // another process fetched it meanwhile
+
     std::error_code problem;
     const std::string blob = cache_ + "/blobs/" + remote->etag;
     if (!path_exists(blob)) download(file, *remote, blob);

@@ -1,10 +1,11 @@
 """Hub names, against a mock hub on loopback and against huggingface_hub's use of the same cache."""
 
+import fcntl
 import json
 import shutil
 import ssl
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import huggingface_hub
@@ -134,6 +135,21 @@ def test_processes_share_one_download(hub, run, expected):
     with ThreadPoolExecutor() as pool:
         assert list(pool.map(lambda _: run(), range(3))) == [expected] * 3
     assert len(hub.storage.requests) == 1
+
+
+def test_the_link_is_made_under_the_lock(hub, run, cache, expected):
+    run()
+    link = next(cache.glob("*/snapshots/*/model.safetensors"))
+    blob = link.resolve()
+    link.unlink()
+    with ThreadPoolExecutor() as pool, next(cache.glob(f".locks/*/{blob.name}.lock")).open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        waiting = pool.submit(run)
+        wait([waiting], timeout=1)
+        assert not waiting.done() and not link.is_symlink()
+        link.symlink_to(blob)
+    assert waiting.result() == expected
+    assert link.readlink() == blob
 
 
 def test_updates_revisions_and_outages(hub, run, expected):
