@@ -23,11 +23,12 @@ expect() {
 
 check_command() {
     expect "$1/bin/llmx" command -v llmx
-    printf 'Pack my box with five dozen jugs.\n%.0s' {1..800} > text.txt
+    # 41 bytes, so that rows of 64 start at every letter, and the model cannot go by position. 15 of 15 seeds learn it.
+    printf 'Pack my box with five dozen liquor jugs.\n%.0s' {1..800} > text.txt
     expect 'tokens in data/train_000000.bin' llmx prepare text.txt --vocab-size 257 --out data
-    expect 'Writing checkpoint at step 150' llmx train --data data --out run --layers 1 --channels 64 --heads 1 \
-        --context 64 -b 4 -x 150 -n 150 -l 0.01 -s 0 -v 0 --threads 1
-    expect 'with five dozen' llmx generate --model run --prompt 'Pack my box' --temperature 0 --max-tokens 20
+    expect 'Writing checkpoint at step 400' llmx train --data data --out run --layers 1 --channels 64 --heads 1 \
+        --context 64 -b 4 -x 400 -n 400 -l 0.003 -u 20 -q 0 -s 0 -v 0 --threads 1
+    expect 'with five dozen liq' llmx generate --model run --prompt 'Pack my box' --temperature 0 --max-tokens 20
     say "llmx prepares, trains and generates"
 }
 
