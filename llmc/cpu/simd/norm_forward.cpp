@@ -179,6 +179,8 @@ void overlapped_rows(const NormForward& a, int64_t begin, int64_t end, Stores st
 // written a run of columns at a time, which fetches the parameters once for all, while the next group is summed.
 constexpr int64_t kGroupRows = 4, kRunColumns = 128;
 constexpr size_t kGroupedBytes = 10 << 10;  // the narrowest row that gains, on Zen 5
+static_assert(kRunColumns % kStep == 0, "a step must lie within one run");
+static_assert(kGroupedBytes > kAheadBytes, "the lookahead must stay in the row that is summed");
 
 // For whole groups and whole runs, with streamed stores.
 template <class T, class P, Form kForm>
