@@ -101,8 +101,10 @@ struct QueryBackward {
             commit_products();
             wait_for_products<1>();
             p.pin_all();
-            bias_and_mask<1>(p, slope, key_chunk == chunk, key_chunk * kChunk - first_query);
+            const int ahead = key_chunk * kChunk - first_query;
+            add_alibi<1>(p, slope, ahead);
             Scores::each([&](int r, int c) { p(r, c) = exp2_approx(fmaf(p(r, c), scale, -lse[r])); });
+            if (key_chunk == chunk) mask_future<1>(p, 0.0f, ahead);
             wait_for_products<0>();
             ds.pin_all();
             Scores::each([&](int r, int c) { ds(r, c) = p(r, c) * (ds(r, c) - delta[r]); });
@@ -177,9 +179,11 @@ struct KeyBackward {
             commit_products();
             wait_for_products<1>();
             p.pin_all();
-            bias_and_mask<-1>(p, slope, query_chunk == chunk, (chunk - query_chunk) * kChunk + me.warp_row());
+            const int ahead = (chunk - query_chunk) * kChunk + me.warp_row();
+            add_alibi<-1>(p, slope, ahead);
             Scores::each(
                 [&](int r, int c) { p(r, c) = exp2_approx(fmaf(p(r, c), scale, -of_column(stats.lse_log2, c))); });
+            if (query_chunk == chunk) mask_future<-1>(p, 0.0f, ahead);
             wait_for_products<0>();
             ds.pin_all();
             Scores::each([&](int r, int c) { ds(r, c) = p(r, c) * (ds(r, c) - of_column(stats.delta, c)); });

@@ -68,7 +68,8 @@ struct Forward {
         OnlineSoftmax softmax;
         const auto weigh = [&](int tile) {
             scores.pin_all();
-            bias_and_mask<1>(scores, slope, tile == tiles - 1, tile * kKeys - first_query);
+            add_alibi<1>(scores, slope, tile * kKeys - first_query);
+            if (tile == tiles - 1) mask_future<1>(scores, -INFINITY, tile * kKeys - first_query);
             softmax.absorb(scores, scale);
         };
 

@@ -25,7 +25,8 @@ struct Item {
     int b, head, index;  // index 0 has the most work of its head; b < 0 ends the block
 };
 
-// Heads go in batches that fit in L2, and within a batch the longest items go first.
+// Heads go in batches that fit in L2, and within a batch the longest items go first. The ragged batch leads, so
+// that the launch ends on a whole batch of short items.
 struct Schedule {
     static constexpr int kBatch = 48;
     int heads, sequence_heads, per_head;
@@ -33,8 +34,10 @@ struct Schedule {
     LLMC_HOST_DEVICE int count() const { return sequence_heads * per_head; }
     LLMC_DEVICE Item item(int n) const {
         if (n >= count()) return {-1, 0, 0};
-        const int first = n / (kBatch * per_head) * kBatch, within = n - first * per_head;
-        const int size = min(+kBatch, sequence_heads - first), sequence_head = first + within % size;
+        const int ragged = sequence_heads % kBatch, past_ragged = n - ragged * per_head;
+        const int first = past_ragged < 0 ? 0 : ragged + past_ragged / (kBatch * per_head) * kBatch;
+        const int size = past_ragged < 0 ? ragged : kBatch, within = n - first * per_head;
+        const int sequence_head = first + within % size;
         return {sequence_head / heads, sequence_head % heads, within / size};
     }
 };
@@ -140,16 +143,25 @@ LLMC_DEVICE void store_gradient(const Job& job, WarpStage& stage, int b, int chu
     store_rows(job.dqkv + corner, width, job.T - first, result, stage, sums);
 }
 
-// Adds ALiBi and the causal mask to dot products. A key is `ahead` + kSign * (column - row) positions after its query.
-template <int kSign, class Scores>
-LLMC_DEVICE void bias_and_mask(Scores& s, float slope_per_scale, bool on_diagonal, int ahead) {
+// Calls body(score, own, offset). The score's key is own + offset = `ahead` + kSign * (column - row) positions after its
+// query, and `offset` is a constant.
+template <int kSign, class Scores, class Body>
+LLMC_DEVICE void with_distances(Scores& s, int ahead, Body body) {
     const int own = ahead + kSign * (Scores::column(0) - Scores::row(0));
-    const auto offset = [](int r, int c) { return kSign * (c / 2 * 8 + c % 2 - 8 * r); };
-    if (slope_per_scale != 0.0f) {
-        const float base = own;
-        Scores::each([&](int r, int c) { s(r, c) = fmaf(slope_per_scale, base + offset(r, c), s(r, c)); });
-    }
-    if (on_diagonal) Scores::each([&](int r, int c) { s(r, c) = own > -offset(r, c) ? -INFINITY : s(r, c); });
+    Scores::each([&](int r, int c) { body(s(r, c), own, kSign * (c / 2 * 8 + c % 2 - 8 * r)); });
+}
+
+template <int kSign, class Scores>
+LLMC_DEVICE void add_alibi(Scores& s, float slope_per_scale, int ahead) {
+    if (slope_per_scale == 0.0f) return;
+    with_distances<kSign>(s, ahead, [&](float& score, int own, int offset) {
+        score = fmaf(slope_per_scale, static_cast<float>(own) + offset, score);
+    });
+}
+
+template <int kSign, class Scores>
+LLMC_DEVICE void mask_future(Scores& s, float masked, int ahead) {
+    with_distances<kSign>(s, ahead, [&](float& score, int own, int offset) { score = own > -offset ? masked : score; });
 }
 
 LLMC_DEVICE float slope_per_scale(const Job& job, int h) {

@@ -64,6 +64,15 @@ void multiply_fastest(const cuda::Product& product) {
 }
 
 template <class E>
+bool fused_residual(const cuda::Product& product, const E* residual) {
+    if constexpr (dtype_of<E> == DType::BF16) {
+        if (!fused::wins_with_residual(product)) return false;
+        fused::multiply_onto(product, residual, cuda::stream());
+    }
+    return dtype_of<E> == DType::BF16;
+}
+
+template <class E>
 bool fused_gelu_forward(const cuda::Product& product, E* act) {
     if constexpr (dtype_of<E> == DType::BF16) {
         if (!fused::suits(product) || !cuda::aligned16(act)) return false;
@@ -132,6 +141,7 @@ bool matmul_residual_forward(floatX* sum, const floatX* inp, const floatX* resid
     const bool is_large = N * linear.OC >= int64_t{cuda::device_limits().sm_count} << 16;
     if (!is_large || !product.has_packed_rows() || !cuda::aligned16(residual, linear.bias)) return false;
     profile::mark_product("product + residual", N, linear.C, linear.OC, product.is_fp8());
+    if (fused_residual(product, residual)) return true;
     product.blend = {1.0f, residual, 1.0f};
     multiply(product);
     return true;

@@ -35,14 +35,6 @@ struct Barrier {
             "r"(rank)
             : "memory");
     }
-    LLMC_DEVICE bool has_ended(int parity) {
-        uint32_t ended = 0;
-        LLMC_SM90A("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-                   : "=r"(ended)
-                   : "r"(shared_address(this)), "r"(parity)
-                   : "memory");
-        return ended != 0;
-    }
     // Until the phase of that parity has ended. A new barrier counts as having ended a phase of parity 1.
     LLMC_DEVICE void wait(int parity) {
         LLMC_SM90A(
@@ -74,12 +66,6 @@ LLMC_DEVICE void fetch_panel_for_pair(void* shared, const TensorMap& map, int co
         " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(shared)),
         "l"(&map), "r"(column), "r"(row), "r"(0), "r"(shared_address(&landed)), "h"(uint16_t{3})
         : "memory");
-}
-
-// Sends for a panel, to L2 only.
-LLMC_DEVICE void prefetch_panel(const TensorMap& map, int column, int row) {
-    LLMC_SM90A("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(column), "r"(row),
-               "r"(0));
 }
 
 // Both addresses and the size are multiples of 16.

@@ -7,6 +7,7 @@
 namespace llmc::cuda::hopper {
 
 inline constexpr int kWarpgroup = 128, kPanelColumns = 64;
+inline constexpr uint32_t kTwoOnes = 0x3f803f80;  // in bf16
 
 LLMC_DEVICE int lane() { return threadIdx.x % 32; }
 // Through a shuffle, which tells the compiler that the whole warp agrees.
@@ -126,32 +127,42 @@ struct alignas(128) WarpStage {
     static LLMC_DEVICE int row(int j) { return 4 * j + lane() / 8; }
     static LLMC_DEVICE int column() { return lane() % 8 * 8; }
 
+    // Columns 16k to 16k + 15, as the words of a fragment.
+    LLMC_DEVICE void put(const uint32_t (&words)[4], int k) {
+        store_matrices(packet_in(rows, lane() % 16, 2 * k + lane() / 16), words[0], words[1], words[2], words[3]);
+    }
+    LLMC_DEVICE void get(uint32_t (&words)[4], int k) {
+        load_matrices(words, packet_in(rows, lane() % 16, 2 * k + lane() / 16));
+    }
+
     template <int kColumns>
     LLMC_DEVICE void put(const Fragments<kColumns>& from, int panel) {
         __syncwarp();
 #pragma unroll
-        for (int k = 0; k < 4; k++) {
-            const auto& words = from.at[4 * panel + k];
-            store_matrices(packet_in(rows, lane() % 16, 2 * k + lane() / 16), words[0], words[1], words[2], words[3]);
-        }
+        for (int k = 0; k < 4; k++) put(from.at[4 * panel + k], k);
         __syncwarp();
     }
 
-    LLMC_DEVICE Packed128<bf16> packet(int j) { return as_packed<bf16>(*packet_in(rows, row(j), lane() % 8)); }
+    LLMC_DEVICE uint4* place_of(int j) { return packet_in(rows, row(j), lane() % 8); }
+    LLMC_DEVICE Packed128<bf16> packet(int j) { return as_packed<bf16>(*place_of(j)); }
 
-    // The 64 column sums of all 16 rows, as the transpose times ones. Lane (g, t) keeps columns 16t + g and 8 more.
-    LLMC_DEVICE void store_column_sums(float* to) {
-        constexpr uint32_t kOnes = 0x3f803f80;
+    // The sums of all 16 rows, as the transpose times ones. A lane gets those of summed_column() and of 8 columns on.
+    static LLMC_DEVICE int summed_column() { return lane() % 4 * 16 + lane() / 4; }
+    LLMC_DEVICE float2 column_sums() {
         float sums[4] = {};
 #pragma unroll
         for (int k = 0; k < 4; k++) {
             uint32_t turned[4];
             load_matrices_transposed(turned, packet_in(rows, lane() / 16 * 8 + lane() % 8, 2 * k + lane() / 8 % 2));
-            const uint32_t picks = lane() / 8 == k ? kOnes : 0;
+            const uint32_t picks = lane() / 8 == k ? kTwoOnes : 0;
             mma_bf16(sums, turned, picks, picks);
         }
-        to[lane() % 4 * 16 + lane() / 4] = sums[0];
-        to[lane() % 4 * 16 + lane() / 4 + 8] = sums[2];
+        return {sums[0], sums[2]};
+    }
+    LLMC_DEVICE void store_column_sums(float* to) {
+        const float2 sums = column_sums();
+        to[summed_column()] = sums.x;
+        to[summed_column() + 8] = sums.y;
     }
 };
 
@@ -181,10 +192,6 @@ class RingCursor {
     LLMC_DEVICE int claim(RingBarriers<kSlots>& ring) {
         ring.empty[slot_].wait(lap_ ^ 1);
         return advance();
-    }
-    // Whether a whole warp can take its next slot at once.
-    LLMC_DEVICE bool can_take(RingBarriers<kSlots>& ring) const {
-        return __all_sync(kAllLanes, ring.full[slot_].has_ended(lap_));
     }
     LLMC_DEVICE int take(RingBarriers<kSlots>& ring) {
         ring.full[slot_].wait(lap_);

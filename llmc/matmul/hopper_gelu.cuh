@@ -1,104 +1,98 @@
-// GELU and its gradient as epilogues of the Hopper matrix product. They give the bits of the separate passes.
+// GELU and its gradient as epilogues of the Hopper matrix product. In bf16 they give the bits of the separate passes.
 #pragma once
 
 #include "llmc/activation.cuh"
-#include "llmc/cuda/row_ptx.cuh"
 #include "llmc/matmul/hopper.cuh"
 
 namespace llmc::cuda::hopper_matmul {
 
 // Act is bf16 or e4m3.
 template <class Act>
-struct GeluForward {
-    static constexpr bool kBiased = true, kHeavy = sizeof(Act) == 1;  // FP8 leaves it half the time
-    struct State {};
+struct GeluForward : Epilogue {
     bf16* pre;
     Act* act;
 
-    template <class Results>
-    LLMC_DEVICE void operator()(State&, const Strip& strip, const Strip&, Results& results) const {
-        constexpr int kTogether = kHeavy ? 4 : 8;
-        int64_t at = strip.index();
-        results.await();
-#pragma unroll 1
-        for (int first = 0; first < kStripRows; first += kTogether) {
-            Packed128<bf16> x[kTogether];
+    LLMC_DEVICE void piece(State&, const Finisher& me, int piece, Piece& words) const {
+        float2 activated[4];
 #pragma unroll
-            for (int j = 0; j < kTogether; j++) x[j] = results(first + j);
+        for (int w = 0; w < 4; w++) {
+            const float2 x = unpack_pair<bf16>(words[w]);
+            activated[w] = {gelu<bf16>(x.x), gelu<bf16>(x.y)};
+        }
+        me.stages[0].put(words, piece % kPanelPieces);
+        if constexpr (sizeof(Act) == 1) {
+            // A row's 16 bytes make one packet, whose word t has columns 2t, 2t + 1, 2t + 8 and 2t + 9.
 #pragma unroll
-            for (int j = 0; j < kTogether; j++, at += strip.N) {
-                const bool inside = first + j < strip.own_rows();
-                store128_if<true>(inside, pre + at, x[j]);
-                Span<8> activated;
-#pragma unroll
-                for (int i = 0; i < 8; i++) activated[i] = gelu<bf16>(x[j][i]);
-                if constexpr (sizeof(Act) == 1) {
-                    store_bits_if(inside, act + at, pack_fp8x8<Act>(activated, 1.0f));
-                } else {
-                    store128_if(inside, act + at, Packed128<bf16>::from([&](int i) { return activated[i]; }));
-                }
+            for (int r = 0; r < 2; r++) {
+                uint4* packet = packet_in(me.stages[1].rows, lane() / 4 + 8 * r, piece % kPanelPieces * 2);
+                reinterpret_cast<uint32_t*>(packet)[lane() % 4] =
+                    pack_fp8x4<Act>(activated[r].x, activated[r].y, activated[r + 2].x, activated[r + 2].y);
             }
+        } else {
+#pragma unroll
+            for (int w = 0; w < 4; w++) words[w] = pack_bf16x2(activated[w].x, activated[w].y);
+            me.stages[1].put(words, piece % kPanelPieces);
+        }
+    }
+
+    LLMC_DEVICE void flush(State&, const Finisher& me, int panel) const {
+        me.store_panel<true>(pre, me.stages[0], panel);
+        if constexpr (sizeof(Act) == 1) {
+            const Strip& strip = me.held;
+            const int column = strip.tile_column + panel * kPanelColumns + lane() % 4 * 16;
+#pragma unroll
+            for (int r = 0; r < 2; r++) {
+                const int row = lane() / 4 + 8 * r;
+                const uint4 mixed = *packet_in(me.stages[1].rows, row, lane() % 4 * 2);
+                store_bits_if<false>(column < strip.N && strip.first_row + row < strip.M,
+                                     act + int64_t{strip.first_row + row} * strip.N + column,
+                                     uint4{__byte_perm(mixed.x, mixed.y, 0x5410), __byte_perm(mixed.z, mixed.w, 0x5410),
+                                           __byte_perm(mixed.x, mixed.y, 0x7632), __byte_perm(mixed.z, mixed.w, 0x7632)});
+            }
+        } else {
+            me.store_panel(act, me.stages[1], panel);
         }
     }
 };
 
-template <bool kFp8, bool kShortSums = true>
-struct GeluBackward {
-    static constexpr bool kBiased = false, kHeavy = kShortSums;
-    struct State {
-        bool started;
-    };
+template <bool kFp8>
+struct GeluBackward : Epilogue {
+    static constexpr bool kBiased = false;
     bf16* pre;  // becomes its own gradient, unless that goes to `dpre8`
     e5m2* dpre8;
     float unscale;      // FP8: the product comes with dpre8's scale, and this takes it out of the sums
     float* strip_sums;  // (ceil(M / kStripRows),N) column sums of the gradient; or null
 
-    // Rows of `pre` come kSideSlots ahead. Those below the matrix are zeros, as are their products.
-    LLMC_DEVICE void fetch(uint4* slot, int64_t at, bool inside) const {
-        copy16_async(slot, inside ? pre + at : pre, inside);
-        commit_copies();
+    LLMC_DEVICE void piece(State&, const Finisher& me, int piece, Piece& words) const {
+        Piece inputs;
+        me.read_input(inputs, piece);
+#pragma unroll
+        for (int w = 0; w < 4; w++) {
+            const float2 x = unpack_pair<bf16>(inputs[w]), dact = unpack_pair<bf16>(words[w]);
+            words[w] = pack_bf16x2(dact.x * gelu_slope<bf16>(x.x), dact.y * gelu_slope<bf16>(x.y));
+        }
+        me.stage_of(piece / kPanelPieces).put(words, piece % kPanelPieces);
     }
 
-    template <class Results>
-    LLMC_DEVICE void operator()(State& state, const Strip& strip, const Strip& next, Results& results) const {
-        int64_t at = strip.index();
-        for (int j = 0; j < kSideSlots && !state.started; j++)
-            fetch(results.side + 32 * j, at + j * strip.N, j < strip.own_rows());
-        state.started = true;
-        // Eight lanes share a line, and each sends for it in two of the next strip's rows.
+    LLMC_DEVICE void flush(State&, const Finisher& me, int panel) const {
+        const Strip& strip = me.held;
 #pragma unroll
-        for (int r = lane() % 8, j = 0; j < 2; j++, r += 8) {
-            if (r < next.own_rows()) prefetch_l2(pre + next.index() + r * next.N);
-        }
-        results.await();
-        Span<8> sums{};
-#pragma unroll 1
-        for (int first = 0; first < kStripRows; first += kSideSlots) {
-            const bool is_last = first + kSideSlots == kStripRows;
-            const int rows_ahead = is_last ? next.own_rows() : strip.own_rows() - first - kSideSlots;
-            int64_t ahead = is_last ? next.index() : at + kSideSlots * strip.N;
-#pragma unroll
-            for (int j = 0; j < kSideSlots; j++, at += strip.N, ahead += strip.N) {
-                const Packed128<bf16> dact = results(first + j);
-                wait_for_copies<kSideSlots - 1>();
-                const Packed128<bf16> x = as_packed<bf16>(results.side[32 * j]);
-                const bool inside = first + j < strip.own_rows();
-                Span<8> gradient;
-#pragma unroll
-                for (int i = 0; i < 8; i++) gradient[i] = dact[i] * gelu_slope<bf16>(x[i]);
-                sums += gradient;
-                if constexpr (kFp8) {
-                    store_bits_if(inside, dpre8 + at, pack_fp8x8<e5m2>(gradient, 1.0f));
-                } else {
-                    store128_if(inside, pre + at, Packed128<bf16>::from([&](int i) { return gradient[i]; }));
-                }
-                fetch(results.side + 32 * j, ahead, j < rows_ahead);
+        for (int j = 0; j < 4; j++) {
+            const Packed128<bf16> gradient = me.stage_of(panel).packet(j);
+            if constexpr (kFp8) {
+                store_bits_if(strip.has(panel, j), dpre8 + strip.index(panel, j), pack_fp8x8<e5m2>(gradient, 1.0f));
+            } else {
+                store128_if(strip.has(panel, j), pre + strip.index(panel, j), gradient);
             }
         }
-        if (!strip_sums || strip.own_rows() <= 0) return;
-#pragma unroll
-        for (int i = 0; i < 8 && kFp8; i++) sums[i] *= unscale;
-        store_span(strip_sums + int64_t{strip.first_row / kStripRows} * strip.N + strip.column(), sums);
+        const float2 sums = me.stage_of(panel).column_sums();
+        __syncwarp();
+        me.refill(pre, panel);
+        const bool is_summed = strip_sums && strip.first_row < strip.M;
+        float* const to = strip_sums + int64_t{strip.first_row / kStripRows} * strip.N;
+        const int column = strip.tile_column + panel * kPanelColumns + WarpStage::summed_column();
+        if (is_summed && column < strip.N) to[column] = kFp8 ? sums.x * unscale : sums.x;
+        if (is_summed && column + 8 < strip.N) to[column + 8] = kFp8 ? sums.y * unscale : sums.y;
     }
 };
 
@@ -116,11 +110,10 @@ void gelu_backward(const Product& p, E* pre, Fp8Out<e5m2> dpre8, float* dbias, v
     if (p.is_fp8()) {
         Product scaled = p;
         scaled.blend.scale *= dpre8.scale;
-        multiply<Factors<e5m2>>(scaled, GeluBackward<true>{pre, dpre8.data, 1.0f / dpre8.scale, strip_sums}, stream);
-    } else if (p.K >= 1280) {  // a tile then takes long enough for three warps to finish the last (H100)
-        multiply<Factors<E, true>>(p, GeluBackward<false, false>{pre, nullptr, 1.0f, strip_sums}, stream);
+        const float unscale = 1.0f / dpre8.scale;
+        multiply<Factors<e5m2>>(scaled, GeluBackward<true>{{}, pre, dpre8.data, unscale, strip_sums}, stream);
     } else {
-        multiply<Factors<E, true>>(p, GeluBackward<false>{pre, nullptr, 1.0f, strip_sums}, stream);
+        multiply<Factors<E, true>>(p, GeluBackward<false>{{}, pre, nullptr, 1.0f, strip_sums}, stream);
     }
     void* band_sums = static_cast<char*>(workspace) + strip_sums_bytes(p.M, p.N);
     if (dbias) bias_backward(dbias, strip_sums, ceil_div(p.M, kStripRows), static_cast<int>(p.N), band_sums, stream);
@@ -130,8 +123,8 @@ void gelu_backward(const Product& p, E* pre, Fp8Out<e5m2> dpre8, float* dbias, v
 template <class E>
 void gelu_forward(const Product& p, E* act, cudaStream_t stream) {
     E* pre = static_cast<E*>(p.out);
-    if (!p.is_fp8()) return multiply<Factors<E>>(p, GeluForward<E>{pre, act}, stream);
-    multiply<Factors<e4m3>>(p, GeluForward<e4m3>{pre, reinterpret_cast<e4m3*>(act)}, stream);
+    if (!p.is_fp8()) return multiply<Factors<E>>(p, GeluForward<E>{{}, pre, act}, stream);
+    multiply<Factors<e4m3>>(p, GeluForward<e4m3>{{}, pre, reinterpret_cast<e4m3*>(act)}, stream);
 }
 
 }  // namespace llmc::cuda::hopper_matmul

@@ -44,55 +44,50 @@ struct Softmax {
     }
 };
 
-// Of two lanes that are `distance` apart, the lower gets the sum of their `low`, and the upper that of their `high`.
-LLMC_DEVICE float add_across(int distance, float low, float high) {
-    const bool upper = lane() & distance;
-    return (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, distance);
-}
-
-struct Exponentials {
-    static constexpr bool kBiased = false, kHeavy = false;
-    struct State {};
+struct Exponentials : Epilogue {
+    static constexpr bool kBiased = false;
+    struct State {
+        float shifts[2], sums[2];  // of a lane's two rows
+    };
     Softmax job;
 
-    template <class Results>
-    LLMC_DEVICE void operator()(State&, const Strip& strip, const Strip&, Results& results) const {
-        strip.tile_column + kTileColumns > job.V ? run<true>(strip, results) : run<false>(strip, results);
+    LLMC_DEVICE void begin(State& state, const Strip& strip) const {
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            state.shifts[r] = job.shifts[min(strip.first_row + lane() / 4 + 8 * r, job.N - 1)];
+            state.sums[r] = 0.0f;
+        }
     }
 
-    template <bool kHasPadding, class Results>
-    LLMC_DEVICE void run(const Strip& strip, Results& results) const {
-        const int own_row = strip.first_row + lane() % kStripRows;
-        const float own_shift = own_row < job.N ? job.shifts[own_row] : 0.0f;
-        int64_t at = strip.index();
-        results.await();
-#pragma unroll 2
-        for (int first = 0; first < kStripRows; first += 4) {
-            Packed128<bf16> logits[4];
-            float shifts[4], sums[4];
+    LLMC_DEVICE void piece(State& state, const Finisher& me, int piece, Piece& words) const {
+        const int real_columns = job.V - me.held.tile_column - 16 * piece;
+        if (real_columns < 16) {
 #pragma unroll
-            for (int j = 0; j < 4; j++)
-                logits[j] = results(first + j), shifts[j] = __shfl_sync(kAllLanes, own_shift, first + j);
-#pragma unroll
-            for (int j = 0; j < 4; j++, at += strip.N) {
-                Span<8> e;
-#pragma unroll
-                for (int i = 0; i < 8; i++) {
-                    e[i] = kHasPadding && strip.column() + i >= job.V
-                               ? 0.0f
-                               : exp2_approx(fmaf(logits[j][i], kLog2E, -shifts[j]));
-                }
-                sums[j] = ((e[0] + e[1]) + (e[2] + e[3])) + ((e[4] + e[5]) + (e[6] + e[7]));
-                store128_if<true>(first + j < strip.own_rows(), job.weights + at,
-                                  Packed128<bf16>::from([&](int i) { return e[i]; }));
+            for (int w = 0; w < 4; w++) {
+                constexpr uint32_t kMinusInfinities = 0xff80ff80;
+                const int real = real_columns - w / 2 * 8 - lane() % 4 * 2;
+                words[w] = __byte_perm(words[w], kMinusInfinities, real >= 2 ? 0x3210 : real == 1 ? 0x7610 : 0x7654);
             }
-            // Lanes swap halves twice, after which each eight of them has one row to finish.
-            const float two[2] = {add_across(16, sums[0], sums[2]), add_across(16, sums[1], sums[3])};
-            const float sum = warp_reduce<8>(add_across(8, two[0], two[1]), Sum{});
-            const int64_t row = strip.first_row + first + lane() / 8;
-            if (lane() % 8 == 0 && row < job.N)
-                job.tile_sums[row * job.tiles() + strip.tile_column / kTileColumns] = sum;
         }
+#pragma unroll
+        for (int w = 0; w < 4; w++) {
+            const float2 logits = unpack_pair<bf16>(words[w]);
+            const float left = exp2_approx(fmaf(logits.x, kLog2E, -state.shifts[w % 2])),
+                        right = exp2_approx(fmaf(logits.y, kLog2E, -state.shifts[w % 2]));
+            state.sums[w % 2] += left + right;
+            words[w] = pack_bf16x2(left, right);
+        }
+        me.stages[0].put(words, piece % kPanelPieces);
+    }
+
+    LLMC_DEVICE void flush(State&, const Finisher& me, int panel) const {
+        me.store_panel<true>(job.weights, me.stages[0], panel);
+    }
+
+    LLMC_DEVICE void end(State& state, const Strip& strip) const {
+        const float sum = warp_reduce<2>(add_across(2, state.sums[0], state.sums[1]), Sum{});
+        const int64_t row = strip.first_row + lane() / 4 + lane() % 4 / 2 * 8;
+        if (lane() % 2 == 0 && row < job.N) job.tile_sums[row * job.tiles() + strip.tile_column / kTileColumns] = sum;
     }
 };
 
@@ -172,7 +167,7 @@ template <class Job>
 void softmax_forward(const Product& logits, const Job& job, cudaStream_t stream) {
     const Launch warp_per_row = dependent(thread_per_item(int64_t{job.N} * 32, stream));
     launch(target_logits_kernel<Job>, warp_per_row, job);
-    multiply<Factors<bf16>>(logits, Exponentials{job}, stream);
+    multiply<Factors<bf16>>(logits, Exponentials{{}, job}, stream);
     launch(finish_rows_kernel<Job>, warp_per_row, job);
 }
 

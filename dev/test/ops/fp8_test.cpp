@@ -173,6 +173,20 @@ void check_products(const Row& row) {
     expect_close("dinp", dinp, layer.distinct * row.C, [&](int64_t i) { return layer.backward(i); });
 }
 
+void check_residual(const Row& row) {
+    if (skip_if(fp8_obstacle())) return;
+    const Layer layer(row);
+    const Tensor<floatX> residual(uniform(layer.distinct * row.OC, 4), layer.N * row.OC), sum(residual.size());
+    run_twice({&sum}, [&] {
+        expect(matmul_residual_forward(sum.ptr(), layer.input(), residual.ptr(), layer.linear(), row.N),
+               "a GPU takes a product this large");
+    });
+    expect_close("sum", sum, layer.distinct * row.OC, [&](int64_t i) {
+        const Expected product = layer.forward(i);
+        return rounded({product.value + residual.at(i), product.slack});
+    });
+}
+
 // The activations themselves are tested in floatX, so here their floatX ops are the reference.
 void check_mlp_forward(const Row& row) {
     if (skip_if(fp8_obstacle())) return;
@@ -316,6 +330,7 @@ const bool products = add_rows("Fp8Products", check_products, {
     {Large, 4096, 768, 2304},
     {Large, 4112, 3072, 784},
 });
+const bool residual = add_rows("Fp8Residual", check_residual, {{Large, 16400, 3072, 784}, {Large, 50000, 3072, 768}});
 const std::initializer_list<Row> kMlps = {
     {Small, 16, 32, 64},
     {Small, 144, 144, 48},

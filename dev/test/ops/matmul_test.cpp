@@ -177,7 +177,10 @@ const bool backward_input = add_rows("MatmulBackwardInput", check_backward_input
 const bool backward_weight = add_rows("MatmulBackwardWeight", check_backward_weight, kProducts);
 const bool residual = add_rows("MatmulResidualForward", check_residual, {
     {Small, 512, 8, 512},
+    {Small, 2060, 8, 504},
     {Large, 16384, 3072, 768},
+    {Large, 50001, 768, 760},
+    {Large, 65536, 3072, 768, NoBias},
     {Large, 8192, 1600, 1600, NoBias},
 });
 // Sums long enough to be split among the blocks.

@@ -30,9 +30,8 @@ struct alignas(8) Barrier {
     void arrive() { update(1, 0); }
     void arrive_expecting(int expected) { update(1, expected); }
     void arrive_in_block(int rank) { twin_in_block(this, rank)->arrive(); }
-    bool has_ended(int parity) { return __atomic_load_n(&phase, __ATOMIC_ACQUIRE) != parity; }
     void wait(int parity) {
-        while (!has_ended(parity)) standin::pause();
+        while (__atomic_load_n(&phase, __ATOMIC_ACQUIRE) == parity) standin::pause();
     }
 
     void update(int arrived, int more_bytes) {
@@ -75,8 +74,6 @@ inline void fetch_panel_for_pair(void* shared, const TensorMap& map, int column,
         twin_in_block(&landed, rank)->update(0, -kPanelBytes);
     }
 }
-
-inline void prefetch_panel(const TensorMap&, int, int) {}
 
 inline void fetch_bytes(void* shared, const void* global, int bytes, Barrier& landed) {
     std::memcpy(standin::checked_alignment(static_cast<uint4*>(shared)),
