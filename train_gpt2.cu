@@ -194,6 +194,7 @@ struct Pass {
     const DecodeRows* decoding = nullptr;
     float dropout_rate = 0;
     const uint32_t* dropout_seed = nullptr;
+    Saved saved = Saved::Input;
 
     int64_t N() const { return int64_t{B} * T; }
     const int* positions() const { return decoding ? decoding->positions : nullptr; }
@@ -237,7 +238,7 @@ void block_forward(const NetworkWeights& net, const Activations& acts, const Pas
         attention_forward(a.atty, a.lse, a.qkv, net.heads, pass.B, pass.T);
     }
     join_stream({a.residual, a.ln2, a.ln2_stats, w.ln2}, a.input, a.atty, w.attproj, acts, pass, 2 * l + 1);
-    matmul_activation_forward(a.act, a.fch, a.ln2, w.fc, net.activation, N);
+    matmul_activation_forward(a.act, a.fch, a.ln2, w.fc, net.activation, N, pass.saved);
 }
 
 // From the tokens to the final norm.
@@ -332,7 +333,10 @@ struct Runner::State : BatchBuffers {
         return 1.0f / (static_cast<float>(N) * plan.micro_batches * plan.ranks.count * plan.target_share);
     }
     Pass pass() const { return {inputs, plan.B, plan.T}; }
-    Pass training_pass() const { return {inputs, plan.B, plan.T, nullptr, 0, nullptr, plan.dropout, dropout_seed}; }
+    Saved saved() const { return plan.recompute == 0 ? Saved::Slope : Saved::Input; }
+    Pass training_pass() const {
+        return {inputs, plan.B, plan.T, nullptr, 0, nullptr, plan.dropout, dropout_seed, saved()};
+    }
     float* grad(TensorId id, int layer = 0) const { return slice<float>(grads, model.tensors[id], layer); }
 
     void load(const int* host_inputs, const int* host_targets) const {
@@ -412,7 +416,8 @@ struct Runner::State : BatchBuffers {
 
         const floatX* dmlp = branch_grad(w.fcproj, FCPROJB, l, 2 * l + 2);
         weight_backward(FCPROJW, w.fcproj, dmlp, a.act);
-        matmul_activation_backward(a.fch, grad(FCB, l), a.act, dmlp, w.fcproj, net.activation, N, w.fc.fp8.dout);
+        matmul_activation_backward(a.fch, grad(FCB, l), a.act, dmlp, w.fcproj, net.activation, N, w.fc.fp8.dout,
+                                   saved());
         weight_backward(FCW, w.fc, a.fch, a.ln2);
         matmul_backward_input(acts.branch, a.fch, w.fc, N);
         norm_backward(dresidual, grad(LN2W, l), grad(LN2B, l), bias_grad_for_norm(ATTPROJB, l), acts.branch, dresidual,

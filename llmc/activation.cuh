@@ -31,18 +31,26 @@ LLMC_DEVICE float gelu_slope(float x) {
     return fmaf(half_x_du, fmaf(-t, t, 1.0f), fmaf(0.5f, t, 0.5f));
 }
 
+// A slope is small, so fp16 holds three more of its bits than bf16 would. It is rounded to this type, saved or not.
+template <class E>
+using SlopeOf = std::conditional_t<sizeof(E) == 2, fp16, float>;
+
 LLMC_DEVICE float sigmoid(float x) { return __frcp_rn(__fadd_rn(1.0f, exp2_approx(__fmul_rn(x, -kLog2E)))); }
 
 // ---- Forward
 
 template <int W, class Act, class E>
-__global__ void gelu_forward_kernel(Act* act, const E* pre, int64_t count) {
+__global__ void gelu_forward_kernel(Act* act, SlopeOf<E>* slopes, const E* pre, int64_t count) {
     const int64_t at = global_thread() * W;
     if (at >= count) return;
-    Span<W> x = load_span<W>(pre + at);
+    Span<W> x = load_span<W>(pre + at), slope;
 #pragma unroll
-    for (int i = 0; i < W; i++) x[i] = gelu<E>(x[i]);
+    for (int i = 0; i < W; i++) {
+        slope[i] = gelu_slope<E>(x[i]);
+        x[i] = gelu<E>(x[i]);
+    }
     store_span(act + at, x);
+    if (slopes) store_span(slopes + at, slope);
 }
 
 template <int W, class Act, class E>
@@ -57,12 +65,14 @@ __global__ void swiglu_forward_kernel(Act* act, const E* pre, int64_t count, int
     store_span(act + at, gate);
 }
 
-// Act is E, or e4m3 if everything is packed.
+// Act is E, or e4m3 if everything is packed. GELU also fills any `slopes`, which may be `pre` itself.
 template <class Act, class E>
-void activation_forward(Act* act, const E* pre, Activation activation, int64_t N, int H, cudaStream_t stream) {
+void activation_forward(Act* act, const E* pre, Activation activation, int64_t N, int H, cudaStream_t stream,
+                        SlopeOf<E>* slopes = nullptr) {
     const auto run = [&](auto W) {
         const Launch how = thread_per_item(N * H / W(), stream);
-        if (activation == Activation::Gelu) return launch(gelu_forward_kernel<W(), Act, E>, how, act, pre, N * H);
+        if (activation == Activation::Gelu)
+            return launch(gelu_forward_kernel<W(), Act, E>, how, act, slopes, pre, N * H);
         launch(swiglu_forward_kernel<W(), Act, E>, how, act, pre, N * H, H);
     };
     if constexpr (sizeof(Act) == 1) {
@@ -87,13 +97,23 @@ struct GeluGradient {
     E* pre;
     const E* dact;
     Fp8Out<e5m2> dpre8;
+    Saved saved;
+
+    template <int W>
+    LLMC_DEVICE Span<W> slopes(int64_t index) const {
+        if (saved == Saved::Slope) return load_span<W>(reinterpret_cast<const SlopeOf<E>*>(pre) + index);
+        Span<W> x = load_span<W>(pre + index);
+#pragma unroll
+        for (int i = 0; i < W; i++) x[i] = to_float(from_float<SlopeOf<E>>(gelu_slope<E>(x[i])));
+        return x;
+    }
 
     template <int W>
     LLMC_DEVICE Span<W> at(int64_t index) const {
-        const Span<W> x = load_span<W>(pre + index);
         Span<W> gradient = load_span<W>(dact + index);
+        const Span<W> slope = slopes<W>(index);
 #pragma unroll
-        for (int i = 0; i < W; i++) gradient[i] *= gelu_slope<E>(x[i]);
+        for (int i = 0; i < W; i++) gradient[i] *= slope[i];
         store_gradient(dpre8.data ? nullptr : pre, dpre8, index, gradient);
         return gradient;
     }
@@ -121,10 +141,10 @@ inline size_t activation_backward_workspace(int64_t N, int H) { return column_su
 // Adds the gradient's column sums to dbias, if there is one.
 template <class E>
 void activation_backward(E* pre, float* dbias, const E* dact, Activation activation, int64_t N, int H, void* workspace,
-                         cudaStream_t stream, Fp8Out<e5m2> dpre8 = {}) {
+                         cudaStream_t stream, Fp8Out<e5m2> dpre8 = {}, Saved saved = Saved::Input) {
     const auto run = [&](auto W) {
         if (activation == Activation::Gelu) {
-            return add_column_sums<W()>(dbias, GeluGradient<E>{pre, dact, dpre8}, N, H, workspace, stream);
+            return add_column_sums<W()>(dbias, GeluGradient<E>{pre, dact, dpre8, saved}, N, H, workspace, stream);
         }
         E* dpre = dpre8.data && !dbias ? nullptr : pre;
         launch(swiglu_backward_kernel<W(), E>, thread_per_item(N * H / W(), stream), dpre, dpre8, pre, dact, N * H, H);

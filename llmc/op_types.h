@@ -16,6 +16,10 @@ struct NormSpec {
 // Gelu is the tanh form and maps H values to H. SwiGlu maps 2H to H: silu(first half) * second half.
 enum class Activation { Gelu, SwiGlu };
 
+// What an MLP keeps of its first product for the backward pass. With Slope, a back end may keep the activation's slope
+// in the input's place, in a form of its own. That spares the backward pass work, and gives it the same bits.
+enum class Saved { Input, Slope };
+
 // A row of qkv is NH query heads, NKV key heads, then NKV value heads, each HS wide.
 // Query head h reads key and value head h / (NH / NKV). Scores are scaled by 1 / sqrt(HS).
 struct Heads {

@@ -88,14 +88,14 @@ void matmul_backward_weight(float* dweight, const floatX* dout, const floatX* in
 
 // pre (N,up.OC) = inp * weight^T + bias, and act (N,H) = activation(pre as stored).
 void matmul_activation_forward(floatX* act, floatX* pre, const floatX* inp, const Linear& up, Activation activation,
-                               int64_t N);
-// The same `act` again, from `pre`.
+                               int64_t N, Saved saved = Saved::Input);
+// The same `act` again, from a `pre` that holds the input.
 void activation_forward(floatX* act, const floatX* pre, Activation activation, int64_t N, int H, bool e4m3_out = false);
 // Back through the down projection and the activation: replaces `pre` with its gradient, given dout (N,down.OC), and
 // adds that gradient's column sums to dbias. `spare` (N,H) is overwritten. If `down` is in FP8 the gradient goes to
 // dpre8, and `pre` may then hold anything.
 void matmul_activation_backward(floatX* pre, float* dbias, floatX* spare, const floatX* dout, const Linear& down,
-                                Activation activation, int64_t N, Fp8Out<e5m2> dpre8 = {});
+                                Activation activation, int64_t N, Fp8Out<e5m2> dpre8 = {}, Saved saved = Saved::Input);
 
 // ---- Attention, causal
 

@@ -173,10 +173,10 @@ class MatmulProblem : public Problem {
             fp8::transpose(b_.turned, b_.rounded.get(), K_, N_, stream);
             split<e5m2, e4m3>().run(out, false, false, 1, a_.rounded.get(), b_.turned, workspace_.at(0), stream);
         } else if constexpr (kBackward) {
-            own::gelu_backward(p, out_.at<bf16>(set), {dpre8_.at<e5m2>(set)}, dbias_.at<float>(0), workspace_.at(0),
-                               stream);
+            own::gelu_backward<Saved::Input>(p, out_.at<bf16>(set), {dpre8_.at<e5m2>(set)}, dbias_.at<float>(0),
+                                             workspace_.at(0), stream);
         } else if constexpr (kGelu) {
-            own::gelu_forward(p, act_.at<bf16>(set), stream);
+            own::gelu_forward<Saved::Input>(p, act_.at<bf16>(set), stream);
         } else {
             own::multiply_plainly<bf16>(p, stream);
         }
@@ -216,10 +216,10 @@ int main(int argc, char** argv) {
         {entry<Op::Forward>("forward", {{65536, 768, 2304}, {65536, 768, 768}, {65536, 3072, 768}}, "cuBLASLt",
                             "our kernel"),
          entry<Op::Gelu>("gelu", {{65536, 768, 3072}, {16384, 1600, 6400}}, "cuBLASLt, then a pass for GELU",
-                         "GELU in warps of its own, beside the next tile"),
+                         "GELU between the steps of the next tile"),
          entry<Op::GeluBackward>("gelu_backward", {{65536, 3072, 768}, {16384, 6400, 1600}},
                                  "cuBLASLt, then a pass for the slope and the bias gradient",
-                                 "both in warps of their own, beside the next tile"),
+                                 "both between the steps of the next tile"),
          entry<Op::WeightGradient>("weight_gradient", {{65536, 768, 2304}, {65536, 768, 768}, {65536, 768, 3072}},
                                    "cuBLASLt, after transposing any FP8 factor",
                                    "the sum split evenly; only the narrow FP8 factor is transposed")},

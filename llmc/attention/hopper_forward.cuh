@@ -82,7 +82,7 @@ struct Forward {
         weigh(0);
         weights.round(scores);
 
-        // The last tile's values are added up while this tile's weights are worked out.
+        // The last tile's values go to the tensor cores together with this tile's scores.
         for (int tile = 1; tile < tiles; tile++) {
             const int values = me.take();
             keys = me.take();

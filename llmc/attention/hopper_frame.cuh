@@ -143,8 +143,8 @@ LLMC_DEVICE void store_gradient(const Job& job, WarpStage& stage, int b, int chu
     store_rows(job.dqkv + corner, width, job.T - first, result, stage, sums);
 }
 
-// Calls body(score, own, offset). The score's key is own + offset = `ahead` + kSign * (column - row) positions after its
-// query, and `offset` is a constant.
+// Calls body(score, own, offset). The score's key is own + offset = `ahead` + kSign * (column - row) positions after
+// its query, and `offset` is a constant.
 template <int kSign, class Scores, class Body>
 LLMC_DEVICE void with_distances(Scores& s, int ahead, Body body) {
     const int own = ahead + kSign * (Scores::column(0) - Scores::row(0));

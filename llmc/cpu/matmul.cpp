@@ -90,7 +90,7 @@ void matmul_backward_weight(float* dweight, const floatX* dout, const floatX* in
 }
 
 void matmul_activation_forward(floatX* act, floatX* pre, const floatX* inp, const Linear& up, Activation activation,
-                               int64_t N) {
+                               int64_t N, Saved) {
     if (activation == Activation::SwiGlu) {  // its two halves lie in different blocks
         matmul_forward(pre, inp, up, N);
         return activation_forward(act, pre, activation, N, up.OC / 2);
@@ -115,7 +115,7 @@ void activation_forward(floatX* act, const floatX* pre, Activation activation, i
 }
 
 void matmul_activation_backward(floatX* pre, float* dbias, floatX* spare, const floatX* dout, const Linear& down,
-                                Activation activation, int64_t N, Fp8Out<e5m2>) {
+                                Activation activation, int64_t N, Fp8Out<e5m2>, Saved) {
     profile::mark_product("input gradient + activation", N, down.C, down.OC);
     const int H = down.C, width = activation == Activation::Gelu ? H : 2 * H;
     const auto differentiate = [&](const Block& block) {

@@ -73,22 +73,26 @@ bool fused_residual(const cuda::Product& product, const E* residual) {
 }
 
 template <class E>
-bool fused_gelu_forward(const cuda::Product& product, E* act) {
+bool fused_gelu_forward(const cuda::Product& product, E* act, Saved saved) {
     if constexpr (dtype_of<E> == DType::BF16) {
         if (!fused::suits(product) || !cuda::aligned16(act)) return false;
         profile::mark_product("product + GELU", product.M, product.K, product.N, product.is_fp8());
-        fused::gelu_forward(product, act, cuda::stream());
+        const auto run =
+            saved == Saved::Slope ? fused::gelu_forward<Saved::Slope, E> : fused::gelu_forward<Saved::Input, E>;
+        run(product, act, cuda::stream());
     }
     return dtype_of<E> == DType::BF16;
 }
 
 template <class E>
-bool fused_gelu_backward(const cuda::Product& product, E* pre, Fp8Out<e5m2> dpre8, float* dbias) {
+bool fused_gelu_backward(const cuda::Product& product, E* pre, Fp8Out<e5m2> dpre8, float* dbias, Saved saved) {
     if constexpr (dtype_of<E> == DType::BF16) {
         if (!fused::suits(product)) return false;
         profile::mark_product("input gradient + GELU", product.M, product.N, product.K, product.is_fp8());
         void* workspace = cuda::scratch(fused::gelu_backward_workspace(product.M, product.N));
-        fused::gelu_backward(product, pre, dpre8, dbias, workspace, cuda::stream());
+        const auto run =
+            saved == Saved::Slope ? fused::gelu_backward<Saved::Slope, E> : fused::gelu_backward<Saved::Input, E>;
+        run(product, pre, dpre8, dbias, workspace, cuda::stream());
     }
     return dtype_of<E> == DType::BF16;
 }
@@ -120,6 +124,14 @@ bool fused_head_backward(const Job& job) {
         fused::scale_rows(job.dinp, softmax, cuda::stream());
     }
     return dtype_of<E> == DType::BF16;
+}
+
+void activation_pass(floatX* act, cuda::SlopeOf<floatX>* slopes, const floatX* pre, Activation activation, int64_t N,
+                     int H, bool e4m3_out) {
+    profile::mark_pass("activation", (activation == Activation::Gelu && !slopes ? 2 : 3) * N * H);
+    if (e4m3_out)
+        return cuda::activation_forward(reinterpret_cast<e4m3*>(act), pre, activation, N, H, cuda::stream(), slopes);
+    cuda::activation_forward(act, pre, activation, N, H, cuda::stream(), slopes);
 }
 
 }  // namespace
@@ -157,28 +169,27 @@ void matmul_backward_input(floatX* dinp, const floatX* dout, const Linear& linea
 }
 
 void activation_forward(floatX* act, const floatX* pre, Activation activation, int64_t N, int H, bool e4m3_out) {
-    profile::mark_pass("activation", (activation == Activation::Gelu ? 2 : 3) * N * H);
-    if (e4m3_out) return cuda::activation_forward(reinterpret_cast<e4m3*>(act), pre, activation, N, H, cuda::stream());
-    cuda::activation_forward(act, pre, activation, N, H, cuda::stream());
+    activation_pass(act, nullptr, pre, activation, N, H, e4m3_out);
 }
 
 void matmul_activation_forward(floatX* act, floatX* pre, const floatX* inp, const Linear& up, Activation activation,
-                               int64_t N) {
-    if (activation == Activation::Gelu && fused_gelu_forward(forward_product(pre, inp, up, N), act)) return;
+                               int64_t N, Saved saved) {
+    const bool is_gelu = activation == Activation::Gelu;
+    if (is_gelu && fused_gelu_forward(forward_product(pre, inp, up, N), act, saved)) return;
     matmul_forward(pre, inp, up, N);
-    activation_forward(act, pre, activation, N, activation == Activation::SwiGlu ? up.OC / 2 : up.OC,
-                       up.fp8.weight != nullptr);
+    auto* slopes = saved == Saved::Slope ? reinterpret_cast<cuda::SlopeOf<floatX>*>(pre) : nullptr;
+    activation_pass(act, slopes, pre, activation, N, is_gelu ? up.OC : up.OC / 2, up.fp8.weight != nullptr);
 }
 
 void matmul_activation_backward(floatX* pre, float* dbias, floatX* spare, const floatX* dout, const Linear& down,
-                                Activation activation, int64_t N, Fp8Out<e5m2> dpre8) {
+                                Activation activation, int64_t N, Fp8Out<e5m2> dpre8, Saved saved) {
     if (activation == Activation::Gelu &&
-        fused_gelu_backward(input_gradient_product(pre, dout, down, N), pre, dpre8, dbias))
+        fused_gelu_backward(input_gradient_product(pre, dout, down, N), pre, dpre8, dbias, saved))
         return;
     matmul_backward_input(spare, dout, down, N);
     profile::mark_pass("activation backward", (activation == Activation::Gelu ? 3 : 5) * N * down.C);
     void* workspace = cuda::scratch(cuda::activation_backward_workspace(N, down.C));
-    cuda::activation_backward(pre, dbias, spare, activation, N, down.C, workspace, cuda::stream(), dpre8);
+    cuda::activation_backward(pre, dbias, spare, activation, N, down.C, workspace, cuda::stream(), dpre8, saved);
 }
 
 void head_backward(const HeadBackward& job) {

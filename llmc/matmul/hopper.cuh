@@ -240,9 +240,7 @@ inline bool suits(const Product& p) {
 }
 
 // A `b` that does not stay in L2 should serve more rows each time it is read. The best of 1 to 32 on an H100.
-inline int choose_band(const Product& p) {
-    return p.N * row_bytes(p) > device_limits().l2_bytes / 4 ? 8 : 4;
-}
+inline int choose_band(const Product& p) { return p.N * row_bytes(p) > device_limits().l2_bytes / 4 ? 8 : 4; }
 
 template <class Types, class Finish>
 void multiply(const Product& p, const Finish& epilogue, cudaStream_t stream) {

@@ -99,10 +99,4 @@ struct AddResidual : Epilogue {
     }
 };
 
-// Of two lanes that are `distance` apart, the lower gets the sum of their `low`, and the upper that of their `high`.
-LLMC_DEVICE float add_across(int distance, float low, float high) {
-    const bool upper = lane() & distance;
-    return (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, distance);
-}
-
 }  // namespace llmc::cuda::hopper_matmul

@@ -6,8 +6,10 @@
 
 namespace llmc::cuda::hopper_matmul {
 
+LLMC_DEVICE uint32_t packed_slopes(float2 x) { return pack_fp16x2(gelu_slope<bf16>(x.x), gelu_slope<bf16>(x.y)); }
+
 // Act is bf16 or e4m3.
-template <class Act>
+template <class Act, Saved kSaved>
 struct GeluForward : Epilogue {
     bf16* pre;
     Act* act;
@@ -18,6 +20,7 @@ struct GeluForward : Epilogue {
         for (int w = 0; w < 4; w++) {
             const float2 x = unpack_pair<bf16>(words[w]);
             activated[w] = {gelu<bf16>(x.x), gelu<bf16>(x.y)};
+            if (kSaved == Saved::Slope) words[w] = packed_slopes(x);
         }
         me.stages[0].put(words, piece % kPanelPieces);
         if constexpr (sizeof(Act) == 1) {
@@ -44,10 +47,11 @@ struct GeluForward : Epilogue {
             for (int r = 0; r < 2; r++) {
                 const int row = lane() / 4 + 8 * r;
                 const uint4 mixed = *packet_in(me.stages[1].rows, row, lane() % 4 * 2);
-                store_bits_if<false>(column < strip.N && strip.first_row + row < strip.M,
-                                     act + int64_t{strip.first_row + row} * strip.N + column,
-                                     uint4{__byte_perm(mixed.x, mixed.y, 0x5410), __byte_perm(mixed.z, mixed.w, 0x5410),
-                                           __byte_perm(mixed.x, mixed.y, 0x7632), __byte_perm(mixed.z, mixed.w, 0x7632)});
+                store_bits_if<false>(
+                    column < strip.N && strip.first_row + row < strip.M,
+                    act + int64_t{strip.first_row + row} * strip.N + column,
+                    uint4{__byte_perm(mixed.x, mixed.y, 0x5410), __byte_perm(mixed.z, mixed.w, 0x5410),
+                          __byte_perm(mixed.x, mixed.y, 0x7632), __byte_perm(mixed.z, mixed.w, 0x7632)});
             }
         } else {
             me.store_panel(act, me.stages[1], panel);
@@ -55,7 +59,7 @@ struct GeluForward : Epilogue {
     }
 };
 
-template <bool kFp8>
+template <bool kFp8, Saved kSaved>
 struct GeluBackward : Epilogue {
     static constexpr bool kBiased = false;
     bf16* pre;  // becomes its own gradient, unless that goes to `dpre8`
@@ -68,8 +72,9 @@ struct GeluBackward : Epilogue {
         me.read_input(inputs, piece);
 #pragma unroll
         for (int w = 0; w < 4; w++) {
-            const float2 x = unpack_pair<bf16>(inputs[w]), dact = unpack_pair<bf16>(words[w]);
-            words[w] = pack_bf16x2(dact.x * gelu_slope<bf16>(x.x), dact.y * gelu_slope<bf16>(x.y));
+            const uint32_t slopes = kSaved == Saved::Slope ? inputs[w] : packed_slopes(unpack_pair<bf16>(inputs[w]));
+            const float2 slope = unpack_fp16x2(slopes), dact = unpack_pair<bf16>(words[w]);
+            words[w] = pack_bf16x2(dact.x * slope.x, dact.y * slope.y);
         }
         me.stage_of(piece / kPanelPieces).put(words, piece % kPanelPieces);
     }
@@ -104,27 +109,27 @@ inline size_t gelu_backward_workspace(int64_t M, int N) {
 }
 
 // pre = (the product) * gelu'(pre), or `dpre8` does if the product is in FP8. Its column sums are added to dbias.
-template <class E>
+template <Saved kSaved, class E>
 void gelu_backward(const Product& p, E* pre, Fp8Out<e5m2> dpre8, float* dbias, void* workspace, cudaStream_t stream) {
     float* strip_sums = dbias ? static_cast<float*>(workspace) : nullptr;
     if (p.is_fp8()) {
         Product scaled = p;
         scaled.blend.scale *= dpre8.scale;
         const float unscale = 1.0f / dpre8.scale;
-        multiply<Factors<e5m2>>(scaled, GeluBackward<true>{{}, pre, dpre8.data, unscale, strip_sums}, stream);
+        multiply<Factors<e5m2>>(scaled, GeluBackward<true, kSaved>{{}, pre, dpre8.data, unscale, strip_sums}, stream);
     } else {
-        multiply<Factors<E, true>>(p, GeluBackward<false>{{}, pre, nullptr, 1.0f, strip_sums}, stream);
+        multiply<Factors<E, true>>(p, GeluBackward<false, kSaved>{{}, pre, nullptr, 1.0f, strip_sums}, stream);
     }
     void* band_sums = static_cast<char*>(workspace) + strip_sums_bytes(p.M, p.N);
     if (dbias) bias_backward(dbias, strip_sums, ceil_div(p.M, kStripRows), static_cast<int>(p.N), band_sums, stream);
 }
 
 // `act` is e4m3 if the product is in FP8.
-template <class E>
+template <Saved kSaved, class E>
 void gelu_forward(const Product& p, E* act, cudaStream_t stream) {
     E* pre = static_cast<E*>(p.out);
-    if (!p.is_fp8()) return multiply<Factors<E>>(p, GeluForward<E>{{}, pre, act}, stream);
-    multiply<Factors<e4m3>>(p, GeluForward<e4m3>{{}, pre, reinterpret_cast<e4m3*>(act)}, stream);
+    if (!p.is_fp8()) return multiply<Factors<E>>(p, GeluForward<E, kSaved>{{}, pre, act}, stream);
+    multiply<Factors<e4m3>>(p, GeluForward<e4m3, kSaved>{{}, pre, reinterpret_cast<e4m3*>(act)}, stream);
 }
 
 }  // namespace llmc::cuda::hopper_matmul

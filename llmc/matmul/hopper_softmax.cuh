@@ -85,8 +85,11 @@ struct Exponentials : Epilogue {
     }
 
     LLMC_DEVICE void end(State& state, const Strip& strip) const {
-        const float sum = warp_reduce<2>(add_across(2, state.sums[0], state.sums[1]), Sum{});
-        const int64_t row = strip.first_row + lane() / 4 + lane() % 4 / 2 * 8;
+        // Of the four lanes that share two rows, the lower two sum the first and the upper two the second.
+        const bool upper = lane() & 2;
+        const float own = upper ? state.sums[1] : state.sums[0], other = upper ? state.sums[0] : state.sums[1];
+        const float sum = warp_reduce<2>(own + __shfl_xor_sync(kAllLanes, other, 2), Sum{});
+        const int64_t row = strip.first_row + lane() / 4 + upper * 8;
         if (lane() % 2 == 0 && row < job.N) job.tile_sums[row * job.tiles() + strip.tile_column / kTileColumns] = sum;
     }
 };

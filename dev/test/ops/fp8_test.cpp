@@ -240,6 +240,22 @@ void check_mlp_backward(const Row& row) {
     });
 }
 
+void check_saved_slope(const Row& row) {
+    if (skip_if(fp8_obstacle())) return;
+    const int H = row.activation == Activation::Gelu ? row.OC : row.OC / 2;
+    const Layer up(row), down({row.kind, row.N, H, row.C});
+    const auto results = [&](Saved saved) {
+        const Tensor<floatX> pre(up.N * row.OC), act(up.N * H), spare(act.size());
+        const Tensor<e5m2> dpre(pre.size());
+        const Tensor<float> dbias(std::vector<float>(row.OC, 1.0f));
+        matmul_activation_forward(act.ptr(), pre.ptr(), up.input(), up.linear(), row.activation, row.N, saved);
+        matmul_activation_backward(pre.ptr(), dbias.ptr(), spare.ptr(), nullptr, down.linear(), row.activation, row.N,
+                                   {dpre.ptr(), 8}, saved);
+        return act.download() + dpre.download() + dbias.download();
+    };
+    expect(results(Saved::Slope) == results(Saved::Input), "the same bits whichever is saved");
+}
+
 // Rows do not repeat here, or the errors of a long sum would all point one way. Large results repeat their columns.
 void check_backward_weight(const Row& row) {
     if (skip_if(fp8_obstacle())) return;
@@ -341,6 +357,7 @@ const std::initializer_list<Row> kMlps = {
 };
 const bool mlp_forward = add_rows("Fp8MlpForward", check_mlp_forward, kMlps);
 const bool mlp_backward = add_rows("Fp8MlpBackward", check_mlp_backward, kMlps);
+const bool saved_slope = add_rows("Fp8SavedSlope", check_saved_slope, kMlps);
 const bool backward_weight = add_rows("Fp8BackwardWeight", check_backward_weight, {
     {Small, 16, 32, 48},
     {Small, 528, 16, 144},

@@ -287,6 +287,20 @@ void check_mlp_backward(const MlpRow& row) {
     expect_column_sums("dbias", dbias, pre.fetch(down.distinct * width), row.N);
 }
 
+void check_saved_slope(const MlpRow& row) {
+    const Layer up(row.kind, row.N, row.C, row.pre_width(), row.bias), down(row.kind, row.N, row.H, row.C, row.bias);
+    const Tensor<floatX> inp = up.random_rows(row.C, 2), dout = down.random_rows(row.C);
+    const auto results = [&](Saved saved) {
+        const Tensor<floatX> pre(up.N * up.OC), act(up.N * row.H), spare(act.size());
+        const Tensor<float> dbias(std::vector<float>(up.OC, 1.0f));
+        matmul_activation_forward(act.ptr(), pre.ptr(), inp.ptr(), up.linear(), row.activation, row.N, saved);
+        matmul_activation_backward(pre.ptr(), dbias.ptr(), spare.ptr(), dout.ptr(), down.linear(), row.activation,
+                                   row.N, {}, saved);
+        return act.download() + pre.download() + dbias.download();
+    };
+    expect(results(Saved::Slope) == results(Saved::Input), "the same bits whichever is saved");
+}
+
 // clang-format off
 const std::initializer_list<MlpRow> kMlps = {
     {Small, Gelu, 1, 1, 1},
@@ -311,6 +325,7 @@ const std::initializer_list<MlpRow> kMlps = {
 const bool activation = add_rows("ActivationForward", check_activation, kMlps);
 const bool mlp_forward = add_rows("MatmulActivationForward", check_mlp_forward, kMlps);
 const bool mlp_backward = add_rows("MatmulActivationBackward", check_mlp_backward, kMlps);
+const bool saved_slope = add_rows("MatmulSavedSlope", check_saved_slope, kMlps);
 
 }  // namespace
 }  // namespace llmc::test
