@@ -11,22 +11,23 @@ include make/objects.mk
 # ---- The trainers and the reference test: the same sources, linked with a back end
 
 TRAINER := $(BUILD)/host/tools/trainer_main.o
+REFERENCE_TEST := $(call objects,host,test_gpt2.cu dev/reference/agreement.cpp)
 
 train_gpt2: $(TRAINER) $(call engine,cpu)
 	$(call link,$(CPU_LIBS))
-test_gpt2: $(BUILD)/host/test_gpt2.o $(call engine,cpu)
+test_gpt2: $(REFERENCE_TEST) $(call engine,cpu)
 	$(call link,$(CPU_LIBS))
 
 train_gpt2cu: $(TRAINER) $(call engine,$(CUDA)) $(BUILD)/cuda-choice
 	$(call link,$(CUDA_LIBS))
-test_gpt2cu: $(BUILD)/host/test_gpt2.o $(call engine,$(CUDA)) $(BUILD)/cuda-choice
+test_gpt2cu: $(REFERENCE_TEST) $(call engine,$(CUDA)) $(BUILD)/cuda-choice
 	$(call link,$(CUDA_LIBS))
 profile_gpt2cu: $(BUILD)/host/tools/profile_main.o $(call engine,$(CUDA)) $(BUILD)/cuda-choice
 	$(call link,$(CUDA_LIBS))
 
 train_gpt2fp32cu: $(TRAINER) $(call engine,cuda-FP32)
 	$(call link,$(CUDA_LIBS))
-test_gpt2fp32cu: $(BUILD)/host/test_gpt2.o $(call engine,cuda-FP32)
+test_gpt2fp32cu: $(REFERENCE_TEST) $(call engine,cuda-FP32)
 	$(call link,$(CUDA_LIBS))
 
 # ---- llmx. It does the text commands itself, and hands those that run a model to llmx-cpu or llmx-cuda beside it.

@@ -4,14 +4,14 @@
 #include <cstdlib>
 #include <filesystem>
 
-#include "llmc/error.h"
-#include "llmc/infer/model_source.h"
+#include "dev/reference/agreement.h"
+#include "llmc/base/error.h"
+#include "llmc/base/noise.h"
+#include "llmc/formats/debug_state.h"
+#include "llmc/formats/shard.h"
 #include "llmc/io/command_line.h"
-#include "llmc/io/debug_state.h"
-#include "llmc/io/shard.h"
-#include "llmc/noise.h"
-#include "llmc/train/agreement.h"
-#include "llmc/train/checkpoint_writer.h"
+#include "llmc/store/checkpoint_writer.h"
+#include "llmc/store/model_source.h"
 
 namespace llmc {
 namespace {

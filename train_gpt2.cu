@@ -5,23 +5,23 @@
 #include <cmath>
 #include <map>
 
-#include "llmc/arena.h"
-#include "llmc/decode_ops.h"
-#include "llmc/dropout_op.h"
-#include "llmc/error.h"
-#include "llmc/fp8_network.h"
+#include "llmc/base/error.h"
+#include "llmc/base/noise.h"
 #include "llmc/gpt2.h"
-#include "llmc/muon_ops.h"
-#include "llmc/noise.h"
-#include "llmc/position_tables.h"
-#include "llmc/profile.h"
-#include "llmc/train/checkpoint_writer.h"
-#include "llmc/train/exchange.h"
-#include "llmc/train/hellaswag.h"
+#include "llmc/infer/multiple_choice.h"
+#include "llmc/model/fp8_network.h"
+#include "llmc/model/gradient_exchange.h"
+#include "llmc/model/position_tables.h"
+#include "llmc/model/update_plan.h"
+#include "llmc/ops/arena.h"
+#include "llmc/ops/decode.h"
+#include "llmc/ops/dropout.h"
+#include "llmc/ops/muon.h"
+#include "llmc/ops/profile.h"
+#include "llmc/store/checkpoint_writer.h"
+#include "llmc/train/ranks.h"
 #include "llmc/train/report.h"
 #include "llmc/train/stop_request.h"
-#include "llmc/train/team.h"
-#include "llmc/train/update_plan.h"
 
 namespace llmc {
 

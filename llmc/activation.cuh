@@ -1,8 +1,8 @@
 // GELU and SwiGLU, forward and backward, as passes of their own.
 #pragma once
 
-#include "llmc/column_sums.cuh"
-#include "llmc/op_types.h"
+#include "llmc/cuda/common/column_sums.cuh"
+#include "llmc/ops/types.h"
 
 namespace llmc::cuda {
 

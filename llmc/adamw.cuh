@@ -1,9 +1,9 @@
 // Clipping, AdamW and the rounding of the working weights, in one sweep over all parameter groups.
 #pragma once
 
-#include "llmc/noise.h"
+#include "llmc/base/noise.h"
+#include "llmc/cuda/common/spans.cuh"
 #include "llmc/ops.h"
-#include "llmc/spans.cuh"
 
 namespace llmc::cuda {
 

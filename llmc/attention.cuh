@@ -1,11 +1,11 @@
 // Causal attention with no T x T buffer: picks the fastest kernels that can do the job.
 #pragma once
 
-#include "llmc/attention/delta.cuh"
-#include "llmc/attention/hopper.cuh"
-#include "llmc/attention/plain.cuh"
-#include "llmc/attention/portable.cuh"
-#include "llmc/column_sums.cuh"
+#include "llmc/cuda/attention/delta.cuh"
+#include "llmc/cuda/attention/simt.cuh"
+#include "llmc/cuda/attention/sm80.cuh"
+#include "llmc/cuda/attention/sm90.cuh"
+#include "llmc/cuda/common/column_sums.cuh"
 #include "llmc/rope.cuh"
 
 namespace llmc::cuda {

@@ -2,7 +2,7 @@
 // and written once: a thread fetches a packet of the next row as soon as it has written that packet's gradient.
 #pragma once
 
-#include "llmc/spans.cuh"
+#include "llmc/cuda/common/spans.cuh"
 
 namespace llmc::cuda {
 

@@ -1,9 +1,9 @@
 // What most kernels need: 128-bit packets, conversions, and reductions over a warp or a block.
 #pragma once
 
-#include "llmc/cuda/launch.cuh"
-#include "llmc/cuda/ptx.cuh"
-#include "llmc/floatx.h"
+#include "llmc/base/floatx.h"
+#include "llmc/cuda/common/launch.cuh"
+#include "llmc/cuda/common/ptx.cuh"
 
 namespace llmc::cuda {
 

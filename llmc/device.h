@@ -7,7 +7,7 @@
 #include <memory>
 #include <string>
 
-#include "llmc/dtype.h"
+#include "llmc/base/dtype.h"
 
 namespace llmc::device {
 

@@ -1,8 +1,8 @@
 // Dropout, as a source of values for the column sums.
 #pragma once
 
-#include "llmc/column_sums.cuh"
-#include "llmc/dropout_op.h"
+#include "llmc/cuda/common/column_sums.cuh"
+#include "llmc/ops/dropout.h"
 
 namespace llmc::cuda {
 

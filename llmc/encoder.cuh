@@ -2,7 +2,7 @@
 // in a fixed order with no atomics.
 #pragma once
 
-#include "llmc/spans.cuh"
+#include "llmc/cuda/common/spans.cuh"
 
 namespace llmc::cuda {
 

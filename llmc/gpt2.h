@@ -6,8 +6,8 @@
 #include <memory>
 #include <vector>
 
-#include "llmc/device_vector.h"
-#include "llmc/op_types.h"
+#include "llmc/ops/device_vector.h"
+#include "llmc/ops/types.h"
 
 namespace llmc {
 

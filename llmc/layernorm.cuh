@@ -11,7 +11,7 @@
 //   layernorm/launchers.cuh    include this instead to compile one type alone
 #pragma once
 
-#include "llmc/layernorm/launchers.cuh"
+#include "llmc/cuda/layernorm/launchers.cuh"
 
 namespace llmc::cuda {
 

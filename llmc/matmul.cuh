@@ -1,9 +1,9 @@
 // The matrix product for shapes and cards that nothing faster serves, and what cuBLASLt's products need beside them.
 #pragma once
 
-#include "llmc/cuda/product.h"
-#include "llmc/noise.h"
-#include "llmc/plain_tile.cuh"
+#include "llmc/base/noise.h"
+#include "llmc/cuda/common/gemm.h"
+#include "llmc/cuda/common/simt_tile.cuh"
 
 namespace llmc::cuda {
 

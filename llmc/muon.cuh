@@ -4,8 +4,8 @@
 #include <algorithm>
 
 #include "llmc/adamw.cuh"
-#include "llmc/cuda/product.h"
-#include "llmc/muon_ops.h"
+#include "llmc/cuda/common/gemm.h"
+#include "llmc/ops/muon.h"
 
 namespace llmc::cuda {
 

@@ -7,8 +7,8 @@
 //   out = round(rope((x^ * weight + bias) * scale)), rounded once
 #pragma once
 
-#include "llmc/dtype.h"
-#include "llmc/rows.h"
+#include "llmc/base/dtype.h"
+#include "llmc/base/rows.h"
 
 namespace llmc {
 

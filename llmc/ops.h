@@ -11,9 +11,9 @@
 #include <memory>
 #include <vector>
 
-#include "llmc/floatx.h"
-#include "llmc/fp8.h"
-#include "llmc/op_types.h"
+#include "llmc/base/floatx.h"
+#include "llmc/base/fp8.h"
+#include "llmc/ops/types.h"
 
 namespace llmc {
 

@@ -1,8 +1,8 @@
 // Rotary positions, in place on the query and key heads of qkv.
 #pragma once
 
-#include "llmc/op_types.h"
-#include "llmc/spans.cuh"
+#include "llmc/cuda/common/spans.cuh"
+#include "llmc/ops/types.h"
 
 namespace llmc::cuda {
 

@@ -4,9 +4,9 @@
 
 #include <cfloat>
 
-#include "llmc/decode/team.cuh"
-#include "llmc/decode_ops.h"
-#include "llmc/noise.h"
+#include "llmc/base/noise.h"
+#include "llmc/cuda/common/thread_group.cuh"
+#include "llmc/ops/decode.h"
 
 namespace llmc::cuda {
 

@@ -5,12 +5,12 @@ FUZZ_SANITIZE := -fsanitize=fuzzer,address,undefined,float-cast-overflow -fno-sa
 FUZZ_O ?= 1
 
 # These are instrumented. What else they call comes from the ordinary build.
-FUZZ_READERS := $(addprefix llmc/io/,byte_input debug_state eval_file file json json_parse llmc_header model_file \
-        safetensors shard signature state_file text_input) \
-    $(addprefix llmc/text/,added_tokens bpe char_class encoder hellaswag nfc splitter tokenizer tokenizer_bin \
-        tokenizer_json_read utf8_stream vocabulary) \
-    $(addprefix llmc/infer/,hf_config hf_weights native_model tensor_parts) \
-    llmc/train/manifest llmc/train/model_shape llmc/watch/history
+FUZZ_READERS := $(addprefix llmc/io/,byte_input file json json_parse signature text_input utf8_stream) \
+    $(addprefix llmc/formats/,debug_state eval_file hf_config hf_weights llmc_header model_file native_model safetensors \
+        shard state_file tensor_parts) \
+    $(addprefix llmc/text/,added_tokens bpe char_class encoder nfc splitter tokenizer tokenizer_bin tokenizer_json_read \
+        vocabulary) \
+    llmc/data/hellaswag llmc/model/config llmc/store/manifest llmc/watch/history
 FUZZER := $(BUILD)/fuzz-O$(FUZZ_O)/fuzz
 
 $(call host_rules,fuzz-O$(FUZZ_O),-O$(FUZZ_O) -gline-tables-only -D_GLIBCXX_ASSERTIONS $(FUZZ_SANITIZE))

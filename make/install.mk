@@ -1,7 +1,7 @@
 # Installing and packaging; docs/installing.md describes the result.
 
 PREFIX ?= /usr/local
-VERSION := $(shell sed -n 's/.*kLlmxVersion = "\(.*\)".*/\1/p' llmc/version.h)
+VERSION := $(shell sed -n 's/.*kLlmxVersion = "\(.*\)".*/\1/p' llmc/base/version.h)
 ROOT = $(DESTDIR)$(PREFIX)
 
 COMMAND := llmx llmx-cpu $(if $(NVCC),llmx-cuda)

@@ -12,7 +12,7 @@ $(call host_rules,norm-checks-asan,-O1 $(NORM_SANITIZE))
 define norm_standin
 $(call host_rules,norm-warp$1,$(STANDIN_FLAGS) -Og $(NORM_SANITIZE) --param asan-stack=0 -DLLMC_WARP_SIZE=$1)
 $(BUILD)/tests/norm-standin-warp$1: $(BUILD)/norm-checks-asan/$(NORM_CUDA)/family_test.o \
-        $(BUILD)/norm-warp$1/$(NORM_CUDA)/gpu.o $(BUILD)/standin-FP32/dev/test/standin/fibers.o
+        $(BUILD)/norm-warp$1/$(NORM_CUDA)/gpu.o $(BUILD)/standin-FP32/dev/test/emulator/fibers.o
 	$$(call link,$(NORM_SANITIZE) -lgtest_main -lgtest)
 HOST_TESTS += $(BUILD)/tests/norm-standin-warp$1
 endef
@@ -21,7 +21,7 @@ $(foreach w,32 64,$(eval $(call norm_standin,$w)))
 # The launch plans, and the lab's harness and variants.
 $(BUILD)/tests/norm-lab: $(call objects,norm-warp32,$(NORM_CUDA)/lab_test.cpp dev/cuda/norm/shipped.cu \
         dev/cuda/harness/arrays.cu dev/cuda/harness/check.cpp) $(BUILD)/norm-checks/$(NORM_CUDA)/plan_test.o \
-        $(BUILD)/standin-FP32/dev/test/standin/fibers.o
+        $(BUILD)/standin-FP32/dev/test/emulator/fibers.o
 	$(call link,$(NORM_SANITIZE) -lgtest_main -lgtest)
 HOST_TESTS += $(BUILD)/tests/norm-lab
 

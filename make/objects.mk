@@ -42,18 +42,18 @@ $(foreach i,$(ISAS),$(call host_rules,cpu-$i,-O3 -fPIC $(OPENMP) -DLLMC_ISA=$i $
 CUDA_INCLUDES := $(addprefix -isystem ,$(filter-out /usr/include,$(wildcard $(CUDA_ROOT)/include $(CUDA_ROOT)/targets/*/include)))
 $(foreach v,cuda-BF16 cuda-FP32,$(eval $(call cuda_rule,$v)) \
     $(call host_rules,$v,-O2 $(call precision_flag,$v) $(CUDA_INCLUDES)))
-STANDIN_FLAGS := -Idev/test/standin -O1 -fno-strict-aliasing -fsanitize=alignment -fsanitize-undefined-trap-on-error
+STANDIN_FLAGS := -Idev/test/emulator -O1 -fno-strict-aliasing -fsanitize=alignment -fsanitize-undefined-trap-on-error
 $(foreach v,standin-BF16 standin-FP32,$(call host_rules,$v,$(STANDIN_FLAGS) $(call precision_flag,$v)))
 
 SERVICES := $(BUILD)/host/services.a
-$(SERVICES): $(call objects,host,$(wildcard $(addsuffix /*.cpp,llmc/io llmc/text llmc/train llmc/infer llmc/watch)) \
+$(SERVICES): $(call objects,host,$(wildcard $(addsuffix /*.cpp,$(addprefix llmc/,io watch model formats text data store infer train))) \
         $(filter-out %/mpi_world.cpp %nccl.cpp,$(wildcard llmc/comm/*.cpp)))
 	@rm -f $@; $(AR) rcs $@ $^
 
 CUDA_SOURCES := $(wildcard llmc/cuda/*.cu llmc/cuda/*.cpp)
-# A file in dev/test/standin takes the place of the one at the same path.
-STANDIN_OWN := $(wildcard dev/test/standin/*.cpp dev/test/standin/llmc/cuda/*.cpp)
-STANDIN_SOURCES := $(STANDIN_OWN) $(foreach s,$(CUDA_SOURCES),$(if $(wildcard dev/test/standin/$(basename $s).cpp),,$s))
+# A file in dev/test/emulator takes the place of the one at the same path.
+STANDIN_OWN := $(wildcard dev/test/emulator/*.cpp dev/test/emulator/llmc/cuda/*.cpp)
+STANDIN_SOURCES := $(STANDIN_OWN) $(foreach s,$(CUDA_SOURCES),$(if $(wildcard dev/test/emulator/$(basename $s).cpp),,$s))
 
 backend_cpu := $(call objects,cpu,$(wildcard llmc/cpu/*.cpp)) \
     $(foreach i,$(ISAS),$(call objects,cpu-$i,$(wildcard llmc/cpu/simd/*.cpp)))

@@ -8,7 +8,7 @@ ci-checks:
 $(BUILD)/test-%/dev/test/ops/attention_reference.o: FILE_FLAGS += -O3
 
 # test_gpt2cu's kernels, run on the CPU: the only BF16 training that a machine with no GPU can check.
-$(BUILD)/tests/test_gpt2-standin-BF16: $(BUILD)/host/test_gpt2.o $(call engine,standin-BF16)
+$(BUILD)/tests/test_gpt2-standin-BF16: $(REFERENCE_TEST) $(call engine,standin-BF16)
 	$(call link)
 HOST_TESTS += $(BUILD)/tests/test_gpt2-standin-BF16
 

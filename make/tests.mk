@@ -1,7 +1,7 @@
 # The GoogleTest programs that scripts/test.sh runs.
 
 TEST_LIBS := -lgtest_main -lgtest
-TEST_SUPPORT := $(call objects,host,$(wildcard dev/test/support/*.cpp))
+TEST_SUPPORT := $(call objects,host,$(wildcard dev/test/support/*.cpp) dev/reference/agreement.cpp)
 $(BUILD)/host/dev/test/%.o: FILE_FLAGS += -O0
 
 # Services and whole programs, on the CPU back end: one program for each of these folders of dev/test.

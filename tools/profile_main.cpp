@@ -1,11 +1,11 @@
 // `main` of profile_gpt2cu: training steps on random tokens with an NVTX range around each op, for Nsight.
 #include <cstdio>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
+#include "llmc/base/noise.h"
 #include "llmc/io/command_line.h"
-#include "llmc/noise.h"
-#include "llmc/train/initial_weights.h"
-#include "llmc/train/model_shape.h"
+#include "llmc/model/config.h"
+#include "llmc/model/initial_weights.h"
 #include "llmc/train/step_profile.h"
 
 namespace llmc {

@@ -1,5 +1,5 @@
 // `main` of train_gpt2cu, train_gpt2fp32cu and train_gpt2.
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 #include "llmc/train/run.h"
 
 int main(int argc, char** argv) {

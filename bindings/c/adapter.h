@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "bindings/c/llmx_norm.h"
-#include "llmc/norm_check.h"
+#include "llmc/ops/norm_check.h"
 
 namespace llmc::abi {
 

@@ -4,7 +4,7 @@
 #include <cstdio>
 
 #include "dev/bench/random_model.h"
-#include "llmc/decode/persistent_decoder.cuh"
+#include "llmc/cuda/decode/persistent_decoder.cuh"
 #include "llmc/io/command_line.h"
 
 namespace llmc::cuda {

@@ -4,9 +4,9 @@
 #include <map>
 #include <string>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
+#include "llmc/base/noise.h"
 #include "llmc/gpt2.h"
-#include "llmc/noise.h"
 
 namespace llmc::bench {
 

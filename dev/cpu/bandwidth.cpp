@@ -4,9 +4,9 @@
 #include <chrono>
 #include <cstdlib>
 
+#include "llmc/base/error.h"
 #include "llmc/cpu/elementwise.h"
 #include "llmc/device.h"
-#include "llmc/error.h"
 
 namespace llmc::cpu {
 namespace {

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "llmc/base/dtype.h"
 #include "llmc/cpu/isa.h"
-#include "llmc/dtype.h"
 
 namespace llmc::lab {
 

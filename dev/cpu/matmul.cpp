@@ -7,11 +7,11 @@
 #include <cmath>
 #include <thread>
 
+#include "llmc/base/error.h"
+#include "llmc/base/noise.h"
 #include "llmc/cpu/gemm.h"
 #include "llmc/cpu/threads.h"
 #include "llmc/device.h"
-#include "llmc/error.h"
-#include "llmc/noise.h"
 
 namespace llmc::cpu {
 namespace {

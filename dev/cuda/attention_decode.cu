@@ -5,7 +5,7 @@
 #include <cstdio>
 
 #include "dev/cuda/harness/lab.h"
-#include "llmc/decode/attention.cuh"
+#include "llmc/cuda/decode/attention.cuh"
 #include "llmc/io/file.h"
 
 namespace llmc::lab {

@@ -1,9 +1,9 @@
 // The matrix products of a block, through cuBLASLt with a pass for what follows, and by our own Hopper kernels.
 // N rows of C channels become OC. The FP8 variants read copies that were rounded beforehand, as a step's kernels do.
 #include "dev/cuda/harness/lab.h"
-#include "llmc/fp8/casts.cuh"
-#include "llmc/matmul/hopper_gelu.cuh"
-#include "llmc/matmul/hopper_weight_gradient.cuh"
+#include "llmc/cuda/fp8/casts.cuh"
+#include "llmc/cuda/matmul/sm90_activation.cuh"
+#include "llmc/cuda/matmul/sm90_weight_gradient.cuh"
 
 namespace llmc::lab {
 namespace {

@@ -1,11 +1,12 @@
-// Times every launch shape of the shipped norm kernels. The constants of llmc/layernorm/plan.h come from its tables.
+// Times every launch shape of the shipped norm kernels. The constants of llmc/cuda/layernorm/plan.h come from its
+// tables.
 #include <algorithm>
 #include <cstdio>
 
 #include "dev/cuda/harness/timing.h"
-#include "llmc/floatx.h"
+#include "llmc/base/floatx.h"
+#include "llmc/cuda/layernorm/launchers.cuh"
 #include "llmc/io/command_line.h"
-#include "llmc/layernorm/launchers.cuh"
 
 namespace llmc::lab {
 namespace {

@@ -19,7 +19,7 @@ from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-STANDIN = Path("dev/test/standin")
+STANDIN = Path("dev/test/emulator")
 COMPLAINT = re.compile(r"^(\S+?):\d+:\d+: (?:error|warning):", re.MULTILINE)
 # The name that a line at the margin defines: a type or alias, or else a function or variable.
 DEFINED = re.compile(

@@ -4,10 +4,10 @@
 // Prints whether the fused or the plain path ran.
 #include <cstdio>
 
-#include "llmc/decode_ops.h"
-#include "llmc/error.h"
-#include "llmc/infer/native_model.h"
+#include "llmc/base/error.h"
+#include "llmc/formats/native_model.h"
 #include "llmc/io/command_line.h"
+#include "llmc/ops/decode.h"
 
 namespace llmc {
 namespace {

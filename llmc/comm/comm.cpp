@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "llmc/comm/folder.h"
-#include "llmc/comm/meeting.h"
+#include "llmc/comm/handshake.h"
 #include "llmc/comm/mpi_world.h"
 #include "llmc/comm/socket.h"
 #include "llmc/comm/watchdog.h"

@@ -8,8 +8,8 @@
 #include <cstring>
 #include <filesystem>
 
-#include "llmc/comm/meeting.h"
-#include "llmc/error.h"
+#include "llmc/base/error.h"
+#include "llmc/comm/handshake.h"
 
 namespace llmc::comm {
 namespace {

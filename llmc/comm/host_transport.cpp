@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <sstream>
 
-#include "llmc/comm/meeting.h"
+#include "llmc/comm/handshake.h"
 #include "llmc/comm/mpi_world.h"
 #include "llmc/comm/socket.h"
 

@@ -4,7 +4,7 @@
 #include <charconv>
 #include <cstring>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 
 namespace llmc::comm {
 namespace {

@@ -6,7 +6,7 @@
 #include <cstdlib>
 
 #include "llmc/comm/transport.h"
-#include "llmc/device_interop.h"
+#include "llmc/ops/device_interop.h"
 
 namespace llmc::comm {
 namespace {

@@ -10,7 +10,7 @@
 #include <cstring>
 #include <thread>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 
 namespace llmc::comm {
 namespace {

@@ -1,8 +1,8 @@
 // What carries comm.h's exchanges: NCCL between GPUs, and MPI or plain TCP where device memory is host memory.
 #pragma once
 
+#include "llmc/base/error.h"
 #include "llmc/comm/launch.h"
-#include "llmc/error.h"
 
 namespace llmc::comm {
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "llmc/comm/meeting.h"
+#include "llmc/comm/handshake.h"
 
 namespace llmc::comm {
 namespace {

@@ -4,8 +4,8 @@
 #include <algorithm>
 
 #include "llmc/cpu/elementwise.h"
-#include "llmc/decode_ops.h"
-#include "llmc/profile.h"
+#include "llmc/ops/decode.h"
+#include "llmc/ops/profile.h"
 
 namespace llmc {
 

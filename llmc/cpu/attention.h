@@ -2,7 +2,7 @@
 #pragma once
 
 #include "llmc/cpu/isa.h"
-#include "llmc/op_types.h"
+#include "llmc/ops/types.h"
 
 namespace llmc::cpu {
 

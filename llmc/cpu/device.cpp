@@ -6,9 +6,9 @@
 #include <cstdlib>
 #include <fstream>
 
+#include "llmc/base/error.h"
 #include "llmc/cpu/gemm.h"
 #include "llmc/cpu/threads.h"
-#include "llmc/error.h"
 
 namespace llmc::device {
 namespace {

@@ -1,7 +1,8 @@
 // Dropout.
+#include "llmc/ops/dropout.h"
+
 #include "llmc/cpu/elementwise.h"
-#include "llmc/dropout_op.h"
-#include "llmc/profile.h"
+#include "llmc/ops/profile.h"
 
 namespace llmc {
 

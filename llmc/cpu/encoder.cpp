@@ -3,7 +3,7 @@
 
 #include "llmc/cpu/elementwise.h"
 #include "llmc/ops.h"
-#include "llmc/profile.h"
+#include "llmc/ops/profile.h"
 
 namespace llmc {
 

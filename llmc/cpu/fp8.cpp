@@ -1,6 +1,7 @@
 // The CPU back end has no FP8.
-#include "llmc/error.h"
-#include "llmc/fp8_ops.h"
+#include "llmc/ops/fp8.h"
+
+#include "llmc/base/error.h"
 
 namespace llmc {
 

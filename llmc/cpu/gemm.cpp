@@ -5,8 +5,8 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "llmc/base/error.h"
 #include "llmc/cpu/threads.h"
-#include "llmc/error.h"
 
 namespace llmc::cpu {
 namespace {

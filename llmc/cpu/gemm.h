@@ -5,7 +5,7 @@
 #include <string>
 
 #include "llmc/cpu/isa.h"
-#include "llmc/op_types.h"
+#include "llmc/ops/types.h"
 
 namespace llmc::cpu {
 

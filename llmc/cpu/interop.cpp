@@ -1,7 +1,7 @@
 // device_interop.h where device memory is host memory.
+#include "llmc/base/error.h"
 #include "llmc/device.h"
-#include "llmc/device_interop.h"
-#include "llmc/error.h"
+#include "llmc/ops/device_interop.h"
 
 std::shared_ptr<char> llmc::device::allocate_staging(size_t bytes) {
     try {

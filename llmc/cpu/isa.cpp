@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>

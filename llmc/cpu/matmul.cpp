@@ -5,7 +5,7 @@
 #include "llmc/cpu/gemm.h"
 #include "llmc/device.h"
 #include "llmc/ops.h"
-#include "llmc/profile.h"
+#include "llmc/ops/profile.h"
 
 namespace llmc {
 

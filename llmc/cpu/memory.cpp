@@ -8,10 +8,10 @@
 #include <map>
 #include <mutex>
 
+#include "llmc/base/error.h"
+#include "llmc/base/host_memory.h"
 #include "llmc/cpu/threads.h"
 #include "llmc/device.h"
-#include "llmc/error.h"
-#include "llmc/host_memory.h"
 
 namespace llmc::device {
 namespace {

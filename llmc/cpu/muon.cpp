@@ -1,11 +1,12 @@
 // Muon, one matrix at a time on all threads.
+#include "llmc/ops/muon.h"
+
 #include <algorithm>
 #include <cmath>
 
 #include "llmc/cpu/elementwise.h"
 #include "llmc/cpu/gemm.h"
-#include "llmc/muon_ops.h"
-#include "llmc/profile.h"
+#include "llmc/ops/profile.h"
 
 namespace llmc {
 

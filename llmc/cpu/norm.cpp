@@ -5,7 +5,7 @@
 
 #include "llmc/cpu/norm_kernels.h"
 #include "llmc/cpu/threads.h"
-#include "llmc/norm_check.h"
+#include "llmc/ops/norm_check.h"
 
 namespace llmc::cpu {
 namespace {

@@ -1,8 +1,8 @@
 // The norms of ops.h, as calls to the CPU family.
 #include "llmc/cpu/norm.h"
 #include "llmc/cpu/threads.h"
-#include "llmc/norm_arguments.h"
-#include "llmc/profile.h"
+#include "llmc/ops/norm_arguments.h"
+#include "llmc/ops/profile.h"
 
 namespace llmc {
 

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
+#include "llmc/base/error.h"
 #include "llmc/cpu/gemm.h"
-#include "llmc/error.h"
 
 namespace llmc::cpu {
 namespace {

@@ -1,5 +1,5 @@
 // The profile's clock where ops finish before they return.
-#include "llmc/profile.h"
+#include "llmc/ops/profile.h"
 
 #include <chrono>
 

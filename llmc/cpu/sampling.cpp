@@ -4,9 +4,9 @@
 #include <cmath>
 #include <functional>
 
+#include "llmc/base/noise.h"
 #include "llmc/cpu/elementwise.h"
-#include "llmc/decode_ops.h"
-#include "llmc/noise.h"
+#include "llmc/ops/decode.h"
 
 namespace llmc {
 

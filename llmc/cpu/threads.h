@@ -1,7 +1,7 @@
 // Parallel loops. Which thread runs a task varies, so a result must depend on the task's index alone.
 #pragma once
 
-#include "llmc/dtype.h"
+#include "llmc/base/dtype.h"
 
 namespace llmc::cpu {
 

@@ -1,8 +1,8 @@
 // The attention ops for floatX.
 #include "llmc/attention.cuh"
-#include "llmc/cuda/runtime.h"
-#include "llmc/fp8_ops.h"
-#include "llmc/profile.h"
+#include "llmc/cuda/common/runtime.h"
+#include "llmc/ops/fp8.h"
+#include "llmc/ops/profile.h"
 
 namespace llmc {
 namespace {

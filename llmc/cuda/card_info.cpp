@@ -2,10 +2,10 @@
 #include <cublasLt.h>
 #include <dlfcn.h>
 
-#include "llmc/cuda/launch_types.h"
-#include "llmc/cuda/runtime.h"
+#include "llmc/base/floatx.h"
+#include "llmc/cuda/common/launch_types.h"
+#include "llmc/cuda/common/runtime.h"
 #include "llmc/device.h"
-#include "llmc/floatx.h"
 
 namespace llmc::device {
 namespace {

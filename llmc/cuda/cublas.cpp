@@ -7,10 +7,10 @@
 #include <optional>
 #include <vector>
 
-#include "llmc/cuda/launch_types.h"
-#include "llmc/cuda/product.h"
+#include "llmc/base/error.h"
+#include "llmc/cuda/common/gemm.h"
+#include "llmc/cuda/common/launch_types.h"
 #include "llmc/device.h"
-#include "llmc/error.h"
 
 namespace llmc::cuda {
 namespace {

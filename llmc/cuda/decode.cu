@@ -1,6 +1,6 @@
 // The plain ops of decode_ops.h.
-#include "llmc/cuda/runtime.h"
-#include "llmc/decode/attention.cuh"
+#include "llmc/cuda/common/runtime.h"
+#include "llmc/cuda/decode/attention.cuh"
 #include "llmc/sampler.cuh"
 
 namespace llmc {

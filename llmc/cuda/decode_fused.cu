@@ -1,5 +1,5 @@
 // The fused decoder of decode_ops.h.
-#include "llmc/decode/persistent_decoder.cuh"
+#include "llmc/cuda/decode/persistent_decoder.cuh"
 
 namespace llmc {
 

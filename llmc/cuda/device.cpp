@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "llmc/cuda/launch_types.h"
-#include "llmc/cuda/runtime.h"
+#include "llmc/cuda/common/launch_types.h"
+#include "llmc/cuda/common/runtime.h"
 
 namespace llmc {
 namespace {

@@ -1,9 +1,9 @@
 // The embedding ops and dropout, for floatX.
-#include "llmc/cuda/runtime.h"
+#include "llmc/cuda/common/runtime.h"
 #include "llmc/dropout.cuh"
 #include "llmc/encoder.cuh"
 #include "llmc/ops.h"
-#include "llmc/profile.h"
+#include "llmc/ops/profile.h"
 
 namespace llmc {
 

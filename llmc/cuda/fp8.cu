@@ -1,8 +1,8 @@
 // The ops of fp8_ops.h.
-#include "llmc/cuda/runtime.h"
-#include "llmc/fp8/casts.cuh"
-#include "llmc/fp8_ops.h"
-#include "llmc/profile.h"
+#include "llmc/cuda/common/runtime.h"
+#include "llmc/cuda/fp8/casts.cuh"
+#include "llmc/ops/fp8.h"
+#include "llmc/ops/profile.h"
 
 namespace llmc {
 

@@ -1,6 +1,6 @@
 // device_interop.h on a GPU.
-#include "llmc/cuda/runtime.h"
-#include "llmc/device_interop.h"
+#include "llmc/cuda/common/runtime.h"
+#include "llmc/ops/device_interop.h"
 
 namespace llmc::device {
 

@@ -1,8 +1,8 @@
 // The norm ops of ops.h, for floatX.
-#include "llmc/cuda/runtime.h"
-#include "llmc/layernorm/launchers.cuh"
-#include "llmc/norm_arguments.h"
-#include "llmc/profile.h"
+#include "llmc/cuda/common/runtime.h"
+#include "llmc/cuda/layernorm/launchers.cuh"
+#include "llmc/ops/norm_arguments.h"
+#include "llmc/ops/profile.h"
 
 namespace llmc {
 namespace {

@@ -1,11 +1,11 @@
 // The matrix products and the MLP's ops for floatX.
 #include "llmc/activation.cuh"
-#include "llmc/cuda/runtime.h"
+#include "llmc/cuda/common/runtime.h"
+#include "llmc/cuda/matmul/sm90_activation.cuh"
+#include "llmc/cuda/matmul/sm90_softmax.cuh"
 #include "llmc/matmul.cuh"
-#include "llmc/matmul/hopper_gelu.cuh"
-#include "llmc/matmul/hopper_softmax.cuh"
 #include "llmc/ops.h"
-#include "llmc/profile.h"
+#include "llmc/ops/profile.h"
 
 namespace llmc {
 

@@ -1,9 +1,9 @@
 // The profile's clock on a GPU, and its ranges for Nsight.
 #include <nvtx3/nvToolsExt.h>
 
-#include "llmc/cuda/launch.cuh"
-#include "llmc/cuda/runtime.h"
-#include "llmc/profile.h"
+#include "llmc/cuda/common/launch.cuh"
+#include "llmc/cuda/common/runtime.h"
+#include "llmc/ops/profile.h"
 
 namespace llmc::profile {
 namespace {

@@ -1,9 +1,9 @@
-#include "llmc/cuda/tensor_map.h"
+#include "llmc/cuda/sm90/tensor_map.h"
 
 #include <cuda.h>
 #include <dlfcn.h>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 
 namespace llmc::cuda {
 

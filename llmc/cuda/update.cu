@@ -1,10 +1,10 @@
 // The loss and the optimiser's ops for floatX.
 #include "llmc/adamw.cuh"
 #include "llmc/classifier.cuh"
-#include "llmc/cuda/runtime.h"
+#include "llmc/cuda/common/runtime.h"
+#include "llmc/global_norm.cuh"
 #include "llmc/muon.cuh"
-#include "llmc/profile.h"
-#include "llmc/totals.cuh"
+#include "llmc/ops/profile.h"
 
 namespace llmc {
 

@@ -1,9 +1,9 @@
 // The weight gradient for floatX and for FP8: by our own kernel where it pays, and otherwise as any other product.
-#include "llmc/cuda/runtime.h"
-#include "llmc/fp8/casts.cuh"
-#include "llmc/matmul/hopper_weight_gradient.cuh"
+#include "llmc/cuda/common/runtime.h"
+#include "llmc/cuda/fp8/casts.cuh"
+#include "llmc/cuda/matmul/sm90_weight_gradient.cuh"
 #include "llmc/ops.h"
-#include "llmc/profile.h"
+#include "llmc/ops/profile.h"
 
 namespace llmc {
 namespace {

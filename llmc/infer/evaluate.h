@@ -4,7 +4,7 @@
 #include <functional>
 #include <vector>
 
-#include "llmc/train/hellaswag.h"
+#include "llmc/infer/multiple_choice.h"
 
 namespace llmc {
 

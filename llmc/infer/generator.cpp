@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <chrono>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 
 namespace llmc {
 namespace {

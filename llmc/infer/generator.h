@@ -8,8 +8,8 @@
 
 #include "llmc/gpt2.h"
 #include "llmc/infer/stop_filter.h"
+#include "llmc/io/utf8_stream.h"
 #include "llmc/text/tokenizer.h"
-#include "llmc/text/utf8_stream.h"
 
 namespace llmc {
 

@@ -1,6 +1,6 @@
 #include "llmc/infer/loaded_model.h"
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 #include "llmc/io/progress.h"
 
 namespace llmc {

@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
-#include "llmc/infer/model_source.h"
 #include "llmc/io/command_line.h"
+#include "llmc/store/model_source.h"
 
 namespace llmc {
 

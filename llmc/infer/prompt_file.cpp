@@ -1,6 +1,6 @@
 #include "llmc/infer/prompt_file.h"
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 
 namespace llmc {
 namespace {

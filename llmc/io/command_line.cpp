@@ -7,7 +7,7 @@
 #include <numeric>
 #include <sstream>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 
 namespace llmc {
 namespace {

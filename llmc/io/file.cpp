@@ -11,7 +11,7 @@
 #include <filesystem>
 #include <utility>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 
 namespace llmc {
 namespace {

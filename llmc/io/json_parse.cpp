@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 #include "llmc/io/file.h"
 #include "llmc/io/json.h"
 #include "llmc/io/signature.h"

@@ -1,7 +1,7 @@
 // Something the user should know that is not an error: one line on stderr, so that stdout holds only results.
 #pragma once
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 
 namespace llmc {
 

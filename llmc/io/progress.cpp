@@ -9,7 +9,7 @@
 #include <cstring>
 #include <utility>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 #include "llmc/io/utf8.h"
 
 namespace llmc {

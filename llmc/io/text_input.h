@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 #include "llmc/io/json.h"
 
 namespace llmc {

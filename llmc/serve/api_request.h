@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 #include "llmc/infer/generator.h"
 #include "llmc/infer/loaded_model.h"
 

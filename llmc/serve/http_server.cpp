@@ -16,7 +16,7 @@
 #include <cstring>
 #include <utility>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 
 namespace llmc {
 namespace {

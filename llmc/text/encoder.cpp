@@ -4,7 +4,7 @@
 #include <cstring>
 #include <utility>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 #include "llmc/text/char_class.h"
 #include "llmc/text/nfc.h"
 #include "llmc/text/tokenizer_tables.h"

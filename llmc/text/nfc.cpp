@@ -8,7 +8,7 @@
 #include <cstdlib>
 #include <memory>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 #include "llmc/io/utf8.h"
 
 namespace llmc {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
+#include "llmc/io/utf8_stream.h"
 #include "llmc/text/char_class.h"
-#include "llmc/text/utf8_stream.h"
 #include "llmc/text/vocabulary.h"
 
 namespace llmc {

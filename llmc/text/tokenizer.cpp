@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <utility>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
+#include "llmc/formats/llmc_header.h"
 #include "llmc/io/file.h"
-#include "llmc/io/llmc_header.h"
 #include "llmc/io/utf8.h"
+#include "llmc/io/utf8_stream.h"
 #include "llmc/text/encoder.h"
 #include "llmc/text/tokenizer_files.h"
 #include "llmc/text/tokenizer_tables.h"
-#include "llmc/text/utf8_stream.h"
 
 namespace llmc {
 namespace {

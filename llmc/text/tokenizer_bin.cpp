@@ -1,8 +1,8 @@
 // llm.c's tokenizer file: a header with the count and end-of-text, then a length byte and the bytes of each token.
 #include <algorithm>
 
-#include "llmc/error.h"
-#include "llmc/io/llmc_header.h"
+#include "llmc/base/error.h"
+#include "llmc/formats/llmc_header.h"
 #include "llmc/text/bpe.h"
 #include "llmc/text/tokenizer_files.h"
 

@@ -1,13 +1,13 @@
 // Reads Hugging Face's tokenizer files. A setting that would change the ids is either followed or refused by name.
 #include <algorithm>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 #include "llmc/io/file.h"
 #include "llmc/io/text_input.h"
 #include "llmc/io/utf8.h"
+#include "llmc/io/utf8_stream.h"
 #include "llmc/text/token_index.h"
 #include "llmc/text/tokenizer_files.h"
-#include "llmc/text/utf8_stream.h"
 
 namespace llmc {
 namespace {

@@ -1,9 +1,9 @@
 // Writes Hugging Face's tokenizer.json and tokenizer_config.json.
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 #include "llmc/io/utf8.h"
+#include "llmc/io/utf8_stream.h"
 #include "llmc/text/token_index.h"
 #include "llmc/text/tokenizer_files.h"
-#include "llmc/text/utf8_stream.h"
 
 namespace llmc {
 namespace {

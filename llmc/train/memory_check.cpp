@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cinttypes>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 #include "llmc/train/sampler.h"
 
 namespace llmc {

@@ -5,12 +5,12 @@
 #include <cinttypes>
 #include <filesystem>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
+#include "llmc/base/noise.h"
 #include "llmc/io/command_line.h"
 #include "llmc/io/notice.h"
-#include "llmc/noise.h"
-#include "llmc/train/checkpoint.h"
-#include "llmc/train/model_shape.h"
+#include "llmc/model/config.h"
+#include "llmc/store/checkpoint.h"
 
 namespace llmc {
 namespace {

@@ -8,10 +8,10 @@
 #include <vector>
 
 #include "llmc/comm.h"
+#include "llmc/data/reading.h"
 #include "llmc/gpt2.h"
-#include "llmc/text/reading.h"
+#include "llmc/model/shape_flags.h"
 #include "llmc/train/schedule.h"
-#include "llmc/train/shape_flags.h"
 
 namespace llmc {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 #include "llmc/io/notice.h"
 
 namespace llmc {

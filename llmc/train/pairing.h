@@ -4,8 +4,8 @@
 #include <optional>
 #include <string>
 
+#include "llmc/data/loader.h"
 #include "llmc/text/tokenizer.h"
-#include "llmc/train/loader.h"
 #include "llmc/train/options.h"
 
 namespace llmc {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "llmc/train/model_shape.h"
+#include "llmc/model/config.h"
 #include "llmc/train/report.h"
 
 namespace llmc {

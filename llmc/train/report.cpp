@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "llmc/io/notice.h"
-#include "llmc/text/utf8_stream.h"
+#include "llmc/io/utf8_stream.h"
 
 namespace llmc {
 namespace {

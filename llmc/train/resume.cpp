@@ -3,8 +3,8 @@
 #include <cinttypes>
 
 #include "llmc/io/notice.h"
-#include "llmc/train/checkpoint.h"
-#include "llmc/train/model_shape.h"
+#include "llmc/model/config.h"
+#include "llmc/store/checkpoint.h"
 
 namespace llmc {
 namespace {

@@ -4,19 +4,19 @@
 #include <cinttypes>
 #include <filesystem>
 
-#include "llmc/error.h"
-#include "llmc/fp8_ops.h"
-#include "llmc/infer/model_source.h"
+#include "llmc/base/error.h"
+#include "llmc/infer/multiple_choice.h"
 #include "llmc/io/command_line.h"
 #include "llmc/io/notice.h"
-#include "llmc/train/exchange.h"
-#include "llmc/train/hellaswag.h"
-#include "llmc/train/initial_weights.h"
+#include "llmc/model/config.h"
+#include "llmc/model/gradient_exchange.h"
+#include "llmc/model/initial_weights.h"
+#include "llmc/ops/fp8.h"
+#include "llmc/store/model_source.h"
 #include "llmc/train/memory_check.h"
-#include "llmc/train/model_shape.h"
 #include "llmc/train/pairing.h"
+#include "llmc/train/ranks.h"
 #include "llmc/train/resume.h"
-#include "llmc/train/team.h"
 
 namespace llmc {
 namespace {

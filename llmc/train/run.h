@@ -5,12 +5,12 @@
 #include <optional>
 #include <vector>
 
-#include "llmc/io/eval_file.h"
-#include "llmc/train/best_model.h"
-#include "llmc/train/loader.h"
+#include "llmc/data/loader.h"
+#include "llmc/formats/eval_file.h"
+#include "llmc/store/best_model.h"
+#include "llmc/store/run_folder.h"
 #include "llmc/train/options.h"
 #include "llmc/train/outliers.h"
-#include "llmc/train/run_folder.h"
 #include "llmc/train/sampler.h"
 
 namespace llmc {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "llmc/error.h"
-#include "llmc/text/utf8_stream.h"
+#include "llmc/base/error.h"
+#include "llmc/io/utf8_stream.h"
 
 namespace llmc {
 

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <vector>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 
 namespace llmc {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "llmc/device.h"
-#include "llmc/profile.h"
+#include "llmc/ops/profile.h"
 
 namespace llmc {
 

@@ -5,17 +5,17 @@
 #include <cinttypes>
 #include <filesystem>
 
-#include "llmc/infer/model_source.h"
+#include "llmc/data/prepare.h"
 #include "llmc/io/notice.h"
 #include "llmc/io/progress.h"
-#include "llmc/text/prepare.h"
-#include "llmc/train/checkpoint.h"
-#include "llmc/train/initial_weights.h"
+#include "llmc/model/config.h"
+#include "llmc/model/initial_weights.h"
+#include "llmc/store/checkpoint.h"
+#include "llmc/store/model_source.h"
+#include "llmc/store/run_folder.h"
 #include "llmc/train/memory_check.h"
-#include "llmc/train/model_shape.h"
 #include "llmc/train/recipe.h"
 #include "llmc/train/run.h"
-#include "llmc/train/run_folder.h"
 
 namespace llmc {
 namespace {

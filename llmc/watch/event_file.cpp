@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <chrono>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 #include "llmc/io/file.h"
 #include "llmc/io/utf8.h"
 

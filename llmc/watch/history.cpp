@@ -1,11 +1,11 @@
 #include "llmc/watch/history.h"
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 #include "llmc/io/file.h"
 #include "llmc/io/notice.h"
 #include "llmc/io/text_input.h"
 #include "llmc/io/utf8.h"
-#include "llmc/text/utf8_stream.h"
+#include "llmc/io/utf8_stream.h"
 #include "llmc/watch/run_log.h"
 
 namespace llmc {

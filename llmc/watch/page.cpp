@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "llmc/dtype.h"
+#include "llmc/base/dtype.h"
 #include "llmc/io/json.h"
 
 // Paths are from the checkout's root, where the compiler runs.

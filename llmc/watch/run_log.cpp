@@ -2,10 +2,10 @@
 
 #include <cmath>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 #include "llmc/io/file.h"
 #include "llmc/io/json.h"
-#include "llmc/text/utf8_stream.h"
+#include "llmc/io/utf8_stream.h"
 
 namespace llmc {
 namespace {

@@ -2,12 +2,12 @@
 #include <filesystem>
 #include <optional>
 
-#include "llmc/error.h"
-#include "llmc/infer/export.h"
-#include "llmc/infer/native_model.h"
+#include "llmc/base/error.h"
+#include "llmc/formats/model_file.h"
+#include "llmc/formats/native_model.h"
 #include "llmc/io/command_line.h"
-#include "llmc/io/model_file.h"
-#include "llmc/train/model_shape.h"
+#include "llmc/model/config.h"
+#include "llmc/store/export.h"
 #include "tools/engine/commands.h"
 
 namespace llmc {

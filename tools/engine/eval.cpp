@@ -4,12 +4,12 @@
 #include <filesystem>
 #include <optional>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
+#include "llmc/data/hellaswag.h"
+#include "llmc/formats/logits_file.h"
 #include "llmc/infer/evaluate.h"
 #include "llmc/infer/loaded_model.h"
-#include "llmc/infer/logits_file.h"
 #include "llmc/io/progress.h"
-#include "llmc/text/hellaswag.h"
 #include "tools/engine/commands.h"
 
 namespace llmc {

@@ -7,8 +7,8 @@
 #include <map>
 #include <optional>
 
-#include "llmc/error.h"
-#include "llmc/infer/logits_file.h"
+#include "llmc/base/error.h"
+#include "llmc/formats/logits_file.h"
 #include "llmc/infer/prompt_file.h"
 #include "llmc/infer/speed_report.h"
 #include "llmc/io/progress.h"

@@ -5,8 +5,8 @@
 
 #include <map>
 
+#include "llmc/base/error.h"
 #include "llmc/device.h"
-#include "llmc/error.h"
 #include "tools/engine/commands.h"
 
 namespace llmc {

@@ -2,7 +2,7 @@
 #include <unistd.h>
 
 #include "llmc/io/notice.h"
-#include "llmc/train/checkpoint.h"
+#include "llmc/store/checkpoint.h"
 #include "llmc/train/run.h"
 #include "llmc/train/text_run.h"
 #include "tools/engine/commands.h"

@@ -9,7 +9,7 @@
 #include <cstring>
 #include <sstream>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 
 namespace llmc {
 

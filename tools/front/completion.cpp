@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <sstream>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 #include "llmc/io/command_line.h"
 #include "llmc/io/utf8.h"
 #include "tools/front/back_ends.h"

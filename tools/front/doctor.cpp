@@ -2,11 +2,11 @@
 #include <chrono>
 #include <filesystem>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 #include "llmc/io/command_line.h"
 #include "llmc/io/file.h"
 #include "llmc/io/progress.h"
-#include "llmc/text/utf8_stream.h"
+#include "llmc/io/utf8_stream.h"
 #include "tools/front/back_ends.h"
 #include "tools/front/captured.h"
 #include "tools/front/commands.h"

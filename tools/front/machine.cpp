@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <fstream>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 #include "tools/front/captured.h"
 
 namespace llmc {

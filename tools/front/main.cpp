@@ -1,7 +1,7 @@
 // `llmx`. It links no back end, so it starts anywhere: it does the text commands itself and hands over the rest.
 #include <algorithm>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 #include "tools/front/back_ends.h"
 #include "tools/front/commands.h"
 

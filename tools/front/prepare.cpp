@@ -1,17 +1,17 @@
 // `llmx prepare`: text to token shards, and HellaSwag to llm.c's eval file.
-#include "llmc/text/prepare.h"
+#include "llmc/data/prepare.h"
 
 #include <algorithm>
 #include <utility>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
+#include "llmc/data/corpus.h"
+#include "llmc/data/hellaswag.h"
+#include "llmc/formats/shard.h"
 #include "llmc/io/byte_input.h"
 #include "llmc/io/command_line.h"
 #include "llmc/io/file.h"
 #include "llmc/io/progress.h"
-#include "llmc/io/shard.h"
-#include "llmc/text/corpus.h"
-#include "llmc/text/hellaswag.h"
 #include "tools/front/commands.h"
 
 namespace llmc {

@@ -3,12 +3,12 @@
 #include <charconv>
 #include <cstring>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
+#include "llmc/data/ordered_jobs.h"
 #include "llmc/io/byte_input.h"
 #include "llmc/io/command_line.h"
+#include "llmc/io/utf8_stream.h"
 #include "llmc/text/encoder.h"
-#include "llmc/text/ordered_jobs.h"
-#include "llmc/text/utf8_stream.h"
 #include "tools/front/commands.h"
 
 namespace llmc {

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "llmc/cuda/launch_types.h"
-#include "llmc/dtype.h"
+#include "llmc/base/dtype.h"
+#include "llmc/cuda/common/launch_types.h"
 
 namespace llmc::lab {
 

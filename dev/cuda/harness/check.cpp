@@ -1,6 +1,6 @@
 // The checking half of the harness. It needs no timing, so it runs on the stand-in too.
 #include "dev/cuda/harness/lab.h"
-#include "llmc/cuda/launch_types.h"
+#include "llmc/cuda/common/launch_types.h"
 
 namespace llmc::lab {
 

@@ -6,7 +6,7 @@
 #include <sstream>
 
 #include "dev/cuda/harness/timing.h"
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 #include "llmc/io/command_line.h"
 #include "llmc/io/file.h"
 

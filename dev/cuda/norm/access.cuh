@@ -1,7 +1,7 @@
 // What lets one kernel be several variants: accesses of kWidth elements, and a row held in registers at any such width.
 #pragma once
 
-#include "llmc/layernorm/values.cuh"
+#include "llmc/cuda/layernorm/values.cuh"
 
 namespace llmc::lab {
 

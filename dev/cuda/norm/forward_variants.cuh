@@ -2,7 +2,7 @@
 #pragma once
 
 #include "dev/cuda/norm/access.cuh"
-#include "llmc/fastdiv.h"
+#include "llmc/base/fastdiv.h"
 
 namespace llmc::lab {
 

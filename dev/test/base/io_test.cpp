@@ -6,10 +6,10 @@
 
 #include "dev/test/support/files.h"
 #include "dev/test/support/process.h"
-#include "llmc/device_vector.h"
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 #include "llmc/io/command_line.h"
 #include "llmc/io/file.h"
+#include "llmc/ops/device_vector.h"
 
 namespace llmc::test {
 namespace {

@@ -3,11 +3,11 @@
 
 #include <random>
 
-#include "llmc/dtype.h"
-#include "llmc/fastdiv.h"
-#include "llmc/noise.h"
-#include "llmc/rand.h"
-#include "llmc/rows.h"
+#include "llmc/base/dtype.h"
+#include "llmc/base/fastdiv.h"
+#include "llmc/base/noise.h"
+#include "llmc/base/rand.h"
+#include "llmc/base/rows.h"
 
 namespace llmc {
 namespace {

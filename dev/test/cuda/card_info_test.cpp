@@ -5,7 +5,7 @@
 
 #include <filesystem>
 
-#include "llmc/cuda/runtime.h"
+#include "llmc/cuda/common/runtime.h"
 #include "llmc/device.h"
 
 namespace {

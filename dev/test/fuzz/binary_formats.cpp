@@ -2,17 +2,17 @@
 #include <algorithm>
 
 #include "dev/test/fuzz/formats.h"
-#include "llmc/infer/hf_config.h"
-#include "llmc/infer/hf_weights.h"
-#include "llmc/infer/native_model.h"
-#include "llmc/io/debug_state.h"
-#include "llmc/io/eval_file.h"
-#include "llmc/io/llmc_header.h"
-#include "llmc/io/model_file.h"
-#include "llmc/io/shard.h"
-#include "llmc/io/state_file.h"
-#include "llmc/train/manifest.h"
-#include "llmc/train/model_shape.h"
+#include "llmc/formats/debug_state.h"
+#include "llmc/formats/eval_file.h"
+#include "llmc/formats/hf_config.h"
+#include "llmc/formats/hf_weights.h"
+#include "llmc/formats/llmc_header.h"
+#include "llmc/formats/model_file.h"
+#include "llmc/formats/native_model.h"
+#include "llmc/formats/shard.h"
+#include "llmc/formats/state_file.h"
+#include "llmc/model/config.h"
+#include "llmc/store/manifest.h"
 
 namespace llmc::test {
 namespace {

@@ -12,10 +12,10 @@
 #include <set>
 
 #include "dev/test/fuzz/formats.h"
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 #include "llmc/io/utf8.h"
-#include "llmc/text/utf8_stream.h"
-#include "llmc/train/manifest.h"
+#include "llmc/io/utf8_stream.h"
+#include "llmc/store/manifest.h"
 
 namespace llmc::test {
 namespace {

@@ -3,9 +3,9 @@
 #include <zstd.h>
 
 #include "dev/test/fuzz/formats.h"
+#include "llmc/data/hellaswag.h"
 #include "llmc/io/text_input.h"
 #include "llmc/io/utf8.h"
-#include "llmc/text/hellaswag.h"
 #include "llmc/text/tokenizer.h"
 #include "llmc/watch/history.h"
 

@@ -10,7 +10,7 @@
 #include "dev/test/support/process.h"
 #include "llmc/infer/evaluate.h"
 #include "llmc/infer/speed_report.h"
-#include "llmc/train/model_shape.h"
+#include "llmc/model/config.h"
 
 namespace llmc::test {
 namespace {

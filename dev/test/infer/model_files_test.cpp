@@ -6,13 +6,13 @@
 #include "dev/test/infer/random_model.h"
 #include "dev/test/support/files.h"
 #include "dev/test/support/process.h"
-#include "llmc/error.h"
-#include "llmc/infer/export.h"
-#include "llmc/infer/hub.h"
-#include "llmc/infer/native_model.h"
-#include "llmc/infer/tensor_parts.h"
-#include "llmc/io/model_file.h"
-#include "llmc/train/model_shape.h"
+#include "llmc/base/error.h"
+#include "llmc/formats/model_file.h"
+#include "llmc/formats/native_model.h"
+#include "llmc/formats/tensor_parts.h"
+#include "llmc/model/config.h"
+#include "llmc/store/export.h"
+#include "llmc/store/hub.h"
 
 namespace llmc::test {
 namespace {

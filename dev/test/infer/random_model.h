@@ -3,8 +3,8 @@
 
 #include <random>
 
-#include "llmc/infer/weights.h"
-#include "llmc/noise.h"
+#include "llmc/base/noise.h"
+#include "llmc/model/weights.h"
 
 namespace llmc::test {
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 #include "llmc/norm.h"
 
 namespace llmc::norm_test {

@@ -95,14 +95,14 @@ NVRTC_HEADERS = {
     "cuda_runtime.h": "",
     "cstdint": "using uint16_t = unsigned short; using uint32_t = unsigned; using int64_t = long;"
     "using uint8_t = unsigned char; using uint64_t = unsigned long; using uintptr_t = unsigned long;",
-    "llmc/cuda/launch.cuh": """#pragma once
+    "llmc/cuda/common/launch.cuh": """#pragma once
         namespace llmc::cuda {
         struct Launch { unsigned grid, block; size_t shared_bytes; cudaStream_t stream; bool dependent; };
         template <class T> T* dynamic_shared() { extern __shared__ uint4 memory[]; return (T*)memory; }
         }""",
 }
 NVRTC_SOURCE = "#include <cstdint>\n" + "".join(
-    f'#include "llmc/layernorm/{name}.cuh"\n' for name in ("backward", "column_sums", "few_rows", "forward", "general")
+    f'#include "llmc/cuda/layernorm/{name}.cuh"\n' for name in ("backward", "column_sums", "few_rows", "forward", "general")
 )
 NVRTC_KERNELS = [
     "forward_kernel<llmc::bf16, 3>",

@@ -5,7 +5,7 @@
 #include <functional>
 
 #include "dev/test/norm/backend.h"
-#include "llmc/layernorm/plan.h"
+#include "llmc/cuda/layernorm/plan.h"
 
 namespace llmc::norm_test {
 

@@ -1,5 +1,5 @@
 // The launch plans of the CUDA norms, for every width on several cards. No kernel runs.
-#include "llmc/layernorm/plan.h"
+#include "llmc/cuda/layernorm/plan.h"
 
 #include <gtest/gtest.h>
 

@@ -1,7 +1,6 @@
 // The KV cache, attention over it, and the sampler.
-#include "llmc/decode_ops.h"
-
 #include "dev/test/ops/attention_reference.h"
+#include "llmc/ops/decode.h"
 
 namespace llmc::test {
 namespace {

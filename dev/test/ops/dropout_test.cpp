@@ -1,6 +1,7 @@
 // Dropout: its masks, and the sums that its backward pass takes.
+#include "llmc/ops/dropout.h"
+
 #include "dev/test/ops/harness.h"
-#include "llmc/dropout_op.h"
 
 namespace llmc::test {
 namespace {

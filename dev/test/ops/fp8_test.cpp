@@ -1,6 +1,7 @@
 // FP8: the two formats, the ops that write them, and the products that read them.
+#include "llmc/ops/fp8.h"
+
 #include "dev/test/ops/harness.h"
-#include "llmc/fp8_ops.h"
 
 namespace llmc::test {
 namespace {

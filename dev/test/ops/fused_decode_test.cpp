@@ -2,8 +2,8 @@
 #include <deque>
 
 #include "dev/test/ops/attention_reference.h"
-#include "llmc/decode_ops.h"
-#include "llmc/position_tables.h"
+#include "llmc/model/position_tables.h"
+#include "llmc/ops/decode.h"
 
 namespace llmc::test {
 namespace {

@@ -7,10 +7,10 @@
 #include <string>
 #include <vector>
 
+#include "llmc/base/error.h"
+#include "llmc/base/floatx.h"
+#include "llmc/base/noise.h"
 #include "llmc/device.h"
-#include "llmc/error.h"
-#include "llmc/floatx.h"
-#include "llmc/noise.h"
 
 namespace llmc::test {
 

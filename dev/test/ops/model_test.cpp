@@ -1,7 +1,7 @@
 // The whole model on this back end: different ways to the same result must agree.
 #include "dev/test/ops/harness.h"
-#include "llmc/fp8_ops.h"
 #include "llmc/gpt2.h"
+#include "llmc/ops/fp8.h"
 
 namespace llmc::test {
 namespace {

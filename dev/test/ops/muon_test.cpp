@@ -1,6 +1,7 @@
 // Muon against the same arithmetic in double precision. dev/test/python/test_muon.py holds it against PyTorch's.
+#include "llmc/ops/muon.h"
+
 #include "dev/test/ops/harness.h"
-#include "llmc/muon_ops.h"
 
 namespace llmc::test {
 namespace {

@@ -1,9 +1,9 @@
 // This back end against the committed PyTorch fixtures, and proof that test_gpt2's limits catch wrong gradients.
+#include "dev/reference/agreement.h"
 #include "dev/test/ops/harness.h"
 #include "dev/test/support/files.h"
-#include "llmc/infer/model_source.h"
-#include "llmc/io/debug_state.h"
-#include "llmc/train/agreement.h"
+#include "llmc/formats/debug_state.h"
+#include "llmc/store/model_source.h"
 
 namespace llmc::test {
 namespace {

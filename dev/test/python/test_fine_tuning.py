@@ -31,7 +31,7 @@ def figures(output, label):
 
 
 def noise(seed, index):
-    """hash_noise of llmc/noise.h. Products wrap in int64, which leaves their low 32 bits right."""
+    """hash_noise of llmc/base/noise.h. Products wrap in int64, which leaves their low 32 bits right."""
     x = (torch.as_tensor(index) * 0x9E3779B1 & 0xFFFFFFFF) ^ seed
     x = (x ^ x >> 16) * 0x85EBCA6B & 0xFFFFFFFF
     x = (x ^ x >> 13) * 0xC2B2AE35 & 0xFFFFFFFF

@@ -10,7 +10,7 @@ from dev.lint.layers import findings
 @pytest.mark.parametrize(
     ("path", "line", "words"),
     [
-        ("llmc/error.h", '#include "llmc/ops.h"', "the base may not include the contracts"),
+        ("llmc/base/error.h", '#include "llmc/ops.h"', "the base may not include the contracts"),
         ("llmc/ops.h", "#include <cuda_runtime.h>", "no library but the standard one"),
         ("llmc/cpu/a.cpp", '#include "llmc/gpt2.h"', "the model's contract"),
         ("llmc/cpu/a.cpp", '#include "llmc/rope.cuh"', "the CUDA back end"),

@@ -5,7 +5,7 @@
 #include <fstream>
 #include <sstream>
 
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 
 namespace llmc::test {
 

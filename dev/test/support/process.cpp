@@ -8,7 +8,7 @@
 #include <cstring>
 
 #include "dev/test/support/files.h"
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 
 namespace llmc::test {
 

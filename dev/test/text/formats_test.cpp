@@ -3,12 +3,12 @@
 #include <fstream>
 
 #include "dev/test/text/samples.h"
-#include "llmc/io/eval_file.h"
+#include "llmc/data/hellaswag.h"
+#include "llmc/formats/eval_file.h"
+#include "llmc/formats/llmc_header.h"
+#include "llmc/formats/shard.h"
 #include "llmc/io/json.h"
-#include "llmc/io/llmc_header.h"
 #include "llmc/io/progress.h"
-#include "llmc/io/shard.h"
-#include "llmc/text/hellaswag.h"
 
 namespace llmc::test {
 namespace {

@@ -1,5 +1,5 @@
 // Reading text as people save it, `prepare`, and the two commands.
-#include "llmc/text/prepare.h"
+#include "llmc/data/prepare.h"
 
 #include <zlib.h>
 #include <zstd.h>
@@ -8,9 +8,9 @@
 #include <map>
 
 #include "dev/test/text/samples.h"
-#include "llmc/io/eval_file.h"
-#include "llmc/io/shard.h"
-#include "llmc/text/prepared_folder.h"
+#include "llmc/data/prepared_folder.h"
+#include "llmc/formats/eval_file.h"
+#include "llmc/formats/shard.h"
 
 namespace llmc::test {
 namespace {

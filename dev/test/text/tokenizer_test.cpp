@@ -5,10 +5,10 @@
 #include "dev/test/text/samples.h"
 #include "llmc/io/file.h"
 #include "llmc/io/json.h"
+#include "llmc/io/utf8_stream.h"
 #include "llmc/text/bpe.h"
 #include "llmc/text/encoder.h"
 #include "llmc/text/nfc.h"
-#include "llmc/text/utf8_stream.h"
 
 namespace llmc::test {
 namespace {

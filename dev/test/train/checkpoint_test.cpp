@@ -1,5 +1,5 @@
 // A run is not lost: exact resume, signals, damaged files, NaN, and what is kept.
-#include "llmc/train/checkpoint.h"
+#include "llmc/store/checkpoint.h"
 
 #include <sys/wait.h>
 #include <unistd.h>
@@ -7,9 +7,9 @@
 #include <csignal>
 
 #include "dev/test/train/trainer.h"
-#include "llmc/io/eval_file.h"
-#include "llmc/io/model_file.h"
-#include "llmc/train/run_folder.h"
+#include "llmc/formats/eval_file.h"
+#include "llmc/formats/model_file.h"
+#include "llmc/store/run_folder.h"
 
 namespace llmc::test {
 namespace {

@@ -3,7 +3,7 @@
 #include <set>
 
 #include "dev/test/train/child.h"
-#include "llmc/train/checkpoint.h"
+#include "llmc/store/checkpoint.h"
 
 namespace llmc::test {
 namespace {

@@ -1,8 +1,7 @@
 // The exchanges themselves, with this test program as each of the ranks.
-#include "llmc/train/exchange.h"
-
 #include "dev/test/train/child.h"
-#include "llmc/train/model_shape.h"
+#include "llmc/model/config.h"
+#include "llmc/model/gradient_exchange.h"
 
 namespace llmc::test {
 namespace {

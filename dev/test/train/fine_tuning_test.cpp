@@ -2,10 +2,10 @@
 #include <map>
 
 #include "dev/test/train/trainer.h"
-#include "llmc/infer/model_source.h"
-#include "llmc/train/best_model.h"
-#include "llmc/train/checkpoint.h"
-#include "llmc/train/loader.h"
+#include "llmc/data/loader.h"
+#include "llmc/store/best_model.h"
+#include "llmc/store/checkpoint.h"
+#include "llmc/store/model_source.h"
 
 namespace llmc::test {
 namespace {

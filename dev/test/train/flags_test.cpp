@@ -2,11 +2,11 @@
 #include <cstring>
 
 #include "dev/test/train/trainer.h"
-#include "llmc/io/eval_file.h"
-#include "llmc/io/model_file.h"
-#include "llmc/train/initial_weights.h"
+#include "llmc/formats/eval_file.h"
+#include "llmc/formats/model_file.h"
+#include "llmc/model/config.h"
+#include "llmc/model/initial_weights.h"
 #include "llmc/train/memory_check.h"
-#include "llmc/train/model_shape.h"
 
 namespace llmc::test {
 namespace {

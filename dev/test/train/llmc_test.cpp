@@ -2,12 +2,12 @@
 #include <regex.h>
 
 #include "dev/test/train/trainer.h"
+#include "llmc/data/loader.h"
+#include "llmc/formats/model_file.h"
+#include "llmc/infer/multiple_choice.h"
 #include "llmc/io/json.h"
-#include "llmc/io/model_file.h"
-#include "llmc/train/hellaswag.h"
-#include "llmc/train/initial_weights.h"
-#include "llmc/train/loader.h"
-#include "llmc/train/model_shape.h"
+#include "llmc/model/config.h"
+#include "llmc/model/initial_weights.h"
 #include "llmc/train/schedule.h"
 
 namespace llmc::test {

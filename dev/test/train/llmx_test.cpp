@@ -1,6 +1,6 @@
 // The llmx command: its frame, and training straight from text.
 #include "dev/test/train/trainer.h"
-#include "llmc/train/checkpoint.h"
+#include "llmc/store/checkpoint.h"
 
 namespace llmc::test {
 namespace {

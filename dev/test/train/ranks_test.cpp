@@ -2,12 +2,12 @@
 #include <utility>
 
 #include "dev/test/train/child.h"
-#include "llmc/infer/model_source.h"
-#include "llmc/io/eval_file.h"
-#include "llmc/io/llmc_header.h"
-#include "llmc/train/checkpoint.h"
-#include "llmc/train/model_shape.h"
-#include "llmc/train/update_plan.h"
+#include "llmc/formats/eval_file.h"
+#include "llmc/formats/llmc_header.h"
+#include "llmc/model/config.h"
+#include "llmc/model/update_plan.h"
+#include "llmc/store/checkpoint.h"
+#include "llmc/store/model_source.h"
 
 namespace llmc::test {
 namespace {

@@ -5,11 +5,11 @@
 #include <set>
 
 #include "dev/test/train/trainer.h"
-#include "llmc/io/llmc_header.h"
-#include "llmc/train/checkpoint_writer.h"
-#include "llmc/train/hellaswag.h"
-#include "llmc/train/initial_weights.h"
-#include "llmc/train/model_shape.h"
+#include "llmc/formats/llmc_header.h"
+#include "llmc/infer/multiple_choice.h"
+#include "llmc/model/config.h"
+#include "llmc/model/initial_weights.h"
+#include "llmc/store/checkpoint_writer.h"
 #include "llmc/train/outliers.h"
 #include "llmc/train/recipe.h"
 

@@ -9,11 +9,11 @@
 
 #include "dev/test/support/files.h"
 #include "dev/test/support/process.h"
-#include "llmc/error.h"
-#include "llmc/infer/native_model.h"
-#include "llmc/io/shard.h"
-#include "llmc/train/initial_weights.h"
-#include "llmc/train/model_shape.h"
+#include "llmc/base/error.h"
+#include "llmc/formats/native_model.h"
+#include "llmc/formats/shard.h"
+#include "llmc/model/config.h"
+#include "llmc/model/initial_weights.h"
 
 namespace llmc::test {
 

@@ -16,7 +16,7 @@
 #pragma GCC diagnostic pop
 #endif
 
-#include "llmc/dtype.h"
+#include "llmc/base/dtype.h"
 
 #ifndef LLMC_ISA
 #define LLMC_ISA portable

@@ -1,5 +1,5 @@
 // Takes command.cpp's place in a build that found no libevent.
-#include "llmc/error.h"
+#include "llmc/base/error.h"
 #include "tools/engine/commands.h"
 
 namespace llmc {

@@ -1,0 +1,48 @@
+// The stand-in's twin of llmc/cuda/common/ptx.cuh.
+#pragma once
+
+#include "llmc/base/fp8.h"
+#include "llmc/cuda/common/portability.cuh"
+
+namespace llmc::cuda {
+
+inline uint32_t pack_bf16x2(float low, float high) {
+    return narrow<bf16>(low).bits | uint32_t{narrow<bf16>(high).bits} << 16;
+}
+inline uint32_t pack_fp16x2(float low, float high) {
+    return narrow<fp16>(low).bits | uint32_t{narrow<fp16>(high).bits} << 16;
+}
+inline float2 unpack_fp16x2(uint32_t word) {
+    return {widen(fp16{static_cast<uint16_t>(word)}), widen(fp16{static_cast<uint16_t>(word >> 16)})};
+}
+
+template <class F>
+uint32_t pack_fp8x4(float a, float b, float c, float d) {
+    return to_fp8<F>(a).bits | to_fp8<F>(b).bits << 8 | to_fp8<F>(c).bits << 16 | uint32_t{to_fp8<F>(d).bits} << 24;
+}
+
+inline float exp2_approx(float x) { return x < -126.0f ? 0.0f : exp2f(x); }
+inline float tanh_approx(float x) { return tanhf(x); }
+
+// The bytes are NaNs from now until they are waited for, which shows both a missing wait and a copy begun too early.
+inline void copy16_async(void* shared, const void* global, bool valid = true) {
+    auto* to = standin::checked_alignment(static_cast<uint4*>(shared));
+    const uint4* from = valid ? standin::checked_alignment(static_cast<const uint4*>(global)) : nullptr;
+    *to = {~0u, ~0u, ~0u, ~0u};
+    standin::current->copies.add([to, from] { *to = from ? *from : uint4{}; });
+}
+
+inline void commit_copies() { standin::current->copies.commit(); }
+
+template <int kPending>
+void wait_for_copies() {
+    standin::current->copies.finish_all_but(kPending);
+}
+
+inline void wait_for_previous_kernel() {}
+inline void let_next_kernel_start() {}
+inline void named_barrier(int id, int threads) { standin::block_barrier(id, threads); }
+inline void named_barrier_arrive(int id, int threads) { standin::block_barrier(id, threads, false); }
+inline void spin_pause() { standin::pause(); }
+
+}  // namespace llmc::cuda

@@ -1,0 +1,23 @@
+// The stand-in's twin of llmc/cuda/common/row_ptx.cuh.
+#pragma once
+
+#include "llmc/cuda/common/ptx.cuh"
+
+namespace llmc::cuda {
+
+inline uint32_t add_fp16x2(uint32_t a, uint32_t b) {
+    const float2 x = unpack_fp16x2(a), y = unpack_fp16x2(b);
+    return pack_fp16x2(x.x + y.x, x.y + y.y);
+}
+
+inline uint4 load16_once(const void* global) { return __ldg(static_cast<const uint4*>(global)); }
+
+// A real read, so that AddressSanitizer checks the address.
+inline void prefetch_l2(const void* global) { static_cast<void>(*static_cast<const volatile char*>(global)); }
+inline void prefetch_l2(const void* global, int bytes) {
+    const uint4* first = standin::checked_alignment(static_cast<const uint4*>(global));
+    prefetch_l2(first);
+    prefetch_l2(first + (bytes - 1) / 16);
+}
+
+}  // namespace llmc::cuda

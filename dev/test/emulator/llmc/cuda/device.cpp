@@ -1,0 +1,52 @@
+// The stand-in's twin of llmc/cuda/device.cpp: device memory is host memory, and nothing runs behind the host.
+#include "llmc/device.h"
+
+#include "llmc/cuda/common/launch.cuh"
+#include "llmc/cuda/common/runtime.h"
+
+namespace llmc {
+namespace {
+
+device::Options options;
+
+}  // namespace
+
+cudaStream_t cuda::stream() { return nullptr; }
+bool cuda::rehearsing() { return false; }
+bool cuda::tf32_allowed() { return options.tf32; }
+
+// Fresh NaNs of exactly that size each time, so that an op cannot lean on what the last one left.
+void* cuda::scratch(size_t bytes) {
+    static void* memory = nullptr;
+    cudaFree(memory);
+    check(cudaMalloc(&memory, bytes), "allocate scratch memory");
+    return memory;
+}
+
+namespace device {
+
+void open(const Options& wanted) {
+    options = wanted;
+    standin::limits.arch = 90;  // the portable kernels still get the shapes and types that Hopper's do not take
+}
+size_t free_bytes() { return size_t{8} << 30; }
+size_t used_bytes() { return 0; }
+
+void* allocate(size_t bytes) {
+    void* memory = nullptr;
+    cuda::check(cudaMalloc(&memory, bytes), "allocate memory");
+    zero(memory, bytes);
+    return memory;
+}
+
+void release(void* memory) noexcept { cudaFree(memory); }
+void discard(const void*, size_t) {}
+void upload(void* to, const void* host, size_t bytes) { copy(to, host, bytes); }
+void download(void* host, const void* from, size_t bytes) { copy(host, from, bytes); }
+void copy(void* to, const void* from, size_t bytes) { cudaMemcpy(to, from, bytes, cudaMemcpyDefault); }
+void zero(void* to, size_t bytes) { cudaMemset(to, 0, bytes); }
+void synchronize() {}
+void Graph::run(const std::function<void()>& body) { body(); }
+
+}  // namespace device
+}  // namespace llmc

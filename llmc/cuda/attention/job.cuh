@@ -1,0 +1,71 @@
+// What every attention kernel is given, and how blocks divide it.
+#pragma once
+
+#include "llmc/base/fastdiv.h"
+#include "llmc/cuda_utils.cuh"
+#include "llmc/ops/types.h"
+
+namespace llmc::cuda {
+
+// The layouts are those of ops.h. Scores are kept in units of log2, so that a probability is one exp2.
+template <class E>
+struct Attention {
+    const E* qkv;
+    E* out;      // read by the backward pass
+    float* lse;  // likewise
+    Heads heads;
+    int B, T;
+    FastDiv group;
+    float scale;  // 1 / sqrt(HS)
+
+    const E* dout = nullptr;
+    E* dqkv = nullptr;
+    float* delta = nullptr;  // (B,NH,T): each query's dout . out
+
+    Attention(const E* qkv_, E* out_, float* lse_, const Heads& heads_, int B_, int T_)
+        : qkv(qkv_),
+          out(out_),
+          lse(lse_),
+          heads(heads_),
+          B(B_),
+          T(T_),
+          group(heads_.group()),
+          scale(1.0f / std::sqrt(static_cast<float>(heads_.HS))) {}
+
+    // Offsets of one head at position t: in qkv and dqkv, in out and dout, and in lse and delta.
+    LLMC_DEVICE int64_t query_at(int b, int t, int h) const {
+        return (int64_t{b} * T + t) * heads.qkv_width() + h * heads.HS;
+    }
+    LLMC_DEVICE int64_t key_at(int b, int t, int kv) const { return query_at(b, t, heads.NH + kv); }
+    LLMC_DEVICE int64_t value_at(int b, int t, int kv) const { return query_at(b, t, heads.NH + heads.NKV + kv); }
+    LLMC_DEVICE int64_t out_at(int b, int t, int h) const {
+        return (int64_t{b} * T + t) * heads.out_width() + h * heads.HS;
+    }
+    LLMC_DEVICE int64_t row_at(int b, int t, int h) const { return (int64_t{b} * heads.NH + h) * T + t; }
+
+    LLMC_DEVICE float scale_log2() const { return scale * kLog2E; }
+    LLMC_DEVICE float slope_log2(int h) const { return heads.alibi ? heads.alibi[h] * kLog2E : 0.0f; }
+};
+
+// One block for each tile of positions of each head of each sequence. A head's tiles are neighbours, so that they
+// meet in L2, and those with the most work go first: late tiles of queries, early tiles of keys.
+struct HeadTile {
+    int b, head, first;
+
+    static unsigned count(int B, int heads, int T, int rows) {
+        return static_cast<unsigned>(int64_t{B} * heads * ceil_div(T, rows));
+    }
+
+    static LLMC_DEVICE HeadTile of_keys(int heads, int T, int rows) {
+        const unsigned tiles = (T + rows - 1) / rows, sequence_head = blockIdx.x / tiles;
+        return {static_cast<int>(sequence_head / heads), static_cast<int>(sequence_head % heads),
+                static_cast<int>(blockIdx.x % tiles * rows)};
+    }
+
+    static LLMC_DEVICE HeadTile of_queries(int heads, int T, int rows) {
+        const HeadTile tile = of_keys(heads, T, rows);
+        return {tile.b, tile.head, (T - 1) / rows * rows - tile.first};
+    }
+};
+
+}  // namespace llmc::cuda

@@ -1,0 +1,69 @@
+// Messages between the blocks of a cluster. Unlike a cluster barrier, they do not wait for a thread's global stores.
+// The stand-in has a twin of this file. Where there are no clusters, none of this may be called.
+#pragma once
+
+#include "llmc/cuda/common/ptx.cuh"
+
+namespace llmc::cuda {
+
+// In dynamic shared memory. Counts the bytes that have reached this block.
+struct alignas(8) ClusterMailbox {
+    uint64_t barrier;
+};
+
+#if LLMC_HAS_HOPPER
+
+LLMC_DEVICE constexpr bool has_clusters() { return true; }
+
+// Every thread of the cluster calls this once, and await_open_mailboxes before its first `post` or `collect`.
+LLMC_DEVICE void open_mailboxes(ClusterMailbox* mailboxes, int count) {
+    if (threadIdx.x == 0 && threadIdx.y == 0) {
+        for (int i = 0; i < count; i++) {
+            asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(mailboxes + i)) : "memory");
+        }
+        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    }
+    __syncthreads();
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+LLMC_DEVICE void await_open_mailboxes() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// Writes `value` to block `rank`. The two pointers are this block's own; that block's lie at the same offsets.
+LLMC_DEVICE void post(int rank, float2* slot, float2 value, ClusterMailbox* mailbox) {
+    asm volatile(
+        "{.reg .b32 slot, box;\n"
+        "mapa.shared::cluster.u32 slot, %0, %2;\n"
+        "mapa.shared::cluster.u32 box, %1, %2;\n"
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [slot], {%3, %4}, [box];}" ::"r"(
+            shared_address(slot)),
+        "r"(shared_address(mailbox)), "r"(rank), "f"(value.x), "f"(value.y)
+        : "memory");
+}
+
+// The whole block waits for the `messages` posts of the mailbox's `use`-th use, counted from 0. No post of the next use
+// may be made before every thread has returned.
+LLMC_DEVICE void collect(ClusterMailbox* mailbox, int messages, unsigned use) {
+    const uint32_t box = shared_address(mailbox);
+    if (threadIdx.x == 0 && threadIdx.y == 0) {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(box), "r"(8 * messages) : "memory");
+    }
+    for (uint32_t done = 0; !done;) {
+        asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                     : "=r"(done)
+                     : "r"(box), "r"(use & 1)
+                     : "memory");
+    }
+}
+
+#else
+
+LLMC_DEVICE constexpr bool has_clusters() { return false; }
+LLMC_DEVICE void open_mailboxes(ClusterMailbox*, int) { __trap(); }
+LLMC_DEVICE void await_open_mailboxes() { __trap(); }
+LLMC_DEVICE void post(int, float2*, float2, ClusterMailbox*) { __trap(); }
+LLMC_DEVICE void collect(ClusterMailbox*, int, unsigned) { __trap(); }
+
+#endif
+
+}  // namespace llmc::cuda

@@ -1,0 +1,101 @@
+// The one way that kernels are launched, so that the stand-in can run them on a CPU by replacing this file.
+#pragma once
+
+#include <array>
+#include <mutex>
+
+#include "llmc/cuda/common/launch_types.h"
+#include "llmc/cuda/common/portability.cuh"
+
+namespace llmc::cuda {
+
+// The newest architecture in this build that a card can run.
+inline int runnable_arch(int card) {
+    int best = 0;
+    for (const int compiled : {__CUDA_ARCH_LIST__}) {
+        if (compiled / 10 <= card && compiled / 10 > best) best = compiled / 10;
+    }
+#if defined(LLMC_FORCE_FALLBACK)
+    return best < 75 ? best : 75;
+#elif __CUDACC_VER_MAJOR__ < 12
+    return best < 89 ? best : 89;
+#else
+    return best;
+#endif
+}
+
+// Of the current device.
+inline const DeviceLimits& device_limits() {
+    constexpr int kMaxDevices = 64;
+    static std::array<DeviceLimits, kMaxDevices> limits;
+    static std::array<std::once_flag, kMaxDevices> asked;
+    int device = 0;
+    check(cudaGetDevice(&device), "find the current GPU");
+    std::call_once(asked.at(device), [device] {
+        const auto ask = [device](cudaDeviceAttr attribute) {
+            int value = 0;
+            check(cudaDeviceGetAttribute(&value, attribute, device), "read the GPU's limits");
+            return value;
+        };
+        limits[device] = {
+            ask(cudaDevAttrMultiProcessorCount), ask(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+            ask(cudaDevAttrMaxSharedMemoryPerMultiprocessor), ask(cudaDevAttrL2CacheSize),
+            runnable_arch(10 * ask(cudaDevAttrComputeCapabilityMajor) + ask(cudaDevAttrComputeCapabilityMinor))};
+    });
+    return limits[device];
+}
+
+// Static and dynamic shared memory together may pass 48 KiB only by request. Asking for the most there is keeps
+// graphs that were recorded with another size valid.
+template <class... Params>
+void allow_shared(void (*kernel)(Params...), size_t bytes) {
+    if (bytes <= 16 * 1024) return;
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, kernel), "inspect a kernel");
+    if (bytes <= static_cast<size_t>(attributes.maxDynamicSharedSizeBytes)) return;
+    const int most = device_limits().shared_per_block - static_cast<int>(attributes.sharedSizeBytes);
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most), "reserve shared memory");
+}
+
+// How many blocks of a kernel one multiprocessor holds at once.
+template <class... Params>
+int resident_blocks(void (*kernel)(Params...), int threads, size_t shared_bytes) {
+    allow_shared(kernel, shared_bytes);
+    int blocks = 0;
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, shared_bytes), "size a launch");
+    return blocks;
+}
+
+template <class... Params, class... Args>
+void launch(void (*kernel)(Params...), const Launch& how, const Args&... args) {
+    if (how.grid.x == 0 || how.grid.y == 0 || how.grid.z == 0) return;
+    allow_shared(kernel, how.shared_bytes);
+    cudaLaunchAttribute attributes[3] = {};
+    unsigned count = 0;
+    if (how.dependent && device_limits().arch >= 90) {
+        attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (how.cluster > 1) {
+        if (how.cluster > 8) {
+            check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "allow a cluster");
+        }
+        attributes[count].id = cudaLaunchAttributeClusterDimension;
+        attributes[count++].val.clusterDim = {static_cast<unsigned>(how.cluster), 1, 1};
+    }
+    if (how.cooperative) {
+        attributes[count].id = cudaLaunchAttributeCooperative;
+        attributes[count++].val.cooperative = 1;
+    }
+    const cudaLaunchConfig_t config = {how.grid, how.block, how.shared_bytes, how.stream, attributes, count};
+    check(cudaLaunchKernelEx(&config, kernel, static_cast<Params>(args)...), "launch a kernel");
+}
+
+// The launch's shared_bytes, aligned to 128.
+template <class T>
+LLMC_DEVICE T* dynamic_shared() {
+    extern __shared__ __align__(128) unsigned char shared_memory[];
+    return reinterpret_cast<T*>(shared_memory);
+}
+
+}  // namespace llmc::cuda

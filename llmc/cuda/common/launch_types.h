@@ -1,0 +1,32 @@
+// What a launch is chosen from, and what is chosen.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "llmc/base/error.h"
+
+namespace llmc::cuda {
+
+struct DeviceLimits {
+    int sm_count;
+    int shared_per_block;  // bytes, opted in
+    int shared_per_sm;
+    int l2_bytes;
+    int arch;  // of the machine code that will run, such as 90; an older one than the card's if that is all we carry
+};
+
+struct Launch {
+    dim3 grid, block;
+    size_t shared_bytes = 0;
+    cudaStream_t stream = nullptr;
+    // May start before the previous kernel ends, where the card can; it must then call wait_for_previous_kernel.
+    bool dependent = false;
+    int cluster = 1;           // blocks along x that share their shared memory; needs arch 90
+    bool cooperative = false;  // all blocks are resident at once
+};
+
+inline void check(cudaError_t status, const char* action) {
+    if (status != cudaSuccess) fail("CUDA failed to %s: %s", action, cudaGetErrorString(status));
+}
+
+}  // namespace llmc::cuda

@@ -1,0 +1,42 @@
+// Instructions for kernels that stream rows: packed adds and cache hints. The stand-in has a twin of this file.
+#pragma once
+
+#include "llmc/cuda/common/ptx.cuh"
+
+namespace llmc::cuda {
+
+// Both halves at once, each rounded to nearest.
+LLMC_DEVICE uint32_t add_fp16x2(uint32_t a, uint32_t b) {
+    uint32_t sum;
+    asm("add.rn.f16x2 %0, %1, %2;" : "=r"(sum) : "r"(a), "r"(b));
+    return sum;
+}
+
+#if LLMC_HAS_AMPERE
+LLMC_DEVICE uint32_t add_bf16x2(uint32_t a, uint32_t b) {
+    uint32_t sum;  // as a * 1 + b: a plain add came only with Hopper
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(0x3f803f80u), "r"(b));
+    return sum;
+}
+#endif
+
+// Leaves the first-level cache to data that is read again.
+LLMC_DEVICE uint4 load16_once(const void* global) {
+    uint4 bits;
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
+                 : "l"(global)
+                 : "memory");
+    return bits;
+}
+
+// The second level is coherent, so these may come before wait_for_previous_kernel. The first needs multiples of 16, and
+// does nothing before Hopper.
+LLMC_DEVICE void prefetch_l2([[maybe_unused]] const void* global, [[maybe_unused]] int bytes) {
+#if LLMC_HAS_HOPPER
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+#endif
+}
+LLMC_DEVICE void prefetch_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+}  // namespace llmc::cuda

@@ -1,0 +1,139 @@
+// Tiles for mma.sync, in bf16 or as TF32: operands in shared memory, results in a warp's registers.
+#pragma once
+
+#include "llmc/cuda/common/mma.cuh"
+#include "llmc/cuda_utils.cuh"
+
+namespace llmc::cuda {
+
+// Rows are padded to an odd number of packets, which spreads any eight of them over all the banks.
+template <class E, int kRows, int kColumns>
+struct SharedTile {
+    static constexpr int kPacket = Packed128<E>::size, kStride = kColumns + kPacket;
+    alignas(16) E at[kRows][kStride];
+
+    // Starts the block's copy of `rows` rows that are `stride` apart. The rest become zeros.
+    template <int kThreads>
+    LLMC_DEVICE void fetch(const E* from, int64_t stride, int rows) {
+        constexpr int kPerRow = kColumns / kPacket;
+        static_assert(kRows * kPerRow % kThreads == 0);
+#pragma unroll
+        for (int first = 0; first < kRows * kPerRow; first += kThreads) {
+            const int row = (first + threadIdx.x) / kPerRow, column = (first + threadIdx.x) % kPerRow * kPacket;
+            copy16_async(&at[row][column], row < rows ? from + row * stride + column : from, row < rows);
+        }
+    }
+};
+
+// 16 * kBands rows. A lane holds two rows of each band, and two adjacent columns of every eight.
+template <int kBands, int kColumns>
+struct WarpTile {
+    static constexpr int kOwnRows = 2 * kBands, kLanesPerRow = 4;
+    float at[kBands][kColumns / 8][4] = {};
+
+    static LLMC_DEVICE int row(int r) { return 8 * r + threadIdx.x % 32 / 4; }
+    static LLMC_DEVICE int column(int c) { return c / 2 * 8 + threadIdx.x % 4 * 2 + c % 2; }
+    LLMC_DEVICE float& operator()(int r, int c) { return at[r / 2][c / 2][r % 2 * 2 + c % 2]; }
+
+    // Calls visit(r, c) for this lane's values, which are at row(r) and column(c).
+    template <class Visit>
+    static LLMC_DEVICE void each(Visit visit) {
+#pragma unroll
+        for (int r = 0; r < kOwnRows; r++) {
+#pragma unroll
+            for (int c = 0; c < kColumns / 4; c++) visit(r, c);
+        }
+    }
+
+    // += (a's rows from first_row) * b^T
+    template <class E, int kRowsOfA, int K>
+    LLMC_DEVICE void add_dots(const SharedTile<E, kRowsOfA, K>& a, int first_row, const SharedTile<E, kColumns, K>& b) {
+        constexpr int kPacket = Packed128<E>::size;
+        const int lane = threadIdx.x % 32;
+#pragma unroll
+        for (int k = 0; k < K; k += 2 * kPacket) {
+            uint32_t x[kBands][4], y[4];
+#pragma unroll
+            for (int band = 0; band < kBands; band++) {
+                load_matrices(x[band], &a.at[first_row + 16 * band + lane % 16][k + lane / 16 * kPacket]);
+            }
+#pragma unroll
+            for (int n = 0; n < kColumns / 8; n += 2) {
+                load_matrices(y, &b.at[8 * n + lane / 16 * 8 + lane % 8][k + lane / 8 % 2 * kPacket]);
+                multiply<E>(n, x, y[0], y[1]);
+                multiply<E>(n + 1, x, y[2], y[3]);
+            }
+        }
+    }
+
+    // += weights * b. A result's layout is an operand's, so the weights stay in registers.
+    template <int K>
+    LLMC_DEVICE void add_weighted(const WarpTile<kBands, K>& weights, const SharedTile<bf16, K, kColumns>& b) {
+        const int lane = threadIdx.x % 32;
+#pragma unroll
+        for (int k = 0; k < K; k += 16) {
+            uint32_t x[kBands][4], y[4];
+#pragma unroll
+            for (int i = 0; i < 4 * kBands; i++) {
+                const float* pair = &weights.at[i / 4][k / 8 + i % 4 / 2][i % 2 * 2];
+                x[i / 4][i % 4] = pack_bf16x2(pair[0], pair[1]);
+            }
+#pragma unroll
+            for (int n = 0; n < kColumns / 8; n += 2) {
+                load_matrices_transposed(y, &b.at[k + lane % 16][8 * n + lane / 16 * 8]);
+                multiply<bf16>(n, x, y[0], y[1]);
+                multiply<bf16>(n + 1, x, y[2], y[3]);
+            }
+        }
+    }
+
+    // TF32 wants a lane's terms four apart and a result has them adjacent, so b's rows are taken in that order too.
+    template <int K>
+    LLMC_DEVICE void add_weighted(const WarpTile<kBands, K>& weights, const SharedTile<float, K, kColumns>& b) {
+#pragma unroll
+        for (int k = 0; k < K; k += 8) {
+            uint32_t x[kBands][4];
+#pragma unroll
+            for (int i = 0; i < 4 * kBands; i++) {
+                x[i / 4][i % 4] = __float_as_uint(weights.at[i / 4][k / 8][i % 2 * 2 + i % 4 / 2]);
+            }
+#pragma unroll
+            for (int n = 0; n < kColumns / 8; n++) {
+                multiply<float>(n, x, __float_as_uint(b.at[k + column(0)][8 * n + row(0)]),
+                                __float_as_uint(b.at[k + column(1)][8 * n + row(0)]));
+            }
+        }
+    }
+
+    // Writes the first `rows` rows, each value times scale(r).
+    template <class E, class Scale>
+    LLMC_DEVICE void store(E* to, int64_t stride, int rows, Scale scale) {
+        each([&](int r, int c) {
+            if (c % 2 == 1 || row(r) >= rows) return;
+            const float low = (*this)(r, c) * scale(r), high = (*this)(r, c + 1) * scale(r);
+            E* pair = to + row(r) * stride + column(c);
+            if constexpr (dtype_of<E> == DType::FP32) {
+                *reinterpret_cast<float2*>(pair) = {low, high};
+            } else {
+                *reinterpret_cast<uint32_t*>(pair) = pack_bf16x2(low, high);
+            }
+        });
+    }
+
+  private:
+    template <class E>
+    LLMC_DEVICE void multiply(int n, const uint32_t (&x)[kBands][4], uint32_t y0, uint32_t y1) {
+#pragma unroll
+        for (int band = 0; band < kBands; band++) {
+            if constexpr (dtype_of<E> == DType::FP32) {
+                constexpr uint32_t kHalf = 0x1000;  // of TF32's last place: the tensor cores cut, and we want to round
+                const uint32_t* a = x[band];
+                mma_tf32(at[band][n], {a[0] + kHalf, a[1] + kHalf, a[2] + kHalf, a[3] + kHalf}, y0 + kHalf, y1 + kHalf);
+            } else {
+                mma_bf16(at[band][n], x[band], y0, y1);
+            }
+        }
+    }
+};
+
+}  // namespace llmc::cuda

@@ -1,0 +1,146 @@
+// Split-KV attention of one new token per row. A block takes one split of one key head, and its warps serve the query
+// heads of that head's group together, so the keys leave memory once. The group size is a run-time value.
+#pragma once
+
+#include <algorithm>
+
+#include "llmc/base/fastdiv.h"
+#include "llmc/cuda/decode/warp_attention.cuh"
+
+namespace llmc::cuda {
+
+inline constexpr int kDecodeMaxWarps = 16, kDecodeMaxWarpsPerHead = 4;
+inline constexpr int kDecodeKeysPerSplit = 320, kDecodeMaxSplits = 16;
+
+// The query heads that a block serves: the whole group, or the largest equal part of it that has a warp for each.
+constexpr int heads_per_block(int group) {
+    int heads = std::min(group, kDecodeMaxWarps);
+    while (group % heads != 0) heads--;
+    return heads;
+}
+
+// Divisor is FastDiv in the product. dev/cuda/attention_decode.cu races it against other ways to divide.
+template <class Divisor>
+struct DecodeAttention {
+    floatX* out;
+    const floatX* qkv;
+    KvCache cache;
+    const int *positions, *slots;
+    Heads heads;
+    HeadShape shape;
+    Divisor group;
+    int max_splits;
+    float* partials;  // (N, NH, max_splits) partial results, of the rows that have more than one split
+
+    LLMC_DEVICE KeySplits splits(int position) const { return {position, kDecodeKeysPerSplit, max_splits}; }
+    LLMC_DEVICE float* partials_of(int64_t row, int head) const {
+        return partials + (row * heads.NH + head) * max_splits * shape.partial_floats();
+    }
+};
+
+// A block is (lanes, its heads, the warps that share each head's keys), and the grid (rows, NH / its heads,
+// max_splits).
+template <bool kPacked, class Divisor>
+__global__ void __launch_bounds__(kDecodeMaxWarps* kWarpSize) attention_decode_kernel(DecodeAttention<Divisor> op) {
+    const int HS = op.shape.HS, floats = op.shape.partial_floats();
+    const int member = threadIdx.y, slice = threadIdx.z, slices = blockDim.z;
+    const int head = blockIdx.y * blockDim.y + member, kv_head = op.group.quotient(head), split = blockIdx.z;
+    const int64_t row = blockIdx.x;
+    let_next_kernel_start();
+    wait_for_previous_kernel();
+
+    const int position = op.positions[row];
+    const int64_t start = cache_offset(op.cache, op.heads, op.slots[row], kv_head);
+    const KeySplits splits = op.splits(position);
+    if (split >= splits.count) return;
+    floatX *keys = op.cache.keys + start, *values = op.cache.values + start;
+    const floatX* token = op.qkv + row * op.heads.qkv_width();
+
+    WarpAttention<kPacked> attention(op.shape, position, op.heads.alibi ? op.heads.alibi[head] : 0.0f);
+    attention.set_query(token + head * HS);
+    if (split == 0 && slice == slices - 1) {
+        const floatX *key = token + (op.heads.NH + kv_head) * HS, *value = key + op.heads.NKV * HS;
+        attention.absorb_newest(key, value);
+        const bool first_of_group = head == kv_head * static_cast<int>(op.group.divisor);
+        for (int c = lane_index(); first_of_group && c < HS; c += kWarpSize) {
+            keys[int64_t{position} * HS + c] = key[c];
+            values[int64_t{position} * HS + c] = value[c];
+        }
+    }
+    const int per_load = op.shape.keys_per_load(), first = split * splits.length;
+    attention.absorb_run(keys, values, first + slice * per_load, slices * per_load,
+                         min(first + splits.length, position));
+    float* head_partials = dynamic_shared<float>() + member * slices * floats;
+    attention.store_partial(head_partials + slice * floats);
+    __syncthreads();
+
+    for (int c = slice * kWarpSize + lane_index(); c < HS; c += slices * kWarpSize) {
+        const MergedColumn merged(head_partials, slices, op.shape, c);
+        if (splits.count == 1) {
+            op.out[(row * op.heads.NH + head) * HS + c] = merged.output();
+        } else {
+            float* partial = op.partials_of(row, head) + split * floats;
+            partial[c] = merged.blend;
+            if (c == 0) partial[HS] = merged.top, partial[HS + 1] = merged.mass;
+        }
+    }
+}
+
+// The grid is (rows, NH), with a thread for each column.
+template <class Divisor>
+__global__ void merge_splits_kernel(DecodeAttention<Divisor> op) {
+    let_next_kernel_start();
+    wait_for_previous_kernel();
+    const int64_t row = blockIdx.x;
+    const int head = blockIdx.y, column = threadIdx.x, splits = op.splits(op.positions[row]).count;
+    if (splits == 1) return;
+    const MergedColumn merged(op.partials_of(row, head), splits, op.shape, column);
+    op.out[(row * op.heads.NH + head) * op.shape.HS + column] = merged.output();
+}
+
+inline int most_splits(int capacity) { return KeySplits(capacity - 1, kDecodeKeysPerSplit, kDecodeMaxSplits).count; }
+
+inline size_t attention_decode_workspace(int N, const Heads& heads, int capacity) {
+    const int splits = most_splits(capacity);
+    return splits == 1 ? 0 : sizeof(float) * N * heads.NH * splits * HeadShape(heads.HS).partial_floats();
+}
+
+template <class Divisor>
+void launch_attention_decode(floatX* out, const floatX* qkv, const KvCache& cache, const DecodeRows& rows,
+                             const Heads& heads, void* workspace, cudaStream_t stream) {
+    if (heads.HS > kMaxDecodeHeadSize) {
+        fail("decoding on a GPU takes head sizes up to %d, not %d; use the CPU", kMaxDecodeHeadSize, heads.HS);
+    }
+    const HeadShape shape(heads.HS);
+    const int splits = most_splits(cache.capacity), block_heads = heads_per_block(heads.group());
+    const int slices = std::min(kDecodeMaxWarps / block_heads, kDecodeMaxWarpsPerHead);
+    const DecodeAttention<Divisor> op{out,        qkv,
+                                      cache,      rows.positions,
+                                      rows.slots, heads,
+                                      shape,      Divisor(heads.group()),
+                                      splits,     static_cast<float*>(workspace)};
+
+    const bool packed = heads.HS % kLaneColumns == 0 && aligned16(qkv, cache.keys, cache.values);
+    const dim3 grid(rows.N, heads.NH / block_heads, splits);
+    launch(packed ? attention_decode_kernel<true, Divisor> : attention_decode_kernel<false, Divisor>,
+           {grid, dim3(kWarpSize, block_heads, slices), sizeof(float) * block_heads * slices * shape.partial_floats(),
+            stream, true},
+           op);
+    if (splits == 1) return;
+    launch(merge_splits_kernel<Divisor>, {dim3(rows.N, heads.NH), dim3(heads.HS), 0, stream, true}, op);
+}
+
+// A thread for each of the (T, NKV, HS) elements, in units of Piece.
+template <class Piece>
+__global__ void cache_prompt_kernel(KvCache cache, int slot, const floatX* qkv, Heads heads, int T) {
+    const int64_t index = global_thread() * (sizeof(Piece) / sizeof(floatX));
+    const int width = heads.NKV * heads.HS, t = static_cast<int>(index / width);
+    if (t >= T) return;
+    const int column = static_cast<int>(index - int64_t{t} * width), kv_head = column / heads.HS;
+    const floatX* key = qkv + int64_t{t} * heads.qkv_width() + heads.out_width() + column;
+    const int64_t to = cache_offset(cache, heads, slot, kv_head) + int64_t{t - kv_head} * heads.HS + column;
+    *reinterpret_cast<Piece*>(cache.keys + to) = *reinterpret_cast<const Piece*>(key);
+    *reinterpret_cast<Piece*>(cache.values + to) = *reinterpret_cast<const Piece*>(key + width);
+}
+
+}  // namespace llmc::cuda

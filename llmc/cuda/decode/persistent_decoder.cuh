@@ -1,0 +1,109 @@
+// The host's side of the fused decoder: its tables, its mailboxes and its launches.
+#pragma once
+
+#include "llmc/cuda/common/runtime.h"
+#include "llmc/cuda/decode/fused_kernel.cuh"
+#include "llmc/ops/arena.h"
+
+namespace llmc::cuda {
+
+template <class Stopwatch = NoStopwatch>
+class PersistentDecoder : public FusedDecoder {
+  public:
+    // The network must be fusable.
+    PersistentDecoder(const NetworkWeights& net, const std::vector<KvCache>& caches, const FusedTuning& tuning = {},
+                      Stopwatch stopwatch = {})
+        : stopwatch_(stopwatch) {
+        for (int N = 1; N <= kFusedMaxRows; N++) {
+            const std::optional<FusedPlan> plan = plan_fused(net, N, device_limits(), tuning);
+            if (!plan) break;
+            plans_.push_back(*plan);
+        }
+        if (plans_.empty()) return;
+        describe(net, caches);
+        mail_bytes_ = Arena::measure([&](Arena& arena) { lay_out_mail(arena); });
+        mail_.allocate([&](Arena& arena) { lay_out_mail(arena); });
+    }
+
+    int max_rows() const override { return static_cast<int>(plans_.size()); }
+
+    void extend(const DecodeRows& rows, float* logits, int steps) override {
+        constexpr int kStepsPerLaunch = 64;  // a display's watchdog ends a kernel that runs for seconds
+        if (rows.N < 1 || rows.N > max_rows()) fail("the fused decoder takes 1 to %d rows, not %d", max_rows(), rows.N);
+        job_.plan = plans_[rows.N - 1];
+        job_.rows = rows;
+        job_.logits = logits;
+        Launch how{dim3(device_limits().sm_count), dim3(kFusedThreads), static_cast<size_t>(job_.plan.shared_bytes),
+                   stream()};
+        how.cooperative = true;
+        for (int done = 0; done < steps; done += kStepsPerLaunch) {
+            job_.steps = std::min(kStepsPerLaunch, steps - done);
+            device::zero(job_.logits_written.count, mail_bytes_);
+            launch(fused_decode_kernel<Stopwatch>, how, job_, stopwatch_);
+        }
+    }
+
+  private:
+    template <class T>
+    static device::Array<T> on_device(const std::vector<T>& values) {
+        device::Array<T> array = device::make_array<T>(values.size());
+        device::upload(array.get(), values.data(), values.size() * sizeof(T));
+        return array;
+    }
+
+    void describe(const NetworkWeights& net, const std::vector<KvCache>& caches) {
+        std::vector<ProductTensors> tensors;
+        const auto add = [&](const Linear& linear, const NormWeights& norm) {
+            tensors.push_back({linear.weight, linear.bias, norm.weight, norm.bias});
+        };
+        for (const BlockWeights& block : net.blocks) {
+            add(block.qkv, block.ln1);
+            add(block.attproj, {});
+            add(block.fc, block.ln2);
+            add(block.fcproj, {});
+        }
+        add(net.head, net.lnf);
+        job_.tensors = (tensors_ = on_device(tensors)).get();
+        job_.caches = (caches_ = on_device(caches)).get();
+        job_.L = static_cast<int>(net.blocks.size());
+        job_.C = net.C;
+        job_.V = net.V;
+        job_.norm = net.lnf.spec;
+        job_.per_channel = 1.0f / static_cast<float>(net.C);
+        job_.heads = net.heads;
+        job_.head_shape = HeadShape(net.heads.HS);
+        job_.group = FastDiv(net.heads.group());
+        job_.head_count = FastDiv(net.heads.NH);
+        job_.rope_table = net.rope_table;
+        job_.wte = net.wte;
+        job_.wpe = net.wpe;
+    }
+
+    // logits_written comes first, and so marks the start of all that a launch clears.
+    void lay_out_mail(Arena& arena) {
+        const FusedPlan& plan = plans_[0];
+        const auto vectors = [&](int64_t width) {
+            return Mailbox<floatX>{arena.take<Mailbox<floatX>::Word>(max_rows() * width)};
+        };
+        job_.logits_written = {arena.take<uint32_t>(1)};
+        job_.tokens_drawn = {arena.take<uint32_t>(1)};
+        job_.summaries = arena.take<LogitSummary>(int64_t{max_rows()} * kMaxRun);
+        job_.inputs[kQkv] = job_.inputs[kFc] = job_.inputs[kHead] = vectors(job_.C);
+        job_.outputs[kAttProj] = job_.outputs[kFcProj] = job_.inputs[kQkv];
+        job_.outputs[kQkv] = vectors(job_.heads.qkv_width());
+        job_.inputs[kAttProj] = vectors(job_.heads.out_width());
+        job_.inputs[kFcProj] = job_.outputs[kFc] = vectors(plan.products[kFc].outputs);
+        const int64_t partials = int64_t{max_rows()} * job_.heads.NH * plan.max_splits;
+        job_.split_partials = {arena.take<Mailbox<float>::Word>(partials * job_.head_shape.partial_floats())};
+    }
+
+    std::vector<FusedPlan> plans_;  // for 1, 2, ... rows
+    FusedJob job_{};
+    Stopwatch stopwatch_;
+    device::Array<ProductTensors> tensors_;
+    device::Array<KvCache> caches_;
+    Arena mail_;
+    size_t mail_bytes_ = 0;
+};
+
+}  // namespace llmc::cuda

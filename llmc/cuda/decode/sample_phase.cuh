@@ -1,0 +1,197 @@
+// The end of a fused step and the start of the next. Without top-k or top-p, each block sums up the logits that it
+// made, and then every block draws the same token for itself from those summaries: one meeting instead of two, and no
+// pass by one block over all the logits.
+#pragma once
+
+#include "llmc/cuda/decode/fused_job.cuh"
+
+namespace llmc::cuda {
+
+// Up to kMaxRun items in a warp's registers. A lane has adjacent ones, so that lanes are in the order of the ids.
+class WarpRun {
+  public:
+    static constexpr int kOwn = kMaxRun / 32;
+
+    LLMC_DEVICE explicit WarpRun(int count)
+        : most_((count + 31) / 32), first_(lane_index() * most_), own_(min(most_, count - first_)) {}
+
+    // Calls visit(i, index) for this lane's items.
+    template <class Visit>
+    LLMC_DEVICE void each(Visit visit) const {
+#pragma unroll
+        for (int i = 0; i < kOwn; i++) {
+            if (i == 6 && most_ <= 6) return;  // as for the summaries of an H100's blocks
+            if (i < own_) visit(i, first_ + i);
+        }
+    }
+
+    // The index of the last item that has weight and whose predecessors' weights add up to no more than
+    // target_of(the total), or -1. `rest` is what that leaves of the target.
+    template <class Target>
+    LLMC_DEVICE int find(const float (&weights)[kOwn], Target target_of, float& rest) const {
+        float sum = 0.0f;
+        each([&](int i, int) { sum += weights[i]; });
+        Prefix<float> earlier = warp_prefix(sum);
+        const float target = target_of(earlier.total);
+        int found = -1;
+        each([&](int i, int index) {
+            if (weights[i] > 0.0f && earlier.before <= target) found = index, rest = target - earlier.before;
+            earlier.before += weights[i];
+        });
+        const int last = 31 - __clz(static_cast<unsigned>(__ballot_sync(kAllLanes, found >= 0)) | 1);
+        rest = __shfl_sync(kAllLanes, rest, last);
+        return __shfl_sync(kAllLanes, found, last);
+    }
+
+  private:
+    int most_, first_, own_;
+};
+
+// One warp's work on one row.
+class QuickSampler {
+  public:
+    LLMC_DEVICE QuickSampler(const FusedJob& job, int row, const SamplingRule& rule)
+        : job_(job),
+          logits_(job.logits + row * job.plan.products[kHead].outputs),
+          summaries_(job.summaries + row * kMaxRun),
+          scale_(fminf(kLog2E / rule.temperature, FLT_MAX)) {}
+
+    LLMC_DEVICE void summarise(int piece) const {
+        float x[WarpRun::kOwn] = {};
+        const WarpRun run = load(piece, x);
+        LogitSummary own{-INFINITY, 0.0f, 0};
+        run.each([&](int i, int index) {
+            if (x[i] > own.top) own.top = x[i], own.likeliest = piece * job_.plan.piece_logits + index;
+        });
+        own = likeliest_in_warp(own);
+        run.each([&](int i, int) { own.mass += weight(x[i], own.top); });
+        own.mass = warp_sum(own.mass);
+        if (lane_index() == 0) summaries_[piece] = own;
+    }
+
+    // The id is below V whatever the logits hold.
+    LLMC_DEVICE int draw(SamplingRule& rule) const {
+        const WarpRun pieces(static_cast<int>(gridDim.x) * job_.plan.block_pieces);
+        LogitSummary best{-INFINITY, 0.0f, 0};
+        LogitSummary all[WarpRun::kOwn] = {};
+        pieces.each([&](int i, int index) { all[i] = summaries_[index]; });
+        pieces.each([&](int i, int) {
+            if (all[i].top > best.top) best.top = all[i].top, best.likeliest = all[i].likeliest;
+        });
+        best = likeliest_in_warp(best);
+        if (rule.temperature == 0.0f) return best.likeliest;
+
+        const float coin = random_coin(rule.rng);
+        float weights[WarpRun::kOwn] = {}, rest = 0.0f;
+        pieces.each([&](int i, int) { weights[i] = all[i].mass * weight(all[i].top, best.top); });
+        const int piece = pieces.find(
+            weights, [&](float total) { return coin * total; }, rest);
+        if (piece < 0) return best.likeliest;
+        const WarpRun tokens = load(piece, weights);
+        tokens.each([&](int i, int) { weights[i] = weight(weights[i], best.top); });
+        const int index = tokens.find(
+            weights, [rest](float) { return rest; }, rest);
+        return index < 0 ? best.likeliest : piece * job_.plan.piece_logits + index;
+    }
+
+  private:
+    LLMC_DEVICE WarpRun load(int piece, float (&x)[WarpRun::kOwn]) const {
+        const int first = piece * job_.plan.piece_logits;
+        const WarpRun run(max(0, min(job_.plan.piece_logits, job_.V - first)));
+        run.each([&](int i, int index) { x[i] = logits_[first + index]; });
+        return run;
+    }
+
+    LLMC_DEVICE float weight(float logit, float top) const {
+        return logit > -INFINITY ? exp2_approx((logit - top) * scale_) : 0.0f;
+    }
+
+    // The first on a tie. Its mass is 0.
+    static LLMC_DEVICE LogitSummary likeliest_in_warp(const LogitSummary& own) {
+        const float top = warp_max(own.top);
+        const int lane = __ffs(static_cast<unsigned>(__ballot_sync(kAllLanes, own.top == top))) - 1;
+        return {top, 0.0f, __shfl_sync(kAllLanes, own.likeliest, lane)};
+    }
+
+    const FusedJob& job_;
+    const float* logits_;
+    LogitSummary* summaries_;
+    float scale_;
+};
+
+LLMC_DEVICE void load_places(const FusedJob& job, StepPlaces& places) {
+    const int row = Workers::rank();
+    if (row < job.rows.N) {
+        places.tokens[row] = job.rows.tokens[row];
+        places.positions[row] = job.rows.positions[row];
+        places.slots[row] = job.rows.slots[row];
+        places.rule(row) = job.rows.rules[row];
+    }
+    Workers::sync();
+}
+
+LLMC_DEVICE bool can_sample_quickly(const FusedJob& job, StepPlaces& places) {
+    bool can = static_cast<int>(gridDim.x) * job.plan.block_pieces <= kMaxRun;
+    for (int row = 0; row < job.rows.N; row++) {
+        const SamplingRule& rule = places.rule(row);
+        can &= rule.temperature == 0.0f || ((rule.top_k <= 0 || rule.top_k >= job.V) && rule.top_p >= 1.0f);
+    }
+    return can;
+}
+
+// In both ways of sampling, the milestones also make the step's new keys and values visible to the next.
+template <class Stopwatch>
+LLMC_DEVICE void sample_quickly(const FusedJob& job, StepPlaces& places, int step, Stopwatch& stopwatch) {
+    const Crew crew(job);
+    Workers::sync();
+    for (int j = crew.rank / kWarpSize; crew.active && j < job.plan.block_pieces; j += crew.size / kWarpSize) {
+        QuickSampler(job, crew.row, places.rule(crew.row)).summarise(blockIdx.x * job.plan.block_pieces + j);
+    }
+    stopwatch.lap(kSample, Stage::Prepare);
+    job.logits_written.arrive();
+    job.logits_written.wait_for((step + 1) * gridDim.x);
+    stopwatch.lap(kSample, Stage::Wait);
+    if (const int row = warp_index(); row < job.rows.N) {
+        SamplingRule rule = places.rule(row);
+        const int token = QuickSampler(job, row, rule).draw(rule), position = places.positions[row];
+        __syncwarp();
+        if (lane_index() == 0) {
+            places.tokens[row] = token, places.positions[row] = position + 1, places.rule(row).rng = rule.rng;
+            if (blockIdx.x == 0) record_token(job.rows, row, places.slots[row], position, token, rule);
+        }
+    }
+    Workers::sync();
+    stopwatch.lap(kSample, Stage::Compute);
+}
+
+template <class Stopwatch>
+LLMC_DEVICE void sample_by_one_block(const FusedJob& job, StepPlaces& places, int step, Stopwatch& stopwatch) {
+    job.logits_written.arrive();
+    for (int row = static_cast<int>(blockIdx.x); row < job.rows.N; row += static_cast<int>(gridDim.x)) {
+        job.logits_written.wait_for((step + 1) * gridDim.x);
+        stopwatch.lap(kSample, Stage::Wait);
+        sample_row<Workers>(job.rows, row, job.logits + row * job.plan.products[kHead].outputs, job.V,
+                            *shared_at<SamplerSpace>(job.plan.workspace_at));
+        job.tokens_drawn.arrive();
+        stopwatch.lap(kSample, Stage::Compute);
+    }
+    job.tokens_drawn.wait_for((step + 1) * job.rows.N);
+    load_places(job, places);
+    stopwatch.lap(kSample, Stage::Finish);
+}
+
+// Each block starts the columns of the residual stream that it owns.
+LLMC_DEVICE void embed(const FusedJob& job, const StepPlaces& places, uint32_t tag) {
+    const Crew crew(job);
+    if (!crew.active) return;
+    const int64_t token = places.tokens[crew.row], position = places.positions[crew.row];
+    const OutputRange own(job.plan.products[kAttProj]);
+    for (int c = own.first + crew.rank; c < own.end; c += crew.size) {
+        const float place = job.wpe ? to_float(job.wpe[position * job.C + c]) : 0.0f;
+        const floatX value = from_float<floatX>(to_float(job.wte[token * job.C + c]) + place);
+        own_stream(job, crew.row)[c - own.first] = to_float(value);
+        job.inputs[kQkv].post(crew.row * job.C + c, value, tag);
+    }
+}
+
+}  // namespace llmc::cuda

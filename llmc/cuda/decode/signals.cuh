@@ -1,0 +1,130 @@
+// The instructions by which the fused decoder's threads signal to each other, and its weight copies. They need arch 80.
+// The stand-in has a twin of this file.
+#pragma once
+
+#include "llmc/cuda/common/row_ptx.cuh"
+
+namespace llmc::cuda {
+
+// ---- Between blocks. These pass by the L1 cache. Each 4-byte word, or aligned 8-byte word, arrives whole.
+
+LLMC_DEVICE void store_relaxed(uint32_t* address, uint32_t word) {
+    asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(address), "r"(word) : "memory");
+}
+LLMC_DEVICE void store_relaxed(uint64_t* address, uint64_t word) {
+    asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(word) : "memory");
+}
+
+LLMC_DEVICE uint4 load128_relaxed(const void* address) {
+    uint64_t low, high;
+    asm volatile("ld.relaxed.gpu.global.v2.u64 {%0, %1}, [%2];" : "=l"(low), "=l"(high) : "l"(address) : "memory");
+    return {static_cast<uint32_t>(low), static_cast<uint32_t>(low >> 32), static_cast<uint32_t>(high),
+            static_cast<uint32_t>(high >> 32)};
+}
+
+LLMC_DEVICE void increment_release(uint32_t* counter) {
+    asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+LLMC_DEVICE uint32_t load_acquire(const uint32_t* counter) {
+    uint32_t count;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+    return count;
+}
+
+// ---- Within a block
+
+// A barrier in shared memory that completes a lap each time enough arrivals have come. Waiting is not arriving.
+struct LapBarrier {
+    uint64_t state;
+
+    // A block barrier must follow.
+    LLMC_DEVICE void init(int arrivals) {
+#if LLMC_HAS_AMPERE
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+#endif
+#if LLMC_HAS_HOPPER
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+    }
+
+    LLMC_DEVICE void arrive() {
+#if LLMC_HAS_AMPERE
+        asm volatile("{.reg .b64 s; mbarrier.arrive.shared.b64 s, [%0];}" ::"r"(shared_address(this)) : "memory");
+#endif
+    }
+
+    // Whether the latest lap to complete had this parity. A new barrier counts as having completed lap -1.
+    LLMC_DEVICE bool completed(uint32_t parity) {
+        uint32_t done = 0;
+#if LLMC_HAS_HOPPER
+        asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2, 1000; selp.u32 %0, 1, 0, p;}"
+                     : "=r"(done)
+                     : "r"(shared_address(this)), "r"(parity)
+                     : "memory");
+#elif LLMC_HAS_AMPERE
+        asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                     : "=r"(done)
+                     : "r"(shared_address(this)), "r"(parity)
+                     : "memory");
+#endif
+        return done != 0;
+    }
+};
+
+// What a LapBarrier must expect for one copy_runs_async to complete a lap.
+LLMC_DEVICE int arrivals_per_copy() { return LLMC_HAS_HOPPER ? 1 : kWarpSize; }
+
+// A run of 16-byte packets on its way to shared memory.
+struct Run {
+    uint4* to;
+    const uint4* from;
+    int packets;
+};
+
+// A whole warp starts copying the runs of its first `runs` lanes, which are `packets` in all. Unless they are to be
+// kept, they are the first to leave the L2 cache.
+LLMC_DEVICE void copy_runs_async(const Run& own, int runs, int packets, bool keep, LapBarrier& landed) {
+#if LLMC_HAS_AMPERE
+    const int lane = threadIdx.x % kWarpSize;
+    const uint32_t barrier = shared_address(&landed);
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    if (keep) asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+#endif
+#if LLMC_HAS_HOPPER
+    if (lane == 0) {
+        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(packets * 16) : "memory");
+    }
+    __syncwarp();
+    if (lane < runs) {
+        asm volatile(
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], "
+            "%4;" ::"r"(shared_address(own.to)),
+            "l"(own.from), "r"(own.packets * 16), "r"(barrier), "l"(policy)
+            : "memory");
+    }
+#elif LLMC_HAS_AMPERE
+    for (int run = 0; run < runs; run++) {
+        const auto* from = reinterpret_cast<const uint4*>(__shfl_sync(~0u, reinterpret_cast<uint64_t>(own.from), run));
+        const uint32_t to = __shfl_sync(~0u, shared_address(own.to), run);
+        for (int p = lane, end = __shfl_sync(~0u, own.packets, run); p < end; p += kWarpSize) {
+            asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to + 16 * p),
+                         "l"(from + p), "l"(policy)
+                         : "memory");
+        }
+    }
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+#endif
+}
+
+// A whole warp asks for bytes to be brought into the L2 cache. `from` is a multiple of 16.
+LLMC_DEVICE void prefetch_to_l2(const void* from, int bytes) {
+    const int lane = threadIdx.x % kWarpSize;
+#if LLMC_HAS_HOPPER
+    if (lane == 0 && bytes >= 16) prefetch_l2(from, bytes & ~15);
+#else
+    for (int at = lane * 128; at < bytes; at += kWarpSize * 128) prefetch_l2(static_cast<const char*>(from) + at);
+#endif
+}
+
+}  // namespace llmc::cuda

@@ -1,0 +1,80 @@
+// One warp's part of multiplying a slot's kTileRows weight rows by the inputs of N sequences.
+// Lane (g, t) = (lane / 4, lane % 4) reads every 16th packet of one weight row. The order of columns within a sum is
+// free, so a packet goes into the tensor cores as it is: its even words as row g of the left operand, and its odd
+// words as row g + 8. Each sequence has a column of the right operand for either kind.
+#pragma once
+
+#include "llmc/cuda/common/mma.cuh"
+#include "llmc/cuda/decode/fused_plan.cuh"
+
+namespace llmc::cuda {
+
+struct TileOperands {
+    const uint4 *weights, *inputs;
+    int chunk_packets, input_stride, packets, N;
+};
+
+inline constexpr int kSquadPackets = 4 * kSquadWarps;  // of each row, that a squad takes at once
+
+// Four sequences. `weights` and `words` are at this lane's first packet.
+class QuadProduct {
+  public:
+    LLMC_DEVICE QuadProduct(const uint4* weights, const uint32_t* words) : weights_(weights), words_(words) {}
+
+    template <int kCount>
+    LLMC_DEVICE void add(bool inside = true) {
+#pragma unroll
+        for (int i = 0; i < kCount; i++) {
+            const uint4 w = inside ? weights_[i * kSquadPackets] : uint4{};
+            const uint32_t* x = words_ + 4 * i * kSquadPackets;
+            mma_bf16(sums_[i % 2], {w.x, w.y, w.z, w.w}, inside ? x[0] : 0, inside ? x[2] : 0);
+        }
+        weights_ += kCount * kSquadPackets, words_ += 4 * kCount * kSquadPackets;
+    }
+
+    // Of this lane's weight row, for sequence t.
+    LLMC_DEVICE float sum() const { return (sums_[0][0] + sums_[0][3]) + (sums_[1][0] + sums_[1][3]); }
+
+  private:
+    const uint4* weights_;
+    const uint32_t* words_;
+    float sums_[2][4] = {};
+};
+
+// sums is (N, kTileRows, kSquadWarps), of which this warp writes its own last index.
+template <class T>
+LLMC_DEVICE void multiply_tile(float* sums, const TileOperands& tile) {
+    const int g = lane_index() / 4, t = lane_index() % 4, member = warp_index() % kSquadWarps;
+    const int row = g % 2 * 4 + g / 2, first = 4 * member + t;
+    const uint4* weights = tile.weights + row_in_slot(row, tile.chunk_packets);
+    const auto sum_at = [&](int n) -> float& { return sums[(n * kTileRows + row) * kSquadWarps + member]; };
+    if constexpr (dtype_of<T> == DType::BF16) {
+#pragma unroll 1
+        for (int n = 0; n < tile.N; n += 4) {
+            const uint4* input = tile.inputs + min(n + g / 2, tile.N - 1) * tile.input_stride;
+            QuadProduct product(weights + first, reinterpret_cast<const uint32_t*>(input + first) + g % 2);
+            int left = tile.packets;
+            if (left >= 6 * kSquadPackets) product.add<6>(), left -= 6 * kSquadPackets;
+#pragma unroll 1
+            for (; left >= 2 * kSquadPackets; left -= 2 * kSquadPackets) product.add<2>();
+#pragma unroll 1
+            for (; left > 0; left -= kSquadPackets) product.add<1>(first < left);
+            if (n + t < tile.N) sum_at(n + t) = product.sum();
+        }
+    } else {
+        for (int n = 0; n < tile.N; n++) {
+            float sum = 0.0f;
+#pragma unroll 4
+            for (int p = first; p < tile.packets; p += kSquadPackets) {
+                const f128 w = as_packed<float>(weights[p]),
+                           x = as_packed<float>(tile.inputs[n * tile.input_stride + p]);
+#pragma unroll
+                for (int i = 0; i < f128::size; i++) sum = fmaf(w[i], x[i], sum);
+            }
+            sum = warp_reduce<4>(sum, Sum{});
+            if (t == 0) sum_at(n) = sum;
+        }
+    }
+}
+
+}  // namespace llmc::cuda

@@ -1,0 +1,174 @@
+// The backward pass in one sweep. Blocks are persistent and a thread always has the same columns, so their sums stay in
+// its registers. That leaves few threads to hide latency, so each copies its next rows ahead into shared memory.
+#pragma once
+
+#include "llmc/cuda/layernorm/row_math.cuh"
+
+namespace llmc::cuda::norm {
+
+struct BackwardGrid {
+    int64_t rows;
+    float inverse_width;
+    int cluster, stages;
+    float* partials;  // (blocks or clusters, kColumnSums, C)
+    Fp8Out<e5m2> dinp8;
+    Lookahead lookahead;
+};
+
+// A thread's own slots in shared memory, (stages, tensors, kPacks). No other thread touches them, so no barrier is
+// needed.
+template <class T, int kPacks>
+class RowRing {
+  public:
+    enum Tensor { kInp, kDout, kDresidual };
+
+    LLMC_DEVICE RowRing(void* shared, int stages, bool has_dresidual)
+        : threads_(static_cast<int>(blockDim.x * blockDim.y)),
+          slots_(static_cast<Packed128<T>*>(shared) + threadIdx.y * blockDim.x + threadIdx.x),
+          stage_size_((has_dresidual ? 3 : 2) * kPacks * threads_),
+          stages_(stages) {}
+
+    // Starts to copy `row`, if there is one, over the oldest stage, which becomes the newest.
+    LLMC_DEVICE void refill(const NormBackward& a, const Columns<T, kPacks>& columns, int64_t row, int64_t rows) {
+        if (row < rows) {
+            const int64_t dense = row * a.C + columns.first;
+            const T* inp = static_cast<const T*>(a.inp) + a.layout.offset(row) + columns.first;
+            columns.each([&](int k, int at) {
+                copy16_async(slot(kInp, k), inp + at);
+                copy16_async(slot(kDout, k), static_cast<const T*>(a.dout) + dense + at);
+                if (a.dresidual) copy16_async(slot(kDresidual, k), static_cast<const T*>(a.dresidual) + dense + at);
+            });
+        }
+        commit_copies();
+        oldest_ += stage_size_;
+        if (oldest_ == stages_ * stage_size_) oldest_ = 0;
+    }
+
+    LLMC_DEVICE void await_oldest() const {
+        static_assert(kMaxStages == 4);
+        if (stages_ == 4) return wait_for_copies<3>();
+        if (stages_ == 3) return wait_for_copies<2>();
+        if (stages_ == 2) return wait_for_copies<1>();
+        wait_for_copies<0>();
+    }
+
+    LLMC_DEVICE auto oldest(Tensor tensor, int k) const {
+        return floats_of(load128(reinterpret_cast<const T*>(slot(tensor, k))));
+    }
+
+  private:
+    LLMC_DEVICE Packed128<T>* slot(Tensor tensor, int k) const {
+        return slots_ + oldest_ + (tensor * kPacks + k) * threads_;
+    }
+
+    int threads_;
+    Packed128<T>* slots_;
+    int stage_size_, stages_, oldest_ = 0;
+};
+
+// Adds up one column sum over the teams of a block, in order, into `partial` (C). `shared` is a stage of the ring.
+template <class T, int kPacks>
+LLMC_DEVICE void store_partial(float* partial, const Floats<Packed128<T>::size> (&sums)[kPacks],
+                               const Columns<T, kPacks>& columns, float* shared) {
+    if (blockDim.y == 1) {
+        columns.each([&](int k, int at) { store_floats(partial + columns.first + at, sums[k]); });
+        return;
+    }
+    const int C = columns.width;  // a block with several teams is never part of a cluster
+    __syncthreads();
+    columns.each([&](int k, int at) { store_floats(shared + threadIdx.y * C + columns.first + at, sums[k]); });
+    __syncthreads();
+    for (unsigned c = threadIdx.y * blockDim.x + threadIdx.x; c < static_cast<unsigned>(C);
+         c += blockDim.x * blockDim.y) {
+        float total = 0;
+        for (unsigned team = 0; team < blockDim.y; team++) total += shared[team * C + c];
+        partial[c] = total;
+    }
+}
+
+// With kFp8, a 16-bit dinp is also copied to dinp8.
+template <class T, int kPacks, bool kFp8 = false>
+__global__ void __launch_bounds__(max_backward_threads(kPacks), 1)
+    backward_kernel(const NormBackward a, const BackwardGrid grid) {
+    constexpr int kPack = Packed128<T>::size;
+    using Ring = RowRing<T, kPacks>;
+    let_next_kernel_start();
+    RowTeam team(dynamic_shared<char>(), grid.cluster);
+    team.open();
+    const Columns<T, kPacks> columns(team, a.C);
+    void* ring_memory = dynamic_shared<char>() + team_bytes(team.size() * static_cast<int>(blockDim.y), kWarpSize);
+    Ring ring(ring_memory, grid.stages, a.dresidual != nullptr);
+    const int step = static_cast<int>(team.blocks() * blockDim.y);
+    int64_t row = team.block() * blockDim.y + threadIdx.y;
+    const auto send_for = [&](int64_t wanted) {
+        const int bytes = columns.width * sizeof(T);
+        prefetch_l2(static_cast<const T*>(a.inp) + a.layout.offset(wanted), bytes);
+        prefetch_l2(static_cast<const T*>(a.dout) + wanted * a.C, bytes);
+        if (a.dresidual) prefetch_l2(static_cast<const T*>(a.dresidual) + wanted * a.C, bytes);
+    };
+#pragma unroll 1
+    for (int64_t early = row; team.member() == 0 && early < grid.lookahead.early && early < grid.rows; early += step)
+        send_for(early);
+    wait_for_previous_kernel();
+
+#pragma unroll 1
+    for (int stage = 0; stage < grid.stages; stage++) ring.refill(a, columns, row + stage * step, grid.rows);
+    Statistics next = row < grid.rows ? saved_statistics(a, row) : Statistics{};
+    Floats<kPack> weight[kPacks], dweight[kPacks] = {}, dbias[kPacks] = {}, dinp_sum[kPacks] = {};
+    columns.each([&](int k, int at) {
+        weight[k] = load_param<T, kPack>(a.weight, a.param_dtype, columns.first + at, kNoWeight);
+    });
+
+    // The whole block goes round while its first team has a row.
+    for (; row - threadIdx.y < grid.rows; row += step) {
+        const bool is_real = row < grid.rows;
+        const Statistics statistics = next;
+        if (row + step < grid.rows) next = saved_statistics(a, row + step);
+        ring.await_oldest();
+
+        Floats<kPack> normal[kPacks];
+        GradientMeans means;
+        if (is_real) {
+            columns.each([&](int k, int) {
+                const Floats<kPack> x = ring.oldest(Ring::kInp, k), dy = ring.oldest(Ring::kDout, k);
+#pragma unroll
+                for (int i = 0; i < kPack; i++) {
+                    normal[k][i] = statistics.normalise(x[i]);
+                    means.add(__fmul_rn(dy[i], weight[k][i]), normal[k][i]);
+                    dweight[k][i] = fmaf(dy[i], normal[k][i], dweight[k][i]);
+                    dbias[k][i] += dy[i];
+                }
+            });
+        }
+        means.finish(a.kind, grid.inverse_width, team);
+        if (is_real) {
+            T* dinp = static_cast<T*>(a.dinp) + row * a.C + columns.first;
+            const float gain = statistics.rstd * a.scale;
+            columns.each([&](int k, int at) {
+                Floats<kPack> dx = a.dresidual ? ring.oldest(Ring::kDresidual, k) : filled<kPack>(0);
+                const Floats<kPack> dy = ring.oldest(Ring::kDout, k);  // again: there are no registers to keep it
+#pragma unroll
+                for (int i = 0; i < kPack; i++) {
+                    dx[i] = means.dinp(__fmul_rn(dy[i], weight[k][i]), normal[k][i], gain, dx[i]);
+                }
+                const Packed128<T> rounded = pack_of<T>(dx);
+                store128(dinp + at, rounded);
+                dx = floats_of(rounded);
+                if constexpr (kFp8) store_fp8x8(grid.dinp8, row * a.C + columns.first + at, dx);
+#pragma unroll
+                for (int i = 0; i < kPack; i++) dinp_sum[k][i] += dx[i];
+            });
+        }
+        ring.refill(a, columns, row + grid.stages * step, grid.rows);
+        const int64_t far = row + grid.stages * step + grid.lookahead.ahead;
+        if (grid.lookahead.ahead > 0 && team.member() == 0 && far < grid.rows) send_for(far);
+    }
+
+    float* partial = grid.partials + team.block() * kColumnSums * a.C;
+    float* shared = static_cast<float*>(ring_memory);
+    if (a.dweight) store_partial(partial, dweight, columns, shared);
+    if (a.dbias) store_partial(partial + a.C, dbias, columns, shared);
+    if (a.dinp_sum) store_partial(partial + 2 * a.C, dinp_sum, columns, shared);
+}
+
+}  // namespace llmc::cuda::norm

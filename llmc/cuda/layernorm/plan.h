@@ -1,0 +1,217 @@
+// Chooses how the norm kernels are launched, from the shape and the device's limits alone. Its tests need no CUDA.
+#pragma once
+
+#include <algorithm>
+
+#include "llmc/cuda/layernorm/tiles.h"
+#include "llmc/norm.h"
+
+namespace llmc::cuda::norm {
+
+inline constexpr int kMinWarps = 4;  // in a block
+
+struct Limits {
+    int warp_size = 32;
+    int multiprocessors = 1;
+    size_t shared_bytes = 48 << 10;  // the most that one block may have
+    int max_cluster = 1;             // 1 unless both the device and the compiled kernels have clusters
+    int64_t max_grid = 0x7fffffff;
+};
+
+// How one row is spread over threads: pack p of the row belongs to thread p % (threads * cluster). This fixes the
+// order of every sum over a row, so it depends on the width and the type, and never on the row count or alignment.
+struct RowSplit {
+    int threads;  // in one block: a power of two up to a warp, or whole warps
+    int cluster;  // blocks, a power of two
+    int packs;    // per thread, held in registers; 0 if the row is too wide for that
+};
+
+enum class ForwardKernel { Registers, FewRows, General };
+
+struct ForwardPlan {
+    RowSplit split;
+    int block_rows;
+    ForwardKernel kernel;
+    Lookahead lookahead{};
+    size_t ballast = 0;  // shared memory that is asked for only so that fewer blocks are resident
+};
+
+struct BackwardPlan {
+    RowSplit split;
+    int block_rows;
+    bool packed;
+    int partials;  // blocks, or clusters, that each leave one row of column sums
+    int stages;    // packed only: rows that a thread has in shared memory or on their way there
+    Lookahead lookahead{};
+};
+
+inline int64_t row_packs(int64_t C, DType dtype) { return ceil_div(C * size_of(dtype), kPackBytes); }
+
+constexpr int ceil_pow2(int64_t n) {
+    int power = 1;
+    while (power < n) power *= 2;
+    return power;
+}
+
+// The fewest threads in each of `cluster` blocks that hold a row with at most `packs` packs each.
+inline RowSplit spread(int64_t row_packs, int packs, int cluster, int warp_size) {
+    const int64_t needed = ceil_div(row_packs, int64_t{packs} * cluster);
+    const int64_t threads = needed < warp_size ? ceil_pow2(needed) : round_up(needed, warp_size);
+    const int used = static_cast<int>(ceil_div(row_packs, threads * cluster));
+    return {static_cast<int>(threads), cluster, used > 4 ? 8 : used};
+}
+
+// From norm_launch_sweep on an H100.
+inline RowSplit forward_split(int64_t C, DType dtype, const Limits& limits) {
+    const int64_t packs = row_packs(C, dtype);
+    if (packs <= 64) return spread(packs, 2, 1, limits.warp_size);
+    if (packs <= 4 * 512) return spread(packs, 4, 1, limits.warp_size);
+    for (int cluster = 2; cluster <= limits.max_cluster; cluster *= 2) {
+        // Four to eight warps, so that a block of a cluster holds one row: its mailboxes serve no more.
+        if (packs <= 4 * 8 * limits.warp_size * cluster) return spread(packs, 4, cluster, limits.warp_size);
+    }
+    for (int cluster = 1; cluster <= limits.max_cluster; cluster *= 2) {
+        if (packs <= 8 * 512 * cluster) return spread(packs, 8, cluster, limits.warp_size);
+    }
+    if (packs <= 8 * 1024 * limits.max_cluster) return spread(packs, 8, limits.max_cluster, limits.warp_size);
+    return {kMaxThreads, 1, 0};
+}
+
+inline RowSplit backward_split(int64_t C, DType dtype, const Limits& limits) {
+    const int64_t packs = row_packs(C, dtype);
+    if (packs <= 64) return spread(packs, 1, 1, limits.warp_size);
+    if (packs <= 96) return spread(packs, 3, 1, limits.warp_size);
+    for (int cluster = 1; cluster <= limits.max_cluster; cluster *= 2) {
+        if (packs <= 2 * 512 * cluster) return spread(packs, 2, cluster, limits.warp_size);
+    }
+    return {kMaxThreads, 1, 0};
+}
+
+// The fewest rows that make a block of whole warps, and of at least kMinWarps.
+inline int min_block_rows(const RowSplit& split, const Limits& limits) {
+    return static_cast<int>(ceil_div(kMinWarps * limits.warp_size, split.threads));
+}
+
+inline size_t team_bytes(const RowSplit& split, int block_rows, const Limits& limits) {
+    return team_bytes(split.threads * split.cluster * block_rows, limits.warp_size);
+}
+
+template <class... Pointers>
+bool are_aligned(const Pointers*... pointers) {
+    return ((reinterpret_cast<uintptr_t>(pointers) | ...) % kPackBytes) == 0;
+}
+
+// Whether the width, and each stride that is in use, is a whole number of packs.
+inline bool is_whole_packs(int64_t C, const RowLayout& layout, DType dtype) {
+    const int64_t lengths = C | (layout.rows > 1 ? layout.row_stride : 0) |
+                            (layout.channels > 1 ? layout.channel_stride : 0) |
+                            (layout.samples > 1 ? layout.sample_stride : 0);
+    return lengths % static_cast<int64_t>(kPackBytes / size_of(dtype)) == 0;
+}
+
+inline bool is_aligned(const NormForward& a) {
+    const int64_t run = a.rope.table ? a.C / 2 : a.C;
+    return is_whole_packs(run, a.layout, a.dtype) &&
+           are_aligned(a.inp, a.residual, a.weight, a.bias, a.rope.table, a.out, a.sum);
+}
+
+inline bool is_aligned(const NormBackward& a) {
+    return is_whole_packs(a.C, a.layout, a.dtype) && are_aligned(a.dout, a.inp, a.weight, a.dresidual, a.dinp);
+}
+
+// What nearly every model asks for, and the kernels have straight code for: a weight of the input's type, a bias for
+// LayerNorm alone, and no scale.
+inline bool is_plain_form(const NormForward& a) {
+    return a.weight && (a.bias != nullptr) == (a.kind == NormKind::Layer) && a.param_dtype == a.dtype && a.scale == 1;
+}
+
+// For a kernel that reads `tensors` tensors. The sizes are the best of a sweep on an H100 and an H200.
+inline Lookahead look_ahead(int64_t C, DType dtype, int tensors, int64_t ahead_bytes = 5 << 20,
+                            int64_t early_bytes = 14 << 20) {
+    const auto row_bytes = static_cast<int64_t>(C * size_of(dtype) * tensors);
+    if (row_bytes < 512) return {};  // too short to be worth an instruction each
+    return {static_cast<int>(early_bytes / row_bytes), static_cast<int>(ahead_bytes / row_bytes)};
+}
+
+// Rows that are sent for ahead arrive in time only while the queues to memory are short. With a residual, a
+// multiprocessor would have twice as much in them as is best on an H100.
+inline size_t ballast_for(const RowSplit& split, int block_rows, const Limits& limits,
+                          int64_t resident_bytes = 64 << 10) {
+    const int64_t blocks = resident_bytes / (int64_t{2} * kPackBytes * split.packs * split.threads * block_rows);
+    return limits.max_cluster > 1 && blocks >= 2 ? limits.shared_bytes / (blocks + 1) : 0;
+}
+
+inline bool fits_few_rows(const RowSplit& split, const Limits& limits) {
+    return split.packs <= 4 && split.cluster == 1 && split.threads <= kFewRowsWarps * limits.warp_size;
+}
+
+inline ForwardPlan plan_forward(const NormForward& a, const Limits& limits) {
+    const RowSplit split = forward_split(a.C, a.dtype, limits);
+    const int block_rows = min_block_rows(split, limits);
+    if (split.packs == 0 || a.rope.table || !is_aligned(a)) return {split, block_rows, ForwardKernel::General};
+    const bool few_rows = a.layout.count() <= limits.multiprocessors && is_plain_form(a) && !a.reuse_statistics &&
+                          fits_few_rows(split, limits);
+    if (few_rows) return {split, 1, ForwardKernel::FewRows};
+    const Lookahead lookahead = look_ahead(a.C, a.dtype, a.residual ? 2 : 1);
+    const bool holds_back = a.residual && lookahead.ahead > 0 && a.layout.count() > lookahead.ahead;
+    return {split, block_rows, ForwardKernel::Registers, lookahead,
+            holds_back ? ballast_for(split, block_rows, limits) : 0};
+}
+
+// One stage of the ring: a block's share of inp, dout and dresidual.
+inline size_t stage_bytes(const NormBackward& a, const RowSplit& split, int block_rows) {
+    return size_t{kPackBytes} * split.packs * split.threads * block_rows * (a.dresidual ? 3 : 2);
+}
+
+inline BackwardPlan plan_general_backward(const NormBackward& a, const Limits& limits) {
+    BackwardPlan plan{};
+    plan.split = backward_split(a.C, a.dtype, limits);
+    plan.block_rows = min_block_rows(plan.split, limits);
+    const int64_t strips = ceil_div(8 * limits.multiprocessors, ceil_div(a.C, kStripColumns));
+    plan.partials = static_cast<int>(std::min(strips, ceil_div(a.layout.count(), 8)));
+    return plan;
+}
+
+// Not `packed` if the row does not fit in registers and shared memory.
+inline BackwardPlan plan_packed_backward(const NormBackward& a, const Limits& limits) {
+    BackwardPlan plan{};
+    const RowSplit split = plan.split = backward_split(a.C, a.dtype, limits);
+    if (split.packs == 0) return plan;
+    // One fat block per multiprocessor keeps the partial sums few; thinner ones spread a small batch.
+    const int teams = std::max(1, limits.multiprocessors / split.cluster);
+    const int thinnest = min_block_rows(split, limits), warp_rows = std::max(1, limits.warp_size / split.threads);
+    const int fattest = split.cluster > 1 ? 1 : max_backward_threads(split.packs) / split.threads;
+    const int64_t wanted = round_up(ceil_div(a.layout.count(), teams), warp_rows);
+    plan.block_rows = static_cast<int>(std::max<int64_t>(thinnest, std::min<int64_t>(wanted, fattest)));
+    plan.partials = static_cast<int>(std::min<int64_t>(teams, ceil_div(a.layout.count(), plan.block_rows)));
+    const size_t spare = limits.shared_bytes - team_bytes(split, plan.block_rows, limits);
+    const size_t fitting = spare / stage_bytes(a, split, plan.block_rows);
+    // From norm_launch_sweep on an H100, where rows are sent for ahead: what is in the rings and what has been sent for
+    // must stay in L2 together. That is too much for a cluster with a residual. Where many threads hold nothing, the
+    // instructions set the pace, and sending costs more than it gains.
+    const bool has_idle_threads = 5 * row_packs(a.C, a.dtype) < 4 * split.threads * split.cluster * split.packs;
+    const bool sends = limits.max_cluster > 1 && !has_idle_threads && !(a.dresidual && split.cluster > 1);
+    const bool is_deep_enough = sends && split.cluster == 1 && (a.dresidual || split.threads > 256);
+    plan.stages = static_cast<int>(std::min<size_t>(is_deep_enough ? 1 : 2, fitting));
+    plan.lookahead = look_ahead(a.C, a.dtype, a.dresidual ? 3 : 2, sends ? 3 << 20 : 0);
+    plan.packed = plan.stages > 0;
+    return plan;
+}
+
+inline BackwardPlan plan_backward(const NormBackward& a, const Limits& limits) {
+    const BackwardPlan plan = plan_packed_backward(a, limits);
+    return plan.packed && is_aligned(a) ? plan : plan_general_backward(a, limits);
+}
+
+// The workspace holds the partial column sums, then for the general kernels two means per row.
+inline int64_t partial_floats(const NormBackward& a, const BackwardPlan& plan) {
+    return round_up(a.C * kColumnSums * plan.partials, kPackBytes / sizeof(float));
+}
+
+// Enough for either path, so that the answer holds for any pointers and strides.
+inline size_t workspace_bytes(const NormBackward& a, const Limits& limits) {
+    const int64_t general = partial_floats(a, plan_general_backward(a, limits)) + 2 * a.layout.count();
+    return sizeof(float) * std::max(general, partial_floats(a, plan_packed_backward(a, limits)));
+}
+
+}  // namespace llmc::cuda::norm

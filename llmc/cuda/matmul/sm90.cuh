@@ -1,0 +1,294 @@
+// A matrix product on Hopper, in bf16 or FP8, whose epilogue costs no tensor-core time. A block works through 128x256
+// tiles, and a cluster of two shares each tile of `b`. One thread feeds the ring, and two warpgroups multiply. While a
+// step of theirs is in the tensor cores, they run a piece of the last tile's epilogue.
+#pragma once
+
+#include "llmc/cuda/common/gemm.h"
+#include "llmc/cuda/matmul/sm90_epilogue.cuh"
+
+namespace llmc::cuda::hopper_matmul {
+
+// A step is one panel deep: 64 values in bf16, and 128 in FP8, which the copy engine moves as 64 pairs.
+inline constexpr int kStages = 4, kMultiplyingWarps = 8;
+
+// The type of `a`. With FP8, `b` is e4m3 and not transposed.
+template <class A, bool kTransposed = false>
+struct Factors {
+    using Left = A;
+    static constexpr bool kFp8 = sizeof(A) == 1, kTransposedB = kTransposed;
+};
+
+// Tiles go down a band of rows and then across, so that the tiles in flight share their operands in L2.
+struct TileOrder {
+    int pairs_down, across, band;
+
+    LLMC_HOST_DEVICE int count() const { return pairs_down * across; }
+    LLMC_DEVICE int2 corner(int n) const {
+        const int first = n / (band * across) * band, within = n - first * across, size = min(band, pairs_down - first);
+        return {(2 * (first + within % size) + static_cast<int>(blockIdx.x % 2)) * kTileRows,
+                within / size * kTileColumns};
+    }
+};
+
+template <class Finish>
+struct Job {
+    TensorMap a, b;
+    int M, N, steps;
+    TileOrder order;
+    const bf16* bias;
+    const float* unscale;  // FP8: the product's factor is *unscale * scale, a power of two
+    float scale;
+    Finish epilogue;
+};
+
+template <class Types>
+struct Shared {
+    struct Stage {
+        Panels<64, 64> a[2];
+        std::conditional_t<Types::kTransposedB, Panels<64, kTileColumns>, Panels<kTileColumns, 64>> b;
+    } stages[kStages];
+    WarpStage warp_stages[kMultiplyingWarps][2];
+    uint4 bias[kTileColumns / 8];  // lands with a tile's first stage
+    Barrier bias_read;
+    RingBarriers<kStages> ring;
+};
+
+// Sums in bf16 start from the bias, so that they are rounded once. FP8 sums keep too few bits for that.
+template <class Types, class Finish>
+inline constexpr bool kStartsFromBias = Finish::kBiased && !Types::kFp8 && !Types::kTransposedB;
+
+template <class Types, class Finish>
+LLMC_DEVICE void produce(const Job<Finish>& job, Shared<Types>& shared) {
+    RingCursor<kStages> cursor;
+    for (int n = blockIdx.x / 2, lap = 1; n < job.order.count(); n += gridDim.x / 2, lap ^= 1) {
+        const int2 corner = job.order.corner(n);
+        for (int k = 0; k < job.steps * 64; k += 64) {
+            const int slot = cursor.claim(shared.ring);
+            auto& stage = shared.stages[slot];
+            Barrier& landed = shared.ring.full[slot];
+            const bool with_bias = kStartsFromBias<Types, Finish> && k == 0 && job.bias;
+            const int bias_bytes = with_bias ? 2 * min(+kTileColumns, job.N - corner.y) : 0;
+            landed.arrive_expecting(sizeof stage + bias_bytes);
+#pragma unroll
+            for (int half = 0; half < 2; half++) {
+                stage.a[half].fetch(job.a, k, corner.x + 64 * half, 0, landed);
+                const int panel = blockIdx.x % 2 * 2 + half, column = corner.y + panel * kPanelColumns;
+                fetch_panel_for_pair(reinterpret_cast<char*>(&stage.b) + panel * kPanelBytes, job.b,
+                                     Types::kTransposedB ? column : k, Types::kTransposedB ? k : column, landed);
+            }
+            if (!with_bias) continue;
+            shared.bias_read.wait(lap);
+            fetch_bytes(shared.bias, job.bias + corner.y, bias_bytes, landed);
+        }
+    }
+}
+
+// In both blocks of the pair, since either's copies fill the slot.
+template <int kSlots>
+LLMC_DEVICE void release_in_pair(RingBarriers<kSlots>& ring, int slot) {
+    if (lane() < 2) ring.empty[slot].arrive_in_block(lane());
+}
+
+template <class Types, bool kAdd>
+LLMC_DEVICE void start_step(Accumulator<kTileColumns>& sums, const typename Shared<Types>::Stage& stage, int group) {
+    begin_products();
+#pragma unroll
+    for (int k = 0; k < 4; k++) {
+        const uint64_t a = stage.a[group].columns16(k);
+        const uint64_t b = Types::kTransposedB ? stage.b.rows16(k) : stage.b.columns16(k);
+        const auto start = [&](auto add) {
+            if constexpr (Types::kFp8) {
+                wgmma_fp8<add(), typename Types::Left, e4m3>(sums.at[0], a, b);
+            } else {
+                wgmma<add(), Types::kTransposedB>(sums.at[0], a, b);
+            }
+        };
+        k == 0 ? start(std::bool_constant<kAdd>{}) : start(std::true_type{});
+    }
+    commit_products();
+}
+
+LLMC_DEVICE void start_from_bias(Accumulator<kTileColumns>& sums, const uint4* bias) {
+#pragma unroll
+    for (int first = 0; first < kTileColumns / 8; first += 4) {
+        uint32_t pairs[4];
+        load_matrices(pairs, bias + first + lane() / 8);  // all rows of a matrix are the same
+#pragma unroll
+        for (int i = 0; i < 16; i++) {
+            const float2 pair = unpack_pair<bf16>(pairs[i / 4]);
+            sums.at[0][first + i / 4][i % 4] = i % 2 == 0 ? pair.x : pair.y;
+        }
+    }
+}
+
+// The strip that a warp has multiplied and not yet stored.
+template <class Types, class Finish>
+struct HeldStrip {
+    const Job<Finish>& job;
+    Finisher me;
+    Fragments<kTileColumns> words{};
+    typename Finish::State state{};
+    uint32_t scale = 0;     // FP8: twice, as bf16
+    uint32_t bias[4] = {};  // FP8: lane (g, t) has columns 2t and the next of groups 4g to 4g + 3, of 8 columns each
+
+    LLMC_DEVICE void begin_next() {
+        me.held = me.next;
+        job.epilogue.begin(state, me.held);
+#pragma unroll
+        for (int i = 0; i < 4 && Types::kFp8 && Finish::kBiased; i++) {
+            const int column = me.held.tile_column + lane() / 4 * 32 + 8 * i + lane() % 4 * 2;
+            if (job.bias && column < job.N) bias[i] = *reinterpret_cast<const uint32_t*>(job.bias + column);
+        }
+    }
+
+    LLMC_DEVICE void finish(int piece) {
+#pragma unroll
+        for (int w = 0; w < 4 && Types::kFp8; w += 2) {
+            const int group = 2 * piece + w / 2;
+            const uint32_t pair =
+                Finish::kBiased ? __shfl_sync(kAllLanes, bias[group % 4], group / 4 * 4 + lane() % 4) : 0;
+            words.at[piece][w] = fma_bf16x2(words.at[piece][w], scale, pair);
+            words.at[piece][w + 1] = fma_bf16x2(words.at[piece][w + 1], scale, pair);
+        }
+        job.epilogue.piece(state, me, piece, words.at[piece]);
+        if ((piece + 1) % kPanelPieces != 0) return;
+        __syncwarp();
+        job.epilogue.flush(state, me, piece / kPanelPieces);
+        __syncwarp();
+        if (piece + 1 == kPieces) job.epilogue.end(state, me.held);
+    }
+};
+
+template <class Types, class Finish>
+LLMC_DEVICE void multiply_tiles(const Job<Finish>& job, Shared<Types>& shared, int warp) {
+    constexpr bool kFromBias = kStartsFromBias<Types, Finish>;
+    const Strip below{job.M, 0, job.M, job.N};
+    HeldStrip<Types, Finish> last{job, {shared.warp_stages[warp], below, below}};
+    if (Types::kFp8) last.scale = pack_bf16x2(*job.unscale * job.scale, *job.unscale * job.scale);
+    RingCursor<kStages> cursor;
+    for (int n = blockIdx.x / 2; n < job.order.count(); n += gridDim.x / 2) {
+        Accumulator<kTileColumns> sums;
+        int slot = cursor.take(shared.ring), step = 0;
+        if constexpr (kFromBias) {
+            if (job.bias) start_from_bias(sums, shared.bias);
+            sums.pin_all();
+        }
+        start_step<Types, kFromBias>(sums, shared.stages[slot], warp / 4);
+        if (kFromBias) arrive_as_warp(shared.bias_read);
+        const int2 corner = job.order.corner(n);
+        last.me.next = {corner.x + kStripRows * warp, corner.y, job.M, job.N};
+        // One step at a time frees its slot soonest, and the other warpgroup keeps the tensor cores busy meanwhile.
+        const auto go_on_to = [&](int wanted) {
+#pragma unroll 1
+            for (; step < wanted; step++) {
+                wait_for_products<0>();
+                release_in_pair(shared.ring, slot);
+                slot = cursor.take(shared.ring);
+                start_step<Types, true>(sums, shared.stages[slot], warp / 4);
+            }
+        };
+#pragma unroll
+        for (int piece = 0; piece < kPieces; piece++) {
+            last.finish(piece);
+            go_on_to(piece + 1 < kPieces ? (piece + 1) * job.steps / kPieces : job.steps - 1);
+        }
+        last.begin_next();
+        wait_for_products<0>();
+        sums.pin_all();
+        release_in_pair(shared.ring, slot);
+        last.words.round(sums);
+        last.words.pin_all();
+    }
+    last.me.next = below;
+#pragma unroll
+    for (int piece = 0; piece < kPieces; piece++) last.finish(piece);
+    wait_for_copies<0>();
+}
+
+template <class Types, class Finish>
+__global__ void __launch_bounds__(3 * kWarpgroup, 1) kernel(const __grid_constant__ Job<Finish> job) {
+    auto& shared = aligned_shared<Shared<Types>>();
+    if (threadIdx.x == 0) {
+        shared.ring.init(2 * kMultiplyingWarps);
+        shared.bias_read.init(kMultiplyingWarps);
+    }
+    sync_cluster();
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    const int warp = warp_in_block() - 4;
+    if (warp < 0) {
+        shrink_registers<40>();
+        if (threadIdx.x == 0) produce(job, shared);
+        __syncwarp();
+        sync_cluster();
+    } else {
+        grow_registers<232>();
+        multiply_tiles(job, shared, warp);
+        sync_cluster();
+    }
+}
+
+inline int64_t row_bytes(const Product& p) { return p.K * (p.is_fp8() ? 1 : 2); }
+
+// Whether this kernel can do a product, and has the tiles to fill the card. The epilogue takes the place of `out`.
+inline bool suits(const Product& p) {
+    const DeviceLimits& limits = device_limits();
+    return limits.arch == 90 && p.type == DType::BF16 && !p.a.transposed && !(p.b.transposed && p.bias) &&
+           p.N % (p.is_fp8() ? 16 : 8) == 0 && row_bytes(p) % 16 == 0 && p.M < (1 << 30) && p.N < (1 << 26) &&
+           aligned16(p.a.data, p.b.data, p.bias, p.out) &&
+           2 * ceil_div(p.M, kTileRows) * ceil_div(p.N, kTileColumns) >= limits.sm_count;
+}
+
+// A `b` that does not stay in L2 should serve more rows each time it is read. The best of 1 to 32 on an H100.
+inline int choose_band(const Product& p) { return p.N * row_bytes(p) > device_limits().l2_bytes / 4 ? 8 : 4; }
+
+template <class Types, class Finish>
+void multiply(const Product& p, const Finish& epilogue, cudaStream_t stream) {
+    const int64_t pairs = row_bytes(p) / 2;
+    const Job<Finish> job{
+        make_tensor_map(p.a.data, pairs, p.M),
+        Types::kTransposedB ? make_tensor_map(p.b.data, p.N, p.K) : make_tensor_map(p.b.data, pairs, p.N),
+        static_cast<int>(p.M),
+        static_cast<int>(p.N),
+        static_cast<int>(ceil_div(pairs, 64)),
+        {static_cast<int>(ceil_div(p.M, 2 * kTileRows)), static_cast<int>(ceil_div(p.N, kTileColumns)), choose_band(p)},
+        static_cast<const bf16*>(p.bias),
+        p.unscale,
+        p.blend.scale,
+        epilogue};
+    const auto blocks = static_cast<unsigned>(2 * std::min(job.order.count(), device_limits().sm_count / 2));
+    launch(kernel<Types, Finish>, {blocks, 3 * kWarpgroup, kSharedBytes<Shared<Types>>, stream, true, 2}, job);
+}
+
+// Whether the tiles overhang the result by at most one part in `parts`, and fill the card at least `rounds` times.
+inline bool tiles_well(const Product& p, int parts, int rounds) {
+    const int64_t across = ceil_div(p.N, kTileColumns);
+    return parts * (across * kTileColumns - p.N) <= p.N &&
+           ceil_div(p.M, kTileRows) * across >= rounds * device_limits().sm_count;
+}
+
+// Whether it also beats cuBLASLt with no epilogue to save. On an H100 it does in FP8, and in bf16 on short sums, where
+// storing a tile takes much of the time.
+inline bool wins_plainly(const Product& p) {
+    return suits(p) && p.out_type == DType::BF16 && (p.is_fp8() || (tiles_well(p, 50, 8) && p.K <= 2048));
+}
+
+// cuBLASLt waits for a residual where this kernel does not, which on an H100 pays for a worse fit: d48's 1,600 columns.
+inline bool wins_with_residual(const Product& p) { return suits(p) && tiles_well(p, 8, 4) && p.K <= 8192; }
+
+template <class E>
+void multiply_plainly(const Product& p, cudaStream_t stream) {
+    const Store store{{}, static_cast<E*>(p.out)};
+    if (p.a.fp8 == Fp8Format::E4M3) return multiply<Factors<e4m3>>(p, store, stream);
+    if (p.a.fp8 == Fp8Format::E5M2) return multiply<Factors<e5m2>>(p, store, stream);
+    p.b.transposed ? multiply<Factors<E, true>>(p, store, stream) : multiply<Factors<E>>(p, store, stream);
+}
+
+// out = residual + the product, whose `b` is not transposed.
+template <class E>
+void multiply_onto(const Product& p, const E* residual, cudaStream_t stream) {
+    const AddResidual add{{}, static_cast<E*>(p.out), residual};
+    p.is_fp8() ? multiply<Factors<e4m3>>(p, add, stream) : multiply<Factors<E>>(p, add, stream);
+}
+
+}  // namespace llmc::cuda::hopper_matmul

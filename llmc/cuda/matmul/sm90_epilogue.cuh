@@ -1,0 +1,102 @@
+// What becomes of a finished tile of the Hopper matrix product. Each warp holds its strip of the tile in registers, as
+// bf16, and works it off in pieces between the steps of the next tile.
+#pragma once
+
+#include "llmc/cuda/sm90/tiles.cuh"
+
+namespace llmc::cuda::hopper_matmul {
+
+using namespace hopper;
+
+inline constexpr int kTileRows = 128, kTileColumns = 256, kStripRows = 16;
+inline constexpr int kTilePanels = kTileColumns / kPanelColumns, kPieces = kTileColumns / 16, kPanelPieces = 4;
+
+// 16 columns of a strip. Word w of lane (g, t) has columns w / 2 * 8 + 2t and the next, of row g + w % 2 * 8.
+using Piece = uint32_t[4];
+
+// A warp's kStripRows rows of a tile of an (M,N) result. It may lie partly or wholly below the matrix.
+struct Strip {
+    int first_row, tile_column, M, N;
+
+    // A lane's packets of a panel are those of WarpStage.
+    LLMC_DEVICE int column(int panel) const { return tile_column + panel * kPanelColumns + WarpStage::column(); }
+    LLMC_DEVICE bool has(int panel, int j) const { return column(panel) < N && first_row + WarpStage::row(j) < M; }
+    LLMC_DEVICE int64_t index(int panel, int j) const {
+        return int64_t{first_row + WarpStage::row(j)} * N + column(panel);
+    }
+};
+
+// A warp's place in the epilogue.
+struct Finisher {
+    WarpStage* stages;  // two
+    Strip held, next;   // `next` is being multiplied
+
+    template <bool kStreaming = false>
+    LLMC_DEVICE void store_panel(bf16* out, WarpStage& stage, int panel) const {
+#pragma unroll
+        for (int j = 0; j < 4; j++)
+            store128_if<kStreaming>(held.has(panel, j), out + held.index(panel, j), stage.packet(j));
+    }
+
+    // An epilogue with a second input turns that into its result in place, with the two stages taking turns.
+    LLMC_DEVICE WarpStage& stage_of(int panel) const { return stages[panel % 2]; }
+    LLMC_DEVICE void read_input(Piece& words, int piece) const {
+        if (piece % kPanelPieces == 0) {
+            wait_for_copies<1>();
+            __syncwarp();
+        }
+        stage_of(piece / kPanelPieces).get(words, piece % kPanelPieces);
+    }
+    // Once this lane has read its packets of `panel`. Outside the matrix the input is zeros.
+    LLMC_DEVICE void refill(const bf16* input, int panel) const {
+        const Strip& strip = panel + 2 < kTilePanels ? held : next;
+        const int ahead = (panel + 2) % kTilePanels;
+#pragma unroll
+        for (int j = 0; j < 4; j++) {
+            const bool inside = strip.has(ahead, j);
+            copy16_async(stage_of(panel).place_of(j), inside ? input + strip.index(ahead, j) : input, inside);
+        }
+        commit_copies();
+    }
+};
+
+// An epilogue's calls for one strip: `begin`; `piece` for each in order, and `flush` after each panel's last; `end`.
+// The first strip lies below the matrix. Only one that says kBiased may be given a product with a bias.
+struct Epilogue {
+    static constexpr bool kBiased = true;
+    struct State {};
+
+    template <class State>
+    LLMC_DEVICE void begin(State&, const Strip&) const {}
+    template <class State>
+    LLMC_DEVICE void end(State&, const Strip&) const {}
+};
+
+struct Store : Epilogue {
+    bf16* out;
+
+    LLMC_DEVICE void piece(State&, const Finisher& me, int piece, Piece& words) const {
+        me.stages[0].put(words, piece % kPanelPieces);
+    }
+    LLMC_DEVICE void flush(State&, const Finisher& me, int panel) const { me.store_panel(out, me.stages[0], panel); }
+};
+
+// Rounds the product and then the sum, as a separate pass would.
+struct AddResidual : Epilogue {
+    bf16* out;
+    const bf16* residual;
+
+    LLMC_DEVICE void piece(State&, const Finisher& me, int piece, Piece& words) const {
+        Piece before;
+        me.read_input(before, piece);
+#pragma unroll
+        for (int w = 0; w < 4; w++) words[w] = fma_bf16x2(words[w], kTwoOnes, before[w]);
+        me.stage_of(piece / kPanelPieces).put(words, piece % kPanelPieces);
+    }
+    LLMC_DEVICE void flush(State&, const Finisher& me, int panel) const {
+        me.store_panel(out, me.stage_of(panel), panel);
+        me.refill(residual, panel);
+    }
+};
+
+}  // namespace llmc::cuda::hopper_matmul

@@ -1,0 +1,36 @@
+// Text files to token shards: `llmx prepare` as a call.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "llmc/data/reading.h"
+
+namespace llmc {
+
+struct PrepareOptions : ReadingOptions {
+    std::vector<std::string> inputs;  // files and folders; "-" is stdin
+    std::string out;                  // a folder
+    std::string tokenizer;            // a path, or empty to train one of at most `vocab_size` tokens
+    int vocab_size = 0;
+    int64_t val_tokens = -1;  // taken from the front; -1 chooses by the size of the text
+    int64_t shard_tokens = 100'000'000;
+    int threads = 0;  // 0 for every core; the output does not depend on it
+};
+
+constexpr int kLeastVocabSize = 257;  // every byte, and end-of-text
+
+struct Prepared {
+    std::vector<std::string> train_shards, val_shards;  // paths, in order
+    std::string tokenizer;                              // the path of its tokenizer.json
+    int vocab_size = 0;
+    int64_t train_tokens = 0, val_tokens = 0, documents = 0, text_bytes = 0;
+    int64_t pairs = 0, longest_pair = 0;  // documents that are a prompt and a completion; in tokens
+};
+
+// Writes OUT/train_000000.bin onward, OUT/val_000000.bin, the tokenizer and OUT/prepared.json. What an earlier call
+// wrote there is replaced only once the new files are whole. Progress and notices go to stderr.
+Prepared prepare(const PrepareOptions& options);
+
+}  // namespace llmc

@@ -1,0 +1,277 @@
+#include "llmc/formats/hf_config.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <set>
+#include <sstream>
+
+#include "llmc/model/config.h"
+
+namespace llmc {
+namespace {
+
+// Options that leave the network's function as it is: bookkeeping, training, other heads and generation defaults.
+constexpr const char* kInertOptions =
+    "_* *_version *_token_id name_or_path dtype torch_dtype use_bfloat16 torchscript tf_legacy_loss return_dict* "
+    "output_* use_cache attn_implementation chunk_size_feed_forward pretraining_tp reorder_and_upcast_attn n_ctx "
+    "is_decoder is_llama_config transformers.js_config unsloth_fixed tokenizer_class vocab_file "
+    "initializer_range gradient_checkpointing *_pdrop attention_dropout finetuning_task problem_type loss_type "
+    "id2label label2id num_labels summary_* predict_special_tokens task_specific_params prefix "
+    "do_sample temperature top_k top_p typical_p *_penalty max_length min_length num_beam* num_return_sequences "
+    "early_stopping *no_repeat_ngram_size bad_words_ids *suppress_tokens remove_invalid_values";
+
+bool is_inert(const std::string& key) {
+    const char* waived = std::getenv("LLMX_IGNORE_CONFIG");
+    std::string patterns = std::string(kInertOptions) + " " + (waived != nullptr ? waived : "");
+    std::replace(patterns.begin(), patterns.end(), ',', ' ');
+    std::istringstream list(patterns);
+    for (std::string pattern; list >> pattern;) {
+        if (fnmatch(pattern.c_str(), key.c_str(), 0) == 0) return true;
+    }
+    return false;
+}
+
+// An object whose every member must be read, be empty, or be inert. Even `false` may turn something off that we do.
+class Options {
+  public:
+    explicit Options(const Json& json) : json_(json) {}
+
+    const Json* find(const std::string& key) {
+        read_.insert(key);
+        return json_.find(key);
+    }
+    const Json& at(const std::string& key) { return find(key) != nullptr ? *find(key) : json_.at(key); }
+    int size(const std::string& key, int64_t fallback) {
+        const Json* value = find(key);
+        return static_cast<int>(value ? value->integer(1, INT32_MAX) : std::min<int64_t>(fallback, INT32_MAX));
+    }
+    float real(const std::string& key, float fallback) {
+        return find(key) ? static_cast<float>(find(key)->number()) : fallback;
+    }
+    bool flag(const std::string& key, bool fallback) { return find(key) ? find(key)->boolean() : fallback; }
+
+    void require(const std::string& key, bool wanted) {
+        if (flag(key, wanted) != wanted) at(key).refuse("llmx does not implement that");
+    }
+    void require_one_of(const std::string& key, const std::vector<std::string>& words) {
+        const Json* value = find(key);
+        if (value == nullptr) return;
+        if (!value->is_array()) return check_word(*value, words);
+        for (const Json& element : value->elements()) check_word(element, words);
+    }
+    void refuse_the_rest() const {
+        for (const Json& member : json_.members()) {
+            const bool empty = member.is_null() || (member.is_object() && member.members().empty());
+            if (empty || read_.count(member.key()) > 0 || is_inert(member.key())) continue;
+            member.refuse(
+                "llmx does not implement this option. If it does not change what the model computes, "
+                "name it in the variable LLMX_IGNORE_CONFIG");
+        }
+    }
+
+  private:
+    static void check_word(const Json& value, const std::vector<std::string>& words) {
+        if (std::count(words.begin(), words.end(), value.string()) > 0) return;
+        std::string list;
+        for (const std::string& word : words) list += (list.empty() ? "" : ", ") + word;
+        value.refuse("llmx implements only " + list);
+    }
+
+    const Json& json_;
+    std::set<std::string> read_;
+};
+
+// The fallbacks here and below are transformers' defaults.
+ModelConfig read_gpt2(Options& options) {
+    options.require_one_of("architectures", {"GPT2LMHeadModel", "GPT2Model"});
+    options.require_one_of("activation_function", {"gelu_new", "gelu_pytorch_tanh", "gelu_fast"});
+    options.require("scale_attn_weights", true);
+    options.require("scale_attn_by_inverse_layer_idx", false);
+    ModelConfig config;
+    config.vocab_size = options.size("vocab_size", kGpt2VocabSize);
+    config.max_seq_len = options.size("n_positions", 1024);
+    config.num_layers = options.size("n_layer", 12);
+    config.channels = options.size("n_embd", 768);
+    config.num_heads = config.num_kv_heads = options.size("n_head", 12);
+    if (config.channels % config.num_heads != 0) options.at("n_head").refuse("it must divide n_embd");
+    config.head_size = config.channels / config.num_heads;
+    config.hidden = options.size("n_inner", int64_t{4} * config.channels);
+    config.norm = {NormKind::Layer, options.real("layer_norm_epsilon", 1e-5f)};
+    config.tied_head = options.flag("tie_word_embeddings", true);
+    return config;
+}
+
+void require_whole_rotation(Options& options) {
+    if (options.real("partial_rotary_factor", 1.0f) != 1.0f) {
+        options.at("partial_rotary_factor").refuse("llmx rotates whole heads only");
+    }
+}
+
+// transformers 4 has rope_theta beside rope_scaling; 5 has both within rope_parameters, but lets rope_scaling win.
+void read_rope(Options& options, ModelConfig& config) {
+    config.positions = Positions::Rope;
+    config.rope_theta = options.real("rope_theta", 10000.0f);
+    require_whole_rotation(options);
+    const Json *older = options.find("rope_scaling"), *newer = options.find("rope_parameters");
+    if (older != nullptr && newer != nullptr && older->dump() != newer->dump()) {
+        older->refuse("it disagrees with rope_parameters; keep one of the two");
+    }
+    if (older == nullptr && newer == nullptr) return;
+
+    Options rope(older != nullptr ? *older : *newer);
+    config.rope_theta = rope.real("rope_theta", config.rope_theta);
+    require_whole_rotation(rope);
+    rope.require_one_of("rope_type", {"default", "llama3"});
+    rope.require_one_of("type", {"default", "llama3"});
+    const Json* type = rope.find("rope_type") != nullptr ? rope.find("rope_type") : rope.find("type");
+    if (type != nullptr && type->string() == "llama3") {
+        const auto needed = [&](const char* key) { return static_cast<float>(rope.at(key).number()); };
+        config.rope_scaling = {needed("factor"), needed("low_freq_factor"), needed("high_freq_factor"),
+                               rope.size("original_max_position_embeddings", config.max_seq_len)};
+    }
+    rope.refuse_the_rest();
+}
+
+ModelConfig read_llama_family(Options& options, bool qwen2) {
+    options.require_one_of("architectures", {qwen2 ? "Qwen2ForCausalLM" : "LlamaForCausalLM"});
+    options.require_one_of("hidden_act", {"silu", "swish"});
+    options.require_one_of("layer_types", {"full_attention"});
+    ModelConfig config;
+    config.vocab_size = options.size("vocab_size", qwen2 ? 151936 : 32000);
+    config.max_seq_len = options.size("max_position_embeddings", qwen2 ? 32768 : 2048);
+    config.num_layers = options.size("num_hidden_layers", 32);
+    config.channels = options.size("hidden_size", 4096);
+    config.num_heads = options.size("num_attention_heads", 32);
+    config.num_kv_heads = options.size("num_key_value_heads", config.num_heads);
+    config.head_size = options.size("head_dim", config.channels / config.num_heads);
+    config.hidden = options.size("intermediate_size", qwen2 ? 22016 : 11008);
+    config.norm = {NormKind::Rms, options.real("rms_norm_eps", 1e-6f)};
+    config.activation = Activation::SwiGlu;
+    config.tied_head = options.flag("tie_word_embeddings", false);
+    read_rope(options, config);
+    if (qwen2) {
+        for (const char* then_unused : {"sliding_window", "max_window_layers"}) options.find(then_unused);
+        config.attproj_bias = config.mlp_bias = false;
+    } else {
+        config.qkv_bias = config.attproj_bias = options.flag("attention_bias", false);
+        config.mlp_bias = options.flag("mlp_bias", false);
+    }
+    return config;
+}
+
+Json gpt2_options(const ModelConfig& config) {
+    return Json::object()
+        .set("architectures", Json::array().push("GPT2LMHeadModel"))
+        .set("model_type", "gpt2")
+        .set("n_positions", config.max_seq_len)
+        .set("n_layer", config.num_layers)
+        .set("n_embd", config.channels)
+        .set("n_head", config.num_heads)
+        .set("n_inner", config.hidden)
+        .set("activation_function", "gelu_new")
+        .set("layer_norm_epsilon", config.norm.eps)
+        .set("attn_pdrop", 0.0)
+        .set("embd_pdrop", 0.0)
+        .set("resid_pdrop", 0.0);
+}
+
+// In the spelling of transformers 4, which 5 reads too.
+Json llama_family_options(const ModelConfig& config, bool qwen2) {
+    Json json = Json::object()
+                    .set("architectures", Json::array().push(qwen2 ? "Qwen2ForCausalLM" : "LlamaForCausalLM"))
+                    .set("model_type", qwen2 ? "qwen2" : "llama")
+                    .set("max_position_embeddings", config.max_seq_len)
+                    .set("num_hidden_layers", config.num_layers)
+                    .set("hidden_size", config.channels)
+                    .set("num_attention_heads", config.num_heads)
+                    .set("num_key_value_heads", config.num_kv_heads)
+                    .set("head_dim", config.head_size)
+                    .set("intermediate_size", config.hidden)
+                    .set("hidden_act", "silu")
+                    .set("rms_norm_eps", config.norm.eps)
+                    .set("rope_theta", config.rope_theta);
+    if (!qwen2) json.set("attention_bias", config.qkv_bias).set("mlp_bias", config.mlp_bias);
+    if (const RopeScaling& scaling = config.rope_scaling; scaling.factor != 1.0f) {
+        json.set("rope_scaling", Json::object()
+                                     .set("rope_type", "llama3")
+                                     .set("factor", scaling.factor)
+                                     .set("low_freq_factor", scaling.low_freq_factor)
+                                     .set("high_freq_factor", scaling.high_freq_factor)
+                                     .set("original_max_position_embeddings", scaling.original_seq_len));
+    }
+    return json;
+}
+
+}  // namespace
+
+ModelConfig config_from_hf(const Json& json) {
+    Options options(json);
+    options.require_one_of("model_type", {"gpt2", "llama", "qwen2"});
+    options.require("is_causal", true);
+    for (const char* key : {"add_cross_attention", "is_encoder_decoder", "tie_encoder_decoder", "use_sliding_window",
+                            "rope_interleaved", "use_mrope"}) {
+        options.require(key, false);
+    }
+    const std::string& type = options.at("model_type").string();
+    ModelConfig config = type == "gpt2" ? read_gpt2(options) : read_llama_family(options, type == "qwen2");
+    if (config.vocab_size > INT32_MAX / 2) options.at("vocab_size").refuse("that is too many tokens");
+    config.padded_vocab_size = padded_vocabulary(config.vocab_size);
+    if (const Json* own = options.find(kOwnHfKey)) {
+        // The vocabulary may have been resized in transformers since.
+        const auto padded = static_cast<int>(own->integer_or("padded_vocab_size", 0, 1, INT32_MAX));
+        if (padded >= config.vocab_size) config.padded_vocab_size = padded;
+    }
+    options.refuse_the_rest();
+    validate_config(config, json.where());
+    return config;
+}
+
+std::vector<int> stop_tokens_from_hf(const Json& json) {
+    const Json* value = json.find("eos_token_id");
+    if (value == nullptr) return {};
+    std::vector<int> ids;
+    for (const Json& id : value->is_array() ? value->elements() : std::vector<Json>{*value}) {
+        ids.push_back(static_cast<int>(id.integer(-1, INT32_MAX)));
+    }
+    return ids;
+}
+
+const std::vector<OptionalBias>& optional_biases() {
+    static const std::vector<OptionalBias> biases = {{"qkv", &ModelConfig::qkv_bias, {QKVB}},
+                                                     {"attproj", &ModelConfig::attproj_bias, {ATTPROJB}},
+                                                     {"mlp", &ModelConfig::mlp_bias, {FCB, FCPROJB}}};
+    return biases;
+}
+
+ModelConfig widen_for_hf(ModelConfig config, HfArchitecture architecture) {
+    if (architecture == HfArchitecture::Gpt2) config.qkv_bias = config.attproj_bias = config.mlp_bias = true;
+    if (architecture == HfArchitecture::Llama && (config.qkv_bias || config.attproj_bias)) {
+        config.qkv_bias = config.attproj_bias = true;
+    }
+    return config;
+}
+
+Json config_to_hf(const ModelConfig& config, HfArchitecture architecture, DType dtype) {
+    const ModelConfig wide = widen_for_hf(config, architecture);
+    Json json = architecture == HfArchitecture::Gpt2
+                    ? gpt2_options(wide)
+                    : llama_family_options(wide, architecture == HfArchitecture::Qwen2);
+    const char* dtype_name = dtype == DType::FP32 ? "float32" : dtype == DType::BF16 ? "bfloat16" : "float16";
+    json.set("vocab_size", config.vocab_size).set("tie_word_embeddings", config.tied_head);
+    json.set("torch_dtype", dtype_name).set("dtype", dtype_name);
+
+    Json own = Json::object(), zero_biases = Json::array();
+    for (const OptionalBias& bias : optional_biases()) {
+        if (wide.*bias.present != config.*bias.present) zero_biases.push(bias.name);
+    }
+    if (!zero_biases.elements().empty()) own.set("zero_biases", zero_biases);
+    if (config.padded_vocab_size != padded_vocabulary(config.vocab_size)) {
+        own.set("padded_vocab_size", config.padded_vocab_size);
+    }
+    if (!own.members().empty()) json.set(kOwnHfKey, own);
+    return json;
+}
+
+}  // namespace llmc

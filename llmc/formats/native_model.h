@@ -1,0 +1,20 @@
+// Our own model file: safetensors with the whole ModelConfig in its metadata. docs/models.md defines it.
+#pragma once
+
+#include <string>
+
+#include "llmc/formats/safetensors.h"
+#include "llmc/model/weights.h"
+
+namespace llmc {
+
+// Writes the whole of an empty file, front to back, in weights.dtype. The caller commits it.
+void write_native_model(OutputFile& file, const Weights& weights, Metadata metadata = {});
+// Checks the configuration and every tensor's shape against the file. Reads no weights yet.
+Weights open_native_model(const std::string& path);
+
+// Every field, as one line of JSON that reads back to the same bits. `where` names the text in errors.
+std::string config_to_json(const ModelConfig& config);
+ModelConfig config_from_json(const std::string& text, const std::string& where);
+
+}  // namespace llmc

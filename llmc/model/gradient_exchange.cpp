@@ -1,0 +1,87 @@
+#include "llmc/model/gradient_exchange.h"
+
+#include <zlib.h>
+
+#include <algorithm>
+
+#include "llmc/base/error.h"
+#include "llmc/model/update_plan.h"
+
+namespace llmc {
+namespace {
+
+bool in_block_bucket(const TensorSpec& tensor) {
+    return tensor.role == TensorRole::Matrix || tensor.role == TensorRole::ResidualMatrix;
+}
+
+}  // namespace
+
+Exchange::Exchange(const ModelConfig& config, const BatchPlan& plan)
+    : tensors_(tensor_table(config)),
+      ranks_(plan.ranks),
+      cuts_(ownership_cuts(tensors_, plan.optimizer, ranks_.sharded ? ranks_.count : 1)) {}
+
+void Exchange::add_runs(std::vector<comm::Run>& runs, const DeviceVector& flat, int64_t first, int64_t size) const {
+    const auto width = static_cast<int64_t>(size_of(flat.dtype()));
+    for (int part = 0; part + 1 < static_cast<int>(cuts_.size()); part++) {
+        const int64_t begin = std::max(first, cuts_[part]), end = std::min(first + size, cuts_[part + 1]);
+        const int owner = ranks_.sharded ? part : comm::kEveryRank;
+        if (begin < end) runs.push_back({flat.as<char>() + begin * width, (end - begin) * width, owner});
+    }
+}
+
+void Exchange::sum_head(const DeviceVector& grads) const {
+    std::vector<comm::Run> runs;
+    add_runs(runs, grads, tensors_[HEADW].offset, tensors_[HEADW].size());
+    if (!runs.empty()) comm::begin_sums(runs);
+}
+
+void Exchange::sum_block(const DeviceVector& grads, int layer) const {
+    std::vector<comm::Run> runs;
+    for (const TensorSpec& tensor : tensors_) {
+        if (!in_block_bucket(tensor)) continue;
+        add_runs(runs, grads, tensor.offset + layer * tensor.layer_size(), tensor.layer_size());
+    }
+    comm::begin_sums(runs);
+}
+
+void Exchange::sum_rest(const DeviceVector& grads, float* loss) const {
+    std::vector<comm::Run> runs = {{loss, sizeof *loss, comm::kEveryRank}};
+    for (int id = 0; id < NUM_TENSORS; id++) {
+        const TensorSpec& tensor = tensors_[id];
+        if (!in_block_bucket(tensor) && id != HEADW) add_runs(runs, grads, tensor.offset, tensor.size());
+    }
+    comm::begin_sums(runs);
+    comm::finish_sums();
+}
+
+void Exchange::share(const DeviceVector& flat) const {
+    if (!ranks_.sharded) return;
+    std::vector<comm::Run> runs;
+    add_runs(runs, flat, 0, flat.size());
+    comm::share(runs);
+}
+
+void Exchange::share_each(float* values) const {
+    std::vector<comm::Run> runs;
+    for (int rank = 0; rank < ranks_.count; rank++) runs.push_back({values + rank, sizeof *values, rank});
+    comm::share(runs);
+}
+
+void require_equal_replicas(const Model& model, const char* cause) {
+    if (comm::place().count == 1) return;
+    const size_t bytes = model.params.size() * size_of(model.params.dtype());
+    std::vector<unsigned char> piece(std::min<size_t>(bytes, 16 << 20));
+    uLong crc = 0;
+    for (size_t done = 0; done < bytes; done += piece.size()) {
+        const size_t taken = std::min(piece.size(), bytes - done);
+        device::download(piece.data(), model.params.as<char>() + done, taken);
+        crc = ::crc32(crc, piece.data(), static_cast<uInt>(taken));
+    }
+    const std::vector<int64_t> crcs = comm::gather(static_cast<int64_t>(crc));
+    for (size_t rank = 1; rank < crcs.size(); rank++) {
+        if (crcs[rank] != crcs[0]) fail("rank %zu's weights are not rank 0's: %s", rank, cause);
+    }
+}
+
+}  // namespace llmc

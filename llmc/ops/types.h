@@ -1,0 +1,91 @@
+// The plain values that describe an op. They hold no floatX, so services may use them too.
+#pragma once
+
+#include <vector>
+
+#include "llmc/base/dtype.h"
+#include "llmc/norm.h"
+
+namespace llmc {
+
+struct NormSpec {
+    NormKind kind = NormKind::Layer;
+    float eps = 1e-5f;
+};
+
+// Gelu is the tanh form and maps H values to H. SwiGlu maps 2H to H: silu(first half) * second half.
+enum class Activation { Gelu, SwiGlu };
+
+// What an MLP keeps of its first product for the backward pass. With Slope, a back end may keep the activation's slope
+// in the input's place, in a form of its own. That spares the backward pass work, and gives it the same bits.
+enum class Saved { Input, Slope };
+
+// A row of qkv is NH query heads, NKV key heads, then NKV value heads, each HS wide.
+// Query head h reads key and value head h / (NH / NKV). Scores are scaled by 1 / sqrt(HS).
+struct Heads {
+    int NH = 0, NKV = 0, HS = 0;
+    const float* alibi = nullptr;  // (NH) slopes on the device: a score gains slope * (key position - query position)
+
+    LLMC_HOST_DEVICE int group() const { return NH / NKV; }
+    LLMC_HOST_DEVICE int out_width() const { return NH * HS; }
+    LLMC_HOST_DEVICE int qkv_width() const { return (NH + 2 * NKV) * HS; }
+};
+
+// How matrices are held for inference. Native is floatX.
+enum class WeightFormat { Native, BF16, Int8 };
+
+// With Muon, AdamW still takes the embeddings, the head, the gains and the biases.
+enum class Optimizer { AdamW, Muon };
+
+// One step of the optimiser.
+struct UpdateRule {
+    float learning_rate = 3e-4f;
+    float beta1 = 0.9f, beta2 = 0.95f, eps = 1e-8f;  // eps is added after the square root
+    float weight_decay = 0.0f;
+    float clip = 1.0f;  // a gradient norm above this is scaled down to it; 0: never
+    int step = 1;       // t of the bias correction, from 1
+    float muon_rate = 0.01f, muon_momentum = 0.95f;
+
+    // What the gradient is multiplied by.
+    LLMC_HOST_DEVICE float clipping(float norm) const { return clip > 0 && norm > clip ? clip / norm : 1.0f; }
+};
+
+// What a step's kernels read and write, in device memory so that a replayed graph sees new values.
+struct UpdateState {
+    UpdateRule rule;
+    float correction1, correction2;  // 1 - beta^t
+    uint32_t rounding_seed;
+};
+struct StepTotals {
+    float loss;       // the mean over the step's tokens
+    float grad_norm;  // before clipping
+};
+
+// A run of the flat parameter vector that the optimiser treats alike.
+struct ParamGroup {
+    int64_t offset, size;
+    bool decay;
+};
+
+// Matrices of one shape within the flat parameter vector.
+struct MatrixGroup {
+    int64_t rows, cols;
+    std::vector<int64_t> offsets;
+
+    int64_t size() const { return rows * cols; }
+    int64_t gram_size() const { return rows < cols ? rows * rows : cols * cols; }
+    // Muon's factor, which gives a tall matrix's step elements as large as a square one's.
+    float stretch() const { return rows > cols ? std::sqrt(static_cast<float>(rows) / static_cast<float>(cols)) : 1; }
+};
+
+// How one sequence draws its next token. Logits are divided by the temperature. top_k keeps the k likeliest, then top_p
+// the fewest of those whose share of the kept mass reaches p; ties with the last one kept are kept too. One coin from
+// `rng` then picks the first kept token, in id order, whose cumulative probability exceeds it.
+struct SamplingRule {
+    float temperature = 1.0f;  // 0: the likeliest token, the lowest id on a tie, and no coin is drawn
+    int top_k = 0;             // 0: all
+    float top_p = 1.0f;
+    uint64_t rng = 1337;  // the state of random_coin
+};
+
+}  // namespace llmc

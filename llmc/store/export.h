@@ -1,0 +1,21 @@
+// Writes a model and its tokenizer in other programs' formats, on the host and in source.weights.dtype.
+// What a format cannot hold is an Error that gives the reason, before anything is written.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "llmc/store/model_source.h"
+
+namespace llmc {
+
+// A folder that transformers loads. `tokenizer` may be null. If source.hf_folder has a tokenizer.json, that
+// folder's tokenizer files are copied instead, which keeps chat templates and the like.
+void export_hf(const std::string& folder, const ModelSource& source, const Tokenizer* tokenizer);
+// Every file that export_hf may write, and removes if it has no new one to write.
+const std::vector<std::string>& hf_export_files();
+
+// One file that llama.cpp loads.
+void export_gguf(const std::string& path, const ModelSource& source, const Tokenizer& tokenizer);
+
+}  // namespace llmc

@@ -1,0 +1,196 @@
+// The GGUF file of export.h, for llama.cpp's architectures gpt2 and llama.
+#include <algorithm>
+
+#include "llmc/base/error.h"
+#include "llmc/formats/gguf.h"
+#include "llmc/formats/tensor_parts.h"
+#include "llmc/io/json.h"
+#include "llmc/store/export.h"
+
+namespace llmc {
+namespace {
+
+std::string gguf_names(TensorId id, ModelFamily family) {
+    const bool fused = family == ModelFamily::Gpt2;
+    const auto block = [](std::initializer_list<const char*> parts, const char* kind) {
+        std::string names;
+        for (const char* part : parts) names += format("%sblk.{}.%s.%s", names.empty() ? "" : "+", part, kind);
+        return names;
+    };
+    const auto qkv = [&](const char* kind) {
+        return fused ? block({"attn_qkv"}, kind) : block({"attn_q", "attn_k", "attn_v"}, kind);
+    };
+    const auto fc = [&](const char* kind) {
+        return fused ? block({"ffn_up"}, kind) : block({"ffn_gate", "ffn_up"}, kind);
+    };
+    switch (id) {
+        case WTE: return "token_embd.weight";
+        case WPE: return "position_embd.weight";
+        case LN1W: return block({"attn_norm"}, "weight");
+        case LN1B: return block({"attn_norm"}, "bias");
+        case QKVW: return qkv("weight");
+        case QKVB: return qkv("bias");
+        case ATTPROJW: return block({"attn_output"}, "weight");
+        case ATTPROJB: return block({"attn_output"}, "bias");
+        case LN2W: return block({"ffn_norm"}, "weight");
+        case LN2B: return block({"ffn_norm"}, "bias");
+        case FCW: return fc("weight");
+        case FCB: return fc("bias");
+        case FCPROJW: return block({"ffn_down"}, "weight");
+        case FCPROJB: return block({"ffn_down"}, "bias");
+        case LNFW: return "output_norm.weight";
+        case LNFB: return "output_norm.bias";
+        case HEADW: return "output.weight";
+        case NUM_TENSORS: break;
+    }
+    return "";
+}
+
+// A GGUF file does not spell out how text is split: it names one of llama.cpp's own ways.
+const char* splitter_name(const Tokenizer& tokenizer) {
+    const Vocabulary& vocabulary = tokenizer.vocabulary();
+    const auto is = [&](std::initializer_list<std::string_view> patterns, bool ignore_merges) {
+        return vocabulary.ignore_merges == ignore_merges &&
+               std::equal(patterns.begin(), patterns.end(), vocabulary.split_patterns.begin(),
+                          vocabulary.split_patterns.end());
+    };
+    if (is({kGpt2Pattern}, false) || (vocabulary.merges.empty() && !vocabulary.ignore_merges)) return "gpt-2";
+    if (is({kDigitPattern, kGpt2Pattern}, false)) return "smollm";
+    if (is({kQwen2Pattern}, false)) return "qwen2";
+    if (is({kLlama3Pattern}, true)) return "llama-bpe";
+    fail("GGUF cannot hold the tokenizer %s: it splits text in another way than GPT-2, SmolLM, Qwen2 and Llama 3 do",
+         tokenizer.source().c_str());
+}
+
+void describe_tokens(GgufWriter& gguf, const Vocabulary& vocabulary, int V) {
+    enum TokenType { kNormal = 1, kControl = 3, kUserDefined = 4, kUnused = 5 };
+    std::vector<std::string> tokens, merges;
+    std::vector<int32_t> types;
+    for (size_t id = 0; id < static_cast<size_t>(V); id++) {
+        const bool used = id < vocabulary.tokens.size() && !vocabulary.tokens[id].empty();
+        tokens.push_back(used ? to_printable(vocabulary.tokens[id]) : format("[PAD%zu]", id));
+        types.push_back(used ? kNormal : kUnused);
+    }
+    for (const Merge& merge : vocabulary.merges) merges.push_back(tokens[merge.left] + " " + tokens[merge.right]);
+    for (const AddedToken& added : vocabulary.added) {
+        tokens[added.id] = vocabulary.tokens[added.id];
+        types[added.id] = added.special ? kControl : kUserDefined;
+    }
+    gguf.set_texts("tokenizer.ggml.tokens", tokens);
+    gguf.set_integers("tokenizer.ggml.token_type", types);
+    gguf.set_texts("tokenizer.ggml.merges", merges);
+}
+
+std::string chat_template(const std::string& hf_folder) {
+    if (hf_folder.empty()) return "";
+    const std::string own_file = join_path(hf_folder, "chat_template.jinja");
+    if (path_exists(own_file)) return read_file(own_file, kMostJsonBytes);
+    const std::string settings_file = join_path(hf_folder, "tokenizer_config.json");
+    if (!path_exists(settings_file)) return "";
+    const Json settings = Json::load(settings_file);
+    const Json* text = settings.find("chat_template");
+    return text != nullptr && text->is_string() ? text->string() : "";
+}
+
+void describe_tokenizer(GgufWriter& gguf, const ModelSource& source, const Tokenizer& tokenizer) {
+    const int begin = tokenizer.begin_of_text();
+    const int end =
+        tokenizer.end_of_text() >= 0 || source.stop_tokens.empty() ? tokenizer.end_of_text() : source.stop_tokens[0];
+    if (end < 0) fail("GGUF needs an end-of-text token, and %s names none", tokenizer.source().c_str());
+    gguf.set_text("tokenizer.ggml.model", "gpt2");
+    gguf.set_text("tokenizer.ggml.pre", splitter_name(tokenizer));
+    describe_tokens(gguf, tokenizer.vocabulary(), source.weights.config.vocab_size);
+    gguf.set_integer("tokenizer.ggml.bos_token_id", begin >= 0 ? begin : end);
+    gguf.set_integer("tokenizer.ggml.eos_token_id", end);
+    gguf.set_boolean("tokenizer.ggml.add_bos_token", begin >= 0);
+    if (const std::string text = chat_template(source.hf_folder); !text.empty())
+        gguf.set_text("tokenizer.chat_template", text);
+}
+
+void describe_network(GgufWriter& gguf, const ModelConfig& config, DType dtype) {
+    const bool gpt2 = family_of(config) == ModelFamily::Gpt2;
+    const std::string architecture = gpt2 ? "gpt2" : "llama";
+    gguf.set_text("general.architecture", architecture);
+    gguf.set_integer("general.file_type", dtype == DType::FP32 ? 0 : dtype == DType::FP16 ? 1 : 32);
+    gguf.set_integer(architecture + ".context_length", config.max_seq_len);
+    gguf.set_integer(architecture + ".block_count", config.num_layers);
+    gguf.set_integer(architecture + ".embedding_length", config.channels);
+    gguf.set_integer(architecture + ".feed_forward_length", config.hidden);
+    gguf.set_integer(architecture + ".attention.head_count", config.num_heads);
+    if (gpt2) return gguf.set_real("gpt2.attention.layer_norm_epsilon", config.norm.eps);
+    gguf.set_integer("llama.vocab_size", config.vocab_size);
+    gguf.set_integer("llama.attention.head_count_kv", config.num_kv_heads);
+    gguf.set_integer("llama.attention.key_length", config.head_size);
+    gguf.set_integer("llama.attention.value_length", config.head_size);
+    gguf.set_real("llama.attention.layer_norm_rms_epsilon", config.norm.eps);
+    gguf.set_integer("llama.rope.dimension_count", config.head_size);
+    gguf.set_real("llama.rope.freq_base", config.rope_theta);
+}
+
+// What llama.cpp divides each RoPE frequency by: 1 for short wavelengths, the factor for long ones, a blend between.
+std::vector<float> rope_divisors(const ModelConfig& config) {
+    const RopeScaling& scaling = config.rope_scaling;
+    std::vector<float> divisors;
+    if (config.positions != Positions::Rope || scaling.factor == 1.0f) return divisors;
+    for (int pair = 0; pair < config.head_size / 2; pair++) {
+        const double frequency = std::pow(config.rope_theta, -2.0 * pair / config.head_size);
+        const double turns = scaling.original_seq_len * frequency / (2 * M_PI);
+        const double kept = std::clamp(
+            (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor), 0.0, 1.0);
+        divisors.push_back(static_cast<float>(1 / (kept + (1 - kept) / scaling.factor)));
+    }
+    return divisors;
+}
+
+// We rotate a head's rows i and i + HS/2 together, and llama.cpp rows 2i and 2i + 1. Only Q and K are rotated.
+void interleave_rope_pairs(std::vector<float>& qkv, const ModelConfig& config, int64_t cols) {
+    const int64_t half = config.head_size / 2;
+    for (int64_t head = 0; head < config.num_heads + config.num_kv_heads; head++) {
+        float* rows = &qkv[head * config.head_size * cols];
+        const std::vector<float> before(rows, rows + config.head_size * cols);
+        for (int64_t row = 0; row < config.head_size; row++) {
+            std::copy_n(&before[(row / 2 + row % 2 * half) * cols], cols, rows + row * cols);
+        }
+    }
+}
+
+}  // namespace
+
+void export_gguf(const std::string& path, const ModelSource& source, const Tokenizer& tokenizer) {
+    ModelConfig config = source.weights.config;
+    if (const std::string beyond = beyond_families(config); !beyond.empty()) {
+        fail("llama.cpp's GPT-2 and Llama cannot hold %s. --to llmx holds any model", beyond.c_str());
+    }
+    const ModelFamily family = family_of(config);
+    if (family == ModelFamily::Gpt2) config.qkv_bias = config.attproj_bias = config.mlp_bias = true;
+    const Weights weights = with_zero_biases(source.weights, config);
+    const TensorTable table = tensor_table(config);
+    const auto parts = [&](TensorId id, int layer) {
+        return tensor_parts(config, table[id], gguf_names(id, family), layer);
+    };
+
+    OutputFile file(path);
+    GgufWriter gguf(file);
+    describe_network(gguf, config, weights.dtype);
+    describe_tokenizer(gguf, source, tokenizer);
+    const std::vector<float> divisors = rope_divisors(config);
+    if (!divisors.empty()) gguf.declare("rope_freqs.weight", DType::FP32, {static_cast<int64_t>(divisors.size())});
+    for (int id = 0; id < NUM_TENSORS; id++) {
+        for (int layer = 0; layer < table[id].layers; layer++) {
+            for (const TensorPart& part : parts(static_cast<TensorId>(id), layer)) {
+                // llama.cpp adds and scales in fp32 only.
+                gguf.declare(part.name, part.is_vector || id == WPE ? DType::FP32 : weights.dtype, part.shape());
+            }
+        }
+    }
+    gguf.write_header();
+    if (!divisors.empty()) gguf.write_tensor(divisors.data());
+    for_each_layer(weights, [&](TensorId id, int layer, std::vector<float>& values) {
+        if (family == ModelFamily::Llama && (id == QKVW || id == QKVB))
+            interleave_rope_pairs(values, config, table[id].cols);
+        for (const TensorPart& part : parts(id, layer)) gguf.write_tensor(&values[part.offset()]);
+    });
+    file.commit();
+}
+
+}  // namespace llmc

@@ -1,0 +1,34 @@
+// Opens whatever names a model: an llm.c .bin, one of our .safetensors, a run's output directory, a Hugging Face
+// folder, or a hub name. Opening checks the files and gives the configuration; it touches no device and reads no
+// weights.
+//
+//     const ModelSource source = open_model(name);
+//     Model model(source.weights.config);
+//     load_weights(model, source.weights);
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "llmc/model/weights.h"
+#include "llmc/text/tokenizer.h"
+
+namespace llmc {
+
+struct ModelSource {
+    std::string path;  // the file or folder that the name led to
+    Weights weights;
+    std::string tokenizer_path;    // of the tokenizer that comes with the model; empty if none does
+    std::vector<int> stop_tokens;  // the ids that its own files say end a text; may be empty
+    std::string hf_folder;         // where its config.json is; empty for the other formats
+};
+
+// A run's directory gives its newest whole checkpoint: model_STEP.bin or model_STEP.safetensors, with DONE_STEP.
+// A model file's tokenizer is looked for beside it, under the names that docs/models.md lists.
+// A hub name, OWNER/NAME or OWNER/NAME@REVISION, is downloaded first. Notices and progress go to stderr.
+ModelSource open_model(const std::string& name);
+
+// The `chosen` one (a file, a folder or a hub name), or else the model's own. One of the wrong size is an Error.
+Tokenizer model_tokenizer(const ModelSource& source, const std::string& chosen = "");
+
+}  // namespace llmc
