@@ -13,9 +13,9 @@
 #include "llmc/model/gradient_exchange.h"
 #include "llmc/model/position_tables.h"
 #include "llmc/model/update_plan.h"
-#include "llmc/ops/arena.h"
 #include "llmc/ops/decode.h"
 #include "llmc/ops/dropout.h"
+#include "llmc/ops/memory.h"
 #include "llmc/ops/muon.h"
 #include "llmc/ops/profile.h"
 #include "llmc/store/checkpoint_writer.h"
@@ -217,11 +217,11 @@ void join_stream(const Junction& to, const floatX* before, const floatX* inp, co
                  const Activations& acts, const Pass& pass, int site) {
     const int64_t N = pass.N();
     if (pass.dropout_rate == 0 && matmul_residual_forward(to.stream, inp, before, projection, N)) {
-        return norm_forward(to.normed, to.stats, to.stream, to.norm, N, projection.OC);
+        return layernorm_forward(to.normed, to.stats, to.stream, to.norm, N, projection.OC);
     }
     matmul_forward(acts.branch, inp, projection, N);
     pass.drop(acts.branch, site, projection.OC);
-    residual_norm_forward(to.stream, to.normed, to.stats, acts.branch, before, to.norm, N, projection.OC);
+    fused_residual_forward(to.stream, to.normed, to.stats, acts.branch, before, to.norm, N, projection.OC);
 }
 
 // From a block's first norm to its MLP's activation: all that its backward pass reads.
@@ -248,7 +248,7 @@ void forward(const NetworkWeights& net, const Activations& acts, const Pass& pas
     const BlockActs& first = acts.blocks[0];
     encoder_forward(first.input, pass.tokens, pass.positions(), net.wte, net.wpe, pass.B, pass.T, net.C);
     pass.drop(first.input, 0, net.C);
-    norm_forward(first.ln1, first.ln1_stats, first.input, net.blocks[0].ln1, N, net.C);
+    layernorm_forward(first.ln1, first.ln1_stats, first.input, net.blocks[0].ln1, N, net.C);
     for (int l = 0; l < L; l++) {
         const BlockActs &a = acts.blocks[l], &next = acts.blocks[l + 1];
         block_forward(net, acts, pass, l);
@@ -308,7 +308,7 @@ size_t weight_bytes(const ModelConfig& config) { return parameter_count(tensor_t
 }  // namespace
 
 size_t memory_needed(const ModelConfig& config, const BatchPlan& plan) {
-    const size_t optimizer = (2 + has_master_weights(plan)) * Exchange(config, plan).owned();  // m, v, master
+    const size_t optimizer = (2 + has_master_weights(plan)) * GradientExchange(config, plan).owned();  // m, v, master
     const size_t fp32_values = plan.training ? parameter_count(tensor_table(config)) + optimizer : 0;
     return weight_bytes(config) + fp32_values * sizeof(float) +
            Arena::measure([&](Arena& arena) { BatchBuffers{}.lay_out(arena, config, plan); });
@@ -322,7 +322,7 @@ struct Runner::State : BatchBuffers {
     Arena arena;
     DeviceVector grads;
     OptimizerState optimizer;
-    const Exchange exchange{model.config, plan};
+    const GradientExchange exchange{model.config, plan};
     device::Graph loss_graph, update_graph;
     device::Graph micro_batch_graphs[2][2];  // by whether it accumulates, and whether it sums over the ranks
 
@@ -333,7 +333,7 @@ struct Runner::State : BatchBuffers {
         return 1.0f / (static_cast<float>(N) * plan.micro_batches * plan.ranks.count * plan.target_share);
     }
     Pass pass() const { return {inputs, plan.B, plan.T}; }
-    Saved saved() const { return plan.recompute == 0 ? Saved::Slope : Saved::Input; }
+    Saved saved() const { return plan.recompute == 0 ? Saved::Derivative : Saved::Input; }
     Pass training_pass() const {
         return {inputs, plan.B, plan.T, nullptr, 0, nullptr, plan.dropout, dropout_seed, saved()};
     }
@@ -408,9 +408,9 @@ struct Runner::State : BatchBuffers {
         const auto weight_backward = [&](TensorId id, const Linear& linear, const floatX* dout, const floatX* inp) {
             matmul_backward_weight(grad(id, l), dout, inp, N, linear.C, linear.OC, accumulate, linear.fp8.dout);
         };
-        if (plan.recompute >= 2) norm_recompute(a.ln1, a.ln1_stats, a.input, w.ln1, N, C);
+        if (plan.recompute >= 2) layernorm_recompute(a.ln1, a.ln1_stats, a.input, w.ln1, N, C);
         if (plan.recompute == 3) block_forward(net, acts, training_pass(), l);
-        if (plan.recompute == 2) norm_recompute(a.ln2, a.ln2_stats, a.residual, w.ln2, N, C);
+        if (plan.recompute == 2) layernorm_recompute(a.ln2, a.ln2_stats, a.residual, w.ln2, N, C);
         if (plan.recompute == 1 || plan.recompute == 2)
             activation_forward(a.act, a.fch, net.activation, N, w.fcproj.C, plan.fp8);
 
@@ -420,8 +420,8 @@ struct Runner::State : BatchBuffers {
                                    saved());
         weight_backward(FCW, w.fc, a.fch, a.ln2);
         matmul_backward_input(acts.branch, a.fch, w.fc, N);
-        norm_backward(dresidual, grad(LN2W, l), grad(LN2B, l), bias_grad_for_norm(ATTPROJB, l), acts.branch, dresidual,
-                      a.residual, a.ln2_stats, w.ln2, N, C);
+        layernorm_backward(dresidual, grad(LN2W, l), grad(LN2B, l), bias_grad_for_norm(ATTPROJB, l), acts.branch,
+                           dresidual, a.residual, a.ln2_stats, w.ln2, N, C);
 
         const floatX* dattention = branch_grad(w.attproj, ATTPROJB, l, 2 * l + 1);
         weight_backward(ATTPROJW, w.attproj, dattention, a.atty);
@@ -430,8 +430,8 @@ struct Runner::State : BatchBuffers {
                            w.qkv.fp8.dout);
         weight_backward(QKVW, w.qkv, dqkv, a.ln1);
         matmul_backward_input(acts.branch, dqkv, w.qkv, N);
-        norm_backward(dresidual, grad(LN1W, l), grad(LN1B, l), bias_grad_for_norm(FCPROJB, l - 1), acts.branch,
-                      dresidual, a.input, a.ln1_stats, w.ln1, N, C, fp8_grad_for_norm(l - 1));
+        layernorm_backward(dresidual, grad(LN1W, l), grad(LN1B, l), bias_grad_for_norm(FCPROJB, l - 1), acts.branch,
+                           dresidual, a.input, a.ln1_stats, w.ln1, N, C, fp8_grad_for_norm(l - 1));
     }
 
     // `summing`: each bucket of gradients goes to the other ranks while the next one is computed.
@@ -440,18 +440,18 @@ struct Runner::State : BatchBuffers {
         if (!accumulate) begin_step();
         forward(net, acts, training_pass());
         loss_backward(accumulate);
-        if (summing) exchange.sum_head(grads);
-        norm_backward(dresidual, grad(LNFW), grad(LNFB), bias_grad_for_norm(FCPROJB, L - 1), acts.branch, nullptr,
-                      acts.blocks[L].input, acts.blocks[L].ln1_stats, net.lnf, N, net.C, fp8_grad_for_norm(L - 1));
+        if (summing) exchange.reduce_head(grads);
+        layernorm_backward(dresidual, grad(LNFW), grad(LNFB), bias_grad_for_norm(FCPROJB, L - 1), acts.branch, nullptr,
+                           acts.blocks[L].input, acts.blocks[L].ln1_stats, net.lnf, N, net.C, fp8_grad_for_norm(L - 1));
         for (int l = L - 1; l >= 0; l--) {
             block_backward(l, accumulate);
-            if (summing) exchange.sum_block(grads, l);
+            if (summing) exchange.reduce_block(grads, l);
         }
         training_pass().drop(dresidual, 0, net.C);
         encoder_backward(grad(WTE), grad(WPE), dresidual, inputs, plan.B, plan.T, net.C, net.V);
         if (!summing) return;
         profile::mark({"waiting for the gradients' sums"});
-        exchange.sum_rest(grads, &totals->loss);
+        exchange.reduce_rest(grads, &totals->loss);
     }
 
     // Under ZeRO-1 a rank holds the sums of its own share alone, so the norm is that of the shares' norms.
@@ -459,7 +459,7 @@ struct Runner::State : BatchBuffers {
         if (!plan.ranks.sharded) return global_norm(&totals->grad_norm, grads.as<float>(), grads.size());
         const int64_t owned = exchange.owned();
         if (owned > 0) global_norm(share_norms + plan.ranks.own, grads.as<float>() + optimizer.first, owned);
-        exchange.share_each(share_norms);
+        exchange.all_gather_scalars(share_norms);
         global_norm(&totals->grad_norm, share_norms, plan.ranks.count);
     }
 };
@@ -552,7 +552,7 @@ StepTotals Runner::update(const UpdateRule& rule) {
         if (!own.adamw.empty()) adamw_update(vectors, own.adamw, s.update, s.totals);
         if (!own.muon.empty()) muon_update(vectors, own.muon, s.logits, s.update, s.totals);
         if (s.plan.ranks.sharded) profile::mark({"sharing the weights"});
-        s.exchange.share(s.model.params);
+        s.exchange.all_gather(s.model.params);
     });
 
     const StepTotals result = totals();
@@ -569,7 +569,7 @@ void Runner::restore_weights_from_master() {
     const DeviceVector &params = state_->model.params, &master = optimizer.master;
     if (!master.empty())
         round_weights(params.as<floatX>() + optimizer.first, master.as<float>(), random_u32(rng), master.size());
-    state_->exchange.share(params);
+    state_->exchange.all_gather(params);
     comm::wait_for_device();
 }
 
@@ -713,7 +713,7 @@ std::vector<float> Decoder::logits(int index) const {
 namespace {
 
 // One such step may be a bad batch. This many in a row mean that the weights have diverged.
-constexpr int kMostNonFiniteSteps = 10;
+constexpr int kMaxNonFiniteSteps = 10;
 
 float seconds_since(std::chrono::steady_clock::time_point began) {
     return std::chrono::duration<float>(std::chrono::steady_clock::now() - began).count();
@@ -834,7 +834,7 @@ int train_rank(const TrainOptions& requested) {
         const StepResult result = train_step(run, step);
         report.step(step, result);
         non_finite_steps = result.finite() ? 0 : non_finite_steps + 1;
-        if (non_finite_steps == kMostNonFiniteSteps) {
+        if (non_finite_steps == kMaxNonFiniteSteps) {
             checkpoints.finish();
             fail("the loss or gradient was not finite for %d steps in a row; try a lower -l", non_finite_steps);
         }

@@ -101,7 +101,7 @@ struct GeluGradient {
 
     template <int W>
     LLMC_DEVICE Span<W> slopes(int64_t index) const {
-        if (saved == Saved::Slope) return load_span<W>(reinterpret_cast<const SlopeOf<E>*>(pre) + index);
+        if (saved == Saved::Derivative) return load_span<W>(reinterpret_cast<const SlopeOf<E>*>(pre) + index);
         Span<W> x = load_span<W>(pre + index);
 #pragma unroll
         for (int i = 0; i < W; i++) x[i] = to_float(from_float<SlopeOf<E>>(gelu_slope<E>(x[i])));

@@ -45,7 +45,7 @@ const Place& place();
 inline bool leads() { return place().rank == 0; }
 std::string description();  // as in "NCCL 2.28.9, met by tcp"
 
-// While one lives, this rank depends on the others, and the timeout runs. Exchanges make their own; make one also
+// While one lives, this rank depends on the others, and the timeout runs. Collectives make their own; make one also
 // around anything that may wait for the device while an exchange is queued there.
 class Waiting {
   public:
@@ -59,18 +59,19 @@ class Waiting {
 
 inline constexpr int kEveryRank = -1;
 
-struct Run {
+struct Buffer {
     void* memory;
     int64_t bytes;
     int owner;
 };
 
-// Starts to sum fp32 runs over the ranks, beside the ops that follow. Nothing may touch them until finish_sums, after
-// which a run's owner holds its sum, and other ranks anything. kEveryRank gives all of them the same bits.
-void begin_sums(const std::vector<Run>& runs);
-void finish_sums();
-// Copies each run from its owner to the other ranks.
-void share(const std::vector<Run>& runs);
+// Starts to sum fp32 buffers over the ranks, beside the ops that follow. Nothing may touch them until finish_reduce.
+// With kEveryRank that is an all-reduce, which gives all ranks the same bits. Otherwise it is a reduce-scatter: a
+// buffer's owner holds its sum, and other ranks anything.
+void begin_reduce(const std::vector<Buffer>& buffers);
+void finish_reduce();
+// Copies each buffer from its owner to the other ranks.
+void all_gather(const std::vector<Buffer>& buffers);
 
 // Returns once all that is queued on the device has run. Call it before a download that follows an exchange.
 void wait_for_device();

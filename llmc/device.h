@@ -43,6 +43,16 @@ void copy(void* to, const void* from, size_t bytes);
 void zero(void* to, size_t bytes);
 void synchronize();
 
+// ---- For code that moves data past the ops: checkpoints, and the collectives between ranks
+
+// Host memory that `download` fills at full speed, which a GPU needs pinned. Null if it cannot be had.
+std::shared_ptr<char> allocate_staging(size_t bytes);
+
+// The cudaStream_t that the ops run on. Only the CUDA back end has it.
+void* native_stream();
+
+// ---- Graphs and owned arrays
+
 // A run of ops that is the same, pointers and sizes included, each time. A GPU replays it as one CUDA graph.
 // `body` may call ops, `copy` and `zero`; whatever changes between runs must be in device memory.
 class Graph {

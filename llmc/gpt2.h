@@ -6,7 +6,7 @@
 #include <memory>
 #include <vector>
 
-#include "llmc/ops/device_vector.h"
+#include "llmc/ops/memory.h"
 #include "llmc/ops/types.h"
 
 namespace llmc {
@@ -106,7 +106,7 @@ class Model {
 // The processes that train one model together, each on its own batches. comm.h joins them.
 struct Ranks {
     int own = 0, count = 1;
-    bool sharded = false;  // ZeRO-1: each keeps the optimiser's state for its share of the parameters alone
+    bool sharded = false;  // ZeRO-1: each keeps the optimizer's state for its share of the parameters alone
 };
 
 struct BatchPlan {

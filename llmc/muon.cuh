@@ -11,16 +11,16 @@ namespace llmc::cuda {
 
 // blockIdx.y is the matrix, and the blocks along x stride over it.
 struct MuonBatch {
-    static constexpr int kThreads = 256, kMostMatrices = 64, kMostBlocks = 256;
-    static constexpr int64_t kMostElements = 32 << 20;  // enough for each of GPT-2 124M's three shapes to be one batch
+    static constexpr int kThreads = 256, kMaxMatrices = 64, kMaxBlocks = 256;
+    static constexpr int64_t kMaxElements = 32 << 20;  // enough for each of GPT-2 124M's three shapes to be one batch
 
-    int64_t offsets[kMostMatrices];
+    int64_t offsets[kMaxMatrices];
     int64_t size;
     float stretch;
 
     static int64_t capacity(const MatrixGroup& group) {
         const auto count = static_cast<int64_t>(group.offsets.size());
-        return std::min(count, std::clamp<int64_t>(kMostElements / group.size(), 1, kMostMatrices));
+        return std::min(count, std::clamp<int64_t>(kMaxElements / group.size(), 1, kMaxMatrices));
     }
 
     // Calls visit(index in the flat vector, index in the batch) for this thread's spans.
@@ -31,7 +31,7 @@ struct MuonBatch {
         }
     }
 };
-inline constexpr size_t kMuonWorkspace = MuonBatch::kMostMatrices * MuonBatch::kMostBlocks * sizeof(float);
+inline constexpr size_t kMuonWorkspace = MuonBatch::kMaxMatrices * MuonBatch::kMaxBlocks * sizeof(float);
 
 // x = the Nesterov direction, and squares (matrix, block) = each block's share of its squared norm.
 template <int W>
@@ -60,9 +60,9 @@ __global__ void __launch_bounds__(MuonBatch::kThreads)
 template <int W>
 __global__ void __launch_bounds__(MuonBatch::kThreads)
     muon_normalise_kernel(floatX* x, const float* squares, const __grid_constant__ MuonBatch batch) {
-    static_assert(MuonBatch::kMostBlocks <= MuonBatch::kThreads);
+    static_assert(MuonBatch::kMaxBlocks <= MuonBatch::kThreads);
     const float sum = block_sum(threadIdx.x < gridDim.x ? squares[blockIdx.y * gridDim.x + threadIdx.x] : 0.0f);
-    const float scale = 1.0f / fmaxf(sqrtf(sum), NewtonSchulz::kLeastNorm);
+    const float scale = 1.0f / fmaxf(sqrtf(sum), NewtonSchulz::kMinNorm);
     batch.each<W>([&](int64_t, int64_t in_batch) {
         Span<W> values = load_span<W>(x + in_batch);
 #pragma unroll
@@ -130,7 +130,7 @@ template <class Multiply>
 void muon_update(const OptimizerVectors& vectors, const MatrixGroup& group, floatX* spare, const UpdateState* state,
                  const StepTotals* totals, void* workspace, Multiply multiply, cudaStream_t stream) {
     auto* squares = static_cast<float*>(workspace);
-    const auto blocks = static_cast<unsigned>(std::min<int64_t>(MuonBatch::kMostBlocks, ceil_div(group.size(), 8192)));
+    const auto blocks = static_cast<unsigned>(std::min<int64_t>(MuonBatch::kMaxBlocks, ceil_div(group.size(), 8192)));
     const auto total = static_cast<int64_t>(group.offsets.size());
     for (int64_t done = 0; done < total; done += MuonBatch::capacity(group)) {
         const auto count = static_cast<unsigned>(std::min(MuonBatch::capacity(group), total - done));

@@ -25,7 +25,7 @@ void encoder_forward(floatX* out, const int* tokens, const int* positions, const
 // Adds dout (N,C) to the rows of dwte (V,C) and of dwpe (T,C), which may be null.
 void encoder_backward(float* dwte, float* dwpe, const floatX* dout, const int* tokens, int B, int T, int C, int V);
 
-// ---- Norms. norm.h gives the order of rounding.
+// ---- LayerNorm, and RMSNorm where `spec` says so. norm.h gives the order of rounding.
 
 struct NormWeights {
     NormSpec spec;
@@ -38,19 +38,29 @@ struct NormStats {
     float* rstd;  // (N)
 };
 
-void norm_forward(floatX* out, NormStats stats, const floatX* inp, const NormWeights& norm, int64_t N, int C);
+void layernorm_forward(floatX* out, NormStats stats, const floatX* inp, const NormWeights& norm, int64_t N, int C);
 // sum = inp + residual and out = norm(sum). sum may be residual, and out may be inp.
-void residual_norm_forward(floatX* sum, floatX* out, NormStats stats, const floatX* inp, const floatX* residual,
-                           const NormWeights& norm, int64_t N, int C);
+void fused_residual_forward(floatX* sum, floatX* out, NormStats stats, const floatX* inp, const floatX* residual,
+                            const NormWeights& norm, int64_t N, int C);
 // The same `out` again, from the saved statistics.
-void norm_recompute(floatX* out, NormStats stats, const floatX* inp, const NormWeights& norm, int64_t N, int C);
+void layernorm_recompute(floatX* out, NormStats stats, const floatX* inp, const NormWeights& norm, int64_t N, int C);
 // dinp = the norm's gradient + dresidual, which may be null or dinp. Adds to dweight and dbias, and adds the column
 // sums of dinp to dinp_sum if that is given. dinp8 gets a copy.
-void norm_backward(floatX* dinp, float* dweight, float* dbias, float* dinp_sum, const floatX* dout,
-                   const floatX* dresidual, const floatX* inp, NormStats stats, const NormWeights& norm, int64_t N,
-                   int C, Fp8Out<e5m2> dinp8 = {});
+void layernorm_backward(floatX* dinp, float* dweight, float* dbias, float* dinp_sum, const floatX* dout,
+                        const floatX* dresidual, const floatX* inp, NormStats stats, const NormWeights& norm, int64_t N,
+                        int C, Fp8Out<e5m2> dinp8 = {});
 
-// ---- Matrix products
+// Their names in 0.1.
+inline constexpr auto& norm_forward = layernorm_forward;
+inline constexpr auto& residual_norm_forward = fused_residual_forward;
+inline constexpr auto& norm_recompute = layernorm_recompute;
+inline void norm_backward(floatX* dinp, float* dweight, float* dbias, float* dinp_sum, const floatX* dout,
+                          const floatX* dresidual, const floatX* inp, NormStats stats, const NormWeights& norm,
+                          int64_t N, int C, Fp8Out<e5m2> dinp8 = {}) {
+    layernorm_backward(dinp, dweight, dbias, dinp_sum, dout, dresidual, inp, stats, norm, N, C, dinp8);
+}
+
+// ---- Matrix multiplications (GEMMs)
 
 class PackedMatrix;  // a back end's own copy of a matrix, laid out for inference
 
@@ -74,7 +84,7 @@ std::shared_ptr<const PackedMatrix> pack_matrix(const floatX* weight, int OC, in
 
 // out (N,OC) = inp (N,C) * weight^T + bias.
 void matmul_forward(floatX* out, const floatX* inp, const Linear& linear, int64_t N);
-// sum = residual + that, if the back end gains by it over residual_norm_forward. Otherwise false, with nothing done.
+// sum = residual + that, if the back end gains by it over fused_residual_forward. Otherwise false, with nothing done.
 bool matmul_residual_forward(floatX* sum, const floatX* inp, const floatX* residual, const Linear& linear, int64_t N);
 // matmul_forward with fp32 results, for sampling.
 void logits_forward(float* out, const floatX* inp, const Linear& linear, int64_t N);
@@ -142,7 +152,7 @@ inline void head_backward_in_passes(const HeadBackward& job) {
 // *total += scale * sum(values).
 void add_sum(float* total, const float* values, float scale, int64_t count);
 
-// ---- The optimiser
+// ---- The optimizer
 
 // *norm = the L2 norm of grads.
 void global_norm(float* norm, const float* grads, int64_t count);

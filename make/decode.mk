@@ -18,6 +18,6 @@ define decode_logits
 $(BUILD)/tests/decode_logits-$1-$2: $(BUILD)/test-$2/dev/test/decode_logits.o $(call engine,$1-$2)
 	$$(call link,$3)
 endef
-$(foreach p,BF16 FP32,$(eval $(call decode_logits,cuda,$p,$$(CUDA_LIBS))) $(eval $(call decode_logits,standin,$p)))
-tests: $(BUILD)/tests/decode_logits-standin-BF16 $(BUILD)/tests/decode_logits-standin-FP32
+$(foreach p,BF16 FP32,$(eval $(call decode_logits,cuda,$p,$$(CUDA_LIBS))) $(eval $(call decode_logits,emulator,$p)))
+tests: $(BUILD)/tests/decode_logits-emulator-BF16 $(BUILD)/tests/decode_logits-emulator-FP32
 gpu-tests: $(BUILD)/tests/decode_logits-cuda-BF16 $(BUILD)/tests/decode_logits-cuda-FP32

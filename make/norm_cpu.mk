@@ -17,7 +17,7 @@ $(BUILD)/tests/norm-cpu-lanes16: $(NORM_CPU_TEST) $(NORM_CPU_LANES16)
 	$(call link,$(OPENMP) $(TEST_LIBS))
 HOST_TESTS += $(BUILD)/tests/norm-cpu $(BUILD)/tests/norm-cpu-lanes16
 
-# ---- The lab, dev/cpu. Its scalar loops get the optimiser that the shipped kernels get.
+# ---- The lab, dev/cpu. Its scalar loops get the optimizer that the shipped kernels get.
 
 $(BUILD)/cpu/dev/cpu/variants.o: FILE_FLAGS += -O3
 CPU_LAB_VARIANTS := $(BUILD)/cpu/dev/cpu/variants.o $(ISAS:%=$(BUILD)/cpu-%/dev/cpu/variants_simd.o)

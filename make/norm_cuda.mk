@@ -1,4 +1,4 @@
-# The deep tests of the CUDA norm family: on a GPU, and on the stand-in at two warp widths under AddressSanitizer.
+# The deep tests of the CUDA norm family: on a GPU, and on the emulator at two warp widths under AddressSanitizer.
 
 NORM_CUDA := dev/test/norm_cuda
 NORM_SANITIZE := -fsanitize=address
@@ -7,21 +7,21 @@ NORM_SANITIZE := -fsanitize=address
 $(call host_rules,norm-checks,-O1)
 $(call host_rules,norm-checks-asan,-O1 $(NORM_SANITIZE))
 
-# The stand-in always takes the kernels' oldest path: no bf16 arithmetic. It does emulate clusters and copies ahead.
+# The emulator always takes the kernels' oldest path: no bf16 arithmetic. It does emulate clusters and copies ahead.
 # Fibers share no stack that the sanitizer knows of, so it watches the heap alone: global and shared memory.
-define norm_standin
-$(call host_rules,norm-warp$1,$(STANDIN_FLAGS) -Og $(NORM_SANITIZE) --param asan-stack=0 -DLLMC_WARP_SIZE=$1)
-$(BUILD)/tests/norm-standin-warp$1: $(BUILD)/norm-checks-asan/$(NORM_CUDA)/family_test.o \
-        $(BUILD)/norm-warp$1/$(NORM_CUDA)/gpu.o $(BUILD)/standin-FP32/dev/test/emulator/fibers.o
+define norm_emulator
+$(call host_rules,norm-warp$1,$(EMULATOR_FLAGS) -Og $(NORM_SANITIZE) --param asan-stack=0 -DLLMC_WARP_SIZE=$1)
+$(BUILD)/tests/norm-emulator-warp$1: $(BUILD)/norm-checks-asan/$(NORM_CUDA)/family_test.o \
+        $(BUILD)/norm-warp$1/$(NORM_CUDA)/gpu.o $(BUILD)/emulator-FP32/dev/test/emulator/fibers.o
 	$$(call link,$(NORM_SANITIZE) -lgtest_main -lgtest)
-HOST_TESTS += $(BUILD)/tests/norm-standin-warp$1
+HOST_TESTS += $(BUILD)/tests/norm-emulator-warp$1
 endef
-$(foreach w,32 64,$(eval $(call norm_standin,$w)))
+$(foreach w,32 64,$(eval $(call norm_emulator,$w)))
 
 # The launch plans, and the lab's harness and variants.
 $(BUILD)/tests/norm-lab: $(call objects,norm-warp32,$(NORM_CUDA)/lab_test.cpp dev/cuda/norm/shipped.cu \
         dev/cuda/harness/arrays.cu dev/cuda/harness/check.cpp) $(BUILD)/norm-checks/$(NORM_CUDA)/plan_test.o \
-        $(BUILD)/standin-FP32/dev/test/emulator/fibers.o
+        $(BUILD)/emulator-FP32/dev/test/emulator/fibers.o
 	$(call link,$(NORM_SANITIZE) -lgtest_main -lgtest)
 HOST_TESTS += $(BUILD)/tests/norm-lab
 

@@ -2,7 +2,7 @@
 #   host                     services, tools and tests that do not depend on floatX
 #   cpu, cpu-ISA             the CPU back end; llmc/cpu/simd once per instruction set
 #   cuda-BF16, cuda-FP32     the CUDA back end
-#   standin-BF16, -FP32      the same CUDA sources, built by the host compiler to run on the CPU
+#   emulator-BF16, -FP32      the same CUDA sources, built by the host compiler to run on the CPU
 
 objects = $(patsubst %,$(BUILD)/$1/%.o,$(basename $2))
 precision_flag = $(if $(findstring BF16,$1),-DENABLE_BF16)
@@ -42,8 +42,8 @@ $(foreach i,$(ISAS),$(call host_rules,cpu-$i,-O3 -fPIC $(OPENMP) -DLLMC_ISA=$i $
 CUDA_INCLUDES := $(addprefix -isystem ,$(filter-out /usr/include,$(wildcard $(CUDA_ROOT)/include $(CUDA_ROOT)/targets/*/include)))
 $(foreach v,cuda-BF16 cuda-FP32,$(eval $(call cuda_rule,$v)) \
     $(call host_rules,$v,-O2 $(call precision_flag,$v) $(CUDA_INCLUDES)))
-STANDIN_FLAGS := -Idev/test/emulator -O1 -fno-strict-aliasing -fsanitize=alignment -fsanitize-undefined-trap-on-error
-$(foreach v,standin-BF16 standin-FP32,$(call host_rules,$v,$(STANDIN_FLAGS) $(call precision_flag,$v)))
+EMULATOR_FLAGS := -Idev/test/emulator -O1 -fno-strict-aliasing -fsanitize=alignment -fsanitize-undefined-trap-on-error
+$(foreach v,emulator-BF16 emulator-FP32,$(call host_rules,$v,$(EMULATOR_FLAGS) $(call precision_flag,$v)))
 
 SERVICES := $(BUILD)/host/services.a
 $(SERVICES): $(call objects,host,$(wildcard $(addsuffix /*.cpp,$(addprefix llmc/,io watch model formats text data store infer train))) \
@@ -52,13 +52,13 @@ $(SERVICES): $(call objects,host,$(wildcard $(addsuffix /*.cpp,$(addprefix llmc/
 
 CUDA_SOURCES := $(wildcard llmc/cuda/*.cu llmc/cuda/*.cpp)
 # A file in dev/test/emulator takes the place of the one at the same path.
-STANDIN_OWN := $(wildcard dev/test/emulator/*.cpp dev/test/emulator/llmc/cuda/*.cpp)
-STANDIN_SOURCES := $(STANDIN_OWN) $(foreach s,$(CUDA_SOURCES),$(if $(wildcard dev/test/emulator/$(basename $s).cpp),,$s))
+EMULATOR_OWN := $(wildcard dev/test/emulator/*.cpp dev/test/emulator/llmc/cuda/*.cpp)
+EMULATOR_SOURCES := $(EMULATOR_OWN) $(foreach s,$(CUDA_SOURCES),$(if $(wildcard dev/test/emulator/$(basename $s).cpp),,$s))
 
 backend_cpu := $(call objects,cpu,$(wildcard llmc/cpu/*.cpp)) \
     $(foreach i,$(ISAS),$(call objects,cpu-$i,$(wildcard llmc/cpu/simd/*.cpp)))
 $(foreach v,cuda-BF16 cuda-FP32,$(eval backend_$v := $(call objects,$v,$(CUDA_SOURCES))))
-$(foreach v,standin-BF16 standin-FP32,$(eval backend_$v := $(call objects,$v,$(STANDIN_SOURCES))))
+$(foreach v,emulator-BF16 emulator-FP32,$(eval backend_$v := $(call objects,$v,$(EMULATOR_SOURCES))))
 
 # The model, a back end and the services. $(call engine,VARIANT)
 engine = $(BUILD)/$1/train_gpt2.o $(backend_$1) $(SERVICES)

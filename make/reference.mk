@@ -8,9 +8,9 @@ ci-checks:
 $(BUILD)/test-%/dev/test/ops/attention_reference.o: FILE_FLAGS += -O3
 
 # test_gpt2cu's kernels, run on the CPU: the only BF16 training that a machine with no GPU can check.
-$(BUILD)/tests/test_gpt2-standin-BF16: $(REFERENCE_TEST) $(call engine,standin-BF16)
+$(BUILD)/tests/test_gpt2-emulator-BF16: $(REFERENCE_TEST) $(call engine,emulator-BF16)
 	$(call link)
-HOST_TESTS += $(BUILD)/tests/test_gpt2-standin-BF16
+HOST_TESTS += $(BUILD)/tests/test_gpt2-emulator-BF16
 
 FIXTURES := dev/reference/fixtures
 WRITE_FIXTURE := python3 -m dev.reference.write --device cpu --layers 2 --context 32 -b 2 -t 19 \

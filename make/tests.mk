@@ -19,10 +19,10 @@ $(BUILD)/tests/ops-$1: $(call objects,test-$2,$(wildcard dev/test/ops/*.cpp)) $(
 	$$(call link,$3 $(TEST_LIBS))
 endef
 $(eval $(call op_suite,cpu,FP32,$$(CPU_LIBS)))
-$(foreach p,BF16 FP32,$(eval $(call op_suite,cuda-$p,$p,$$(CUDA_LIBS))) $(eval $(call op_suite,standin-$p,$p)))
+$(foreach p,BF16 FP32,$(eval $(call op_suite,cuda-$p,$p,$$(CUDA_LIBS))) $(eval $(call op_suite,emulator-$p,$p)))
 
 # Other make files add their programs to these two lists. GPU_TESTS run only where there is a GPU.
-HOST_TESTS += $(addprefix $(BUILD)/tests/,$(HOST_SUITES) ops-cpu ops-standin-BF16 ops-standin-FP32)
+HOST_TESTS += $(addprefix $(BUILD)/tests/,$(HOST_SUITES) ops-cpu ops-emulator-BF16 ops-emulator-FP32)
 GPU_TESTS += $(addprefix $(BUILD)/tests/,ops-cuda-BF16 ops-cuda-FP32)
 
 .PHONY: tests gpu-tests list-tests list-gpu-tests

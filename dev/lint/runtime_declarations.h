@@ -1,4 +1,4 @@
-// What the labs use of the CUDA runtime and the stand-in does not run, declared so that clang-tidy can parse them.
+// What the labs use of the CUDA runtime and the emulator does not run, declared so that clang-tidy can parse them.
 #pragma once
 
 #include <cuda_runtime.h>

@@ -1,4 +1,4 @@
-"""Runs clang-tidy on C++ and CUDA sources, from the checkout's root. CUDA is parsed as the stand-in compiles it.
+"""Runs clang-tidy on C++ and CUDA sources, from the checkout's root. CUDA is parsed as the emulator compiles it.
 
 Most of clang-tidy's time goes on the standard headers, so the files of a folder are checked as one unit, with
 private names that they share renamed. Those that draw any complaint there are checked again apart, and only that
@@ -19,7 +19,7 @@ from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-STANDIN = Path("dev/test/emulator")
+EMULATOR = Path("dev/test/emulator")
 COMPLAINT = re.compile(r"^(\S+?):\d+:\d+: (?:error|warning):", re.MULTILINE)
 # The name that a line at the margin defines: a type or alias, or else a function or variable.
 DEFINED = re.compile(
@@ -39,8 +39,8 @@ def mpi_includes() -> list[str]:
 
 
 def needs_toolkit(source: Path) -> bool:
-    """Host code that the stand-in replaces, and so cannot parse."""
-    in_back_end = source.suffix == ".cpp" and source.parent.name == "cuda" and STANDIN not in source.parents
+    """Host code that the emulator replaces, and so cannot parse."""
+    in_back_end = source.suffix == ".cpp" and source.parent.name == "cuda" and EMULATOR not in source.parents
     return in_back_end or source.name == "nccl.cpp"
 
 
@@ -50,8 +50,8 @@ def flags_for(source: Path) -> tuple[str, ...]:
         flags += [*mpi_includes(), "-DOMPI_SKIP_MPICXX", "-DMPICH_SKIP_MPICXX"]
     elif needs_toolkit(source):
         flags += [*cuda_includes(), "-DENABLE_BF16"]
-    elif source.suffix == ".cu" or "cuda" in str(source) or STANDIN in source.parents:
-        flags += [f"-I{STANDIN}", "-DENABLE_BF16"]
+    elif source.suffix == ".cu" or "cuda" in str(source) or EMULATOR in source.parents:
+        flags += [f"-I{EMULATOR}", "-DENABLE_BF16"]
         if Path("dev/cuda") in source.parents:
             flags += ["-include", "dev/lint/runtime_declarations.h"]
     elif "simd" in str(source):

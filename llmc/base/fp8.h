@@ -23,16 +23,15 @@ struct e5m2 {
 template <class F>
 LLMC_HOST_DEVICE F to_fp8(float x) {
     constexpr int kDropped = 23 - F::kFractionBits;
-    constexpr uint32_t kRebias = (127 - F::kBias) << 23, kLeastNormal = kRebias + (1 << 23);
+    constexpr uint32_t kRebias = (127 - F::kBias) << 23, kMinNormal = kRebias + (1 << 23);
     const uint32_t sign = bit_cast<uint32_t>(x) >> 24 & 0x80u;
     if (x != x) return {0x7f};
     const float magnitude = fminf(fabsf(x), F::kLargest);
     const uint32_t u = bit_cast<uint32_t>(magnitude);
     // Subnormals are rounded by adding a number whose last place is their step.
-    constexpr uint32_t kRounder = kLeastNormal + (kDropped << 23);
-    const uint32_t bits = u < kLeastNormal
-                              ? bit_cast<uint32_t>(magnitude + bit_cast<float>(+kRounder)) - kRounder
-                              : (u - kRebias + (1u << (kDropped - 1)) - 1 + (u >> kDropped & 1)) >> kDropped;
+    constexpr uint32_t kRounder = kMinNormal + (kDropped << 23);
+    const uint32_t bits = u < kMinNormal ? bit_cast<uint32_t>(magnitude + bit_cast<float>(+kRounder)) - kRounder
+                                         : (u - kRebias + (1u << (kDropped - 1)) - 1 + (u >> kDropped & 1)) >> kDropped;
     return {static_cast<uint8_t>(sign | bits)};
 }
 

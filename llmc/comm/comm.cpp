@@ -72,9 +72,11 @@ std::string meet(const Settings& settings) {
     throw Error(cause);
 }
 
-std::vector<Run> without_empty(std::vector<Run> runs) {
-    runs.erase(std::remove_if(runs.begin(), runs.end(), [](const Run& run) { return run.bytes == 0; }), runs.end());
-    return runs;
+std::vector<Buffer> without_empty(std::vector<Buffer> buffers) {
+    buffers.erase(
+        std::remove_if(buffers.begin(), buffers.end(), [](const Buffer& buffer) { return buffer.bytes == 0; }),
+        buffers.end());
+    return buffers;
 }
 
 // (ranks,bytes), from `bytes` of each rank.
@@ -85,10 +87,10 @@ std::string gather_equal(const char* own, int64_t bytes) {
     std::string all(count * bytes, '\0'), staged;
     for (int64_t done = 0; done < bytes; done += kGatherPiece) {
         const int64_t piece = std::min(kGatherPiece, bytes - done);
-        std::vector<Run> runs;
-        for (int rank = 0; rank < count; rank++) runs.push_back({job->gathered.get() + rank * piece, piece, rank});
-        device::upload(runs[place().rank].memory, own + done, piece);
-        share(runs);
+        std::vector<Buffer> buffers;
+        for (int rank = 0; rank < count; rank++) buffers.push_back({job->gathered.get() + rank * piece, piece, rank});
+        device::upload(buffers[place().rank].memory, own + done, piece);
+        all_gather(buffers);
         staged.resize(count * piece);
         wait_for_device();
         device::download(staged.data(), job->gathered.get(), staged.size());
@@ -154,19 +156,19 @@ Waiting::~Waiting() {
     if (job) job->watchdog->end_wait();
 }
 
-void begin_sums(const std::vector<Run>& runs) {
+void begin_reduce(const std::vector<Buffer>& buffers) {
     const Waiting waiting;
-    if (job) job->transport->begin_sums(without_empty(runs));
+    if (job) job->transport->begin_reduce(without_empty(buffers));
 }
 
-void finish_sums() {
+void finish_reduce() {
     const Waiting waiting;
-    if (job) job->transport->finish_sums();
+    if (job) job->transport->finish_reduce();
 }
 
-void share(const std::vector<Run>& runs) {
+void all_gather(const std::vector<Buffer>& buffers) {
     const Waiting waiting;
-    if (job) job->transport->share(without_empty(runs));
+    if (job) job->transport->all_gather(without_empty(buffers));
 }
 
 // A download would wait too, but outside the timeout, and may keep NCCL's threads out of the driver meanwhile.

@@ -12,7 +12,7 @@
 namespace llmc::comm {
 namespace {
 
-constexpr size_t kMostStrangers = 512;  // well within the usual limit of 1,024 open files
+constexpr size_t kMaxStrangers = 512;  // well within the usual limit of 1,024 open files
 
 // Quick at first, and then gentle on a shared file system.
 class Pause {
@@ -97,12 +97,12 @@ Pipes admit_peers(const std::function<std::unique_ptr<Pipe>()>& accept, const La
                          turned_away.c_str());
             patience.reset();
         }
-        for (size_t taken = 0; taken < kMostStrangers / 4; taken++) {
+        for (size_t taken = 0; taken < kMaxStrangers / 4; taken++) {
             std::unique_ptr<Pipe> pipe = accept();
             if (!pipe) break;
             pipe->send(kChallenge, challenge);
             strangers.push_back(std::move(pipe));
-            if (strangers.size() > kMostStrangers) strangers.pop_front();
+            if (strangers.size() > kMaxStrangers) strangers.pop_front();
         }
         for (std::unique_ptr<Pipe>& pipe : strangers) {
             const std::optional<Message> message = pipe->receive();
@@ -151,10 +151,10 @@ std::string fresh_word() {
 }
 
 std::string name_ranks(const std::vector<int>& ranks) {
-    constexpr size_t kMostNamed = 8;
+    constexpr size_t kMaxNamed = 8;
     std::string names = ranks.size() == 1 ? "rank " : "ranks ";
     for (size_t i = 0; i < ranks.size(); i++) {
-        if (i == kMostNamed) return names + format(" and %zu more", ranks.size() - i);
+        if (i == kMaxNamed) return names + format(" and %zu more", ranks.size() - i);
         names += (i == 0 ? "" : i + 1 == ranks.size() ? " and " : ", ") + std::to_string(ranks[i]);
     }
     return names;

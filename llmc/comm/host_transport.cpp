@@ -32,19 +32,19 @@ class TcpTransport final : public Transport {
         greet_leader(*sockets_[0], launch_, {});
     }
 
-    void begin_sums(const std::vector<Run>& runs) override {
-        for (const Run& run : runs) {
-            if (!leads()) send(0, run);
-            for (int rank = 1; leads() && rank < place().count; rank++) add_from(rank, run);
-            hand_out(run, [&](int rank) { return run.owner == kEveryRank || run.owner == rank; });
+    void begin_reduce(const std::vector<Buffer>& buffers) override {
+        for (const Buffer& buffer : buffers) {
+            if (!leads()) send(0, buffer);
+            for (int rank = 1; leads() && rank < place().count; rank++) add_from(rank, buffer);
+            hand_out(buffer, [&](int rank) { return buffer.owner == kEveryRank || buffer.owner == rank; });
         }
     }
 
-    void share(const std::vector<Run>& runs) override {
-        for (const Run& run : runs) {
-            if (run.owner != 0 && run.owner == place().rank) send(0, run);
-            if (run.owner != 0 && leads()) receive(run.owner, run.memory, run.bytes);
-            hand_out(run, [&](int rank) { return run.owner != rank; });
+    void all_gather(const std::vector<Buffer>& buffers) override {
+        for (const Buffer& buffer : buffers) {
+            if (buffer.owner != 0 && buffer.owner == place().rank) send(0, buffer);
+            if (buffer.owner != 0 && leads()) receive(buffer.owner, buffer.memory, buffer.bytes);
+            hand_out(buffer, [&](int rank) { return buffer.owner != rank; });
         }
     }
 
@@ -53,12 +53,14 @@ class TcpTransport final : public Transport {
     static void check(bool connected, int rank) {
         if (!connected) throw TransportError(format("the connection to rank %d is lost", rank));
     }
-    void send(int rank, const Run& run) const { check(socket(rank).send_bytes(run.memory, run.bytes), rank); }
+    void send(int rank, const Buffer& buffer) const {
+        check(socket(rank).send_bytes(buffer.memory, buffer.bytes), rank);
+    }
     void receive(int rank, void* to, int64_t bytes) const { check(socket(rank).receive_bytes(to, bytes), rank); }
 
-    void add_from(int rank, const Run& run) {
-        auto* sums = static_cast<float*>(run.memory);
-        const size_t count = run.bytes / sizeof(float);
+    void add_from(int rank, const Buffer& buffer) {
+        auto* sums = static_cast<float*>(buffer.memory);
+        const size_t count = buffer.bytes / sizeof(float);
         for (size_t done = 0; done < count; done += piece_.size()) {
             const size_t values = std::min(piece_.size(), count - done);
             receive(rank, piece_.data(), static_cast<int64_t>(values * sizeof(float)));
@@ -68,10 +70,10 @@ class TcpTransport final : public Transport {
 
     // From rank 0 to those that want it.
     template <class Wants>
-    void hand_out(const Run& run, Wants wants) const {
-        if (!leads() && wants(place().rank)) receive(0, run.memory, run.bytes);
+    void hand_out(const Buffer& buffer, Wants wants) const {
+        if (!leads() && wants(place().rank)) receive(0, buffer.memory, buffer.bytes);
         for (int rank = 1; leads() && rank < place().count; rank++) {
-            if (wants(rank)) send(rank, run);
+            if (wants(rank)) send(rank, buffer);
         }
     }
 

@@ -50,8 +50,8 @@ class HostTransport final : public Transport {
   public:
     std::string name() const override { return "MPI"; }
 
-    void begin_sums(const std::vector<Run>& runs) override {
-        for_each_piece(runs, [&](char* memory, int bytes, int owner) {
+    void begin_reduce(const std::vector<Buffer>& buffers) override {
+        for_each_piece(buffers, [&](char* memory, int bytes, int owner) {
             const int count = bytes / static_cast<int>(sizeof(float));
             MPI_Request* request = &requests_.emplace_back();
             const void* from = owner == kEveryRank || owner == place().rank ? MPI_IN_PLACE : memory;
@@ -64,13 +64,13 @@ class HostTransport final : public Transport {
         check(MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &done, MPI_STATUSES_IGNORE), "sum");
     }
 
-    void finish_sums() override {
+    void finish_reduce() override {
         check(MPI_Waitall(static_cast<int>(requests_.size()), requests_.data(), MPI_STATUSES_IGNORE), "sum");
         requests_.clear();
     }
 
-    void share(const std::vector<Run>& runs) override {
-        for_each_piece(runs, [](char* memory, int bytes, int owner) {
+    void all_gather(const std::vector<Buffer>& buffers) override {
+        for_each_piece(buffers, [](char* memory, int bytes, int owner) {
             check(MPI_Bcast(memory, bytes, MPI_BYTE, owner, MPI_COMM_WORLD), "broadcast");
         });
     }
@@ -78,12 +78,12 @@ class HostTransport final : public Transport {
   private:
     // MPI counts in int.
     template <class Visit>
-    static void for_each_piece(const std::vector<Run>& runs, Visit visit) {
+    static void for_each_piece(const std::vector<Buffer>& buffers, Visit visit) {
         constexpr int64_t kPiece = 1 << 28;
-        for (const Run& run : runs) {
-            for (int64_t at = 0; at < run.bytes; at += kPiece) {
-                visit(static_cast<char*>(run.memory) + at, static_cast<int>(std::min(kPiece, run.bytes - at)),
-                      run.owner);
+        for (const Buffer& buffer : buffers) {
+            for (int64_t at = 0; at < buffer.bytes; at += kPiece) {
+                visit(static_cast<char*>(buffer.memory) + at, static_cast<int>(std::min(kPiece, buffer.bytes - at)),
+                      buffer.owner);
             }
         }
     }

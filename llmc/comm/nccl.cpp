@@ -6,7 +6,7 @@
 #include <cstdlib>
 
 #include "llmc/comm/transport.h"
-#include "llmc/ops/device_interop.h"
+#include "llmc/device.h"
 
 namespace llmc::comm {
 namespace {
@@ -71,20 +71,22 @@ class NcclTransport final : public Transport {
         communicator_ = communicator;
     }
 
-    void begin_sums(const std::vector<Run>& runs) override {
-        as_one_launch(runs, [&](const Run& run) {
-            const size_t count = run.bytes / sizeof(float);
-            return run.owner == kEveryRank
-                       ? ncclAllReduce(run.memory, run.memory, count, ncclFloat, ncclSum, communicator_, own_)
-                       : ncclReduce(run.memory, run.memory, count, ncclFloat, ncclSum, run.owner, communicator_, own_);
+    void begin_reduce(const std::vector<Buffer>& buffers) override {
+        as_one_launch(buffers, [&](const Buffer& buffer) {
+            const size_t count = buffer.bytes / sizeof(float);
+            return buffer.owner == kEveryRank
+                       ? ncclAllReduce(buffer.memory, buffer.memory, count, ncclFloat, ncclSum, communicator_, own_)
+                       : ncclReduce(buffer.memory, buffer.memory, count, ncclFloat, ncclSum, buffer.owner,
+                                    communicator_, own_);
         });
     }
 
-    void finish_sums() override { order(own_, join_, ops_); }
+    void finish_reduce() override { order(own_, join_, ops_); }
 
-    void share(const std::vector<Run>& runs) override {
-        as_one_launch(runs, [&](const Run& run) {
-            return ncclBroadcast(run.memory, run.memory, run.bytes, ncclChar, run.owner, communicator_, own_);
+    void all_gather(const std::vector<Buffer>& buffers) override {
+        as_one_launch(buffers, [&](const Buffer& buffer) {
+            return ncclBroadcast(buffer.memory, buffer.memory, buffer.bytes, ncclChar, buffer.owner, communicator_,
+                                 own_);
         });
         order(own_, join_, ops_);
     }
@@ -102,10 +104,10 @@ class NcclTransport final : public Transport {
     }
 
     template <class Call>
-    void as_one_launch(const std::vector<Run>& runs, Call call) {
+    void as_one_launch(const std::vector<Buffer>& buffers, Call call) {
         order(ops_, fork_, own_);
         check(ncclGroupStart(), "start a group");
-        for (const Run& run : runs) check(call(run), "queue an exchange");
+        for (const Buffer& buffer : buffers) check(call(buffer), "queue an exchange");
         check(ncclGroupEnd(), "launch an exchange");
     }
 

@@ -32,11 +32,11 @@ class Pipe {
 
     // A failure shows at the other end, as silence.
     void send(Kind kind, const std::string& text = "") {
-        write((static_cast<char>(kind) + text.substr(0, kMostBytes / 2)) + '\0');
+        write((static_cast<char>(kind) + text.substr(0, kMaxBytes / 2)) + '\0');
     }
 
     std::optional<Message> receive() {
-        if (!ended_ && unread_.find('\0') == std::string::npos) ended_ = !read(unread_) || unread_.size() > kMostBytes;
+        if (!ended_ && unread_.find('\0') == std::string::npos) ended_ = !read(unread_) || unread_.size() > kMaxBytes;
         const size_t end = unread_.find('\0');
         if (end == std::string::npos) return std::nullopt;
         const Message message{static_cast<Kind>(unread_[0]), end == 0 ? "" : unread_.substr(1, end - 1)};
@@ -48,10 +48,10 @@ class Pipe {
     bool closed() const { return ended_ && unread_.find('\0') == std::string::npos; }
 
   protected:
-    static constexpr size_t kMostBytes = 1 << 16;
+    static constexpr size_t kMaxBytes = 1 << 16;
 
     virtual void write(const std::string& bytes) = 0;
-    // Appends what has arrived, up to about kMostBytes. False if nothing more will.
+    // Appends what has arrived, up to about kMaxBytes. False if nothing more will.
     virtual bool read(std::string& bytes) = 0;
 
   private:

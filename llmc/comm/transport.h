@@ -21,9 +21,9 @@ class Transport {
     virtual void connect(const std::string&) {}
 
     // As in comm.h, but no run is empty.
-    virtual void begin_sums(const std::vector<Run>& runs) = 0;
-    virtual void finish_sums() {}
-    virtual void share(const std::vector<Run>& runs) = 0;
+    virtual void begin_reduce(const std::vector<Buffer>& buffers) = 0;
+    virtual void finish_reduce() {}
+    virtual void all_gather(const std::vector<Buffer>& buffers) = 0;
 
     // An error that has come up behind the host's back; empty if none has. Any thread may ask.
     virtual std::string trouble() const { return ""; }

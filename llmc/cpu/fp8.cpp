@@ -5,9 +5,9 @@
 
 namespace llmc {
 
-std::string fp8_obstacle() { return "a CPU has no FP8 matrix units"; }
+std::string why_no_fp8() { return "a CPU has no FP8 matrix units"; }
 
-void round_to_e4m3(e4m3*, e4m3*, float*, const floatX*, int, int, int) { fail("%s", fp8_obstacle().c_str()); }
-void cast_gradient(Fp8Out<e5m2>, const floatX*, int64_t) { fail("%s", fp8_obstacle().c_str()); }
+void round_to_e4m3(e4m3*, e4m3*, float*, const floatX*, int, int, int) { fail("%s", why_no_fp8().c_str()); }
+void cast_gradient(Fp8Out<e5m2>, const floatX*, int64_t) { fail("%s", why_no_fp8().c_str()); }
 
 }  // namespace llmc

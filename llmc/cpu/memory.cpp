@@ -107,4 +107,12 @@ void zero(void* to, size_t bytes) {
     });
 }
 
+std::shared_ptr<char> allocate_staging(size_t bytes) {
+    try {
+        return make_array<char>(bytes);
+    } catch (const Error&) {
+        return nullptr;
+    }
+}
+
 }  // namespace llmc::device

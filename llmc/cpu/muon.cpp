@@ -67,7 +67,7 @@ void muon_update(const OptimizerVectors& vectors, const std::vector<MatrixGroup>
                 m[i] = mu * m[i] + share * grads[i];
                 spare[i] = mu * m[i] + share * grads[i];
             });
-            const float scale = 1 / std::max(l2_norm(spare, size), NewtonSchulz::kLeastNorm);
+            const float scale = 1 / std::max(l2_norm(spare, size), NewtonSchulz::kMinNorm);
             for_each_element(size, [=](int64_t i) { spare[i] *= scale; });
 
             const float* x = orthogonalise(spare, spare + size, group.rows, group.cols);

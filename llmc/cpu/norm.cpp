@@ -32,13 +32,13 @@ void share_out(int64_t count, int64_t elements, const Body& body) {
 
 // Backward sums its columns over chunks of rows that the shape alone decides, then adds the chunks up in order.
 struct Partials {
-    static constexpr int64_t kLeastRows = 16, kMostChunks = 128;
+    static constexpr int64_t kMinRows = 16, kMaxChunks = 128;
 
     int64_t rows, chunks;  // rows in a chunk
     int64_t width, pitch;  // floats in one partial row, and in all of a chunk's
 
     explicit Partials(const NormBackward& a)
-        : rows(std::max({kLeastRows, ceil_div(kTaskElements, a.C), ceil_div(a.layout.count(), kMostChunks)})),
+        : rows(std::max({kMinRows, ceil_div(kTaskElements, a.C), ceil_div(a.layout.count(), kMaxChunks)})),
           chunks(ceil_div(a.layout.count(), rows)),
           width(round_up(a.C, kLineFloats)),
           pitch(width * ((a.dweight != nullptr) + (a.dbias != nullptr) + (a.dinp_sum != nullptr))) {}

@@ -6,13 +6,13 @@
 
 namespace llmc {
 
-void norm_forward(floatX* out, NormStats stats, const floatX* inp, const NormWeights& norm, int64_t N, int C) {
+void layernorm_forward(floatX* out, NormStats stats, const floatX* inp, const NormWeights& norm, int64_t N, int C) {
     profile::mark_pass("norm", 2 * N * C);
     cpu::norm_forward(forward_arguments(out, stats, inp, norm, N, C));
 }
 
-void residual_norm_forward(floatX* sum, floatX* out, NormStats stats, const floatX* inp, const floatX* residual,
-                           const NormWeights& norm, int64_t N, int C) {
+void fused_residual_forward(floatX* sum, floatX* out, NormStats stats, const floatX* inp, const floatX* residual,
+                            const NormWeights& norm, int64_t N, int C) {
     profile::mark_pass("add + norm", 4 * N * C);
     NormForward args = forward_arguments(out, stats, inp, norm, N, C);
     args.residual = residual;
@@ -20,16 +20,16 @@ void residual_norm_forward(floatX* sum, floatX* out, NormStats stats, const floa
     cpu::norm_forward(args);
 }
 
-void norm_recompute(floatX* out, NormStats stats, const floatX* inp, const NormWeights& norm, int64_t N, int C) {
+void layernorm_recompute(floatX* out, NormStats stats, const floatX* inp, const NormWeights& norm, int64_t N, int C) {
     profile::mark_pass("norm again", 2 * N * C);
     NormForward args = forward_arguments(out, stats, inp, norm, N, C);
     args.reuse_statistics = true;
     cpu::norm_forward(args);
 }
 
-void norm_backward(floatX* dinp, float* dweight, float* dbias, float* dinp_sum, const floatX* dout,
-                   const floatX* dresidual, const floatX* inp, NormStats stats, const NormWeights& norm, int64_t N,
-                   int C, Fp8Out<e5m2>) {
+void layernorm_backward(floatX* dinp, float* dweight, float* dbias, float* dinp_sum, const floatX* dout,
+                        const floatX* dresidual, const floatX* inp, NormStats stats, const NormWeights& norm, int64_t N,
+                        int C, Fp8Out<e5m2>) {
     profile::mark_pass("norm backward", (dresidual ? 4 : 3) * N * C);
     NormBackward args = backward_arguments(dinp, dweight, dbias, dinp_sum, dout, dresidual, inp, stats, norm, N, C);
     args.workspace = cpu::thread_scratch(cpu::norm_backward_workspace(args));  // the kernels ask for none themselves

@@ -15,9 +15,9 @@
 namespace llmc::cuda {
 namespace {
 
-constexpr size_t kWorkspaceBytes = 32 << 20;            // what cuBLAS asks for on Hopper
-constexpr size_t kMaxPlans = 4096;                      // prompts bring a new shape for each length
-constexpr int64_t kLeastTunedTerms = int64_t{1} << 34;  // 50 us on an H100; less is too short to time singly
+constexpr size_t kWorkspaceBytes = 32 << 20;          // what cuBLAS asks for on Hopper
+constexpr size_t kMaxPlans = 4096;                    // prompts bring a new shape for each length
+constexpr int64_t kMinTunedTerms = int64_t{1} << 34;  // 50 us on an H100; less is too short to time singly
 
 void check(cublasStatus_t status, const char* action) {
     if (status != CUBLAS_STATUS_SUCCESS) fail("cuBLASLt failed to %s: %s", action, cublasLtGetStatusString(status));
@@ -213,7 +213,7 @@ bool cublas_product(const Product& p, bool tf32, cudaStream_t stream, Fingerprin
     Plan& plan = library->plans.try_emplace(key, library->handle, p, tf32).first->second;
     const Call call{p, library->handle, library->workspace, stream};
     const bool repeatable = p.batch == 1 && p.applied_blend().addend != p.out && alignment(p.out) >= 4;
-    if (fingerprint && repeatable && p.M * p.N * p.K >= kLeastTunedTerms) plan.tune(call, fingerprint);
+    if (fingerprint && repeatable && p.M * p.N * p.K >= kMinTunedTerms) plan.tune(call, fingerprint);
     return plan.run(call);
 }
 

@@ -188,5 +188,14 @@ void Graph::run(const std::function<void()>& body) {
     recording_ = std::move(recording);
 }
 
+std::shared_ptr<char> allocate_staging(size_t bytes) {
+    void* memory = nullptr;
+    if (cudaMallocHost(&memory, bytes) == cudaSuccess) return {static_cast<char*>(memory), cudaFreeHost};
+    cudaGetLastError();
+    return nullptr;
+}
+
+void* native_stream() { return cuda::stream(); }
+
 }  // namespace device
 }  // namespace llmc

@@ -6,7 +6,7 @@
 
 namespace llmc {
 
-std::string fp8_obstacle() {
+std::string why_no_fp8() {
     if (dtype_of<floatX> != DType::BF16) return "this build is in FP32, and FP8 goes with BF16";
     const int arch = cuda::device_limits().arch;
     return arch >= 89 ? "" : format("FP8 needs sm_89 or later (an RTX 4090, an H100), and this runs as sm_%d", arch);

@@ -26,13 +26,13 @@ void backward(const NormBackward& a, Fp8Out<e5m2> dinp8) {
 
 }  // namespace
 
-void norm_forward(floatX* out, NormStats stats, const floatX* inp, const NormWeights& norm, int64_t N, int C) {
+void layernorm_forward(floatX* out, NormStats stats, const floatX* inp, const NormWeights& norm, int64_t N, int C) {
     profile::mark_pass("norm", 2 * N * C);
     forward<floatX>(forward_arguments(out, stats, inp, norm, N, C), norm.e4m3_out);
 }
 
-void residual_norm_forward(floatX* sum, floatX* out, NormStats stats, const floatX* inp, const floatX* residual,
-                           const NormWeights& norm, int64_t N, int C) {
+void fused_residual_forward(floatX* sum, floatX* out, NormStats stats, const floatX* inp, const floatX* residual,
+                            const NormWeights& norm, int64_t N, int C) {
     profile::mark_pass("add + norm", 4 * N * C);
     NormForward a = forward_arguments(out, stats, inp, norm, N, C);
     a.residual = residual;
@@ -40,16 +40,16 @@ void residual_norm_forward(floatX* sum, floatX* out, NormStats stats, const floa
     forward<floatX>(a, norm.e4m3_out);
 }
 
-void norm_recompute(floatX* out, NormStats stats, const floatX* inp, const NormWeights& norm, int64_t N, int C) {
+void layernorm_recompute(floatX* out, NormStats stats, const floatX* inp, const NormWeights& norm, int64_t N, int C) {
     profile::mark_pass("norm again", 2 * N * C);
     NormForward a = forward_arguments(out, stats, inp, norm, N, C);
     a.reuse_statistics = true;
     forward<floatX>(a, norm.e4m3_out);
 }
 
-void norm_backward(floatX* dinp, float* dweight, float* dbias, float* dinp_sum, const floatX* dout,
-                   const floatX* dresidual, const floatX* inp, NormStats stats, const NormWeights& norm, int64_t N,
-                   int C, Fp8Out<e5m2> dinp8) {
+void layernorm_backward(floatX* dinp, float* dweight, float* dbias, float* dinp_sum, const floatX* dout,
+                        const floatX* dresidual, const floatX* inp, NormStats stats, const NormWeights& norm, int64_t N,
+                        int C, Fp8Out<e5m2> dinp8) {
     profile::mark_pass("norm backward", (dresidual ? 4 : 3) * N * C);
     NormBackward a = backward_arguments(dinp, dweight, dbias, dinp_sum, dout, dresidual, inp, stats, norm, N, C);
     a.workspace = cuda::scratch(cuda::norm::workspace_bytes(a, cuda::norm::current_limits()));

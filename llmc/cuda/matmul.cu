@@ -77,8 +77,8 @@ bool fused_gelu_forward(const cuda::Product& product, E* act, Saved saved) {
     if constexpr (dtype_of<E> == DType::BF16) {
         if (!fused::suits(product) || !cuda::aligned16(act)) return false;
         profile::mark_product("product + GELU", product.M, product.K, product.N, product.is_fp8());
-        const auto run =
-            saved == Saved::Slope ? fused::gelu_forward<Saved::Slope, E> : fused::gelu_forward<Saved::Input, E>;
+        const auto run = saved == Saved::Derivative ? fused::gelu_forward<Saved::Derivative, E>
+                                                    : fused::gelu_forward<Saved::Input, E>;
         run(product, act, cuda::stream());
     }
     return dtype_of<E> == DType::BF16;
@@ -90,8 +90,8 @@ bool fused_gelu_backward(const cuda::Product& product, E* pre, Fp8Out<e5m2> dpre
         if (!fused::suits(product)) return false;
         profile::mark_product("input gradient + GELU", product.M, product.N, product.K, product.is_fp8());
         void* workspace = cuda::scratch(fused::gelu_backward_workspace(product.M, product.N));
-        const auto run =
-            saved == Saved::Slope ? fused::gelu_backward<Saved::Slope, E> : fused::gelu_backward<Saved::Input, E>;
+        const auto run = saved == Saved::Derivative ? fused::gelu_backward<Saved::Derivative, E>
+                                                    : fused::gelu_backward<Saved::Input, E>;
         run(product, pre, dpre8, dbias, workspace, cuda::stream());
     }
     return dtype_of<E> == DType::BF16;
@@ -177,7 +177,7 @@ void matmul_activation_forward(floatX* act, floatX* pre, const floatX* inp, cons
     const bool is_gelu = activation == Activation::Gelu;
     if (is_gelu && fused_gelu_forward(forward_product(pre, inp, up, N), act, saved)) return;
     matmul_forward(pre, inp, up, N);
-    auto* slopes = saved == Saved::Slope ? reinterpret_cast<cuda::SlopeOf<floatX>*>(pre) : nullptr;
+    auto* slopes = saved == Saved::Derivative ? reinterpret_cast<cuda::SlopeOf<floatX>*>(pre) : nullptr;
     activation_pass(act, slopes, pre, activation, N, is_gelu ? up.OC : up.OC / 2, up.fp8.weight != nullptr);
 }
 

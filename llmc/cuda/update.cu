@@ -1,4 +1,4 @@
-// The loss and the optimiser's ops for floatX.
+// The loss and the optimizer's ops for floatX.
 #include "llmc/adamw.cuh"
 #include "llmc/classifier.cuh"
 #include "llmc/cuda/common/runtime.h"

@@ -1,6 +1,5 @@
 #include "llmc/data/loader.h"
 
-#include <glob.h>
 #include <zlib.h>
 
 #include <algorithm>
@@ -21,8 +20,8 @@ std::vector<int> identity(int64_t count) {
 
 // Both ends and two places between: all of a small shard, and little enough of a thousand large ones.
 uint32_t sample_of(const ShardReader& reader) {
-    constexpr int64_t kPlaces = 4, kMostTokens = 4096;
-    const int64_t count = std::min(kMostTokens, reader.size());
+    constexpr int64_t kPlaces = 4, kMaxTokens = 4096;
+    const int64_t count = std::min(kMaxTokens, reader.size());
     std::vector<int> ids(kPlaces * count);
     for (int64_t place = 0; place < kPlaces && count > 0; place++) {
         reader.read((reader.size() - count) * place / (kPlaces - 1), count, &ids[place * count]);
@@ -43,27 +42,6 @@ Loader::Shard open_shard(const std::string& path, int T) {
 }
 
 }  // namespace
-
-std::vector<std::string> matching_files(const std::string& pattern) {
-    if (path_exists(pattern)) return {pattern};
-    glob_t found{};
-    std::vector<std::string> paths;
-    if (::glob(pattern.c_str(), GLOB_NOSORT | GLOB_TILDE, nullptr, &found) == 0) {
-        paths.assign(found.gl_pathv, found.gl_pathv + found.gl_pathc);
-    }
-    ::globfree(&found);
-    std::sort(paths.begin(), paths.end());
-    return paths;
-}
-
-std::string glob_literal(const std::string& path) {
-    std::string escaped;
-    for (const char letter : path) {
-        if (std::string_view("*?[\\").find(letter) != std::string_view::npos) escaped += '\\';
-        escaped += letter;
-    }
-    return escaped;
-}
 
 Loader::Loader(LoaderOptions options) : options_(std::move(options)) {
     const std::vector<std::string> paths = matching_files(options_.pattern);

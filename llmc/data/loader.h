@@ -23,11 +23,6 @@ struct LoaderOptions {
     bool global_order = false;  // shuffles so that a step's rows do not depend on B or on the processes
 };
 
-// The files that a path or glob names, sorted bytewise. None is not an error.
-std::vector<std::string> matching_files(const std::string& pattern);
-// A path as a glob that matches only itself.
-std::string glob_literal(const std::string& path);
-
 class Loader {
   public:
     struct Shard {

@@ -32,7 +32,7 @@ class OrderedJobs {
     // `bytes` is the size of the job's input. Waits while too much is in hand.
     template <class Job>
     void submit(size_t bytes, Job job) {
-        while (running_.size() == slots_ || (!running_.empty() && bytes_ + bytes > kMostBytes)) finish_oldest();
+        while (running_.size() == slots_ || (!running_.empty() && bytes_ + bytes > kMaxBytes)) finish_oldest();
         const auto policy = slots_ == 1 ? std::launch::deferred : std::launch::async;
         running_.emplace_back(bytes, std::async(policy, std::move(job), static_cast<int>(submitted_++ % slots_)));
         bytes_ += bytes;
@@ -43,7 +43,7 @@ class OrderedJobs {
     }
 
   private:
-    static constexpr size_t kMostBytes = size_t{160} << 20;
+    static constexpr size_t kMaxBytes = size_t{160} << 20;
 
     void finish_oldest() {
         auto [bytes, result] = std::move(running_.front());

@@ -20,11 +20,11 @@ namespace {
 
 // The validation share is a twentieth, within these bounds; but never more than a tenth. The lower one is llm.c's
 // choice for Tiny Shakespeare.
-constexpr int64_t kValShare = 20, kUsualLeastVal = 32768, kMostVal = 1 << 20;
-constexpr size_t kMostShards = 1'000'000;  // six digits, so that names sort in order
+constexpr int64_t kValShare = 20, kUsualLeastVal = 32768, kMaxVal = 1 << 20;
+constexpr size_t kMaxShards = 1'000'000;  // six digits, so that names sort in order
 
 int64_t usual_val_tokens(int64_t total) {
-    return std::clamp(total / kValShare, std::min(kUsualLeastVal, total / 10), kMostVal);
+    return std::clamp(total / kValShare, std::min(kUsualLeastVal, total / 10), kMaxVal);
 }
 
 // Does `work` on every batch in parallel, and gives the results to `consume` in order.
@@ -50,7 +50,7 @@ Tokenizer train_tokenizer(Corpus& corpus, const PrepareOptions& options) {
     }
     const std::string source = "the trained tokenizer";
     WordCounts words;
-    const Tokenizer bytes_only(train_bpe(words, kLeastVocabSize), source);
+    const Tokenizer bytes_only(train_bpe(words, kMinVocabSize), source);
     const Splitter splitter(bytes_only.vocabulary().split_patterns, source);
     const auto count = [&](const TextBatch& batch, int) {
         WordCounts counts;
@@ -78,7 +78,7 @@ class ShardDealer {
     void add(std::vector<int> ids) {
         total_ += static_cast<int64_t>(ids.size());
         held_.push_back(std::move(ids));
-        if (val_tokens_ >= 0 || total_ >= kValShare * kMostVal) write_held();
+        if (val_tokens_ >= 0 || total_ >= kValShare * kMaxVal) write_held();
     }
 
     void finish() {
@@ -110,7 +110,7 @@ class ShardDealer {
     }
 
     void open_shard(const char* split, std::vector<std::string>& paths) {
-        if (paths.size() == kMostShards)
+        if (paths.size() == kMaxShards)
             fail("--shard-tokens %" PRId64 " makes over a million shards", options_.shard_tokens);
         const std::string name = shard_name(split, paths.size());
         shard_.emplace(join_path(folder_, name), result_.vocab_size, separator_);
@@ -214,11 +214,11 @@ void check(const PrepareOptions& options) {
     if (options.tokenizer.empty() == (options.vocab_size == 0)) {
         fail("give either --tokenizer PATH to use a tokenizer, or --vocab-size N to train one");
     }
-    if (options.tokenizer.empty() && (options.vocab_size < kLeastVocabSize || options.vocab_size > kMostTokens)) {
-        fail("--vocab-size %d: expected %d to %d", options.vocab_size, kLeastVocabSize, kMostTokens);
+    if (options.tokenizer.empty() && (options.vocab_size < kMinVocabSize || options.vocab_size > kMaxTokens)) {
+        fail("--vocab-size %d: expected %d to %d", options.vocab_size, kMinVocabSize, kMaxTokens);
     }
-    if (options.shard_tokens < 1 || options.shard_tokens > kMostShardTokens) {
-        fail("--shard-tokens %" PRId64 ": expected 1 to %" PRId64, options.shard_tokens, kMostShardTokens);
+    if (options.shard_tokens < 1 || options.shard_tokens > kMaxShardTokens) {
+        fail("--shard-tokens %" PRId64 ": expected 1 to %" PRId64, options.shard_tokens, kMaxShardTokens);
     }
 }
 

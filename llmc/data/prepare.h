@@ -19,7 +19,7 @@ struct PrepareOptions : ReadingOptions {
     int threads = 0;  // 0 for every core; the output does not depend on it
 };
 
-constexpr int kLeastVocabSize = 257;  // every byte, and end-of-text
+constexpr int kMinVocabSize = 257;  // every byte, and end-of-text
 
 struct Prepared {
     std::vector<std::string> train_shards, val_shards;  // paths, in order

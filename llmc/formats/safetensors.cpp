@@ -11,7 +11,7 @@
 namespace llmc {
 namespace {
 
-constexpr uint64_t kMostHeaderBytes = 100'000'000;  // the format's own limit
+constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
 
 const char* type_name(DType dtype) { return dtype == DType::FP32 ? "F32" : dtype == DType::BF16 ? "BF16" : "F16"; }
 
@@ -34,7 +34,7 @@ std::string read_header(const InputFile& file) {
         fail("%s is a Git LFS pointer, not the file itself; run `git lfs pull`", path);
     }
     const auto length = bit_cast<uint64_t>(opening);
-    if (length > kMostHeaderBytes) fail("%s is not a safetensors file: its header would be over 100 MB", path);
+    if (length > kMaxHeaderBytes) fail("%s is not a safetensors file: its header would be over 100 MB", path);
     if (length > file.size() - sizeof opening) fail("%s is cut short: it ends within its header", path);
     std::string header(length, '\0');
     file.read_at(sizeof opening, header.data(), length);

@@ -85,7 +85,7 @@ void ShardWriter::write(const int* ids, int64_t count) {
 
 void ShardWriter::write_unmarked(const int* ids, int64_t count) {
     const char* path = file_.path().c_str();
-    if (count > kMostShardTokens - size_) fail("%s: a shard holds at most %" PRId64 " tokens", path, kMostShardTokens);
+    if (count > kMaxShardTokens - size_) fail("%s: a shard holds at most %" PRId64 " tokens", path, kMaxShardTokens);
     for (int64_t i = 0; i < count; i++) {
         if (ids[i] < 0 || ids[i] >= vocab_size_) {
             fail("%s: token id %d is outside the vocabulary of %d", path, ids[i], vocab_size_);

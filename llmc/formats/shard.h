@@ -10,7 +10,7 @@
 
 namespace llmc {
 
-constexpr int64_t kMostShardTokens = INT32_MAX;
+constexpr int64_t kMaxShardTokens = INT32_MAX;
 
 // In memory, a prompt's ids are marked by being negative.
 inline int as_prompt(int id) { return ~id; }

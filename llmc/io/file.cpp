@@ -1,6 +1,7 @@
 #include "llmc/io/file.h"
 
 #include <fcntl.h>
+#include <glob.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -121,6 +122,27 @@ std::string join_path(const std::string& directory, const std::string& name) {
 std::string parent_directory(const std::string& path) {
     const std::string parent = std::filesystem::path(path).parent_path().string();
     return parent.empty() ? "." : parent;
+}
+
+std::vector<std::string> matching_files(const std::string& pattern) {
+    if (path_exists(pattern)) return {pattern};
+    glob_t found{};
+    std::vector<std::string> paths;
+    if (::glob(pattern.c_str(), GLOB_NOSORT | GLOB_TILDE, nullptr, &found) == 0) {
+        paths.assign(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+    }
+    ::globfree(&found);
+    std::sort(paths.begin(), paths.end());
+    return paths;
+}
+
+std::string glob_literal(const std::string& path) {
+    std::string escaped;
+    for (const char letter : path) {
+        if (std::string_view("*?[\\").find(letter) != std::string_view::npos) escaped += '\\';
+        escaped += letter;
+    }
+    return escaped;
 }
 
 }  // namespace llmc

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace llmc {
 
@@ -56,5 +57,10 @@ bool is_directory(const std::string& path);
 void make_directories(const std::string& path);
 std::string join_path(const std::string& directory, const std::string& name);
 std::string parent_directory(const std::string& path);  // "." for a bare name
+
+// The files that a path or glob names, sorted bytewise. None is not an error.
+std::vector<std::string> matching_files(const std::string& pattern);
+// A path as a glob that matches only itself.
+std::string glob_literal(const std::string& path);
 
 }  // namespace llmc

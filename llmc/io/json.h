@@ -12,15 +12,15 @@
 namespace llmc {
 
 // Well above real use: Llama 3's tokenizer.json has 17 MB and a million values, and nests 6 deep.
-constexpr uint64_t kMostJsonBytes = uint64_t{256} << 20;
-constexpr size_t kMostJsonValues = size_t{4} << 20;
-constexpr size_t kMostJsonDepth = 64;
+constexpr uint64_t kMaxJsonBytes = uint64_t{256} << 20;
+constexpr size_t kMaxJsonValues = size_t{4} << 20;
+constexpr size_t kMaxJsonDepth = 64;
 
 class Json {
   public:
     // Strict, but for a leading byte-order mark; refuses duplicate keys. `source` is what errors call the text.
     static Json parse(std::string_view text, const std::string& source);
-    static Json load(const std::string& path, uint64_t most_bytes = kMostJsonBytes);
+    static Json load(const std::string& path, uint64_t most_bytes = kMaxJsonBytes);
 
     bool is_null() const { return type_ == Type::kNull; }
     bool is_boolean() const { return type_ == Type::kBoolean; }

@@ -80,8 +80,8 @@ class Json::Builder {
 
   private:
     bool add(Json value) {
-        if (++values_ > kMostJsonValues)
-            fail("%s has more than the limit of %zu JSON values", source_.c_str(), kMostJsonValues);
+        if (++values_ > kMaxJsonValues)
+            fail("%s has more than the limit of %zu JSON values", source_.c_str(), kMaxJsonValues);
         Json& parent = *open_.back();
         value.parent_ = places_.back();
         value.index_ = parent.children_.size();
@@ -91,8 +91,7 @@ class Json::Builder {
     }
 
     bool open(Json container) {
-        if (open_.size() > kMostJsonDepth)
-            fail("%s nests deeper than the limit of %zu", source_.c_str(), kMostJsonDepth);
+        if (open_.size() > kMaxJsonDepth) fail("%s nests deeper than the limit of %zu", source_.c_str(), kMaxJsonDepth);
         add(std::move(container));
         Json& added = open_.back()->children_.back();  // stays put: its parent grows only after it closes
         open_.push_back(&added);
@@ -119,7 +118,7 @@ class Json::Builder {
 Json Json::parse(std::string_view text, const std::string& source) {
     const char* name = source.c_str();
     if (text.empty()) fail("%s is empty; expected JSON", name);
-    if (text.size() > kMostJsonBytes) fail("%s is over the limit of 256 MiB for JSON", name);
+    if (text.size() > kMaxJsonBytes) fail("%s is over the limit of 256 MiB for JSON", name);
     if (const char* kind = foreign_format(text)) fail("%s is %s, not JSON", name, kind);
     // The parser would take a zero byte for the end, and ignore the rest.
     if (text.find('\0') != std::string::npos) {

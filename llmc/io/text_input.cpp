@@ -218,7 +218,7 @@ bool JsonLinesInput::read(JsonLines& lines) {
             text.resize(whole);
             break;
         }
-        if (text.size() > kMostJsonBytes) {
+        if (text.size() > kMaxJsonBytes) {
             fail("%s line %" PRId64 " is over the limit of 256 MiB for JSON", lines.name.c_str(), next_line_);
         }
     }

@@ -54,7 +54,7 @@ struct JsonLines {
     void for_each_row(const std::function<void(const Json& row)>& visit) const;
 };
 
-// A line may be as long as kMostJsonBytes.
+// A line may be as long as kMaxJsonBytes.
 class JsonLinesInput {
   public:
     JsonLinesInput(const std::string& path, const TextOptions& options) : input_(path, options) {}

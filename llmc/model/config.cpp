@@ -12,8 +12,8 @@ namespace llmc {
 namespace {
 
 // Far above any published model, and low enough that no product of sizes overflows.
-constexpr int kMostPositions = 1 << 24, kMostVocabulary = 1 << 24, kMostLayers = 1 << 10;
-constexpr int kMostChannels = 1 << 16, kMostHidden = 1 << 19;
+constexpr int kMaxPositions = 1 << 24, kMaxVocabulary = 1 << 24, kMaxLayers = 1 << 10;
+constexpr int kMaxChannels = 1 << 16, kMaxHidden = 1 << 19;
 
 struct NamedSize {
     const char* name;
@@ -69,7 +69,7 @@ ModelConfig llama_config(int max_seq_len, int vocab_size, int num_layers, int nu
 }
 
 int usual_hidden_width(int channels, Activation activation) {
-    const int C = std::clamp(channels, 0, kMostChannels);
+    const int C = std::clamp(channels, 0, kMaxChannels);
     return activation == Activation::Gelu ? 4 * C : static_cast<int>(round_up(C * 8 / 3, 64));
 }
 
@@ -106,21 +106,21 @@ void validate_config(const ModelConfig& config, const std::string& source) {
     const auto positive = [&](const char* field, float value) {
         if (!std::isfinite(value) || value <= 0) fail("%s: %s is %g; it must be above 0", where, field, value);
     };
-    within("max_seq_len", config.max_seq_len, 1, kMostPositions);
-    within("vocab_size", config.vocab_size, 1, kMostVocabulary);
-    within("padded_vocab_size", config.padded_vocab_size, config.vocab_size, kMostVocabulary);
-    within("num_layers", config.num_layers, 1, kMostLayers);
-    within("channels", config.channels, 1, kMostChannels);
-    within("num_heads", config.num_heads, 1, kMostChannels);
+    within("max_seq_len", config.max_seq_len, 1, kMaxPositions);
+    within("vocab_size", config.vocab_size, 1, kMaxVocabulary);
+    within("padded_vocab_size", config.padded_vocab_size, config.vocab_size, kMaxVocabulary);
+    within("num_layers", config.num_layers, 1, kMaxLayers);
+    within("channels", config.channels, 1, kMaxChannels);
+    within("num_heads", config.num_heads, 1, kMaxChannels);
     if (config.head_size == 0 && config.channels % config.num_heads != 0) {
         fail("%s: num_heads (%d) must divide channels (%d)", where, config.num_heads, config.channels);
     }
-    within("head_size", config.head_size, 1, kMostChannels / config.num_heads);
+    within("head_size", config.head_size, 1, kMaxChannels / config.num_heads);
     within("num_kv_heads", config.num_kv_heads, 1, config.num_heads);
     if (config.num_heads % config.num_kv_heads != 0) {
         fail("%s: num_kv_heads (%d) must divide num_heads (%d)", where, config.num_kv_heads, config.num_heads);
     }
-    within("the MLP's hidden width", config.hidden, 1, kMostHidden);
+    within("the MLP's hidden width", config.hidden, 1, kMaxHidden);
     positive("the norm's epsilon", config.norm.eps);
     if (config.positions != Positions::Rope) return;
     if (config.head_size % 2 != 0) fail("%s: head_size is %d; RoPE needs an even one", where, config.head_size);
@@ -131,7 +131,7 @@ void validate_config(const ModelConfig& config, const std::string& source) {
     positive("RoPE scaling's low_freq_factor", scaling.low_freq_factor);
     positive("RoPE scaling's high_freq_factor less its low_freq_factor",
              scaling.high_freq_factor - scaling.low_freq_factor);
-    within("RoPE scaling's original length", scaling.original_seq_len, 1, kMostPositions);
+    within("RoPE scaling's original length", scaling.original_seq_len, 1, kMaxPositions);
 }
 
 }  // namespace llmc

@@ -8,9 +8,9 @@
 
 #include "llmc/base/error.h"
 #include "llmc/gpt2.h"
-#include "llmc/ops/arena.h"
 #include "llmc/ops/decode.h"
 #include "llmc/ops/fp8.h"
+#include "llmc/ops/memory.h"
 
 namespace llmc {
 
@@ -19,7 +19,7 @@ class Fp8Network {
     // Throws, with the reason, if this device or these shapes cannot train in FP8.
     static void check(const ModelConfig& config, int64_t N) {
         constexpr int kWidestNorm = 8192;  // that every card holds in registers
-        const std::string obstacle = fp8_obstacle();
+        const std::string obstacle = why_no_fp8();
         if (!obstacle.empty()) fail("--fp8: %s", obstacle.c_str());
         const int C = config.channels, QKV = config.heads().qkv_width();
         if ((C | QKV | config.hidden) % 16 != 0 || C > kWidestNorm) {

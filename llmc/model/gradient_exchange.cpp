@@ -16,56 +16,57 @@ bool in_block_bucket(const TensorSpec& tensor) {
 
 }  // namespace
 
-Exchange::Exchange(const ModelConfig& config, const BatchPlan& plan)
+GradientExchange::GradientExchange(const ModelConfig& config, const BatchPlan& plan)
     : tensors_(tensor_table(config)),
       ranks_(plan.ranks),
       cuts_(ownership_cuts(tensors_, plan.optimizer, ranks_.sharded ? ranks_.count : 1)) {}
 
-void Exchange::add_runs(std::vector<comm::Run>& runs, const DeviceVector& flat, int64_t first, int64_t size) const {
+void GradientExchange::add_buffers(std::vector<comm::Buffer>& buffers, const DeviceVector& flat, int64_t first,
+                                   int64_t size) const {
     const auto width = static_cast<int64_t>(size_of(flat.dtype()));
     for (int part = 0; part + 1 < static_cast<int>(cuts_.size()); part++) {
         const int64_t begin = std::max(first, cuts_[part]), end = std::min(first + size, cuts_[part + 1]);
         const int owner = ranks_.sharded ? part : comm::kEveryRank;
-        if (begin < end) runs.push_back({flat.as<char>() + begin * width, (end - begin) * width, owner});
+        if (begin < end) buffers.push_back({flat.as<char>() + begin * width, (end - begin) * width, owner});
     }
 }
 
-void Exchange::sum_head(const DeviceVector& grads) const {
-    std::vector<comm::Run> runs;
-    add_runs(runs, grads, tensors_[HEADW].offset, tensors_[HEADW].size());
-    if (!runs.empty()) comm::begin_sums(runs);
+void GradientExchange::reduce_head(const DeviceVector& grads) const {
+    std::vector<comm::Buffer> buffers;
+    add_buffers(buffers, grads, tensors_[HEADW].offset, tensors_[HEADW].size());
+    if (!buffers.empty()) comm::begin_reduce(buffers);
 }
 
-void Exchange::sum_block(const DeviceVector& grads, int layer) const {
-    std::vector<comm::Run> runs;
+void GradientExchange::reduce_block(const DeviceVector& grads, int layer) const {
+    std::vector<comm::Buffer> buffers;
     for (const TensorSpec& tensor : tensors_) {
         if (!in_block_bucket(tensor)) continue;
-        add_runs(runs, grads, tensor.offset + layer * tensor.layer_size(), tensor.layer_size());
+        add_buffers(buffers, grads, tensor.offset + layer * tensor.layer_size(), tensor.layer_size());
     }
-    comm::begin_sums(runs);
+    comm::begin_reduce(buffers);
 }
 
-void Exchange::sum_rest(const DeviceVector& grads, float* loss) const {
-    std::vector<comm::Run> runs = {{loss, sizeof *loss, comm::kEveryRank}};
+void GradientExchange::reduce_rest(const DeviceVector& grads, float* loss) const {
+    std::vector<comm::Buffer> buffers = {{loss, sizeof *loss, comm::kEveryRank}};
     for (int id = 0; id < NUM_TENSORS; id++) {
         const TensorSpec& tensor = tensors_[id];
-        if (!in_block_bucket(tensor) && id != HEADW) add_runs(runs, grads, tensor.offset, tensor.size());
+        if (!in_block_bucket(tensor) && id != HEADW) add_buffers(buffers, grads, tensor.offset, tensor.size());
     }
-    comm::begin_sums(runs);
-    comm::finish_sums();
+    comm::begin_reduce(buffers);
+    comm::finish_reduce();
 }
 
-void Exchange::share(const DeviceVector& flat) const {
+void GradientExchange::all_gather(const DeviceVector& flat) const {
     if (!ranks_.sharded) return;
-    std::vector<comm::Run> runs;
-    add_runs(runs, flat, 0, flat.size());
-    comm::share(runs);
+    std::vector<comm::Buffer> buffers;
+    add_buffers(buffers, flat, 0, flat.size());
+    comm::all_gather(buffers);
 }
 
-void Exchange::share_each(float* values) const {
-    std::vector<comm::Run> runs;
-    for (int rank = 0; rank < ranks_.count; rank++) runs.push_back({values + rank, sizeof *values, rank});
-    comm::share(runs);
+void GradientExchange::all_gather_scalars(float* values) const {
+    std::vector<comm::Buffer> buffers;
+    for (int rank = 0; rank < ranks_.count; rank++) buffers.push_back({values + rank, sizeof *values, rank});
+    comm::all_gather(buffers);
 }
 
 void require_equal_replicas(const Model& model, const char* cause) {

@@ -7,27 +7,27 @@
 
 namespace llmc {
 
-class Exchange {
+class GradientExchange {
   public:
-    Exchange(const ModelConfig& config, const BatchPlan& plan);
+    GradientExchange(const ModelConfig& config, const BatchPlan& plan);
 
     int64_t first_owned() const { return cuts_[ranks_.sharded ? ranks_.own : 0]; }
     int64_t owned() const { return cuts_[ranks_.sharded ? ranks_.own + 1 : 1] - first_owned(); }
 
     // In this order. Together they take every gradient once.
-    void sum_head(const DeviceVector& grads) const;              // unless it is tied to the embedding
-    void sum_block(const DeviceVector& grads, int layer) const;  // its matrices
+    void reduce_head(const DeviceVector& grads) const;              // unless it is tied to the embedding
+    void reduce_block(const DeviceVector& grads, int layer) const;  // its matrices
     // Gains and biases, which are too small for buckets of their own, the embeddings and the loss. The ops that follow
     // see every sum.
-    void sum_rest(const DeviceVector& grads, float* loss) const;
+    void reduce_rest(const DeviceVector& grads, float* loss) const;
 
     // Fills a vector of all parameters from the ranks that own its parts. Nothing without ZeRO-1.
-    void share(const DeviceVector& flat) const;
+    void all_gather(const DeviceVector& flat) const;
     // The same for one number from each rank.
-    void share_each(float* values) const;
+    void all_gather_scalars(float* values) const;
 
   private:
-    void add_runs(std::vector<comm::Run>& runs, const DeviceVector& flat, int64_t first, int64_t size) const;
+    void add_buffers(std::vector<comm::Buffer>& buffers, const DeviceVector& flat, int64_t first, int64_t size) const;
 
     TensorTable tensors_;
     Ranks ranks_;

@@ -14,8 +14,8 @@ constexpr float kDeviation = 0.02f;
 
 // The draws must be made in order, but most of the time goes on the logarithms and sines, which need not be.
 void threaded_normals(float* values, int64_t groups, float deviation) {
-    constexpr int64_t kLeastShare = 4096;
-    const int64_t share = std::max(kLeastShare, ceil_div(groups, std::max(1u, std::thread::hardware_concurrency())));
+    constexpr int64_t kMinShare = 4096;
+    const int64_t share = std::max(kMinShare, ceil_div(groups, std::max(1u, std::thread::hardware_concurrency())));
     std::vector<std::future<void>> helpers;
     for (int64_t first = share; first < groups; first += share) {
         helpers.push_back(std::async(std::launch::async, uniforms_to_normals, values + first * kNormalGroup,

@@ -5,7 +5,7 @@
 namespace llmc {
 namespace {
 
-constexpr int64_t kCutAlignment = 128;  // keeps the optimiser's sweep on its packed path
+constexpr int64_t kCutAlignment = 128;  // keeps the optimizer's sweep on its packed path
 
 bool takes_muon(const TensorSpec& tensor, Optimizer optimizer) {
     return optimizer == Optimizer::Muon &&

@@ -1,4 +1,4 @@
-// Which rank updates which parameters, and with which optimiser. Pure arithmetic on the tensor table.
+// Which rank updates which parameters, and with which optimizer. Pure arithmetic on the tensor table.
 #pragma once
 
 #include <vector>

@@ -10,7 +10,7 @@
 namespace llmc {
 
 // Why this back end and device cannot train in FP8; empty if they can.
-std::string fp8_obstacle();
+std::string why_no_fp8();
 
 inline constexpr int kUnscaleStride = 4;  // between the layers' unscales: cuBLASLt wants each on 16 bytes
 

@@ -1,4 +1,4 @@
-// Muon, the optimiser of the blocks' matrices. The rules of ops.h hold.
+// Muon, the optimizer of the blocks' matrices. The rules of ops.h hold.
 #pragma once
 
 #include "llmc/ops.h"
@@ -10,7 +10,7 @@ namespace llmc {
 struct NewtonSchulz {
     static constexpr int kRounds = 5;
     static constexpr float kLinear = 3.4445f, kCubic = -4.7750f, kQuintic = 2.0315f;
-    static constexpr float kLeastNorm = 1e-7f;
+    static constexpr float kMinNorm = 1e-7f;
 };
 
 // How many floatX muon_update needs as `spare`.

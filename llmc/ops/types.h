@@ -16,9 +16,10 @@ struct NormSpec {
 // Gelu is the tanh form and maps H values to H. SwiGlu maps 2H to H: silu(first half) * second half.
 enum class Activation { Gelu, SwiGlu };
 
-// What an MLP keeps of its first product for the backward pass. With Slope, a back end may keep the activation's slope
-// in the input's place, in a form of its own. That spares the backward pass work, and gives it the same bits.
-enum class Saved { Input, Slope };
+// What an MLP keeps of its first product for the backward pass. With Derivative, a back end may keep the
+// activation's derivative in the input's place, in a form of its own. That spares the backward pass work, and gives it
+// the same bits. Slope is its name in 0.1.
+enum class Saved { Input, Derivative, Slope = Derivative };
 
 // A row of qkv is NH query heads, NKV key heads, then NKV value heads, each HS wide.
 // Query head h reads key and value head h / (NH / NKV). Scores are scaled by 1 / sqrt(HS).
@@ -37,7 +38,7 @@ enum class WeightFormat { Native, BF16, Int8 };
 // With Muon, AdamW still takes the embeddings, the head, the gains and the biases.
 enum class Optimizer { AdamW, Muon };
 
-// One step of the optimiser.
+// One step of the optimizer.
 struct UpdateRule {
     float learning_rate = 3e-4f;
     float beta1 = 0.9f, beta2 = 0.95f, eps = 1e-8f;  // eps is added after the square root
@@ -61,7 +62,7 @@ struct StepTotals {
     float grad_norm;  // before clipping
 };
 
-// A run of the flat parameter vector that the optimiser treats alike.
+// A run of the flat parameter vector that the optimizer treats alike.
 struct ParamGroup {
     int64_t offset, size;
     bool decay;

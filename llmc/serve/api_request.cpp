@@ -32,7 +32,7 @@ std::vector<ApiRequest::Prompt> read_prompts(const Json& value, const LoadedMode
     if (!value.is_array() || value.elements().empty() || value.elements()[0].is_number()) {
         return {read_prompt(value, model)};
     }
-    if (value.elements().size() > kMostChoices) value.refuse(format("expected at most %d prompts", kMostChoices));
+    if (value.elements().size() > kMaxChoices) value.refuse(format("expected at most %d prompts", kMaxChoices));
     std::vector<ApiRequest::Prompt> prompts;
     for (const Json& element : value.elements()) prompts.push_back(read_prompt(element, model));
     return prompts;
@@ -41,10 +41,10 @@ std::vector<ApiRequest::Prompt> read_prompts(const Json& value, const LoadedMode
 std::vector<std::string> read_stops(const Json& value) {
     std::vector<std::string> stops;
     for (const Json& stop : value.is_array() ? value.elements() : std::vector<Json>{value}) {
-        if (stop.string().size() > kMostStopBytes) stop.refuse(format("expected at most %d bytes", kMostStopBytes));
+        if (stop.string().size() > kMaxStopBytes) stop.refuse(format("expected at most %d bytes", kMaxStopBytes));
         if (!stop.string().empty()) stops.push_back(stop.string());
     }
-    if (stops.size() > kMostStops) value.refuse(format("expected at most %d stop strings", kMostStops));
+    if (stops.size() > kMaxStops) value.refuse(format("expected at most %d stop strings", kMaxStops));
     return stops;
 }
 
@@ -71,9 +71,9 @@ void read_field(const Json& value, const Json& body, const ServedModel& model, A
     } else if (name == "ignore_eos") {
         if (value.boolean()) request.settings.stop_tokens.clear();
     } else if (name == "n") {
-        request.n = static_cast<int>(value.integer(1, kMostChoices));
+        request.n = static_cast<int>(value.integer(1, kMaxChoices));
     } else if (name == "logprobs") {
-        request.logprobs = static_cast<int>(value.integer(0, kMostLogprobs));
+        request.logprobs = static_cast<int>(value.integer(0, kMaxLogprobs));
     } else if (name == "echo") {
         request.echo = value.boolean();
     } else if (name == "stream") {
@@ -96,9 +96,9 @@ void read_field(const Json& value, const Json& body, const ServedModel& model, A
 }
 
 void check_sizes(const ApiRequest& request, int context) {
-    if (request.choices() > kMostChoices) {
+    if (request.choices() > kMaxChoices) {
         throw ApiError(kBadRequest,
-                       format("the prompts times n are %d, and the most is %d", request.choices(), kMostChoices), "n");
+                       format("the prompts times n are %d, and the most is %d", request.choices(), kMaxChoices), "n");
     }
     for (const ApiRequest::Prompt& prompt : request.prompts) {
         if (prompt.ids.size() + request.settings.max_tokens <= static_cast<size_t>(context)) continue;
@@ -135,8 +135,8 @@ void check_model_name(const std::string& name, const ServedModel& model) {
 }
 
 ApiRequest parse_api_request(const std::string& body, const ServedModel& model) {
-    if (body.size() > kMostBodyBytes) {
-        throw ApiError(413, format("the body has %zu bytes, and the most is %zu", body.size(), kMostBodyBytes));
+    if (body.size() > kMaxBodyBytes) {
+        throw ApiError(413, format("the body has %zu bytes, and the most is %zu", body.size(), kMaxBodyBytes));
     }
     ApiRequest request;
     request.settings.max_tokens = 16;  // OpenAI's default

@@ -12,8 +12,8 @@
 namespace llmc {
 
 // docs/serving.md states these.
-constexpr size_t kMostBodyBytes = 1 << 20;
-constexpr int kMostChoices = 128, kMostLogprobs = 20, kMostStops = 16, kMostStopBytes = 256;
+constexpr size_t kMaxBodyBytes = 1 << 20;
+constexpr int kMaxChoices = 128, kMaxLogprobs = 20, kMaxStops = 16, kMaxStopBytes = 256;
 
 // A refusal, as OpenAI's clients expect it.
 class ApiError : public Error {

@@ -63,7 +63,7 @@ void Completions::check_room(const ApiRequest& request) const {
     }
 }
 
-void Completions::start(ApiRequest request, std::unique_ptr<Exchange> exchange) {
+void Completions::start(ApiRequest request, std::unique_ptr<HttpExchange> exchange) {
     std::random_device random;
     const std::string id = format("cmpl-%08x%08x", random(), random());
     jobs_.push_back({std::move(request), std::move(exchange), id, std::time(nullptr), {}});
@@ -117,7 +117,7 @@ void Completions::deliver(const Update& update) {
     places_.erase(update.request);
     if (++job->finished < job->request.choices()) return;
 
-    Exchange& exchange = *job->exchange;
+    HttpExchange& exchange = *job->exchange;
     Json choices = Json::array();
     if (job->request.stream) {
         if (job->request.stream_usage) exchange.send_event(answer(*job, choices, true).dump());
@@ -164,7 +164,7 @@ Completions::Jobs::iterator Completions::drop(Jobs::iterator job, const char* ou
 
 void Completions::refuse_all(const ApiError& error) {
     for (auto job = jobs_.begin(); job != jobs_.end(); job = drop(job, error.what())) {
-        Exchange& exchange = *job->exchange;
+        HttpExchange& exchange = *job->exchange;
         if (exchange.streaming()) {
             exchange.send_event(error.json());
             exchange.end_events();

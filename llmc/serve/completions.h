@@ -17,7 +17,7 @@ class Completions {
 
     // Throws the ApiError for a request that there is no room for.
     void check_room(const ApiRequest& request) const;
-    void start(ApiRequest request, std::unique_ptr<Exchange> exchange);
+    void start(ApiRequest request, std::unique_ptr<HttpExchange> exchange);
     // Drops the requests whose clients have gone, and advances the rest by a token or more.
     void advance();
     void drop_abandoned();  // requests whose clients have hung up
@@ -30,7 +30,7 @@ class Completions {
   private:
     struct Job {
         ApiRequest request;
-        std::unique_ptr<Exchange> exchange;
+        std::unique_ptr<HttpExchange> exchange;
         std::string id;
         int64_t created;
         std::vector<Choice> choices;  // those that have been submitted

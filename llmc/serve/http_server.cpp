@@ -21,7 +21,7 @@
 namespace llmc {
 namespace {
 
-constexpr int kSilentSeconds = 60, kMostHeaderBytes = 16 << 10;
+constexpr int kSilentSeconds = 60, kMaxHeaderBytes = 16 << 10;
 // A flood of traffic holds generation up for no longer than this.
 constexpr timeval kLongestPoll{0, 20'000};
 
@@ -97,54 +97,55 @@ bool names_loopback(const std::string& host) {
 
 std::string http_library() { return format("libevent %s", event_get_version()); }
 
-// ---- Exchange. Once its connection has failed, libevent keeps a request, without the connection, until it is
+// ---- HttpExchange. Once its connection has failed, libevent keeps a request, without the connection, until it is
 // answered.
 
-Exchange::Exchange(evhttp_request* request) : method(method_of(request)), path(path_of(request)), request_(request) {
+HttpExchange::HttpExchange(evhttp_request* request)
+    : method(method_of(request)), path(path_of(request)), request_(request) {
     // Or the timeout for silent clients would run while they wait for us.
     bufferevent_disable(evhttp_connection_get_bufferevent(evhttp_request_get_connection(request)), EV_READ);
 }
 
-Exchange::~Exchange() {
+HttpExchange::~HttpExchange() {
     if (!request_) return;
     ::shutdown(socket(), SHUT_RDWR);
     streaming_ ? evhttp_send_reply_end(request_) : evhttp_send_reply(request_, HTTP_SERVUNAVAIL, nullptr, nullptr);
 }
 
-int Exchange::socket() const {
+int HttpExchange::socket() const {
     evhttp_connection* connection = evhttp_request_get_connection(request_);
     return connection ? bufferevent_getfd(evhttp_connection_get_bufferevent(connection)) : -1;
 }
 
-std::string Exchange::header(const char* name) const {
+std::string HttpExchange::header(const char* name) const {
     const char* value = evhttp_find_header(evhttp_request_get_input_headers(request_), name);
     return value ? value : "";
 }
 
-std::string Exchange::body() const {
+std::string HttpExchange::body() const {
     evbuffer* buffer = evhttp_request_get_input_buffer(request_);
     std::string bytes(evbuffer_get_length(buffer), '\0');
     evbuffer_copyout(buffer, bytes.data(), bytes.size());
     return bytes;
 }
 
-bool Exchange::client_has_gone() const {
+bool HttpExchange::client_has_gone() const {
     pollfd closed{socket(), POLLRDHUP, 0};
     return closed.fd < 0 || ::poll(&closed, 1, 0) > 0;
 }
 
-void Exchange::add_header(const char* name, const char* value) {
+void HttpExchange::add_header(const char* name, const char* value) {
     evhttp_add_header(evhttp_request_get_output_headers(request_), name, value);
 }
 
-void Exchange::respond(int status, const std::string& json) {
+void HttpExchange::respond(int status, const std::string& json) {
     add_header("Content-Type", "application/json");
     const Owned<evbuffer> body = buffer_of(method == "HEAD" ? "" : json + "\n");
     const char* reason = status == 429 ? "Too Many Requests" : nullptr;  // libevent knows the others
     evhttp_send_reply(std::exchange(request_, nullptr), status, reason, body.get());
 }
 
-void Exchange::send_event(const std::string& data) {
+void HttpExchange::send_event(const std::string& data) {
     if (socket() < 0) return;
     if (!std::exchange(streaming_, true)) {
         add_header("Content-Type", "text/event-stream; charset=utf-8");
@@ -154,7 +155,7 @@ void Exchange::send_event(const std::string& data) {
     evhttp_send_reply_chunk(request_, buffer_of("data: " + data + "\n\n").get());
 }
 
-void Exchange::end_events() { evhttp_send_reply_end(std::exchange(request_, nullptr)); }
+void HttpExchange::end_events() { evhttp_send_reply_end(std::exchange(request_, nullptr)); }
 
 // ---- HttpServer
 
@@ -192,13 +193,13 @@ void HttpServer::start(Handler handler, size_t most_body_bytes) {
     s.unstarted_socket = -1;
     evconnlistener_set_error_cb(evhttp_bound_socket_get_listener(listener), pause_after_failed_accept);
     evhttp_set_timeout(http, kSilentSeconds);
-    evhttp_set_max_headers_size(http, kMostHeaderBytes);
+    evhttp_set_max_headers_size(http, kMaxHeaderBytes);
     evhttp_set_max_body_size(http, static_cast<ev_ssize_t>(most_body_bytes));
     evhttp_set_flags(http, EVHTTP_SERVER_LINGERING_CLOSE);  // so that a client which is still sending sees the 413
     evhttp_set_allowed_methods(http, EVHTTP_REQ_GET | EVHTTP_REQ_HEAD | EVHTTP_REQ_POST | EVHTTP_REQ_PUT |
                                          EVHTTP_REQ_DELETE | EVHTTP_REQ_OPTIONS | EVHTTP_REQ_PATCH);
     const auto handle = [](evhttp_request* request, void* state) {
-        static_cast<State*>(state)->handler(std::make_unique<Exchange>(request));
+        static_cast<State*>(state)->handler(std::make_unique<HttpExchange>(request));
     };
     evhttp_set_gencb(http, handle, &s);
 

@@ -11,12 +11,12 @@ namespace llmc {
 
 // One request and its answer. If it goes before the answer has ended, the connection is cut, so that the client cannot
 // take a part for the whole.
-class Exchange {
+class HttpExchange {
   public:
-    explicit Exchange(evhttp_request* request);
-    ~Exchange();
-    Exchange(const Exchange&) = delete;
-    Exchange& operator=(const Exchange&) = delete;
+    explicit HttpExchange(evhttp_request* request);
+    ~HttpExchange();
+    HttpExchange(const HttpExchange&) = delete;
+    HttpExchange& operator=(const HttpExchange&) = delete;
 
     const std::string method, path;  // the path is decoded
     std::string header(const char* name) const;
@@ -39,7 +39,7 @@ class Exchange {
 
 class HttpServer {
   public:
-    using Handler = std::function<void(std::unique_ptr<Exchange>)>;  // must not throw
+    using Handler = std::function<void(std::unique_ptr<HttpExchange>)>;  // must not throw
 
     // Takes the port, 0 for any, but lets no client in before `start`.
     HttpServer(const std::string& host, int port);

@@ -18,7 +18,7 @@ bool is_same_secret(const std::string& guess, const std::string& secret) {
     return difference == 0;
 }
 
-void check_key(Exchange& exchange, const std::string& api_key) {
+void check_key(HttpExchange& exchange, const std::string& api_key) {
     const std::string given = exchange.header("Authorization"), scheme = "Bearer ";
     const bool is_bearer = ::strncasecmp(given.c_str(), scheme.c_str(), scheme.size()) == 0;
     if (is_bearer && is_same_secret(given.substr(scheme.size()), api_key)) return;
@@ -28,7 +28,7 @@ void check_key(Exchange& exchange, const std::string& api_key) {
 }
 
 // Any web page that the user visits can make their browser send to loopback, directly or under a name of its own.
-void check_local(const Exchange& exchange) {
+void check_local(const HttpExchange& exchange) {
     for (const char* name : {"Host", "Origin"}) {
         const std::string value = exchange.header(name);
         const size_t scheme = value.find("://");
@@ -38,7 +38,7 @@ void check_local(const Exchange& exchange) {
     }
 }
 
-void require_method(Exchange& exchange, const std::string& method) {
+void require_method(HttpExchange& exchange, const std::string& method) {
     if (exchange.method == method || (method == "GET" && exchange.method == "HEAD")) return;
     exchange.add_header("Allow", method.c_str());
     throw ApiError(405, quote(exchange.path) + " takes " + method);
@@ -60,7 +60,7 @@ Json load_of(const Completions& completions) {
 }
 
 // Leaves `exchange` where it is if it throws.
-void dispatch(std::unique_ptr<Exchange>& exchange, const ServedModel& model, const std::string& api_key,
+void dispatch(std::unique_ptr<HttpExchange>& exchange, const ServedModel& model, const std::string& api_key,
               Completions& completions) {
     const std::string path = exchange->path, models = "/v1/models";
     const auto show = [&](const Json& json) {
@@ -88,7 +88,7 @@ void dispatch(std::unique_ptr<Exchange>& exchange, const ServedModel& model, con
 
 }  // namespace
 
-void route(std::unique_ptr<Exchange> exchange, const ServedModel& model, const std::string& api_key,
+void route(std::unique_ptr<HttpExchange> exchange, const ServedModel& model, const std::string& api_key,
            Completions& completions) {
     const auto refuse = [&](const ApiError& error) {
         notice("refused with %d: %s", error.status, to_valid_utf8(error.what(), Controls::kEscape).c_str());

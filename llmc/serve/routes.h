@@ -6,7 +6,7 @@
 namespace llmc {
 
 // An empty `api_key` admits this machine's own programs alone. Every failure becomes an answer.
-void route(std::unique_ptr<Exchange> exchange, const ServedModel& model, const std::string& api_key,
+void route(std::unique_ptr<HttpExchange> exchange, const ServedModel& model, const std::string& api_key,
            Completions& completions);
 
 }  // namespace llmc

@@ -45,7 +45,7 @@ Weights open_weights(const std::string& directory, int step) {
                                : open_model_file(join_path(directory, llmc_model_name(step)));
 }
 
-// The files that hold the optimiser's state between them: without ZeRO-1, rank 0's has it all.
+// The files that hold the optimizer's state between them: without ZeRO-1, rank 0's has it all.
 std::vector<std::string> optimizer_paths(const std::string& directory, int step, const StateFileInfo& first) {
     std::vector<std::string> paths;
     for (int rank = 0; rank < (first.sharded ? first.processes : 1); rank++) {

@@ -21,7 +21,7 @@ void commit_checkpoint(const std::string& directory, const Manifest& manifest);
 
 // ---- Reading
 
-// Puts weights and optimiser back as they were, on any number of ranks. The model must have the checkpoint's shape.
+// Puts weights and optimizer back as they were, on any number of ranks. The model must have the checkpoint's shape.
 void load_checkpoint(const std::string& directory, int step, Model& model, Runner& runner);
 // Gives the loader the place that this rank of the saved run had.
 void restore_loader(const std::string& directory, int step, const Model& model, int rank, Loader& loader);

@@ -5,9 +5,9 @@
 
 #include "llmc/base/host_memory.h"
 #include "llmc/comm.h"
+#include "llmc/device.h"
 #include "llmc/io/notice.h"
 #include "llmc/io/progress.h"
-#include "llmc/ops/device_interop.h"
 #include "llmc/store/optimizer_files.h"
 
 namespace llmc {

@@ -84,7 +84,7 @@ void describe_tokens(GgufWriter& gguf, const Vocabulary& vocabulary, int V) {
 std::string chat_template(const std::string& hf_folder) {
     if (hf_folder.empty()) return "";
     const std::string own_file = join_path(hf_folder, "chat_template.jinja");
-    if (path_exists(own_file)) return read_file(own_file, kMostJsonBytes);
+    if (path_exists(own_file)) return read_file(own_file, kMaxJsonBytes);
     const std::string settings_file = join_path(hf_folder, "tokenizer_config.json");
     if (!path_exists(settings_file)) return "";
     const Json settings = Json::load(settings_file);

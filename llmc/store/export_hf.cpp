@@ -65,7 +65,7 @@ void export_hf(const std::string& folder, const ModelSource& source, const Token
     };
     const auto copy = [&](const std::string& name) {
         if (in_source(name))
-            write_file(join_path(folder, name), read_file(join_path(source.hf_folder, name), kMostJsonBytes));
+            write_file(join_path(folder, name), read_file(join_path(source.hf_folder, name), kMaxJsonBytes));
     };
 
     make_directories(folder);

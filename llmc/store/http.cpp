@@ -11,7 +11,7 @@
 namespace llmc {
 namespace {
 
-struct Exchange {
+struct Transfer {
     CURL* curl;
     const HttpRequest& request;
     HttpResponse response;
@@ -24,7 +24,7 @@ std::string lower_case(std::string text) {
 }
 
 size_t on_header(char* data, size_t, size_t size, void* context) {
-    auto& headers = static_cast<Exchange*>(context)->response.headers;
+    auto& headers = static_cast<Transfer*>(context)->response.headers;
     const std::string line(data, size);
     if (line.rfind("HTTP/", 0) == 0) headers.clear();  // the earlier ones were a proxy's
     const size_t colon = line.find(':');
@@ -36,7 +36,7 @@ size_t on_header(char* data, size_t, size_t size, void* context) {
 }
 
 size_t on_body(char* data, size_t, size_t size, void* context) {
-    Exchange& exchange = *static_cast<Exchange*>(context);
+    Transfer& exchange = *static_cast<Transfer*>(context);
     long status = 0;
     curl_easy_getinfo(exchange.curl, CURLINFO_RESPONSE_CODE, &status);
     try {
@@ -72,7 +72,7 @@ HttpResponse http_request(const HttpRequest& request) {
     if (started != CURLE_OK || !handle) fail("libcurl failed to start");
     CURL* curl = handle.get();
 
-    Exchange exchange{curl, request, {}, nullptr};
+    Transfer exchange{curl, request, {}, nullptr};
     char detail[CURL_ERROR_SIZE] = "";
     curl_easy_setopt(curl, CURLOPT_URL, request.url.c_str());
     curl_easy_setopt(curl, CURLOPT_USERAGENT, "llmx");

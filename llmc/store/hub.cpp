@@ -18,8 +18,8 @@
 namespace llmc {
 namespace {
 
-constexpr int kMostRedirects = 10;
-constexpr int kMostStalls = 3;  // attempts in a row that bring no new byte
+constexpr int kMaxRedirects = 10;
+constexpr int kMaxStalls = 3;  // attempts in a row that bring no new byte
 
 bool is_set(std::initializer_list<const char*> names) {
     const std::string value = first_variable(names);
@@ -62,9 +62,9 @@ std::string find_token() {
 }
 
 long patience(const char* variable) {
-    constexpr long kDefault = 30, kMost = 3600;
+    constexpr long kDefault = 30, kMax = 3600;
     const long seconds = std::atol(first_variable({variable}).c_str());
-    return seconds > 0 ? std::min(seconds, kMost) : kDefault;
+    return seconds > 0 ? std::min(seconds, kMax) : kDefault;
 }
 
 // Commits and entity tags come from the server and become file names.
@@ -165,7 +165,7 @@ void HubSnapshot::resolve_revision() {
 HttpResponse HubSnapshot::request(const std::string& revision, const std::string& file, HttpRequest request) const {
     request.url = endpoint_ + "/" + repository_ + "/resolve/" + url_escape(revision) + "/" + url_escape(file);
     request.patience = patience(request.receive ? "HF_HUB_DOWNLOAD_TIMEOUT" : "HF_HUB_ETAG_TIMEOUT");
-    for (int hop = 0; hop <= kMostRedirects; hop++) {
+    for (int hop = 0; hop <= kMaxRedirects; hop++) {
         request.bearer_token = url_origin(request.url) == url_origin(endpoint_) ? token_ : "";
         const HttpResponse response = http_request(request);
         const bool described = !response.header("x-linked-etag").empty() && !response.header("x-linked-size").empty();
@@ -175,7 +175,7 @@ HttpResponse HubSnapshot::request(const std::string& revision, const std::string
         }
         request.url = response.redirect;
     }
-    fail("the hub redirects %s of %s more than %d times", file.c_str(), repository_.c_str(), kMostRedirects);
+    fail("the hub redirects %s of %s more than %d times", file.c_str(), repository_.c_str(), kMaxRedirects);
 }
 
 std::optional<HubSnapshot::RemoteFile> HubSnapshot::describe(const HttpResponse& response,
@@ -219,7 +219,7 @@ void HubSnapshot::download(const std::string& file, const RemoteFile& remote, co
         const HttpResponse response = request(commit_, file, get);
         stalls = partial.size() > furthest ? 0 : stalls + 1;
         furthest = std::max(furthest, partial.size());
-        if (stalls == kMostStalls) {
+        if (stalls == kMaxStalls) {
             fail("the download of %s of %s stopped at byte %" PRIu64 " of %" PRIu64 " (%s). Run again to resume it",
                  file.c_str(), repository_.c_str(), partial.size(), remote.size, cause_of(response).c_str());
         }

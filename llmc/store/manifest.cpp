@@ -9,7 +9,6 @@
 #include "llmc/io/file.h"
 #include "llmc/io/json.h"
 #include "llmc/io/utf8.h"
-#include "llmc/train/outliers.h"
 
 namespace llmc {
 namespace {
@@ -17,7 +16,7 @@ namespace {
 constexpr const char* kFormat = "llmx-checkpoint";
 // Raise it only for a change that an older reader would misread. Readers ignore keys that they do not know.
 constexpr int kVersion = 1;
-constexpr uint64_t kMostBytes = 16 << 20;
+constexpr uint64_t kMaxBytes = 16 << 20;
 
 // The last member holds the checksum of the text before its own name.
 constexpr const char* kChecksumKey = "crc32_of_the_above";
@@ -33,7 +32,7 @@ Json window_to_json(const std::vector<float>& window) {
 }
 
 std::vector<float> window_from_json(const Json& json) {
-    if (json.elements().size() > OutlierWindow::kLength) json.refuse("it is longer than an outlier window");
+    if (json.elements().size() > kOutlierWindow) json.refuse("it is longer than an outlier window");
     std::vector<float> window;
     for (const Json& value : json.elements()) {
         window.push_back(static_cast<float>(value.number()));
@@ -84,7 +83,7 @@ void write_manifest(const std::string& path, const Manifest& manifest) {
 }
 
 Manifest read_manifest(const std::string& path) {
-    const std::string text = read_file(path, kMostBytes);
+    const std::string text = read_file(path, kMaxBytes);
     const Json json = Json::parse(text, path);
     if (json.at("format").string() != kFormat) json.at("format").refuse("this is not a checkpoint's manifest");
     const int64_t version = json.at("version").integer(1, INT32_MAX);

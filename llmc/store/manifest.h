@@ -10,7 +10,9 @@
 
 namespace llmc {
 
-// What a run knows besides its weights, optimiser and loader.
+inline constexpr size_t kOutlierWindow = 128;  // how many recent steps a z-score is taken over
+
+// What a run knows besides its weights, optimizer and loader.
 struct RunRecord {
     std::map<std::string, std::string> settings;     // flags by long name, as they would be typed
     std::vector<int64_t> shard_tokens;               // of each training shard, to notice changed data

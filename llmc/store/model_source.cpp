@@ -16,22 +16,20 @@
 namespace llmc {
 namespace {
 
-constexpr uint64_t kMostConfigBytes = 1 << 20;
+constexpr uint64_t kMaxConfigBytes = 1 << 20;
 
 bool ends_with(const std::string& text, std::string_view end) {
     return text.size() >= end.size() && text.compare(text.size() - end.size(), end.size(), end) == 0;
 }
 
-Json load_hf_config(const std::string& folder) {
-    return Json::load(join_path(folder, "config.json"), kMostConfigBytes);
-}
+Json load_hf_config(const std::string& folder) { return Json::load(join_path(folder, "config.json"), kMaxConfigBytes); }
 
 ModelSource open_hf_folder(const std::string& folder) {
     const Json config = load_hf_config(folder);
     ModelSource source{folder, open_hf_weights(folder, config), "", stop_tokens_from_hf(config), folder};
     if (Tokenizer::folder_has_one(folder)) source.tokenizer_path = folder;
     if (const std::string path = join_path(folder, "generation_config.json"); path_exists(path)) {
-        const std::vector<int> stops = stop_tokens_from_hf(Json::load(path, kMostConfigBytes));
+        const std::vector<int> stops = stop_tokens_from_hf(Json::load(path, kMaxConfigBytes));
         if (!stops.empty()) source.stop_tokens = stops;
     }
     return source;

@@ -55,7 +55,7 @@ void for_each_stored_run(const Model& model, Runner& runner, const std::function
             const DeviceVector& own = *std::exchange(whole, &runner.gradients());
             if (!own.empty())
                 device::copy(whole->as<float>() + optimizer.first, own.as<float>(), own.size() * sizeof(float));
-            Exchange(model.config, runner.plan()).share(*whole);
+            GradientExchange(model.config, runner.plan()).all_gather(*whole);
             comm::wait_for_device();
         }
         for (const ParamRun& run : stored_runs(model.tensors, info)) {

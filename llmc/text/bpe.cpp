@@ -10,7 +10,7 @@ namespace {
 constexpr int kShortWord = 128;
 
 uint64_t hash_of(int left, int right) {
-    return (static_cast<uint64_t>(left) * kMostTokens + right) * 0x9E3779B97F4A7C15;
+    return (static_cast<uint64_t>(left) * kMaxTokens + right) * 0x9E3779B97F4A7C15;
 }
 int filter_bit(uint64_t hash) { return 1 << (hash >> 32 & 7); }
 

@@ -12,9 +12,9 @@
 namespace llmc {
 namespace {
 
-constexpr int kMostCacheBits = 17;  // 4 MiB
+constexpr int kMaxCacheBits = 17;  // 4 MiB
 constexpr size_t kLongestCachedWord = 15;
-constexpr size_t kMostOverflowIds = 1 << 20;
+constexpr size_t kMaxOverflowIds = 1 << 20;
 constexpr size_t kPartBytes = 1 << 20;
 
 // Calls `visit` with the text between added tokens, and appends their ids.
@@ -38,7 +38,7 @@ bool is_plainly_normal(char32_t code) {
 
 Encoder::Encoder(Tokenizer tokenizer, SpecialTokens special, size_t expected_bytes)
     : tokenizer_(std::move(tokenizer)), tables_(*tokenizer_.tables_), special_(special) {
-    while (cache_bits_ < kMostCacheBits && (size_t{8} << cache_bits_) < expected_bytes) cache_bits_++;
+    while (cache_bits_ < kMaxCacheBits && (size_t{8} << cache_bits_) < expected_bytes) cache_bits_++;
     cache_.resize(size_t{1} << cache_bits_);
 }
 
@@ -107,7 +107,7 @@ void Encoder::encode_word(std::string_view word, std::vector<int>& ids) const {
 }
 
 void Encoder::remember(CacheLine& line, Key key, const int* ids, size_t count) {
-    if (overflow_.size() > kMostOverflowIds) {
+    if (overflow_.size() > kMaxOverflowIds) {
         overflow_.clear();
         std::fill(cache_.begin(), cache_.end(), CacheLine{});
     }
@@ -140,7 +140,7 @@ std::optional<size_t> Encoder::find_cut(std::string_view text, size_t least) con
             return at;
         }
     }
-    if (text.size() > most + kMostTokenBytes) return utf8_start(text, most);
+    if (text.size() > most + kMaxTokenBytes) return utf8_start(text, most);
     return std::nullopt;
 }
 

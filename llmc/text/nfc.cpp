@@ -43,8 +43,8 @@ bool is_mark(char32_t) { return false; }
 // The end of the characters from `at` that may change. Sorting marks takes quadratic time, so a pile of them far
 // beyond any script's needs is normalised in parts.
 const char* changing_run_end(const char* at, const char* end) {
-    constexpr int kMostMarks = 256;
-    for (int marks = 0; at < end && may_change(*at) && marks < kMostMarks;) {
+    constexpr int kMaxMarks = 256;
+    for (int marks = 0; at < end && may_change(*at) && marks < kMaxMarks;) {
         const Utf8Char next = decode_utf8(at, end);
         if (!next.valid()) break;
         marks = is_mark(next.code) ? marks + 1 : 0;

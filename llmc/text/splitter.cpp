@@ -11,7 +11,7 @@
 namespace llmc {
 namespace {
 
-constexpr size_t kMostStages = 8;
+constexpr size_t kMaxStages = 8;
 
 bool is_line_end(char byte) { return byte == '\n' || byte == '\r'; }
 
@@ -67,7 +67,7 @@ const char* scan_gpt2(const char* at, const char* end) {
 }
 
 // Llama 3's pattern and Qwen2's differ only in how many digits make a word.
-template <int kMostDigits>
+template <int kMaxDigits>
 const char* scan_llama(const char* at, const char* end) {
     if (*at == '\'') {
         if (const char* stop = contraction_end(at + 1, end, true)) return stop;
@@ -76,7 +76,7 @@ const char* scan_llama(const char* at, const char* end) {
     const char* next = at + first.bytes;
     if (first.kind == CharClass::kLetter) return skip_letters(next, end);
     if (first.kind == CharClass::kNumber) {
-        for (int digits = 1; digits < kMostDigits && next < end; digits++) {
+        for (int digits = 1; digits < kMaxDigits && next < end; digits++) {
             const ClassifiedChar digit = classify(next, end);
             if (digit.kind != CharClass::kNumber) break;
             next += digit.bytes;
@@ -120,8 +120,8 @@ Splitter::Scanner scanner_for(const std::string& pattern, const std::string& sou
 }  // namespace
 
 Splitter::Splitter(const std::vector<std::string>& patterns, const std::string& source) {
-    if (patterns.size() > kMostStages)
-        fail("%s has more than the limit of %zu split patterns", source.c_str(), kMostStages);
+    if (patterns.size() > kMaxStages)
+        fail("%s has more than the limit of %zu split patterns", source.c_str(), kMaxStages);
     for (const std::string& pattern : patterns) stages_.push_back(scanner_for(pattern, source));
     if (patterns.empty() || patterns.back() == kDigitPattern || patterns.back() == kNumberPattern) {
         fail("%s: a pre_tokenizer that does not end by cutting the text into words is not implemented", source.c_str());

@@ -53,12 +53,12 @@ Tokenizer load_folder(const std::string& folder) {
 
 Vocabulary checked(Vocabulary vocabulary, const std::string& source) {
     const std::vector<std::string>& tokens = vocabulary.tokens;
-    if (tokens.empty() || tokens.size() > kMostTokens) {
-        fail("%s has %zu tokens; expected 1 to %d", source.c_str(), tokens.size(), kMostTokens);
+    if (tokens.empty() || tokens.size() > kMaxTokens) {
+        fail("%s has %zu tokens; expected 1 to %d", source.c_str(), tokens.size(), kMaxTokens);
     }
     for (const std::string& token : tokens) {
-        if (token.size() <= kMostTokenBytes) continue;
-        fail("%s: the token %s is over the limit of %zu bytes", source.c_str(), quote(token).c_str(), kMostTokenBytes);
+        if (token.size() <= kMaxTokenBytes) continue;
+        fail("%s: the token %s is over the limit of %zu bytes", source.c_str(), quote(token).c_str(), kMaxTokenBytes);
     }
     const auto check_id = [&](int id, const char* role) {
         if (id >= 0 && id < static_cast<int>(tokens.size()) && !tokens[id].empty()) return;

@@ -18,7 +18,7 @@ Vocabulary read_tokenizer_bin(const std::string& path) {
     const InputFile file(path);
     const Header header = read_header(file, FileKind::kTokenizer, {1, 2});
     const int count = header[2], end_of_text = header[1] == 1 ? kGpt2Tokens - 1 : header[3];
-    if (count < 1 || count > kMostTokens) fail("%s has %d tokens; expected 1 to %d", path.c_str(), count, kMostTokens);
+    if (count < 1 || count > kMaxTokens) fail("%s has %d tokens; expected 1 to %d", path.c_str(), count, kMaxTokens);
     if (header[1] == 1 && count != kGpt2Tokens) {
         fail("%s has %d tokens, and version 1 always has %d", path.c_str(), count, kGpt2Tokens);
     }

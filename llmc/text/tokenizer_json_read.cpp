@@ -12,9 +12,9 @@
 namespace llmc {
 namespace {
 
-constexpr size_t kMostMergesBytes = size_t{64} << 20;
+constexpr size_t kMaxMergesBytes = size_t{64} << 20;
 // So that a short file cannot claim a vast table. Converted tiktoken vocabularies skip a few dozen ids.
-constexpr size_t kMostUnusedIds = 1 << 16;
+constexpr size_t kMaxUnusedIds = 1 << 16;
 constexpr std::string_view kEndOfTextNames[] = {kEndOfText, "<|end_of_text|>", "</s>", "<eos>", "[EOS]"};
 
 void require_off(const Json& parent, const char* key) {
@@ -27,7 +27,7 @@ void require_word(const Json& value, const std::string& word) {
     if (value.string() != word) value.refuse("only " + word + " is implemented");
 }
 
-int id_in(const Json& value) { return static_cast<int>(value.integer(0, kMostTokens - 1)); }
+int id_in(const Json& value) { return static_cast<int>(value.integer(0, kMaxTokens - 1)); }
 
 // The steps of a normalizer, pre_tokenizer, post_processor or decoder, with Sequences flattened.
 std::vector<const Json*> steps_of(const Json* step, const char* list_key) {
@@ -153,7 +153,7 @@ class TokenGatherer {
     void place(int id, const std::string& bytes, const Json& origin) {
         std::vector<std::string>& tokens = vocabulary_.tokens;
         if (bytes.empty()) origin.refuse("a token cannot be empty");
-        if (static_cast<size_t>(id) >= most_tokens_ + kMostUnusedIds) {
+        if (static_cast<size_t>(id) >= most_tokens_ + kMaxUnusedIds) {
             origin.refuse(format("id %d is far beyond the %zu tokens that are listed", id, most_tokens_));
         }
         if (id >= static_cast<int>(tokens.size())) tokens.resize(id + 1);
@@ -185,7 +185,7 @@ void add_as_special(Vocabulary& vocabulary, int id) {
 int id_in_key(const Json& member) {
     const std::string& key = member.key();
     if (key.empty() || key.size() > 7 || key.find_first_not_of("0123456789") != std::string::npos ||
-        std::stoi(key) >= kMostTokens) {
+        std::stoi(key) >= kMaxTokens) {
         member.refuse("its key is not a token id");
     }
     return std::stoi(key);
@@ -255,7 +255,7 @@ Vocabulary read_vocab_and_merges(const std::string& vocab_path, const std::strin
     gatherer.add_vocab(vocab);
     std::string merges;
     for (TextInput input(merges_path); input.read(merges);) {
-        if (merges.size() > kMostMergesBytes) fail("%s is over the limit of 64 MiB", merges_path.c_str());
+        if (merges.size() > kMaxMergesBytes) fail("%s is over the limit of 64 MiB", merges_path.c_str());
     }
     size_t number = 1;
     for (size_t start = 0, end; start < merges.size(); start = end + 1, number++) {

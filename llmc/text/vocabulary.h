@@ -8,8 +8,8 @@
 
 namespace llmc {
 
-constexpr int kMostTokens = 1 << 21;
-constexpr size_t kMostTokenBytes = 4096;
+constexpr int kMaxTokens = 1 << 21;
+constexpr size_t kMaxTokenBytes = 4096;
 constexpr std::string_view kEndOfText = "<|endoftext|>";
 
 // The patterns that cut text into words, spelled as in the publishers' tokenizer.json files.

@@ -87,7 +87,7 @@ void declare_settings(Flags& flags, TrainOptions& o) {
     flags.integer("-r --recompute", "in the backward pass: 0 nothing, 1 GELU, 2 norms too, 3 whole blocks", o.recompute,
                   0, 3);
     flags.boolean("-w --master-weights", "keep fp32 weights beside bf16 ones", o.master_weights);
-    flags.integer("-z --zero-stage", "1 (ZeRO-1): each rank keeps only its share of the optimiser", o.zero_stage, 0, 3);
+    flags.integer("-z --zero-stage", "1 (ZeRO-1): each rank keeps only its share of the optimizer", o.zero_stage, 0, 3);
     flags.toggle("--fp8", "multiply the blocks' wide matrices in FP8, on a card that has it", o.fp8);
     flags.boolean("-f --tf32", "allow TF32 matrix products in an FP32 CUDA build", o.device.tf32);
 
@@ -134,7 +134,7 @@ double parse_seconds(const std::string& flag, const std::string& text) {
     return parse_real(flag, text.substr(0, text.size() - 1), 0, 1e9) * std::pow(60, unit);
 }
 
-void declare_meeting(CommandLine& flags, comm::Options& meeting) {
+void declare_rendezvous(CommandLine& flags, comm::Options& rendezvous) {
     using comm::Rendezvous;
     const auto whole = [&](const char* names, const char* help, int& target, int least, int most = 99999) {
         flags.custom(names, "N", help, "", [=, &target](const auto& flag, const auto& value) {
@@ -142,21 +142,21 @@ void declare_meeting(CommandLine& flags, comm::Options& meeting) {
         });
     };
     flags.section("Several ranks; under mpirun, srun or torchrun none of these is needed");
-    whole("-pn --processes", "ranks in all", meeting.count, 1);
-    whole("-pr --rank", "this one, from 0", meeting.rank, 0);
-    whole("-pg --gpus-per-node", "ranks on a node [8]", meeting.per_node, 1);
-    flags.choice<Rendezvous>("-pi -pm --rendezvous", "how they meet", meeting.rendezvous,
+    whole("-pn --processes", "ranks in all", rendezvous.count, 1);
+    whole("-pr --rank", "this one, from 0", rendezvous.rank, 0);
+    whole("-pg --gpus-per-node", "ranks on a node [8]", rendezvous.per_node, 1);
+    flags.choice<Rendezvous>("-pi -pm --rendezvous", "how they meet", rendezvous.rendezvous,
                              {{"auto", Rendezvous::FromLauncher},
                               {"mpi", Rendezvous::Mpi},
                               {"tcp", Rendezvous::Tcp},
                               {"fs", Rendezvous::Folder}});
-    flags.text("-ps --rendezvous-address", "HOST", "for tcp: rank 0's, where it listens", meeting.address);
-    whole("--rendezvous-port", "for tcp [MASTER_PORT + 1, or 12345]", meeting.port, 1, 65535);
-    flags.text("-pf -pp --rendezvous-folder", "DIR", "for fs: a folder that all nodes share", meeting.folder);
+    flags.text("-ps --rendezvous-address", "HOST", "for tcp: rank 0's, where it listens", rendezvous.address);
+    whole("--rendezvous-port", "for tcp [MASTER_PORT + 1, or 12345]", rendezvous.port, 1, 65535);
+    flags.text("-pf -pp --rendezvous-folder", "DIR", "for fs: a folder that all nodes share", rendezvous.folder);
     flags.custom("--rank-timeout", "TIME", "how long a rank waits for the others before the job ends", "10m",
                  [&](const auto& flag, const auto& value) {
-                     meeting.timeout = parse_seconds(flag, value);
-                     if (meeting.timeout == 0) fail("%s must be above 0", flag.c_str());
+                     rendezvous.timeout = parse_seconds(flag, value);
+                     if (rendezvous.timeout == 0) fail("%s must be above 0", flag.c_str());
                  });
 }
 
@@ -208,7 +208,7 @@ std::optional<Parsed> parse(const std::vector<std::string>& arguments, TrainProg
     flags.integer("--threads", "CPU threads; 0: one per core", o.device.threads, 0, 4096);
     flags.custom("-ge --gelu-fusion", "N", "llm.c's; no effect, as the back end fuses where that is faster", "",
                  [](const auto& flag, const auto& value) { parse_integer(flag, value, 0, 2); });
-    declare_meeting(flags, o.meeting);
+    declare_rendezvous(flags, o.rendezvous);
     if (!flags.parse(arguments)) return std::nullopt;
     if (const char* flag = llmx && o.text.empty() ? given_reading_flag(flags) : nullptr)
         fail("%s says how to read --text, which is not given", flag);
@@ -290,7 +290,7 @@ std::optional<TrainOptions> parse_train_options(const std::vector<std::string>& 
     std::optional<Parsed> parsed = parse(arguments, program);
     if (!parsed) return std::nullopt;
     const TrainOptions typed = parsed->options;
-    const comm::Place place = comm::expected_place(typed.meeting);
+    const comm::Place place = comm::expected_place(typed.rendezvous);
     notices_muted = place.rank != 0;
     std::string folder = parsed->resume_folder;
     if (!folder.empty() && !typed.out.empty() && !same_folder(typed.out, folder)) {

@@ -73,7 +73,7 @@ struct TrainOptions {
     device::Options device;
 
     // Ranks
-    comm::Options meeting;
+    comm::Options rendezvous;
     int zero_stage = 0;
     Ranks ranks;  // known once they have met
 

@@ -4,10 +4,12 @@
 #include <cmath>
 #include <vector>
 
+#include "llmc/store/manifest.h"
+
 namespace llmc {
 
 struct OutlierWindow {
-    static constexpr size_t kLength = 128;
+    static constexpr size_t kLength = kOutlierWindow;
     std::vector<float> recent;  // oldest first; the scores depend on nothing else, so a checkpoint holds just this
 
     // Takes the value in and returns its z-score: NaN until the window has been filled.

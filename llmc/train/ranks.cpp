@@ -53,7 +53,8 @@ std::string describe_shards(const std::optional<Loader>& loader) {
 
 int train_with_ranks(TrainOptions options, const std::function<int(const TrainOptions&)>& train_rank) {
     return comm::run(
-        options.meeting, common_settings(options), [&] { take_place(options); }, [&] { return train_rank(options); });
+        options.rendezvous, common_settings(options), [&] { take_place(options); },
+        [&] { return train_rank(options); });
 }
 
 void require_shared_folder(const std::string& folder) {

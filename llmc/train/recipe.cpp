@@ -17,9 +17,9 @@ constexpr Size kSizes[] = {{2, 64, 2, 64},   {3, 96, 3, 64},      {3, 128, 4, 64
                            {8, 512, 8, 512}, {12, 768, 12, 1024}, {24, 1024, 16, 1024}};
 
 // Rules of thumb, not tuned. Fewer than the usual 20, since most of a tiny model's parameters are embeddings.
-constexpr double kLeastTokensPerParameter = 4;
+constexpr double kMinTokensPerParameter = 4;
 // Without dropout, a model that is larger or trains for longer than this mostly learns the text by heart.
-constexpr double kMostParametersPerToken = 6, kMostEpochs = 12, kMostFineTuningEpochs = 3;
+constexpr double kMaxParametersPerToken = 6, kMaxEpochs = 12, kMaxFineTuningEpochs = 3;
 
 int64_t power_of_two_within(double value, int64_t least, int64_t most) {
     int64_t power = least;
@@ -31,7 +31,7 @@ int64_t power_of_two_within(double value, int64_t least, int64_t most) {
 int64_t pair_context(int64_t longest_pair) { return std::min<int64_t>(round_up(longest_pair, 64), 2048); }
 
 double most_tokens(const TextRun& run) {
-    return (run.fine_tuning ? kMostFineTuningEpochs : kMostEpochs) * static_cast<double>(run.train_tokens);
+    return (run.fine_tuning ? kMaxFineTuningEpochs : kMaxEpochs) * static_cast<double>(run.train_tokens);
 }
 
 template <class Value, class Choice>
@@ -62,8 +62,8 @@ void choose_shape(TrainOptions& options, double flops, int vocab_size, int64_t t
     for (const Size& size : kSizes) {
         const ModelConfig config = gpt2_config(size.context, vocab_size, size.layers, size.heads, size.channels);
         const auto parameters = static_cast<double>(parameter_count(tensor_table(config)));
-        const bool affordable = flops / flops_per_token(config, size.context) >= kLeastTokensPerParameter * parameters;
-        if (affordable && parameters <= kMostParametersPerToken * static_cast<double>(train_tokens)) chosen = size;
+        const bool affordable = flops / flops_per_token(config, size.context) >= kMinTokensPerParameter * parameters;
+        if (affordable && parameters <= kMaxParametersPerToken * static_cast<double>(train_tokens)) chosen = size;
     }
     ShapeFlags& shape = options.shape;
     if (!shape.channels && !shape.heads && !shape.head_size)
@@ -78,15 +78,15 @@ void choose_shape(TrainOptions& options, double flops, int vocab_size, int64_t t
 
 void choose_batch_and_rate(TrainOptions& o, double flops, const TextRun& run) {
     constexpr double kStepsWanted = 2000, kFineTuningStepsWanted = 200;
-    constexpr int64_t kMostMicroBatchTokens = 65536, kMostStepTokens = 524288;
+    constexpr int64_t kMaxMicroBatchTokens = 65536, kMaxStepTokens = 524288;
     const int maxT = run.config.max_seq_len;
     const double tokens = std::min(flops / flops_per_token(run.config, std::min(maxT, 1024)), most_tokens(run));
     const int64_t step_tokens =
-        power_of_two_within(tokens / (run.fine_tuning ? kFineTuningStepsWanted : kStepsWanted), 512, kMostStepTokens);
+        power_of_two_within(tokens / (run.fine_tuning ? kFineTuningStepsWanted : kStepsWanted), 512, kMaxStepTokens);
 
     // A micro-batch must also fit in the validation text. Examples are padded instead, and need rows that hold them.
     const int64_t text_room = run.longest_pair > 0 ? INT64_MAX : std::min(run.val_tokens, run.train_tokens) - 1;
-    const int64_t room = std::clamp<int64_t>(text_room, 1, kMostMicroBatchTokens);
+    const int64_t room = std::clamp<int64_t>(text_room, 1, kMaxMicroBatchTokens);
     const int64_t wanted = run.fine_tuning ? std::min<int64_t>(1024, step_tokens / 4) : maxT;
     const int64_t longest = std::min<int64_t>(maxT, std::max(wanted, pair_context(run.longest_pair)));
     unless_given(o, "--seq-len", o.T, std::min(longest, power_of_two_within(static_cast<double>(room), 1, room)));
@@ -111,10 +111,10 @@ void choose_batch_and_rate(TrainOptions& o, double flops, const TextRun& run) {
 }
 
 void choose_length(TrainOptions& o, const TextRun& run, double affordable_steps) {
-    constexpr double kLeastSteps = 10, kMostSteps = 1e9;
+    constexpr double kMinSteps = 10, kMaxSteps = 1e9;
     const auto step_tokens = static_cast<double>(o.step_tokens);
     unless_given(o, "--steps", o.steps,
-                 std::clamp(std::min(affordable_steps, most_tokens(run) / step_tokens), kLeastSteps, kMostSteps));
+                 std::clamp(std::min(affordable_steps, most_tokens(run) / step_tokens), kMinSteps, kMaxSteps));
     if (o.steps == -1) o.steps = static_cast<int>(std::max<int64_t>(1, run.train_tokens / o.step_tokens));
     const auto part = [&](int parts) { return std::max<int64_t>(1, ceil_div(o.steps, parts)); };
     unless_given(o, "--warmup-steps", o.schedule.warmup_steps, part(20));

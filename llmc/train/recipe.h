@@ -20,7 +20,7 @@ struct TextRun {
     int64_t longest_pair = 0;  // in tokens; 0 if there are no prompts and completions
 };
 
-// Sets -b, -t, -d and the optimiser's flags.
+// Sets -b, -t, -d and the optimizer's flags.
 void choose_batch_and_rate(TrainOptions& options, double flops, const TextRun& run);
 
 // Sets -x, and the periods that follow from it, given how many steps there is time for.

@@ -11,7 +11,7 @@ void follow_saved_run(TrainOptions& options, const Manifest& checkpoint);
 
 void compare_with_saved(const Run& run, const Manifest& checkpoint);
 
-// Loads the weights, the optimiser, the place in the data and the outlier windows.
+// Loads the weights, the optimizer, the place in the data and the outlier windows.
 void resume(Run& run, const Manifest& checkpoint);
 
 }  // namespace llmc

@@ -173,7 +173,7 @@ std::string validation_measure(const Run& run) {
 void settle_fp8(TrainOptions& o) {
     if (!o.fp8) return;
     device::open(o.device);
-    const std::string obstacle = fp8_obstacle();
+    const std::string obstacle = why_no_fp8();
     if (obstacle.empty()) return;
     if (!o.inherited("--fp8")) fail("--fp8: %s", obstacle.c_str());
     notice("going on without --fp8: %s", obstacle.c_str());

@@ -58,10 +58,10 @@ Prepared prepare_text(TrainOptions& o, const std::string& tokenizer, int vocab_s
     request.vocab_size = tokenizer.empty() ? vocab_size : 0;
     request.threads = o.device.threads;
     const Prepared prepared = prepare(request);
-    constexpr int64_t kLeastTokens = 64;
-    if (prepared.train_tokens < kLeastTokens) {
+    constexpr int64_t kMinTokens = 64;
+    if (prepared.train_tokens < kMinTokens) {
         fail("--text: %s gives %" PRId64 " tokens to train on, and the least is %" PRId64, o.text[0].c_str(),
-             prepared.train_tokens, kLeastTokens);
+             prepared.train_tokens, kMinTokens);
     }
     use_prepared_data(o, request.out);
     if (tokenizer.empty()) o.shape.vocab_size = prepared.vocab_size;  // a short text has fewer merges to give

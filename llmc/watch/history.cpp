@@ -96,7 +96,7 @@ History read_history(const std::string& path, int64_t step_tokens) {
             take(std::string_view(text).substr(start, end - start));
         }
         text.erase(0, start);
-        if (text.size() > kMostJsonBytes) fail("%s has a line too long for a log", input.name().c_str());
+        if (text.size() > kMaxJsonBytes) fail("%s has a line too long for a log", input.name().c_str());
     }
     try {
         take(text);

@@ -22,13 +22,13 @@ namespace llmc {
 namespace {
 
 // Several to a pixel, which leaves room to zoom.
-constexpr int64_t kMostBuckets = 4000, kMostSamples = 100;
+constexpr int64_t kMaxBuckets = 4000, kMaxSamples = 100;
 
 // Neighbouring points become one, which keeps their least and greatest so that no spike is lost. `broken` lists the
 // buckets that hold a value which was not finite.
 Json series_to_json(const std::vector<Point>& points) {
     const auto size = static_cast<int64_t>(points.size());
-    const int64_t width = ceil_div(size, kMostBuckets);
+    const int64_t width = ceil_div(size, kMaxBuckets);
     Json step = Json::array(), tokens = step, seconds = step, mean = step, low = step, high = step, broken = step;
     const Point* least = nullptr;
     for (int64_t first = 0; first < size; first += width) {
@@ -62,7 +62,7 @@ Json run_to_json(const History& run) {
     for (const auto& [name, value] : run.settings) settings.push(Json::array().push(name).push(value));
     for (const auto& [name, points] : run.series) series.set(name, series_to_json(points));
     const auto count = static_cast<int64_t>(run.samples.size());
-    const int64_t stride = std::max<int64_t>(1, ceil_div(count, kMostSamples));
+    const int64_t stride = std::max<int64_t>(1, ceil_div(count, kMaxSamples));
     for (int64_t i = count > 0 ? (count - 1) % stride : 0; i < count; i += stride) {
         samples.push(Json::object().set("step", run.samples[i].step).set("text", run.samples[i].text));
     }

@@ -30,7 +30,7 @@ void declare_flags(CommandLine& flags, PrepareOptions& options, std::string& hel
                options.tokenizer);
     flags.custom("--vocab-size", "N", "train a tokenizer of N tokens on the text instead", "",
                  [&](const auto& flag, const auto& value) {
-                     options.vocab_size = static_cast<int>(parse_integer(flag, value, kLeastVocabSize, kMostTokens));
+                     options.vocab_size = static_cast<int>(parse_integer(flag, value, kMinVocabSize, kMaxTokens));
                  });
     flags.text("--hellaswag", "FILE", "write DIR/hellaswag_val.bin from HellaSwag's JSON Lines", hellaswag);
 
@@ -41,7 +41,7 @@ void declare_flags(CommandLine& flags, PrepareOptions& options, std::string& hel
     flags.custom(
         "--val-tokens", "N", "tokens held out from the front for validation", "by the size of the text",
         [&](const auto& flag, const auto& value) { options.val_tokens = parse_integer(flag, value, 0, INT64_MAX); });
-    flags.integer("--shard-tokens", "tokens in each shard", options.shard_tokens, 1, kMostShardTokens);
+    flags.integer("--shard-tokens", "tokens in each shard", options.shard_tokens, 1, kMaxShardTokens);
     flags.integer("--threads", "0 uses every core; the output is the same", options.threads, 0, 1024);
 }
 

@@ -1,4 +1,4 @@
-// The checking half of the harness. It needs no timing, so it runs on the stand-in too.
+// The checking half of the harness. It needs no timing, so it runs on the emulator too.
 #include "dev/cuda/harness/lab.h"
 #include "llmc/cuda/common/launch_types.h"
 

@@ -9,7 +9,7 @@
 #include "llmc/base/error.h"
 #include "llmc/io/command_line.h"
 #include "llmc/io/file.h"
-#include "llmc/ops/device_vector.h"
+#include "llmc/ops/memory.h"
 
 namespace llmc::test {
 namespace {

@@ -13,7 +13,7 @@ namespace llmc {
 namespace {
 
 TEST(FastDiv, AgreesWithDivisionAndRemainder) {
-    constexpr uint32_t kMost = 0x7fffffff;
+    constexpr uint32_t kMax = 0x7fffffff;
     std::mt19937 rng(1);
     std::vector<uint32_t> divisors;
     for (uint32_t d = 1; d <= 1024; d++) divisors.push_back(d);
@@ -23,11 +23,11 @@ TEST(FastDiv, AgreesWithDivisionAndRemainder) {
     }
     for (const uint32_t d : divisors) {
         const FastDiv by(d);
-        const uint32_t last_multiple = kMost / d * d;
-        std::vector<uint32_t> numerators = {0, 1, d - 1, d, d + 1, last_multiple - 1, last_multiple, kMost};
+        const uint32_t last_multiple = kMax / d * d;
+        std::vector<uint32_t> numerators = {0, 1, d - 1, d, d + 1, last_multiple - 1, last_multiple, kMax};
         for (int i = 0; i < 100; i++) numerators.push_back(rng() >> (1 + i % 31));
         for (const uint32_t n : numerators) {
-            if (n > kMost) continue;
+            if (n > kMax) continue;
             ASSERT_EQ(by.quotient(n), n / d) << n << " / " << d;
             ASSERT_EQ(by.remainder(n), n % d) << n << " % " << d;
         }

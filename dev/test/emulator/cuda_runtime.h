@@ -1,4 +1,4 @@
-// The stand-in's twin of the CUDA header: the language, the built-ins, and the little of the runtime that tests call.
+// The emulator's twin of the CUDA header: the language, the built-ins, and the little of the runtime that tests call.
 #pragma once
 
 #include <math.h>
@@ -25,10 +25,10 @@
 #define __launch_bounds__(...)
 #define __shared__ static thread_local
 #define __align__(bytes) __attribute__((aligned(bytes)))
-#define threadIdx (standin::current->thread_index)
-#define blockIdx (standin::current->block_index)
-#define blockDim (standin::current->block_size)
-#define gridDim (standin::current->grid_size)
+#define threadIdx (emulator::current->thread_index)
+#define blockIdx (emulator::current->block_index)
+#define blockDim (emulator::current->block_size)
+#define gridDim (emulator::current->grid_size)
 
 template <class T>
 struct alignas(2 * sizeof(T)) Vector2 {
@@ -47,7 +47,7 @@ using uint4 = Vector4<unsigned>;
 
 // ---- Barriers and shuffles. Every lane of the warp must take part, whatever the mask.
 
-namespace standin {
+namespace emulator {
 
 template <class T>
 T read_offer(const Offer& offer) {
@@ -61,39 +61,39 @@ T from_lane(T value, int lane) {
     return read_offer<T>(warp_exchange(&value, sizeof value)[lane]);
 }
 
-}  // namespace standin
+}  // namespace emulator
 
-inline void __syncthreads() { standin::block_barrier(0, 0); }
-inline int __syncthreads_count(int vote) { return standin::block_barrier(0, 0, true, vote != 0); }
+inline void __syncthreads() { emulator::block_barrier(0, 0); }
+inline int __syncthreads_count(int vote) { return emulator::block_barrier(0, 0, true, vote != 0); }
 inline int __syncthreads_or(int vote) { return __syncthreads_count(vote) > 0; }
-inline void __syncwarp(unsigned = ~0u) { standin::warp_exchange(nullptr, 0); }
+inline void __syncwarp(unsigned = ~0u) { emulator::warp_exchange(nullptr, 0); }
 inline void __threadfence() { std::atomic_thread_fence(std::memory_order_seq_cst); }
-inline void __nanosleep(unsigned) { standin::pause(); }
-[[noreturn]] inline void __trap() { standin::stop("a kernel trapped"); }
+inline void __nanosleep(unsigned) { emulator::pause(); }
+[[noreturn]] inline void __trap() { emulator::stop("a kernel trapped"); }
 
 template <class T>
 T __shfl_sync(unsigned, T value, int source, int width = LLMC_WARP_SIZE) {
-    return standin::from_lane(value, standin::current->lane / width * width + source % width);
+    return emulator::from_lane(value, emulator::current->lane / width * width + source % width);
 }
 template <class T>
 T __shfl_xor_sync(unsigned, T value, int bits, int = LLMC_WARP_SIZE) {
-    return standin::from_lane(value, standin::current->lane ^ bits);
+    return emulator::from_lane(value, emulator::current->lane ^ bits);
 }
 template <class T>
 T __shfl_up_sync(unsigned, T value, int distance, int width = LLMC_WARP_SIZE) {
-    const int lane = standin::current->lane;
-    return standin::from_lane(value, lane % width >= distance ? lane - distance : lane);
+    const int lane = emulator::current->lane;
+    return emulator::from_lane(value, lane % width >= distance ? lane - distance : lane);
 }
 template <class T>
 T __shfl_down_sync(unsigned, T value, int distance, int width = LLMC_WARP_SIZE) {
-    const int lane = standin::current->lane;
-    return standin::from_lane(value, lane % width + distance < width ? lane + distance : lane);
+    const int lane = emulator::current->lane;
+    return emulator::from_lane(value, lane % width + distance < width ? lane + distance : lane);
 }
 inline uint64_t __ballot_sync(unsigned, int vote) {
-    const standin::Offer* votes = standin::warp_exchange(&vote, sizeof vote);
+    const emulator::Offer* votes = emulator::warp_exchange(&vote, sizeof vote);
     uint64_t mask = 0;
     for (int lane = 0; lane < LLMC_WARP_SIZE; lane++)
-        mask |= uint64_t{standin::read_offer<int>(votes[lane]) != 0} << lane;
+        mask |= uint64_t{emulator::read_offer<int>(votes[lane]) != 0} << lane;
     return mask;
 }
 inline int __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) != 0; }
@@ -101,7 +101,7 @@ inline int __all_sync(unsigned mask, int vote) { return __ballot_sync(mask, !vot
 
 // ---- Memory
 
-namespace standin {
+namespace emulator {
 
 template <class T>
 T* checked_alignment(T* address) {
@@ -109,15 +109,15 @@ T* checked_alignment(T* address) {
     return address;
 }
 
-}  // namespace standin
+}  // namespace emulator
 
 template <class T>
 T __ldg(const T* address) {
-    return *standin::checked_alignment(address);
+    return *emulator::checked_alignment(address);
 }
 template <class T>
 void __stcs(T* address, T value) {
-    *standin::checked_alignment(address) = value;
+    *emulator::checked_alignment(address) = value;
 }
 #define __ldcs __ldg
 #define __ldcg __ldg

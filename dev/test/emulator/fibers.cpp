@@ -14,7 +14,7 @@
 #include <mutex>
 #include <thread>
 
-namespace standin {
+namespace emulator {
 
 thread_local Thread* current = nullptr;
 
@@ -27,11 +27,11 @@ constexpr size_t kStackBytes = 256 << 10;
 struct Context {
     void* stack_pointer;
 };
-extern "C" void standin_switch(Context* from, Context* to);
+extern "C" void emulator_switch(Context* from, Context* to);
 asm(R"(
     .pushsection .text
-    .type standin_switch, @function
-standin_switch:
+    .type emulator_switch, @function
+emulator_switch:
     push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15
     mov %rsp, (%rdi)
     mov (%rsi), %rsp
@@ -49,7 +49,7 @@ void prepare(Context& context, char* stack, void (*entry)()) {
 }
 #else
 using Context = ucontext_t;
-void standin_switch(Context* from, Context* to) { swapcontext(from, to); }
+void emulator_switch(Context* from, Context* to) { swapcontext(from, to); }
 
 void prepare(Context& context, char* stack, void (*entry)()) {
     getcontext(&context);
@@ -103,7 +103,7 @@ struct Block {
 thread_local Block* block = nullptr;
 
 Fiber& fiber() { return *static_cast<Fiber*>(current); }
-void yield() { standin_switch(&fiber().context, &block->scheduler); }
+void yield() { emulator_switch(&fiber().context, &block->scheduler); }
 
 void sleep_until_released(const Barrier& barrier) {
     fiber().awaited = &barrier.generation;
@@ -175,7 +175,7 @@ void run_warp(int first, int end, Activity& activity) {
             f.awaited = nullptr;
             block->paused = false;
             current = &f;
-            standin_switch(&block->scheduler, &f.context);
+            emulator_switch(&block->scheduler, &f.context);
             (block->paused ? polled : advanced) = true;
         }
         activity.advanced |= advanced && !polled;
@@ -275,8 +275,8 @@ void* shared_memory(int cluster_rank) {
 }
 
 void stop(const char* reason) {
-    std::fprintf(stderr, "stand-in: %s\n", reason);
+    std::fprintf(stderr, "emulator: %s\n", reason);
     std::abort();
 }
 
-}  // namespace standin
+}  // namespace emulator

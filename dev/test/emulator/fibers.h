@@ -1,4 +1,4 @@
-// The stand-in runs CUDA kernels, unedited, on a CPU. Each CUDA thread is a fiber that runs until it must wait for
+// The emulator runs CUDA kernels, unedited, on a CPU. Each CUDA thread is a fiber that runs until it must wait for
 // another; each warp runs as far ahead of the others as it can, so a missing barrier shows as a wrong result. Shared
 // memory starts as NaNs, and a barrier or shuffle that not every thread reaches stops the program.
 // It checks indexing, tails and reductions; not speed, memory ordering, TMA or cuBLASLt.
@@ -14,7 +14,7 @@ struct dim3 {
     constexpr dim3(unsigned x_ = 1, unsigned y_ = 1, unsigned z_ = 1) : x(x_), y(y_), z(z_) {}
 };
 
-namespace standin {
+namespace emulator {
 
 // Work that a thread has started and not yet waited for, in the groups that it committed.
 class Deferred {
@@ -69,4 +69,4 @@ void* shared_memory(int cluster_rank = -1);
 
 [[noreturn]] void stop(const char* reason);
 
-}  // namespace standin
+}  // namespace emulator

@@ -21,7 +21,7 @@ namespace llmc::test {
 namespace {
 
 constexpr std::string_view kNextFile = "\n--next-file--\n";
-constexpr uint64_t kMostGrantedBytes = 1 << 18;
+constexpr uint64_t kMaxGrantedBytes = 1 << 18;
 
 std::vector<Format> formats;
 double cpu_seconds = 0;
@@ -83,7 +83,7 @@ bool grant_size(const Format& format, const std::string& refusal) {
     constexpr std::string_view kLead = " implies ";
     const size_t at = refusal.rfind(kLead);
     const uint64_t bytes = at == std::string::npos ? 0 : std::strtoull(&refusal[at + kLead.size()], nullptr, 10);
-    return bytes > 0 && bytes <= kMostGrantedBytes && ::truncate((scratch() / format.files[0]).c_str(), bytes) == 0;
+    return bytes > 0 && bytes <= kMaxGrantedBytes && ::truncate((scratch() / format.files[0]).c_str(), bytes) == 0;
 }
 
 int start(const std::vector<std::string>& arguments) {

@@ -14,7 +14,7 @@ namespace {
 
 using namespace std::string_literals;
 
-constexpr size_t kMostUnpackedBytes = 2 << 20;  // text is streamed, so an archive that holds more shows nothing new
+constexpr size_t kMaxUnpackedBytes = 2 << 20;  // text is streamed, so an archive that holds more shows nothing new
 constexpr const char* kRow = R"({"ctx": "a b", "endings": ["b", "ab", "é", "a\ud83d\ude00"], "label": 1})";
 
 // With no bytes but these, so that its files are short. Others are dropped when met.
@@ -115,9 +115,9 @@ void write_texts(const TempDir& dir, const KeepExample& keep) {
 bool read_start(const TempDir& dir, const TextOptions& options) {
     TextInput input(dir / "text", options);
     std::string text;
-    while (text.size() < kMostUnpackedBytes && input.read(text)) continue;
+    while (text.size() < kMaxUnpackedBytes && input.read(text)) continue;
     require(valid_utf8_length(text) == text.size() && text.find('\r') == std::string::npos, "text comes out clean");
-    return text.size() < kMostUnpackedBytes;
+    return text.size() < kMaxUnpackedBytes;
 }
 
 void read_rows(const TempDir& dir) {

@@ -1,4 +1,4 @@
-// The CUDA norm kernels against the double-precision reference, on a GPU or on the stand-in.
+// The CUDA norm kernels against the double-precision reference, on a GPU or on the emulator.
 #include <gtest/gtest.h>
 
 #include <memory>

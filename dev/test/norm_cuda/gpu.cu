@@ -76,8 +76,8 @@ bool Gpu::is_stand_in() { return true; }
 
 Gpu::Gpu() : limits(cuda::norm::current_limits()) { limits.max_cluster = cuda::norm::kMaxCluster; }
 Gpu::~Gpu() = default;
-size_t Gpu::free_bytes() { fail("the stand-in has no memory of its own"); }
-void Gpu::replay_as_graph(const std::function<void()>&) { fail("the stand-in has no graphs"); }
+size_t Gpu::free_bytes() { fail("the emulator has no memory of its own"); }
+void Gpu::replay_as_graph(const std::function<void()>&) { fail("the emulator has no graphs"); }
 
 #endif
 

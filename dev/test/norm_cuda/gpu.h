@@ -1,5 +1,5 @@
 // The CUDA norm family as the tests see it. gpu.cu is built by nvcc for a GPU, and by the host compiler for the
-// stand-in.
+// emulator.
 #pragma once
 
 #include <functional>

@@ -1,4 +1,4 @@
-// The lab on the stand-in: its harness catches broken kernels, and its norm variants are right.
+// The lab on the emulator: its harness catches broken kernels, and its norm variants are right.
 #include <gtest/gtest.h>
 
 #include <set>

@@ -54,7 +54,7 @@ void check_format(float least, uint8_t one) {
 }
 
 void check_cast() {
-    if (skip_if(fp8_obstacle())) return;
+    if (skip_if(why_no_fp8())) return;
     std::vector<floatX> every;
     for (uint32_t bits = 0; bits < 1 << 16; bits++) {
         const float value = widen(bf16{static_cast<uint16_t>(bits)});
@@ -162,7 +162,7 @@ void expect_rounded_weights(const Layer& layer) {
 }
 
 void check_products(const Row& row) {
-    if (skip_if(fp8_obstacle())) return;
+    if (skip_if(why_no_fp8())) return;
     const Layer layer(row);
     expect_rounded_weights(layer);
     const Tensor<floatX> out(layer.N * row.OC), dinp(layer.N * row.C);
@@ -175,7 +175,7 @@ void check_products(const Row& row) {
 }
 
 void check_residual(const Row& row) {
-    if (skip_if(fp8_obstacle())) return;
+    if (skip_if(why_no_fp8())) return;
     const Layer layer(row);
     const Tensor<floatX> residual(uniform(layer.distinct * row.OC, 4), layer.N * row.OC), sum(residual.size());
     run_twice({&sum}, [&] {
@@ -190,7 +190,7 @@ void check_residual(const Row& row) {
 
 // The activations themselves are tested in floatX, so here their floatX ops are the reference.
 void check_mlp_forward(const Row& row) {
-    if (skip_if(fp8_obstacle())) return;
+    if (skip_if(why_no_fp8())) return;
     const Layer up(row);
     const int H = row.activation == Activation::Gelu ? row.OC : row.OC / 2;
     Tensor<floatX> pre(up.N * row.OC), act(up.N * H), again(act.size()), wide(act.size());
@@ -205,7 +205,7 @@ void check_mlp_forward(const Row& row) {
 }
 
 void check_mlp_backward(const Row& row) {
-    if (skip_if(fp8_obstacle())) return;
+    if (skip_if(why_no_fp8())) return;
     const Layer down({row.kind, row.N, row.OC, row.C});
     const int64_t N = row.N, H = row.OC, width = row.activation == Activation::Gelu ? H : 2 * H;
     const Tensor<floatX> pre(uniform(down.distinct * width, 4), N * width), spare(N * H);
@@ -242,7 +242,7 @@ void check_mlp_backward(const Row& row) {
 }
 
 void check_saved_slope(const Row& row) {
-    if (skip_if(fp8_obstacle())) return;
+    if (skip_if(why_no_fp8())) return;
     const int H = row.activation == Activation::Gelu ? row.OC : row.OC / 2;
     const Layer up(row), down({row.kind, row.N, H, row.C});
     const auto results = [&](Saved saved) {
@@ -254,12 +254,12 @@ void check_saved_slope(const Row& row) {
                                    {dpre.ptr(), 8}, saved);
         return act.download() + dpre.download() + dbias.download();
     };
-    expect(results(Saved::Slope) == results(Saved::Input), "the same bits whichever is saved");
+    expect(results(Saved::Derivative) == results(Saved::Input), "the same bits whichever is saved");
 }
 
 // Rows do not repeat here, or the errors of a long sum would all point one way. Large results repeat their columns.
 void check_backward_weight(const Row& row) {
-    if (skip_if(fp8_obstacle())) return;
+    if (skip_if(why_no_fp8())) return;
     const int64_t N = row.N, C = row.C, OC = row.OC, kinds = row.kind == Large ? 23 : std::max(C, OC);
     const std::vector<e4m3> x = in_fp8<e4m3>(uniform(kinds * N, 2));
     const std::vector<e5m2> d = in_fp8<e5m2>(uniform(kinds * N), kGradientScale);
@@ -293,32 +293,33 @@ void check_backward_weight(const Row& row) {
 // ---- Norms and attention, against their own floatX results
 
 void check_norms(const Row& row) {
-    if (skip_if(fp8_obstacle())) return;
+    if (skip_if(why_no_fp8())) return;
     const int64_t size = int64_t{row.N} * row.C;
     const Tensor<floatX> inp(uniform(size)), other(uniform(size)), weight(uniform(row.C, 3)), bias(uniform(row.C));
     Tensor<floatX> sum(size), wide(size), out(size), again(size), dinp(size);
     const Tensor<float> mean(row.N), rstd(row.N);
     const NormStats stats{mean.ptr(), rstd.ptr()};
     NormWeights norm{{}, weight.ptr(), bias.ptr()};
-    residual_norm_forward(sum.ptr(), wide.ptr(), stats, inp.ptr(), other.ptr(), norm, row.N, row.C);
+    fused_residual_forward(sum.ptr(), wide.ptr(), stats, inp.ptr(), other.ptr(), norm, row.N, row.C);
     wide.fetch();
     norm.e4m3_out = true;
-    residual_norm_forward(sum.ptr(), out.ptr(), stats, inp.ptr(), other.ptr(), norm, row.N, row.C);
+    fused_residual_forward(sum.ptr(), out.ptr(), stats, inp.ptr(), other.ptr(), norm, row.N, row.C);
     expect_fp8<e4m3>("out", out, size, size, [&](int64_t i) { return rounded({wide.at(i), 0}); });
-    norm_recompute(again.ptr(), stats, sum.ptr(), norm, row.N, row.C);
-    expect(again.download() == out.download(), "norm_recompute gives the same bits");
+    layernorm_recompute(again.ptr(), stats, sum.ptr(), norm, row.N, row.C);
+    expect(again.download() == out.download(), "layernorm_recompute gives the same bits");
 
     const Tensor<e5m2> dinp8(size);
-    norm_backward(wide.ptr(), nullptr, nullptr, nullptr, inp.ptr(), other.ptr(), sum.ptr(), stats, norm, row.N, row.C);
-    norm_backward(dinp.ptr(), nullptr, nullptr, nullptr, inp.ptr(), other.ptr(), sum.ptr(), stats, norm, row.N, row.C,
-                  {dinp8.ptr(), kGradientScale});
+    layernorm_backward(wide.ptr(), nullptr, nullptr, nullptr, inp.ptr(), other.ptr(), sum.ptr(), stats, norm, row.N,
+                       row.C);
+    layernorm_backward(dinp.ptr(), nullptr, nullptr, nullptr, inp.ptr(), other.ptr(), sum.ptr(), stats, norm, row.N,
+                       row.C, {dinp8.ptr(), kGradientScale});
     expect(dinp.download() == wide.download(), "dinp is as without FP8");
     expect(dinp8.download() == bytes_of(in_fp8<e5m2>(dinp.fetch(), kGradientScale)), "dinp8 is dinp, rounded");
 }
 
 // N is the length of the sequences, C the head size and OC their count.
 void check_attention(const Row& row) {
-    if (skip_if(fp8_obstacle())) return;
+    if (skip_if(why_no_fp8())) return;
     const Heads heads{1, 1, row.C};
     const int B = row.OC, T = row.N;
     const Tensor<floatX> qkv(uniform(B * T * heads.qkv_width())), dout(uniform(B * T * row.C)), out(dout.size());

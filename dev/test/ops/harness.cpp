@@ -40,7 +40,7 @@ class Case : public testing::Test {
         options.tf32 = false;
         device::open(options);
         const device::Info info = device::info();
-        return info.backend == "cuda" && info.name != "stand-in";
+        return info.backend == "cuda" && info.name != "emulator";
     }
 
     void run(int shift) {
@@ -179,10 +179,10 @@ void run_twice(std::initializer_list<const Block*> outputs, const std::function<
 std::string mismatches(const Block& got, DType dtype, int64_t period, const Reference& reference) {
     if (got.size() == 0) return "";
     // Past this many elements, evenly spaced repeats are checked, the first and the last among them.
-    constexpr int64_t kMostChecked = 1 << 25;
+    constexpr int64_t kMaxChecked = 1 << 25;
     const size_t width = size_of(dtype);
     const int64_t repeats = ceil_div(got.size(), period);
-    const int64_t checked = std::min(repeats, std::max<int64_t>(2, kMostChecked / period));
+    const int64_t checked = std::min(repeats, std::max<int64_t>(2, kMaxChecked / period));
     const std::string all = checked == repeats ? got.download() : "";
     Findings findings;
     std::string first;

@@ -298,7 +298,7 @@ void check_saved_slope(const MlpRow& row) {
                                    row.N, {}, saved);
         return act.download() + pre.download() + dbias.download();
     };
-    expect(results(Saved::Slope) == results(Saved::Input), "the same bits whichever is saved");
+    expect(results(Saved::Derivative) == results(Saved::Input), "the same bits whichever is saved");
 }
 
 // clang-format off

@@ -146,11 +146,11 @@ void check_fp8(const Row& row) {
         problem.accumulate(runner);
         return runner.gradients().read();
     };
-    if (!fp8_obstacle().empty()) {
+    if (!why_no_fp8().empty()) {
         try {
             gradients(true, 0);
         } catch (const Error& error) {
-            return expect(error.what() == "--fp8: " + fp8_obstacle(), "the refusal gives the reason");
+            return expect(error.what() == "--fp8: " + why_no_fp8(), "the refusal gives the reason");
         }
         return expect(false, "FP8 is refused");
     }

@@ -21,7 +21,7 @@ struct Row {
     std::vector<Shape> shapes;
     bool masters = true;
     StepTotals totals = {3, 0.5f};
-    int64_t first = 0;  // where the optimiser's state starts
+    int64_t first = 0;  // where the optimizer's state starts
     float gradient_size = 1;
 
     std::string name() const { return label; }

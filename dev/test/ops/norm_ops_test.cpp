@@ -59,8 +59,8 @@ struct Norm {
         });
 
         const Tensor<floatX> again(out.size());
-        norm_recompute(again.ptr(), stats(), x.ptr(), weights(), row.N, row.C);
-        expect(again.download() == out.download(), "norm_recompute gives the same bits");
+        layernorm_recompute(again.ptr(), stats(), x.ptr(), weights(), row.N, row.C);
+        expect(again.download() == out.download(), "layernorm_recompute gives the same bits");
     }
 
     const Row row;
@@ -76,7 +76,7 @@ void check_forward(const Row& row) {
     const Norm norm(row);
     const Tensor<floatX> inp = random_rows(row, 0.5f), out(inp.size());
     run_twice({&out, &norm.mean, &norm.rstd},
-              [&] { norm_forward(out.ptr(), norm.stats(), inp.ptr(), norm.weights(), row.N, row.C); });
+              [&] { layernorm_forward(out.ptr(), norm.stats(), inp.ptr(), norm.weights(), row.N, row.C); });
     norm.expect_normalised(out, inp);
 }
 
@@ -85,8 +85,8 @@ void check_residual_forward(const Row& row) {
     Tensor<floatX> inp = random_rows(row, 0.5f), residual = random_rows(row), own_sum(inp.size()), own_out(inp.size());
     Tensor<floatX>&sum = row.form == InPlace ? residual : own_sum, &out = row.form == InPlace ? inp : own_out;
     run_twice({&sum, &out, &norm.mean, &norm.rstd}, [&] {
-        residual_norm_forward(sum.ptr(), out.ptr(), norm.stats(), inp.ptr(), residual.ptr(), norm.weights(), row.N,
-                              row.C);
+        fused_residual_forward(sum.ptr(), out.ptr(), norm.stats(), inp.ptr(), residual.ptr(), norm.weights(), row.N,
+                               row.C);
     });
     expect_close("sum", sum, row.distinct() * row.C, [&](int64_t i) {
         return Expected{widen(narrow<floatX>(static_cast<float>(inp.at(i) + residual.at(i)))), 0};
@@ -104,10 +104,10 @@ void check_backward(const Row& row) {
     const Tensor<float> dweight(uniform<float>(C)), dbias(uniform<float>(norm.bias.size()));
     const Tensor<float> dinp_sum(uniform<float>(row.form == Bare ? 0 : C));
     const auto out = device::make_array<floatX>(inp.size());
-    norm_forward(out.get(), norm.stats(), inp.ptr(), norm.weights(), row.N, row.C);
+    layernorm_forward(out.get(), norm.stats(), inp.ptr(), norm.weights(), row.N, row.C);
     run_twice({&dinp, &dweight, &dbias, &dinp_sum}, [&] {
-        norm_backward(dinp.ptr(), dweight.ptr(), dbias.ptr(), dinp_sum.ptr(), dout.ptr(), dresidual.ptr(), inp.ptr(),
-                      norm.stats(), norm.weights(), row.N, row.C);
+        layernorm_backward(dinp.ptr(), dweight.ptr(), dbias.ptr(), dinp_sum.ptr(), dout.ptr(), dresidual.ptr(),
+                           inp.ptr(), norm.stats(), norm.weights(), row.N, row.C);
     });
 
     const std::vector<Statistics> stats = statistics(row, inp);

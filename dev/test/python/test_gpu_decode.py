@@ -1,4 +1,4 @@
-"""Cached decoding by the CUDA kernels against PyTorch's logits: on a GPU if there is one, and on the stand-in."""
+"""Cached decoding by the CUDA kernels against PyTorch's logits: on a GPU if there is one, and on the emulator."""
 
 import os
 import subprocess
@@ -72,4 +72,4 @@ def test_on_gpu(family, heads, kv_heads, head_size, path, precision, tmp_path):
 )
 def test_on_stand_in(family, heads, kv_heads, head_size, precision, path, tmp_path):
     config = family_config(family, 2, 48, heads, 67, 7, kv_heads=kv_heads, head_size=head_size)
-    check(f"standin-{precision}", config, path, 2, tmp_path)
+    check(f"emulator-{precision}", config, path, 2, tmp_path)

@@ -122,7 +122,7 @@ TEST_F(Checkpoints, ABf16CheckpointResumesFromItsMasterWeights) {
 }
 
 TEST_F(Checkpoints, TheBf16BuildResumesExactlyAndTradesCheckpointsWithFp32) {
-    program = fs::read_symlink("/proc/self/exe").parent_path() / "train_gpt2-standin-BF16";
+    program = fs::read_symlink("/proc/self/exe").parent_path() / "train_gpt2-emulator-BF16";
     const std::string flags = "-x 6 -n 3 -v 0 ";
     std::vector<double> losses;
     for (const std::string master : {"-w 0 ", "-w 1 "}) {
@@ -144,7 +144,7 @@ TEST_F(Checkpoints, TheBf16BuildResumesExactlyAndTradesCheckpointsWithFp32) {
 }
 
 TEST_F(Checkpoints, Fp8ResumesExactlyAndYieldsToADeviceWithoutIt) {
-    program = fs::read_symlink("/proc/self/exe").parent_path() / "train_gpt2-standin-BF16";
+    program = fs::read_symlink("/proc/self/exe").parent_path() / "train_gpt2-emulator-BF16";
     const std::string flags = "-x 4 -n 2 -t 8 -d 32 -v 4 -m 1 -s 4 -g 4 ";
     const std::string with = train(flags + "--fp8 -o whole").out, without = train(flags).out;
     EXPECT_NE(train_losses(with), train_losses(without));

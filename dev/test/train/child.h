@@ -27,7 +27,7 @@ bool eventually(Condition condition) {
 inline std::string beside_tests(const std::string& name) {
     return std::filesystem::read_symlink("/proc/self/exe").parent_path() / name;
 }
-inline std::string standin_trainer() { return beside_tests("train_gpt2-standin-BF16"); }
+inline std::string emulator_trainer() { return beside_tests("train_gpt2-emulator-BF16"); }
 
 // Open MPI, kept to this machine, and gentle on few cores.
 constexpr const char* kMpirun =

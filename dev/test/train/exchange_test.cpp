@@ -11,7 +11,7 @@ void check_sums(const ModelConfig& config, const BatchPlan& plan) {
     const int rank = plan.ranks.own, count = plan.ranks.count;
     const auto pattern = [](int64_t i) { return static_cast<float>(i % 1009 + 1); };
     const float all = static_cast<float>(count * (count + 1)) / 2;
-    const Exchange exchange(config, plan);
+    const GradientExchange exchange(config, plan);
     DeviceVector grads(DType::FP32, parameter_count(tensor_table(config)));
     for (int64_t i = 0; i < grads.size(); i++) grads.as<float>()[i] = pattern(i) * static_cast<float>(rank + 1);
     std::array<float, 7> around_loss{};
@@ -19,10 +19,10 @@ void check_sums(const ModelConfig& config, const BatchPlan& plan) {
     std::array<float, 7> expected = around_loss;
     expected[3] = all;
 
-    exchange.sum_head(grads);
-    for (int l = config.num_layers - 1; l >= 0; l--) exchange.sum_block(grads, l);
-    exchange.sum_rest(grads, &around_loss[3]);
-    exchange.share(grads);
+    exchange.reduce_head(grads);
+    for (int l = config.num_layers - 1; l >= 0; l--) exchange.reduce_block(grads, l);
+    exchange.reduce_rest(grads, &around_loss[3]);
+    exchange.all_gather(grads);
     EXPECT_EQ(around_loss, expected);
     int64_t wrong = 0;
     for (int64_t i = 0; i < grads.size(); i++) wrong += grads.as<float>()[i] != all * pattern(i);
@@ -49,7 +49,7 @@ int check_as_a_rank() {
     return 0;
 }
 
-TEST(Exchange, SumsEachGradientOnceAndNothingBesideIt) {
+TEST(GradientExchange, SumsEachGradientOnceAndNothingBesideIt) {
     if (std::getenv("LLMX_TEST_IS_A_RANK")) {
         comm::run(
             {}, {},
@@ -67,7 +67,7 @@ TEST(Exchange, SumsEachGradientOnceAndNothingBesideIt) {
             const char* variables =
                 "LLMX_TEST_IS_A_RANK=1 RANK=%d LOCAL_RANK=0 WORLD_SIZE=%d MASTER_ADDR=127.0.0.1 MASTER_PORT=%d";
             std::vector<std::string> words = command("/usr/bin/env", format(variables, rank, count, port - 1));
-            words.insert(words.end(), {itself, "--gtest_filter=Exchange.*"});
+            words.insert(words.end(), {itself, "--gtest_filter=GradientExchange.*"});
             job.emplace_back(words, ".");
         }
         for (Child& rank : job) EXPECT_HAS(rank.wait().out, "[  PASSED  ] 1 test");

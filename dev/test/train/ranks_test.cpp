@@ -202,7 +202,7 @@ TEST_F(SeveralRanks, StateFilesHaveLlmcsLayout) {
 }
 
 TEST_F(SeveralRanks, Bf16SharesItsMasterWeightsAndTradesThemWithFp32) {
-    const std::string fp32_program = std::exchange(program, standin_trainer());
+    const std::string fp32_program = std::exchange(program, emulator_trainer());
     shape = "--layers 1 --channels 16 --heads 2 --context 16 --vocab-size 66 -v 0 -d 20 --grad-clip 0";
     train_on(2, "-z 0 -o whole");
     train_on(2, "-z 1 -o parts");
@@ -217,7 +217,7 @@ TEST_F(SeveralRanks, Bf16SharesItsMasterWeightsAndTradesThemWithFp32) {
     program = fp32_program;
     const std::vector<double> losses = train_losses(train("-o fp32").out);
     cut("fp32", "cut");
-    program = standin_trainer();
+    program = emulator_trainer();
     expect_near(train_losses(train_on(2, "-z 1 -o cut -y 1").out), {losses.begin() + 4, losses.end()}, 0.01);
 }
 

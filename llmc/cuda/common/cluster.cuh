@@ -1,5 +1,5 @@
 // Messages between the blocks of a cluster. Unlike a cluster barrier, they do not wait for a thread's global stores.
-// The stand-in has a twin of this file. Where there are no clusters, none of this may be called.
+// The emulator has a twin of this file. Where there are no clusters, none of this may be called.
 #pragma once
 
 #include "llmc/cuda/common/ptx.cuh"

@@ -1,4 +1,4 @@
-// How many clusters of a kernel run at once. The stand-in has a twin of this file.
+// How many clusters of a kernel run at once. The emulator has a twin of this file.
 #pragma once
 
 #include "llmc/cuda/common/launch.cuh"

@@ -1,4 +1,4 @@
-// The one way that kernels are launched, so that the stand-in can run them on a CPU by replacing this file.
+// The one way that kernels are launched, so that the emulator can run them on a CPU by replacing this file.
 #pragma once
 
 #include <array>

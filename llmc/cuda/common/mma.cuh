@@ -1,4 +1,4 @@
-// A warp's tensor-core product and its operand loads, for arch 80 and later. The stand-in has a twin of this file.
+// A warp's tensor-core product and its operand loads, for arch 80 and later. The emulator has a twin of this file.
 //
 // With g = lane / 4 and c = 2 * (lane % 4), a lane holds pairs of adjacent columns:
 //   a (16x16)  a[0] (g, c)   a[1] (g + 8, c)   a[2] (g, c + 8)   a[3] (g + 8, c + 8)

@@ -1,4 +1,4 @@
-// Single instructions that CUDA C++ has no portable name for. The stand-in has a twin of this file.
+// Single instructions that CUDA C++ has no portable name for. The emulator has a twin of this file.
 #pragma once
 
 #include "llmc/base/fp8.h"
@@ -121,7 +121,7 @@ LLMC_DEVICE void named_barrier_arrive(int id, int threads) {
     asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-// Belongs in every loop that waits for another thread: the stand-in switches threads here.
+// Belongs in every loop that waits for another thread: the emulator switches threads here.
 LLMC_DEVICE void spin_pause() {}
 
 }  // namespace llmc::cuda

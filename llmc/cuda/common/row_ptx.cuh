@@ -1,4 +1,4 @@
-// Instructions for kernels that stream rows: packed adds and cache hints. The stand-in has a twin of this file.
+// Instructions for kernels that stream rows: packed adds and cache hints. The emulator has a twin of this file.
 #pragma once
 
 #include "llmc/cuda/common/ptx.cuh"

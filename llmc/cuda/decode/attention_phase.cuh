@@ -113,14 +113,14 @@ class AttentionTask {
 
     // The last warp, which merges nothing, stores the new key and value, and sends for the next layer's earlier ones.
     LLMC_DEVICE void tend_cache(const KvCache& cache, int layer) const {
-        constexpr int kMostBytes = 64 << 10;
+        constexpr int kMaxBytes = 64 << 10;
         if (warp_index() != Workers::kWarps - 1) return;
         for (int c = lane_index() * x128::size; last_ && c < HS_; c += kWarpSize * x128::size) {
             store128(cache.keys + int64_t{position_} * HS_ + c, load128(token() + HS_ + c));
             store128(cache.values + int64_t{position_} * HS_ + c, load128(token() + 2 * HS_ + c));
         }
         const KvCache next = own_head(layer + 1 < job_.L ? layer + 1 : 0);
-        const int bytes = min((end_key_ - first_key_) * HS_ * static_cast<int>(sizeof(floatX)), kMostBytes);
+        const int bytes = min((end_key_ - first_key_) * HS_ * static_cast<int>(sizeof(floatX)), kMaxBytes);
         prefetch_to_l2(next.keys + int64_t{first_key_} * HS_, bytes);
         prefetch_to_l2(next.values + int64_t{first_key_} * HS_, bytes);
     }

@@ -3,7 +3,7 @@
 
 #include "llmc/cuda/common/runtime.h"
 #include "llmc/cuda/decode/fused_kernel.cuh"
-#include "llmc/ops/arena.h"
+#include "llmc/ops/memory.h"
 
 namespace llmc::cuda {
 

@@ -1,5 +1,5 @@
 // The instructions by which the fused decoder's threads signal to each other, and its weight copies. They need arch 80.
-// The stand-in has a twin of this file.
+// The emulator has a twin of this file.
 #pragma once
 
 #include "llmc/cuda/common/row_ptx.cuh"

@@ -20,7 +20,7 @@ struct GeluForward : Epilogue {
         for (int w = 0; w < 4; w++) {
             const float2 x = unpack_pair<bf16>(words[w]);
             activated[w] = {gelu<bf16>(x.x), gelu<bf16>(x.y)};
-            if (kSaved == Saved::Slope) words[w] = packed_slopes(x);
+            if (kSaved == Saved::Derivative) words[w] = packed_slopes(x);
         }
         me.stages[0].put(words, piece % kPanelPieces);
         if constexpr (sizeof(Act) == 1) {
@@ -72,7 +72,8 @@ struct GeluBackward : Epilogue {
         me.read_input(inputs, piece);
 #pragma unroll
         for (int w = 0; w < 4; w++) {
-            const uint32_t slopes = kSaved == Saved::Slope ? inputs[w] : packed_slopes(unpack_pair<bf16>(inputs[w]));
+            const uint32_t slopes =
+                kSaved == Saved::Derivative ? inputs[w] : packed_slopes(unpack_pair<bf16>(inputs[w]));
             const float2 slope = unpack_fp16x2(slopes), dact = unpack_pair<bf16>(words[w]);
             words[w] = pack_bf16x2(dact.x * slope.x, dact.y * slope.y);
         }

@@ -1,4 +1,4 @@
-// Hopper's barriers in shared memory, its copy engine and its register pool. The stand-in has a twin of this file.
+// Hopper's barriers in shared memory, its copy engine and its register pool. The emulator has a twin of this file.
 #pragma once
 
 #include "llmc/cuda/common/ptx.cuh"

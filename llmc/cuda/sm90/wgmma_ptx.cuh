@@ -1,4 +1,4 @@
-// A warpgroup's tensor-core product, which runs behind its threads. The stand-in has a twin of this file.
+// A warpgroup's tensor-core product, which runs behind its threads. The emulator has a twin of this file.
 // Warp w holds rows 16w to 16w + 15 of the 64xN result, and of an `a` in registers, laid out as for mma.sync.
 #pragma once
 

@@ -62,8 +62,8 @@ int serve_command(const std::vector<std::string>& arguments) {
     Completions completions(served, model, plan.slots, o.queue);
 
     // Up to this size a body is read, so that its refusal can be in JSON.
-    constexpr size_t kMostBytesRead = 2 * kMostBodyBytes;
-    server.start([&](auto exchange) { route(std::move(exchange), served, o.api_key, completions); }, kMostBytesRead);
+    constexpr size_t kMaxBytesRead = 2 * kMaxBodyBytes;
+    server.start([&](auto exchange) { route(std::move(exchange), served, o.api_key, completions); }, kMaxBytesRead);
     std::printf("serving %s at %s/v1, with %d slots of %d tokens\n", to_valid_utf8(o.name, Controls::kEscape).c_str(),
                 server.url().c_str(), plan.slots, plan.capacity);
     std::fflush(stdout);

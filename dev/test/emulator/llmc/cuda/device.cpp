@@ -1,4 +1,4 @@
-// The stand-in's twin of llmc/cuda/device.cpp: device memory is host memory, and nothing runs behind the host.
+// The emulator's twin of llmc/cuda/device.cpp: device memory is host memory, and nothing runs behind the host.
 #include "llmc/device.h"
 
 #include "llmc/cuda/common/launch.cuh"
@@ -27,7 +27,7 @@ namespace device {
 
 void open(const Options& wanted) {
     options = wanted;
-    standin::limits.arch = 90;  // the portable kernels still get the shapes and types that Hopper's do not take
+    emulator::limits.arch = 90;  // the portable kernels still get the shapes and types that Hopper's do not take
 }
 size_t free_bytes() { return size_t{8} << 30; }
 size_t used_bytes() { return 0; }
@@ -47,6 +47,8 @@ void copy(void* to, const void* from, size_t bytes) { cudaMemcpy(to, from, bytes
 void zero(void* to, size_t bytes) { cudaMemset(to, 0, bytes); }
 void synchronize() {}
 void Graph::run(const std::function<void()>& body) { body(); }
+
+std::shared_ptr<char> allocate_staging(size_t bytes) { return make_array<char>(bytes); }
 
 }  // namespace device
 }  // namespace llmc

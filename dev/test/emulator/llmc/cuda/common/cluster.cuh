@@ -1,4 +1,4 @@
-// The stand-in's twin of llmc/cuda/common/cluster.cuh.
+// The emulator's twin of llmc/cuda/common/cluster.cuh.
 #pragma once
 
 #include "llmc/cuda/common/ptx.cuh"
@@ -15,12 +15,12 @@ inline void open_mailboxes(ClusterMailbox* mailboxes, int count) {
     if (threadIdx.x == 0 && threadIdx.y == 0) std::fill(mailboxes, mailboxes + count, ClusterMailbox{0});
 }
 
-inline void await_open_mailboxes() { standin::cluster_barrier(); }
+inline void await_open_mailboxes() { emulator::cluster_barrier(); }
 
 template <class T>
 T* in_block(int rank, T* mine) {
-    const auto offset = reinterpret_cast<char*>(mine) - static_cast<char*>(standin::shared_memory());
-    return reinterpret_cast<T*>(static_cast<char*>(standin::shared_memory(rank)) + offset);
+    const auto offset = reinterpret_cast<char*>(mine) - static_cast<char*>(emulator::shared_memory());
+    return reinterpret_cast<T*>(static_cast<char*>(emulator::shared_memory(rank)) + offset);
 }
 
 inline void post(int rank, float2* slot, float2 value, ClusterMailbox* mailbox) {
@@ -31,7 +31,7 @@ inline void post(int rank, float2* slot, float2 value, ClusterMailbox* mailbox) 
 inline void collect(ClusterMailbox* mailbox, int messages, unsigned use) {
     const uint64_t goal = (uint64_t{use} + 1) * messages;
     while (atomicAdd(&mailbox->posts, uint64_t{0}) < goal) spin_pause();
-    if (atomicAdd(&mailbox->posts, uint64_t{0}) > goal) standin::stop("a post came before its mailbox was collected");
+    if (atomicAdd(&mailbox->posts, uint64_t{0}) > goal) emulator::stop("a post came before its mailbox was collected");
 }
 
 }  // namespace llmc::cuda

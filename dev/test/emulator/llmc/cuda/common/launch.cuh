@@ -1,4 +1,4 @@
-// The stand-in's twin of llmc/cuda/common/launch.cuh.
+// The emulator's twin of llmc/cuda/common/launch.cuh.
 #pragma once
 
 #include <tuple>
@@ -6,35 +6,35 @@
 #include "llmc/cuda/common/launch_types.h"
 #include "llmc/cuda/common/portability.cuh"
 
-namespace standin {
+namespace emulator {
 
 // A small card with an H100's shared memory and no Hopper-only kernels. Tests may change it.
 inline llmc::cuda::DeviceLimits limits = {4, 227 << 10, 228 << 10, 50 << 20, 80};
 
-}  // namespace standin
+}  // namespace emulator
 
 namespace llmc::cuda {
 
-inline const DeviceLimits& device_limits() { return standin::limits; }
+inline const DeviceLimits& device_limits() { return emulator::limits; }
 
 template <class... Params>
 int resident_blocks(void (*)(Params...), int threads, size_t shared_bytes) {
-    return std::min<int>(2048 / threads, standin::limits.shared_per_sm / (shared_bytes + 1024));
+    return std::min<int>(2048 / threads, emulator::limits.shared_per_sm / (shared_bytes + 1024));
 }
 
 template <class... Params, class... Args>
 void launch(void (*kernel)(Params...), const Launch& how, const Args&... args) {
     if (how.grid.x == 0 || how.grid.y == 0 || how.grid.z == 0) return;
-    if (how.shared_bytes > static_cast<size_t>(standin::limits.shared_per_block))
-        standin::stop("too much shared memory");
+    if (how.shared_bytes > static_cast<size_t>(emulator::limits.shared_per_block))
+        emulator::stop("too much shared memory");
     const std::tuple<Params...> params(static_cast<Params>(args)...);
-    standin::run_grid({how.grid, how.block, how.shared_bytes, kWarpSize, how.cluster, how.cooperative},
-                      [&] { std::apply(kernel, params); });
+    emulator::run_grid({how.grid, how.block, how.shared_bytes, kWarpSize, how.cluster, how.cooperative},
+                       [&] { std::apply(kernel, params); });
 }
 
 template <class T>
 T* dynamic_shared() {
-    return static_cast<T*>(standin::shared_memory());
+    return static_cast<T*>(emulator::shared_memory());
 }
 
 }  // namespace llmc::cuda

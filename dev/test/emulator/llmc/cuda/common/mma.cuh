@@ -1,4 +1,4 @@
-// The stand-in's twin of llmc/cuda/common/mma.cuh.
+// The emulator's twin of llmc/cuda/common/mma.cuh.
 #pragma once
 
 #include "llmc/cuda/common/ptx.cuh"
@@ -12,9 +12,9 @@ void emulate_mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1
         uint32_t a[4], b[2];
     };
     const Operands mine = {{a[0], a[1], a[2], a[3]}, {b0, b1}};
-    const standin::Offer* lanes = standin::warp_exchange(&mine, sizeof mine);
+    const emulator::Offer* lanes = emulator::warp_exchange(&mine, sizeof mine);
     const auto of_lane = [&](int lane) { return reinterpret_cast<const Operands*>(lanes[lane].bytes); };
-    const int g = standin::current->lane / 4, c = 2 * (standin::current->lane % 4);
+    const int g = emulator::current->lane / 4, c = 2 * (emulator::current->lane % 4);
     for (int i = 0; i < 4; i++) {
         for (int k = 0; k < 8; k++) {
             const uint32_t x = of_lane(4 * g + k % 4)->a[i / 2 + 2 * (k / 4)];
@@ -37,16 +37,16 @@ inline void mma_tf32(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_
 }
 
 inline void load_matrices(uint32_t (&out)[4], const void* shared_row) {
-    const standin::Offer* rows =
-        standin::warp_exchange(standin::checked_alignment(static_cast<const uint4*>(shared_row)), 16);
-    const int lane = standin::current->lane;
+    const emulator::Offer* rows =
+        emulator::warp_exchange(emulator::checked_alignment(static_cast<const uint4*>(shared_row)), 16);
+    const int lane = emulator::current->lane;
     for (int i = 0; i < 4; i++) std::memcpy(&out[i], rows[8 * i + lane / 4].bytes + 4 * (lane % 4), 4);
 }
 
 inline void load_matrices_transposed(uint32_t (&out)[4], const void* shared_row) {
-    const standin::Offer* rows =
-        standin::warp_exchange(standin::checked_alignment(static_cast<const uint4*>(shared_row)), 16);
-    const int g = standin::current->lane / 4, c = 2 * (standin::current->lane % 4);
+    const emulator::Offer* rows =
+        emulator::warp_exchange(emulator::checked_alignment(static_cast<const uint4*>(shared_row)), 16);
+    const int g = emulator::current->lane / 4, c = 2 * (emulator::current->lane % 4);
     for (int i = 0; i < 4; i++) {
         uint16_t pair[2];
         for (int j = 0; j < 2; j++) std::memcpy(&pair[j], rows[8 * i + c + j].bytes + 2 * g, 2);

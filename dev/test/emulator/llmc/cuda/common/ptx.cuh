@@ -1,4 +1,4 @@
-// The stand-in's twin of llmc/cuda/common/ptx.cuh.
+// The emulator's twin of llmc/cuda/common/ptx.cuh.
 #pragma once
 
 #include "llmc/base/fp8.h"
@@ -26,23 +26,23 @@ inline float tanh_approx(float x) { return tanhf(x); }
 
 // The bytes are NaNs from now until they are waited for, which shows both a missing wait and a copy begun too early.
 inline void copy16_async(void* shared, const void* global, bool valid = true) {
-    auto* to = standin::checked_alignment(static_cast<uint4*>(shared));
-    const uint4* from = valid ? standin::checked_alignment(static_cast<const uint4*>(global)) : nullptr;
+    auto* to = emulator::checked_alignment(static_cast<uint4*>(shared));
+    const uint4* from = valid ? emulator::checked_alignment(static_cast<const uint4*>(global)) : nullptr;
     *to = {~0u, ~0u, ~0u, ~0u};
-    standin::current->copies.add([to, from] { *to = from ? *from : uint4{}; });
+    emulator::current->copies.add([to, from] { *to = from ? *from : uint4{}; });
 }
 
-inline void commit_copies() { standin::current->copies.commit(); }
+inline void commit_copies() { emulator::current->copies.commit(); }
 
 template <int kPending>
 void wait_for_copies() {
-    standin::current->copies.finish_all_but(kPending);
+    emulator::current->copies.finish_all_but(kPending);
 }
 
 inline void wait_for_previous_kernel() {}
 inline void let_next_kernel_start() {}
-inline void named_barrier(int id, int threads) { standin::block_barrier(id, threads); }
-inline void named_barrier_arrive(int id, int threads) { standin::block_barrier(id, threads, false); }
-inline void spin_pause() { standin::pause(); }
+inline void named_barrier(int id, int threads) { emulator::block_barrier(id, threads); }
+inline void named_barrier_arrive(int id, int threads) { emulator::block_barrier(id, threads, false); }
+inline void spin_pause() { emulator::pause(); }
 
 }  // namespace llmc::cuda

@@ -1,4 +1,4 @@
-// The stand-in's twin of llmc/cuda/common/row_ptx.cuh.
+// The emulator's twin of llmc/cuda/common/row_ptx.cuh.
 #pragma once
 
 #include "llmc/cuda/common/ptx.cuh"
@@ -15,7 +15,7 @@ inline uint4 load16_once(const void* global) { return __ldg(static_cast<const ui
 // A real read, so that AddressSanitizer checks the address.
 inline void prefetch_l2(const void* global) { static_cast<void>(*static_cast<const volatile char*>(global)); }
 inline void prefetch_l2(const void* global, int bytes) {
-    const uint4* first = standin::checked_alignment(static_cast<const uint4*>(global));
+    const uint4* first = emulator::checked_alignment(static_cast<const uint4*>(global));
     prefetch_l2(first);
     prefetch_l2(first + (bytes - 1) / 16);
 }

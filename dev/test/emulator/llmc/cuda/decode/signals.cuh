@@ -1,4 +1,4 @@
-// The stand-in's twin of llmc/cuda/decode/signals.cuh.
+// The emulator's twin of llmc/cuda/decode/signals.cuh.
 #pragma once
 
 #include "llmc/cuda/common/ptx.cuh"
@@ -7,12 +7,12 @@ namespace llmc::cuda {
 
 template <class Word>
 void store_relaxed(Word* address, Word word) {
-    __atomic_store_n(standin::checked_alignment(address), word, __ATOMIC_RELAXED);
+    __atomic_store_n(emulator::checked_alignment(address), word, __ATOMIC_RELAXED);
 }
 
 inline uint4 load128_relaxed(const void* address) {
     const auto* words =
-        reinterpret_cast<const uint64_t*>(standin::checked_alignment(static_cast<const uint4*>(address)));
+        reinterpret_cast<const uint64_t*>(emulator::checked_alignment(static_cast<const uint4*>(address)));
     const uint64_t halves[2] = {__atomic_load_n(words, __ATOMIC_RELAXED), __atomic_load_n(words + 1, __ATOMIC_RELAXED)};
     return bit_cast<uint4>(halves);
 }
@@ -42,9 +42,9 @@ struct Run {
 // The bytes land at once, which shows a slot that is refilled too early. Other warps run before the lap completes.
 inline void copy_runs_async(const Run& own, int runs, int packets, bool, LapBarrier& landed) {
     for (int run = 0; run < runs; run++) packets -= __shfl_sync(~0u, own.packets, run);
-    if (packets != 0) standin::stop("the runs do not add up");
-    if (standin::current->lane < runs) {
-        std::memcpy(standin::checked_alignment(own.to), standin::checked_alignment(own.from),
+    if (packets != 0) emulator::stop("the runs do not add up");
+    if (emulator::current->lane < runs) {
+        std::memcpy(emulator::checked_alignment(own.to), emulator::checked_alignment(own.from),
                     own.packets * sizeof(uint4));
     }
     __syncwarp();
@@ -52,6 +52,6 @@ inline void copy_runs_async(const Run& own, int runs, int packets, bool, LapBarr
     __syncwarp();
 }
 
-inline void prefetch_to_l2(const void* from, int) { standin::checked_alignment(static_cast<const uint4*>(from)); }
+inline void prefetch_to_l2(const void* from, int) { emulator::checked_alignment(static_cast<const uint4*>(from)); }
 
 }  // namespace llmc::cuda

@@ -1,4 +1,4 @@
-// The stand-in's twin of llmc/cuda/sm90/async_ptx.cuh. A copy lands at once, which shows a slot that is refilled too
+// The emulator's twin of llmc/cuda/sm90/async_ptx.cuh. A copy lands at once, which shows a slot that is refilled too
 // soon.
 #pragma once
 
@@ -10,17 +10,17 @@
 namespace llmc::cuda::hopper {
 
 inline uint32_t shared_address(const void* pointer) {
-    return static_cast<uint32_t>(static_cast<const char*>(pointer) - static_cast<char*>(standin::shared_memory()));
+    return static_cast<uint32_t>(static_cast<const char*>(pointer) - static_cast<char*>(emulator::shared_memory()));
 }
 
 template <class T>
 T* twin_in_block(T* own, int rank) {
-    return reinterpret_cast<T*>(static_cast<char*>(standin::shared_memory(rank)) + shared_address(own));
+    return reinterpret_cast<T*>(static_cast<char*>(emulator::shared_memory(rank)) + shared_address(own));
 }
 
 // Where a byte of shared memory lies once its packets are swizzled.
 inline char* swizzled(uint32_t address, int rank = -1) {
-    return static_cast<char*>(standin::shared_memory(rank)) + (address ^ (address >> 7 & 7) << 4);
+    return static_cast<char*>(emulator::shared_memory(rank)) + (address ^ (address >> 7 & 7) << 4);
 }
 
 struct alignas(8) Barrier {
@@ -32,13 +32,13 @@ struct alignas(8) Barrier {
     void arrive_expecting(int expected) { update(1, expected); }
     void arrive_in_block(int rank) { twin_in_block(this, rank)->arrive(); }
     void wait(int parity) {
-        while (__atomic_load_n(&phase, __ATOMIC_ACQUIRE) == parity) standin::pause();
+        while (__atomic_load_n(&phase, __ATOMIC_ACQUIRE) == parity) emulator::pause();
     }
 
     void update(int arrived, int more_bytes) {
         static std::mutex mutex;
         const std::lock_guard<std::mutex> lock(mutex);
-        if (arrived > pending) standin::stop("too many arrivals at a barrier");
+        if (arrived > pending) emulator::stop("too many arrivals at a barrier");
         pending -= arrived;
         bytes += more_bytes;
         if (pending > 0 || bytes != 0) return;
@@ -47,12 +47,12 @@ struct alignas(8) Barrier {
     }
 };
 
-inline void sync_cluster() { standin::cluster_barrier(); }
+inline void sync_cluster() { emulator::cluster_barrier(); }
 
 inline void copy_panel(void* shared, int rank, const TensorMap& map, int column, int row, int plane) {
     const auto field = [&](int i) { return static_cast<int64_t>(map.opaque[i]); };
     const int64_t row_bytes = 2 * field(1), rows = field(2);
-    if (shared_address(shared) % 1024 != 0 || plane < 0 || plane >= field(3)) standin::stop("a bad panel copy");
+    if (shared_address(shared) % 1024 != 0 || plane < 0 || plane >= field(3)) emulator::stop("a bad panel copy");
     for (int at = 0; at < kPanelBytes; at += 16) {
         const int64_t r = row + at / kPanelRowBytes, byte = 2 * column + at % kPanelRowBytes;
         char* to = swizzled(shared_address(shared) + at, rank);
@@ -77,8 +77,8 @@ inline void fetch_panel_for_pair(void* shared, const TensorMap& map, int column,
 }
 
 inline void fetch_bytes(void* shared, const void* global, int bytes, Barrier& landed) {
-    std::memcpy(standin::checked_alignment(static_cast<uint4*>(shared)),
-                standin::checked_alignment(static_cast<const uint4*>(global)), bytes);
+    std::memcpy(emulator::checked_alignment(static_cast<uint4*>(shared)),
+                emulator::checked_alignment(static_cast<const uint4*>(global)), bytes);
     landed.update(0, -bytes);
 }
 
@@ -102,8 +102,8 @@ void grow_registers() {}
 
 inline void store_matrices(void* shared_row, uint32_t m0, uint32_t m1, uint32_t m2, uint32_t m3) {
     const uint32_t mine[4] = {m0, m1, m2, m3};
-    const standin::Offer* lanes = standin::warp_exchange(mine, sizeof mine);
-    const int lane = standin::current->lane;
+    const emulator::Offer* lanes = emulator::warp_exchange(mine, sizeof mine);
+    const int lane = emulator::current->lane;
     for (int c = 0; c < 4; c++) {
         std::memcpy(static_cast<char*>(shared_row) + 4 * c, lanes[lane % 8 * 4 + c].bytes + lane / 8 * 4, 4);
     }

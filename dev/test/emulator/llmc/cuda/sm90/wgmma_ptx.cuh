@@ -1,4 +1,4 @@
-// The stand-in's twin of llmc/cuda/sm90/wgmma_ptx.cuh. A product reads shared memory and writes its result only when it
+// The emulator's twin of llmc/cuda/sm90/wgmma_ptx.cuh. A product reads shared memory and writes its result only when it
 // is waited for, which shows a result used, or a slot released, too soon.
 #pragma once
 
@@ -13,11 +13,11 @@ inline uint64_t describe(const void* shared, int panel_stride) {
 }
 
 inline void begin_products() {}
-inline void commit_products() { standin::current->products.commit(); }
+inline void commit_products() { emulator::current->products.commit(); }
 
 template <int kPending>
 void wait_for_products() {
-    standin::current->products.finish_all_but(kPending);
+    emulator::current->products.finish_all_but(kPending);
     __syncwarp();
 }
 
@@ -44,14 +44,14 @@ Terms<T> operand_terms(uint64_t descriptor, int index, bool transposed) {
 // These two return a function that gives the terms of this lane's row r.
 template <class T>
 auto left_rows(uint64_t a, bool transposed = false) {
-    const int row = threadIdx.x % 128 / 32 * 16 + standin::current->lane / 4;
+    const int row = threadIdx.x % 128 / 32 * 16 + emulator::current->lane / 4;
     return [=](int r) { return operand_terms<T>(a, row + 8 * r, transposed); };
 }
 
 template <class T>
 auto left_rows(const uint32_t (&a)[4], bool = false) {
     constexpr int kWord = 4 / sizeof(T);
-    const standin::Offer* quad = standin::warp_exchange(a, sizeof a) + standin::current->lane / 4 * 4;
+    const emulator::Offer* quad = emulator::warp_exchange(a, sizeof a) + emulator::current->lane / 4 * 4;
     std::array<Terms<T>, 2> rows;
     for (int i = 0; i < 16 * kWord; i++) {
         const int r = i % 2, k = i / 2, word = r + k / (4 * kWord) * 2;
@@ -62,10 +62,10 @@ auto left_rows(const uint32_t (&a)[4], bool = false) {
 
 template <class B, class Left>
 void defer_product(float (*d)[4], int groups, bool add, Left left, uint64_t b, bool transposed_b) {
-    standin::current->products.add([=] {
+    emulator::current->products.add([=] {
         const Terms<B> rows[2] = {left(0), left(1)};
         for (int c = 0; c < 2 * groups; c++) {
-            const auto column = operand_terms<B>(b, c / 2 * 8 + standin::current->lane % 4 * 2 + c % 2, transposed_b);
+            const auto column = operand_terms<B>(b, c / 2 * 8 + emulator::current->lane % 4 * 2 + c % 2, transposed_b);
             for (int r = 0; r < 2; r++) {
                 float sum = add ? d[c / 2][2 * r + c % 2] : 0.0f;
                 for (size_t k = 0; k < column.size(); k++) sum += rows[r][k] * column[k];

@@ -1,4 +1,4 @@
-// A flat array of numbers on the device that the host reads and writes as fp32, whatever type it is held in.
+// The two ways in which the model holds device memory: flat vectors of parameters, and arenas of activations.
 #pragma once
 
 #include <algorithm>
@@ -8,6 +8,7 @@
 
 namespace llmc {
 
+// A flat array of numbers on the device that the host reads and writes as fp32, whatever type it is held in.
 class DeviceVector {
   public:
     DeviceVector() = default;
@@ -57,6 +58,36 @@ class DeviceVector {
     DType dtype_ = DType::FP32;
     int64_t size_ = 0;
     device::Array<char> bytes_;
+};
+
+// Many arrays in one allocation. A layout is a function that calls `take` for each array.
+// It runs once to measure and once more to hand out memory.
+class Arena {
+  public:
+    template <class Layout>
+    static size_t measure(Layout layout) {
+        Arena dry_run;
+        layout(dry_run);
+        return dry_run.used_;
+    }
+
+    template <class Layout>
+    void allocate(Layout layout) {
+        memory_ = device::make_array<char>(measure(layout));
+        used_ = 0;
+        layout(*this);
+    }
+
+    template <class T>
+    T* take(int64_t count) {
+        const size_t start = used_;
+        used_ += round_up(count * sizeof(T), 256);
+        return memory_ ? reinterpret_cast<T*>(memory_.get() + start) : nullptr;
+    }
+
+  private:
+    device::Array<char> memory_;
+    size_t used_ = 0;
 };
 
 }  // namespace llmc
