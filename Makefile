@@ -7,6 +7,7 @@ MAKEFLAGS += --no-builtin-rules
 
 include make/toolchain.mk
 include make/objects.mk
+include make/deps.mk
 
 # ---- The trainers and the reference test: the same sources, linked with a back end
 
@@ -45,7 +46,9 @@ llmx-cuda: $(ENGINE_COMMANDS) $(call engine,$(CUDA)) $(BUILD)/cuda-choice
 CPU_PROGRAMS := train_gpt2 test_gpt2 llmx-cpu llmx
 CUDA_PROGRAMS := train_gpt2cu test_gpt2cu profile_gpt2cu train_gpt2fp32cu test_gpt2fp32cu llmx-cuda
 
-include $(filter-out make/toolchain.mk make/objects.mk,$(wildcard make/*.mk))
+include make/install.mk
+include make/bench.mk
+include make/tests.mk
 
 .PHONY: all clean help
 all: $(CPU_PROGRAMS) $(if $(NVCC),$(CUDA_PROGRAMS))

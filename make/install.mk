@@ -1,4 +1,29 @@
-# Installing and packaging; docs/installing.md describes the result.
+# The norm library and its Python package; installing and packaging. docs/installing.md describes the result.
+
+# ---- The two shared objects, and the Python package that carries them
+
+LIBRARY_CPU := $(BUILD)/lib/libllmx_cpu.so
+LIBRARY_CUDA := $(BUILD)/lib/libllmx_cuda.so
+LIBRARIES := $(LIBRARY_CPU) $(if $(NVCC),$(LIBRARY_CUDA))
+PYTHON_PACKAGE ?= bindings/python/llmx
+
+$(LIBRARY_CPU): $(BUILD)/cpu/bindings/c/cpu.o $$(NORM_CPU) bindings/c/exports.map
+	$(call link_shared,$(OPENMP))
+
+$(BUILD)/library/cuda.o: bindings/c/cuda.cu $(BUILD)/cuda-flags
+	@mkdir -p $(@D); echo 'nvcc  library: $<'
+	$(SHOW)$(NVCC) $(NVCC_FLAGS) -Xcompiler -fPIC --threads 0 -MMD -MP -MF $(@:.o=.d) -c $< -o $@
+$(LIBRARY_CUDA): $(BUILD)/library/cuda.o bindings/c/exports.map
+	$(call link_shared,$(CUDA_LIB_DIRS:%=-L%) -lcudart_static -lrt -ldl)
+
+.PHONY: library python
+library: $(LIBRARIES)
+
+# Makes the package importable where it lies. setup.py points PYTHON_PACKAGE into the wheel.
+python: $(LIBRARIES)
+	@rm -f '$(PYTHON_PACKAGE)'/libllmx_*.so; install -t '$(PYTHON_PACKAGE)' $^
+
+# ---- Installing
 
 PREFIX ?= /usr/local
 VERSION := $(shell sed -n 's/.*kLlmxVersion = "\(.*\)".*/\1/p' llmc/base/version.h)

@@ -45,10 +45,19 @@ $(foreach v,cuda-BF16 cuda-FP32,$(eval $(call cuda_rule,$v)) \
 EMULATOR_FLAGS := -Idev/test/emulator -O1 -fno-strict-aliasing -fsanitize=alignment -fsanitize-undefined-trap-on-error
 $(foreach v,emulator-BF16 emulator-FP32,$(call host_rules,$v,$(EMULATOR_FLAGS) $(call precision_flag,$v)))
 
+# The model depends on floatX, so it is compiled once for each back end. The services are compiled once.
+MODEL_SOURCES := train_gpt2.cu $(wildcard llmc/model/decoder.cpp)
+SERVICE_FOLDERS := io watch model formats text data store infer train comm
 SERVICES := $(BUILD)/host/services.a
-$(SERVICES): $(call objects,host,$(wildcard $(addsuffix /*.cpp,$(addprefix llmc/,io watch model formats text data store infer train))) \
-        $(filter-out %/mpi_world.cpp %nccl.cpp,$(wildcard llmc/comm/*.cpp)))
+$(SERVICES): $(call objects,host,$(filter-out $(MODEL_SOURCES) %/mpi_world.cpp %nccl.cpp, \
+        $(wildcard $(SERVICE_FOLDERS:%=llmc/%/*.cpp))))
 	@rm -f $@; $(AR) rcs $@ $^
+
+$(BUILD)/host/llmc/watch/page.o: llmc/watch/page.html llmc/watch/page.js
+
+$(eval $(call stamp,archs-choice,$(ARCHS)))
+$(BUILD)/host/tools/front/back_ends.o: $(BUILD)/archs-choice
+$(BUILD)/host/tools/front/back_ends.o: FILE_FLAGS += '-DLLMX_ARCHS=$(ARCHS:%=%,)'
 
 CUDA_SOURCES := $(wildcard llmc/cuda/*.cu llmc/cuda/*.cpp)
 # A file in dev/test/emulator takes the place of the one at the same path.
@@ -60,11 +69,23 @@ backend_cpu := $(call objects,cpu,$(wildcard llmc/cpu/*.cpp)) \
 $(foreach v,cuda-BF16 cuda-FP32,$(eval backend_$v := $(call objects,$v,$(CUDA_SOURCES))))
 $(foreach v,emulator-BF16 emulator-FP32,$(eval backend_$v := $(call objects,$v,$(EMULATOR_SOURCES))))
 
+# The CPU norms alone, for their library, tests and lab.
+NORM_CPU_COMMON := $(call objects,cpu,llmc/cpu/isa.cpp llmc/cpu/threads.cpp llmc/cpu/norm.cpp)
+NORM_CPU_KERNELS := llmc/cpu/simd/norm_forward.cpp llmc/cpu/simd/norm_backward.cpp
+NORM_CPU := $(NORM_CPU_COMMON) $(foreach i,$(ISAS),$(call objects,cpu-$i,$(NORM_CPU_KERNELS)))
+
 # The model, a back end and the services. $(call engine,VARIANT)
-engine = $(BUILD)/$1/train_gpt2.o $(backend_$1) $(SERVICES)
+engine = $(call objects,$1,$(MODEL_SOURCES)) $(backend_$1) $(SERVICES)
 
 # $(call link,LIBRARIES)
 define link
 @mkdir -p $(@D); echo 'link  $@'
 $(SHOW)$(CXX) -pthread $(CXXFLAGS) $(LDFLAGS) $(filter %.o,$^) $(filter %.a,$^) -Wl,--as-needed $1 $(SERVICE_LIBS) -o $@
+endef
+
+# nodelete: worker threads outlive a dlclose. $(call link_shared,LIBRARIES)
+define link_shared
+@mkdir -p $(@D); echo 'link  $@'
+$(SHOW)$(CXX) -shared -pthread $(CXXFLAGS) $(LDFLAGS) $(filter %.o,$^) -Wl,--as-needed $1 \
+    -Wl,-soname,$(@F),--version-script=bindings/c/exports.map,-z,nodelete -o $@
 endef

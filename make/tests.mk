@@ -1,4 +1,7 @@
-# The GoogleTest programs that scripts/test.sh runs.
+# The test programs that scripts/test.sh runs, and `ci-checks`: what CI checks besides.
+
+.PHONY: ci-checks
+ci-checks:
 
 TEST_LIBS := -lgtest_main -lgtest
 TEST_SUPPORT := $(call objects,host,$(wildcard dev/test/support/*.cpp) dev/reference/agreement.cpp)
@@ -21,9 +24,176 @@ endef
 $(eval $(call op_suite,cpu,FP32,$$(CPU_LIBS)))
 $(foreach p,BF16 FP32,$(eval $(call op_suite,cuda-$p,$p,$$(CUDA_LIBS))) $(eval $(call op_suite,emulator-$p,$p)))
 
-# Other make files add their programs to these two lists. GPU_TESTS run only where there is a GPU.
+# The op suite's attention reference is most of its running time on a GPU.
+$(BUILD)/test-%/dev/test/ops/attention_reference.o: FILE_FLAGS += -O3
+
+# GPU_TESTS run only where there is a GPU.
 HOST_TESTS += $(addprefix $(BUILD)/tests/,$(HOST_SUITES) ops-cpu ops-emulator-BF16 ops-emulator-FP32)
 GPU_TESTS += $(addprefix $(BUILD)/tests/,ops-cuda-BF16 ops-cuda-FP32)
+
+# ---- What dev/test/train runs besides the CPU programs
+
+# The BF16 CUDA trainer on the emulator, so that its checkpoints and ranks can be checked without a GPU.
+$(BUILD)/tests/train_gpt2-emulator-BF16: $(TRAINER) $(call engine,emulator-BF16)
+	$(call link)
+
+# What a build that found neither NCCL nor MPI does, on the CPU's ops.
+$(BUILD)/tests/train_gpt2-alone: $(TRAINER) $(BUILD)/host/llmc/comm/without_nccl.o $(call engine,cpu)
+	$(call link,$(CPU_LIBS))
+
+# Fortified headers would define the same functions inline.
+$(BUILD)/host/dev/test/train/preload/failing_files.o: FILE_FLAGS += -fPIC -U_FORTIFY_SOURCE
+$(BUILD)/tests/failing_files.so: $(BUILD)/host/dev/test/train/preload/failing_files.o
+	$(call link,-shared)
+
+$(BUILD)/tests/train: | $(addprefix $(BUILD)/tests/,train_gpt2-emulator-BF16 train_gpt2-alone failing_files.so)
+
+# ---- The reference test on the emulator, and its fixtures
+
+# test_gpt2cu's kernels, run on the CPU: the only BF16 training that a machine with no GPU can check.
+$(BUILD)/tests/test_gpt2-emulator-BF16: $(REFERENCE_TEST) $(call engine,emulator-BF16)
+	$(call link)
+HOST_TESTS += $(BUILD)/tests/test_gpt2-emulator-BF16
+
+FIXTURES := dev/reference/fixtures
+WRITE_FIXTURE := python3 -m dev.reference.write --device cpu --layers 2 --context 32 -b 2 -t 19 \
+    --learning-rate 0.001 --weight-decay 0.5
+
+.PHONY: fixtures
+fixtures:
+	$(WRITE_FIXTURE) --out $(FIXTURES)/gpt2 --channels 64 --heads 2 --vocab-size 99
+	rm $(FIXTURES)/gpt2.bin
+	$(WRITE_FIXTURE) --out $(FIXTURES)/llama --family llama --channels 48 --heads 3 --kv-heads 1 --head-size 32 \
+	    --hidden 88 --vocab-size 66 --rope-factor 4
+
+# ---- What dev/test/python/test_gpu_decode.py runs
+
+# $(call decode_logits,BACK_END,PRECISION,LIBRARIES)
+define decode_logits
+$(BUILD)/tests/decode_logits-$1-$2: $(BUILD)/test-$2/dev/test/decode_logits.o $(call engine,$1-$2)
+	$$(call link,$3)
+endef
+$(foreach p,BF16 FP32,$(eval $(call decode_logits,cuda,$p,$$(CUDA_LIBS))) $(eval $(call decode_logits,emulator,$p)))
+tests: $(BUILD)/tests/decode_logits-emulator-BF16 $(BUILD)/tests/decode_logits-emulator-FP32
+gpu-tests: $(BUILD)/tests/decode_logits-cuda-BF16 $(BUILD)/tests/decode_logits-cuda-FP32
+
+# ---- What the CUDA back end says of its GPU. The test takes the toolkit's headers, and mocks for its libraries.
+
+$(BUILD)/host/dev/test/cuda/mock_nvml.o: FILE_FLAGS += -fPIC
+$(BUILD)/tests/mock_nvml.so: $(BUILD)/host/dev/test/cuda/mock_nvml.o
+	$(call link,-shared -Xlinker -soname=libnvidia-ml.so.1)
+
+$(BUILD)/tests/card-info: $(call objects,cuda-BF16,dev/test/cuda/card_info_test.cpp llmc/cuda/card_info.cpp) \
+        | $(BUILD)/tests/mock_nvml.so
+	$(call link,$(TEST_LIBS))
+HOST_TESTS += $(if $(NVCC),$(BUILD)/tests/card-info)
+
+# ---- The CPU norms, and the C interface of their library
+
+# AVX-512's 16 lanes, built from the baseline's registers so that any processor can test them.
+$(call host_rules,cpu-lanes16,-O1 -DLLMC_ISA=portable -DLLMC_LANES=16)
+NORM_CPU_LANES16 := $(filter-out $(BUILD)/cpu-portable/%,$(NORM_CPU)) $(call objects,cpu-lanes16,$(NORM_CPU_KERNELS))
+
+$(call host_rules,test-norm,-O1)
+NORM_CPU_TEST := $(call objects,test-norm,dev/test/norm/cpu_test.cpp)
+
+$(BUILD)/tests/norm-cpu: $(NORM_CPU_TEST) $(NORM_CPU)
+	$(call link,$(OPENMP) $(TEST_LIBS))
+$(BUILD)/tests/norm-cpu-lanes16: $(NORM_CPU_TEST) $(NORM_CPU_LANES16)
+	$(call link,$(OPENMP) $(TEST_LIBS))
+HOST_TESTS += $(BUILD)/tests/norm-cpu $(BUILD)/tests/norm-cpu-lanes16
+
+$(BUILD)/tests/norm-library: dev/test/norm/library_test.c bindings/c/llmx_norm.h $(LIBRARY_CPU)
+	@mkdir -p $(@D); echo 'cc    $<'
+	$(SHOW)$(CC) -std=c99 -pedantic $(WARNINGS) $(CXXFLAGS) $(LDFLAGS) -I. $< $(LIBRARY_CPU) -Wl,-rpath,'$$ORIGIN/../lib' -lm -o $@
+HOST_TESTS += $(BUILD)/tests/norm-library
+tests: python
+
+# ---- The CUDA norms: on a GPU, and on the emulator at two warp widths under AddressSanitizer
+
+NORM_CUDA := dev/test/norm_cuda
+NORM_SANITIZE := -fsanitize=address
+
+# The checks do most of their work on the host, so they are optimised.
+$(call host_rules,norm-checks,-O1)
+$(call host_rules,norm-checks-asan,-O1 $(NORM_SANITIZE))
+
+# The emulator always takes the kernels' oldest path: no bf16 arithmetic. It does emulate clusters and copies ahead.
+# Fibers share no stack that the sanitizer knows of, so it watches the heap alone: global and shared memory.
+define norm_emulator
+$(call host_rules,norm-warp$1,$(EMULATOR_FLAGS) -Og $(NORM_SANITIZE) --param asan-stack=0 -DLLMC_WARP_SIZE=$1)
+$(BUILD)/tests/norm-emulator-warp$1: $(BUILD)/norm-checks-asan/$(NORM_CUDA)/family_test.o \
+        $(BUILD)/norm-warp$1/$(NORM_CUDA)/gpu.o $(BUILD)/emulator-FP32/dev/test/emulator/fibers.o
+	$$(call link,$(NORM_SANITIZE) -lgtest_main -lgtest)
+HOST_TESTS += $(BUILD)/tests/norm-emulator-warp$1
+endef
+$(foreach w,32 64,$(eval $(call norm_emulator,$w)))
+
+# The launch plans, and the lab's harness and variants.
+$(BUILD)/tests/norm-lab: $(call objects,norm-warp32,$(NORM_CUDA)/lab_test.cpp dev/cuda/norm/shipped.cu \
+        dev/cuda/harness/arrays.cu dev/cuda/harness/check.cpp) $(BUILD)/norm-checks/$(NORM_CUDA)/plan_test.o \
+        $(BUILD)/emulator-FP32/dev/test/emulator/fibers.o
+	$(call link,$(NORM_SANITIZE) -lgtest_main -lgtest)
+HOST_TESTS += $(BUILD)/tests/norm-lab
+
+# $(call norm_gpu,NAME,NVCC FLAGS)
+define norm_gpu
+$(BUILD)/$1/gpu.o: $(NORM_CUDA)/gpu.cu $(BUILD)/cuda-flags
+	@mkdir -p $$(@D); echo 'nvcc  $1: $$<'
+	$(SHOW)$(NVCC) $(NVCC_FLAGS) $2 -MMD -MP -MF $$(@:.o=.d) -c $$< -o $$@
+$(BUILD)/tests/$1: $(BUILD)/norm-checks/$(NORM_CUDA)/family_test.o $(BUILD)/$1/gpu.o
+	$$(call link,$$(CUDA_LIBS) -lgtest_main -lgtest)
+GPU_TESTS += $(BUILD)/tests/$1
+endef
+$(eval $(call norm_gpu,norm-cuda))
+$(eval $(call norm_gpu,norm-cuda-fallback,-DLLMC_FORCE_FALLBACK))
+
+# ---- Checks of what the compilers make. `make norm-toolkits THOROUGH=1` takes every architecture with every toolkit.
+
+NORM_COMPILE_CHECKS := python3 $(NORM_CUDA)/compile_checks.py
+.PHONY: norm-toolkits norm-machine-code
+ci-checks: norm-toolkits norm-machine-code
+
+norm-toolkits: | norm-machine-code # which fetches a tool that both use
+	@$(NORM_COMPILE_CHECKS) toolkits $(NVCC) $(if $(THOROUGH),--thorough)
+
+# This builds the whole lab, of which CI can run only the norms, in norm-lab.
+norm-machine-code: $(BUILD)/norm-cuda/gpu.o
+	@$(NORM_COMPILE_CHECKS) family $<
+	@$(MAKE) -s -C dev/cuda
+	@$(NORM_COMPILE_CHECKS) lab dev/cuda/layernorm_forward
+
+# ---- The fuzzer of the file readers: clang's libFuzzer, with the address and undefined-behaviour sanitizers
+
+FUZZ_SANITIZE := -fsanitize=fuzzer,address,undefined,float-cast-overflow -fno-sanitize-recover=all
+# CI's short run builds quickest at level 0. Long runs go faster at level 1.
+FUZZ_O ?= 1
+
+# These are instrumented. What else they call comes from the ordinary build.
+FUZZ_READERS := $(addprefix llmc/io/,byte_input file json json_parse signature text_input utf8_stream) \
+    $(addprefix llmc/formats/,debug_state eval_file hf_config hf_weights llmc_header model_file native_model safetensors \
+        shard state_file tensor_parts) \
+    $(addprefix llmc/text/,added_tokens bpe char_class encoder nfc splitter tokenizer tokenizer_bin tokenizer_json_read \
+        vocabulary) \
+    llmc/data/hellaswag llmc/model/config llmc/store/manifest llmc/watch/history
+FUZZER := $(BUILD)/fuzz-O$(FUZZ_O)/fuzz
+
+$(call host_rules,fuzz-O$(FUZZ_O),-O$(FUZZ_O) -gline-tables-only -D_GLIBCXX_ASSERTIONS $(FUZZ_SANITIZE))
+$(BUILD)/fuzz-%.o: private override CXX := clang++
+$(BUILD)/fuzz-O$(FUZZ_O)/llmc/text/nfc.o: FILE_FLAGS += $(if $(UTF8PROC),-DLLMC_HAS_UTF8PROC)
+
+$(FUZZER): private override CXX := clang++
+$(FUZZER): $(call objects,fuzz-O$(FUZZ_O),$(FUZZ_READERS)) $(call objects,host,$(wildcard dev/test/fuzz/*.cpp)) \
+        $(BUILD)/host/dev/test/support/files.o $(call engine,cpu)
+	$(call link,$(FUZZ_SANITIZE) $(CPU_LIBS:-fopenmp=-fopenmp=libgomp))
+
+.PHONY: fuzzer check-fuzz
+fuzzer: $(FUZZER)
+ci-checks: check-fuzz
+check-fuzz: $(call engine,cpu) $(BUILD)/host/dev/test/support/files.o
+	+@FUZZ_O=0 BUILD=$(BUILD) scripts/fuzz.sh --runs 3000
+
+# ---- The lists
 
 .PHONY: tests gpu-tests list-tests list-gpu-tests
 tests: $$(HOST_TESTS) $(CPU_PROGRAMS)
@@ -32,3 +202,9 @@ list-tests:
 	@echo $(HOST_TESTS)
 list-gpu-tests:
 	@echo $(GPU_TESTS)
+
+# The first release called the emulator the stand-in, and its names for these programs still work.
+STANDIN_NAMES := $(addprefix $(BUILD)/tests/,$(foreach p,ops decode_logits,$p-standin-BF16 $p-standin-FP32) \
+    test_gpt2-standin-BF16 train_gpt2-standin-BF16 norm-standin-warp32 norm-standin-warp64)
+$(STANDIN_NAMES): $$(@D)/$$(subst standin,emulator,$$(@F))
+	@ln -sf $(<F) $@

@@ -9,14 +9,12 @@ ifeq ($(origin CXX),default)
   endif
 endif
 
-WARNINGS := -Wall -Wextra -Wno-unknown-pragmas -Wno-psabi $(if $(filter 1,$(WERROR)),-Werror)
+# A switch that misses an enumerator is an error in every build, so that a new variant cannot be taken for an old one.
+WARNINGS := -Wall -Wextra -Werror=switch -Wno-unknown-pragmas -Wno-psabi $(if $(filter 1,$(WERROR)),-Werror)
 OPENMP := $(if $(filter 1,$(NO_OMP)),,$(shell $(CXX) -fopenmp -shared -x c++ -include omp.h /dev/null -o /dev/null \
     2>/dev/null && echo -fopenmp))
 # No fast-math and no silent FMA contraction: results must not depend on the compiler's mood.
 BASE_FLAGS := -std=c++17 -I. -pthread -ffp-contract=off $(WARNINGS) $(CPPFLAGS) $(CXXFLAGS)
-
-SERVICE_LIBS := -lz -lzstd -ldl
-CPU_LIBS := -ldnnl $(OPENMP)
 
 ISAS := portable $(if $(filter x86_64%,$(shell $(CXX) -dumpmachine)),avx2 avx512)
 ISA_FLAGS_avx2 := -mavx2 -mfma -mf16c
@@ -57,5 +55,5 @@ endif
 CUDA := cuda-$(PRECISION)
 
 FORCE_NVCC_O ?= 3
-NVCC_FLAGS := -std=c++17 -I. -O$(FORCE_NVCC_O) $(GENCODE) --expt-relaxed-constexpr -Xcompiler -Wall,-Wextra \
+NVCC_FLAGS := -std=c++17 -I. -O$(FORCE_NVCC_O) $(GENCODE) --expt-relaxed-constexpr -Xcompiler -Wall,-Wextra,-Werror=switch \
     $(if $(filter 1,$(WERROR)),--Werror=all-warnings -Xcompiler=-Werror) $(NVCCFLAGS)

@@ -1,21 +1,27 @@
-# The CPU norm family alone, which needs no oneDNN, and its tests.
+# The benchmarks and the kernel labs. The CUDA lab has a Makefile of its own, in dev/cuda.
 
-NORM_CPU_COMMON := $(call objects,cpu,llmc/cpu/isa.cpp llmc/cpu/threads.cpp llmc/cpu/norm.cpp)
-NORM_CPU_KERNELS := llmc/cpu/simd/norm_forward.cpp llmc/cpu/simd/norm_backward.cpp
-NORM_CPU := $(NORM_CPU_COMMON) $(foreach i,$(ISAS),$(call objects,cpu-$i,$(NORM_CPU_KERNELS)))
+.PHONY: cpu-benchmarks decode-benchmarks check-cpu-lab
 
-# AVX-512's 16 lanes, built from the baseline's registers so that any processor can test them.
-$(call host_rules,cpu-lanes16,-O1 -DLLMC_ISA=portable -DLLMC_LANES=16)
-NORM_CPU_LANES16 := $(filter-out $(BUILD)/cpu-portable/%,$(NORM_CPU)) $(call objects,cpu-lanes16,$(NORM_CPU_KERNELS))
+# ---- The CPU back end; docs/cpu.md says how to read the results
 
-$(call host_rules,test-norm,-O1)
-NORM_CPU_TEST := $(call objects,test-norm,dev/test/norm/cpu_test.cpp)
+CPU_BENCHMARKS := $(addprefix $(BUILD)/dev/cpu/,matmul bandwidth)
+$(CPU_BENCHMARKS): $(BUILD)/dev/cpu/%: $(BUILD)/cpu/dev/cpu/%.o $(backend_cpu)
+	$(call link,$(CPU_LIBS))
+cpu-benchmarks: $(CPU_BENCHMARKS)
 
-$(BUILD)/tests/norm-cpu: $(NORM_CPU_TEST) $(NORM_CPU)
-	$(call link,$(OPENMP) $(TEST_LIBS))
-$(BUILD)/tests/norm-cpu-lanes16: $(NORM_CPU_TEST) $(NORM_CPU_LANES16)
-	$(call link,$(OPENMP) $(TEST_LIBS))
-HOST_TESTS += $(BUILD)/tests/norm-cpu $(BUILD)/tests/norm-cpu-lanes16
+# ---- GPU decoding; docs/gpu-decoding.md says how to run them
+
+$(BUILD)/bench/decode_speed: $(BUILD)/host/dev/bench/decode_speed.o $(call engine,$(CUDA)) $(BUILD)/cuda-choice
+	$(call link,$(CUDA_LIBS))
+
+$(BUILD)/$(CUDA)/dev/bench/fused_timeline.o: dev/bench/fused_timeline.cu $(BUILD)/cuda-flags
+	@mkdir -p $(@D); echo 'nvcc  $(CUDA): $<'
+	$(SHOW)$(NVCC) $(NVCC_FLAGS) $(call precision_flag,$(CUDA)) -MMD -MP -MF $(@:.o=.d) -c $< -o $@
+$(BUILD)/bench/fused_timeline: $(BUILD)/$(CUDA)/dev/bench/fused_timeline.o $(call engine,$(CUDA)) $(BUILD)/cuda-choice
+	$(call link,$(CUDA_LIBS))
+
+ci-checks: decode-benchmarks
+decode-benchmarks: $(BUILD)/bench/decode_speed $(BUILD)/bench/fused_timeline
 
 # ---- The lab, dev/cpu. Its scalar loops get the optimizer that the shipped kernels get.
 
@@ -35,7 +41,6 @@ $(BUILD)/cpu-lab/yardsticks.so: $(BUILD)/cpu/dev/cpu/yardsticks.o $(CPU_LAB_VARI
 	$(call link_shared,$(OPENMP))
 
 # Every variant gives right results.
-.PHONY: check-cpu-lab
 ci-checks: check-cpu-lab
 check-cpu-lab: $(CPU_LAB) $(BUILD)/cpu-lab/yardsticks.so
 	@for program in $(CPU_LAB); do $$program --shapes 300x250 --threads 2 --repeats 1 --cold-mb 1 > /dev/null || exit; done

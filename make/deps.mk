@@ -1,4 +1,30 @@
-# MPI and NCCL, for training on several ranks. Each is used if a program that calls it compiles and links.
+# The libraries. An optional one is used if it is found, and a stamp rebuilds what depends on that choice.
+
+SERVICE_LIBS := -lz -lzstd -ldl -lcurl
+CPU_LIBS := -ldnnl $(OPENMP)
+
+# The static library if there is one, so that the programs start on a machine without it. $(call find_library,NAME)
+find_library = $(firstword $(filter /%,$(foreach e,a so,$(shell $(CXX) -print-file-name=lib$1.$e))))
+
+# ---- utf8proc, which only tokenizers that normalise to NFC (Qwen2) need
+
+UTF8PROC := $(call find_library,utf8proc)
+SERVICE_LIBS += $(UTF8PROC)
+$(eval $(call stamp,utf8proc-choice,$(UTF8PROC)))
+$(BUILD)/host/llmc/text/nfc.o: $(BUILD)/utf8proc-choice
+$(BUILD)/host/llmc/text/nfc.o: FILE_FLAGS += $(if $(UTF8PROC),-DLLMC_HAS_UTF8PROC)
+
+# ---- libevent, for `llmx serve`
+
+ifeq ($(origin LIBEVENT),undefined)
+  LIBEVENT := $(call find_library,event)
+endif
+SERVE := $(call objects,host,$(if $(LIBEVENT),tools/engine/serve/command.cpp $(wildcard llmc/serve/*.cpp),tools/engine/serve/left_out.cpp))
+$(eval $(call stamp,libevent-choice,$(LIBEVENT)))
+llmx-cpu llmx-cuda: $(SERVE) $(BUILD)/libevent-choice
+llmx-cpu llmx-cuda: SERVICE_LIBS += $(LIBEVENT)
+
+# ---- MPI and NCCL, for data-parallel training. Each is used if a program that calls it compiles and links.
 # An object named here takes the place of the one in the services that does without.
 
 # $(call links,HEADER,CALL,FLAGS)

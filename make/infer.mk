@@ -1,3 +1,0 @@
-# Model downloads.
-
-SERVICE_LIBS += -lcurl
