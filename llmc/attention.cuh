@@ -11,27 +11,25 @@
 namespace llmc::cuda {
 
 // The fastest kind of kernel that may be used. In fp32, Portable means TF32.
-enum class AttentionKernels { Plain, Portable, Hopper };
+enum class AttentionKernels { Simt, Sm80, Sm90 };
 
 template <class E>
 void attention_forward(const Attention<E>& job, AttentionKernels best, cudaStream_t stream) {
     if constexpr (dtype_of<E> == DType::BF16) {
-        if (best == AttentionKernels::Hopper && hopper_attention::can_do(job))
-            return hopper_attention::forward(job, stream);
+        if (best == AttentionKernels::Sm90 && sm90_attention::can_do(job)) return sm90_attention::forward(job, stream);
     }
-    if (best == AttentionKernels::Plain || !portable_attention::forward(job, stream))
-        plain_attention::forward(job, stream);
+    if (best == AttentionKernels::Simt || !sm80_attention::forward(job, stream)) simt_attention::forward(job, stream);
 }
 
 // Offsets in the backward pass's workspace. Per-query statistics come first.
 struct AttentionWorkspace {
-    hopper_attention::Workspace hopper;
+    sm90_attention::Workspace sm90;
     size_t band_sums, bytes;
 
     AttentionWorkspace(const Heads& heads, int B, int T)
-        : hopper(heads, B, T),
-          band_sums(hopper.bytes),
-          bytes(band_sums + std::max(column_sums_workspace(hopper.sum_rows, heads.qkv_width()),
+        : sm90(heads, B, T),
+          band_sums(sm90.bytes),
+          bytes(band_sums + std::max(column_sums_workspace(sm90.sum_rows, heads.qkv_width()),
                                      column_sums_workspace(int64_t{B} * T, heads.qkv_width()))) {}
 };
 
@@ -44,20 +42,20 @@ bool attention_backward(Attention<E> job, float* dbias, const float* rope_table,
     const int width = job.heads.qkv_width();
     bool done = false;
     if constexpr (dtype_of<E> == DType::BF16) {
-        done = best == AttentionKernels::Hopper && hopper_attention::can_do(job);
+        done = best == AttentionKernels::Sm90 && sm90_attention::can_do(job);
         if (done && !rope_table) {
-            hopper_attention::backward(job, dqkv8, at.hopper, dbias != nullptr, base, stream);
-            const auto* warp_sums = reinterpret_cast<const float*>(base + at.hopper.column_sums);
-            if (dbias) bias_backward(dbias, warp_sums, at.hopper.sum_rows, width, base + at.band_sums, stream);
+            sm90_attention::backward(job, dqkv8, at.sm90, dbias != nullptr, base, stream);
+            const auto* warp_sums = reinterpret_cast<const float*>(base + at.sm90.column_sums);
+            if (dbias) bias_backward(dbias, warp_sums, at.sm90.sum_rows, width, base + at.band_sums, stream);
             return dqkv8.data != nullptr;
         }
-        if (done) hopper_attention::backward(job, {}, at.hopper, false, base, stream);
+        if (done) sm90_attention::backward(job, {}, at.sm90, false, base, stream);
     }
     if (!done) {
         job.delta = reinterpret_cast<float*>(base);
         attention_delta(job, stream);
-        if (best == AttentionKernels::Plain || !portable_attention::backward(job, stream))
-            plain_attention::backward(job, stream);
+        if (best == AttentionKernels::Simt || !sm80_attention::backward(job, stream))
+            simt_attention::backward(job, stream);
     }
     if (rope_table) rope(job.dqkv, rope_table, nullptr, job.heads, job.B, job.T, -1.0f, stream);
     if (dbias) bias_backward(dbias, job.dqkv, int64_t{job.B} * job.T, width, base + at.band_sums, stream);

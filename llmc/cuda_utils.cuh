@@ -1,4 +1,5 @@
-// What most kernels need: 128-bit packets, conversions, and reductions over a warp or a block.
+// What most kernels need: conversions, vectorised 128-bit memory access (llm.c's x128), and reductions over a warp or a
+// block. Throughout the CUDA back end, a "packet" is the 16 aligned bytes that one such access moves.
 #pragma once
 
 #include "llmc/base/floatx.h"
@@ -43,7 +44,10 @@ LLMC_DEVICE T from_float(float x) {
     }
 }
 
-// ---- 16 bytes of T, which move in one instruction. Index one only with constants, or it leaves the registers.
+// ---- Vectorised access
+
+// 16 bytes of T, which move in one instruction: eight bf16 or four floats. A memory-bound kernel needs such wide
+// accesses to keep enough bytes in flight. Index one only with constants, or it is spilled to local memory.
 
 template <class T>
 struct alignas(16) Packed128 {
@@ -138,7 +142,7 @@ struct Max {
 
 inline constexpr unsigned kAllLanes = ~0u;
 
-// Over each aligned group of kLanes lanes.
+// A butterfly of shuffles over each aligned group of kLanes lanes.
 template <int kLanes = kWarpSize, class T, class Combine>
 LLMC_DEVICE T warp_reduce(T value, Combine combine) {
 #pragma unroll
@@ -146,7 +150,8 @@ LLMC_DEVICE T warp_reduce(T value, Combine combine) {
     return value;
 }
 
-// For a one-dimensional block of whole warps. It may be called again at once.
+// For a one-dimensional block of whole warps: each warp reduces its own values, and then every warp reduces the warps'
+// results. The second barrier lets it be called again at once.
 template <class T, class Combine>
 LLMC_DEVICE T block_reduce(T value, Combine combine, T identity) {
     __shared__ T per_warp[1024 / kWarpSize];
@@ -173,11 +178,13 @@ inline Launch thread_per_item(int64_t count, cudaStream_t stream, int threads = 
     return {static_cast<unsigned>(ceil_div(count, threads)), static_cast<unsigned>(threads), 0, stream};
 }
 
-inline Launch dependent(Launch how) {
-    how.dependent = true;
+// The same launch with programmatic dependent launch (PDL), for a kernel that calls pdl_wait.
+inline Launch with_pdl(Launch how) {
+    how.pdl = true;
     return how;
 }
 
+// The hardware's exponential is base 2, so kernels compute exp(x) as exp2(x * kLog2E).
 inline constexpr float kLog2E = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
 
 }  // namespace llmc::cuda

@@ -8,44 +8,44 @@
 namespace llmc::cuda {
 
 template <class E>
-LLMC_DEVICE PlainTile::Operand<E> tile_of(Factor factor, int64_t first_row, int64_t rows, int64_t K) {
-    const int64_t row_step = factor.transposed ? 1 : K;
-    return {static_cast<const E*>(factor.data) + blockIdx.y * rows * K + first_row * row_step, row_step,
-            factor.transposed ? rows : 1, rows - first_row};
+LLMC_DEVICE SimtTile::Strided<E> tile_of(Operand operand, int64_t first_row, int64_t rows, int64_t K) {
+    const int64_t row_step = operand.transposed ? 1 : K;
+    return {static_cast<const E*>(operand.data) + blockIdx.y * rows * K + first_row * row_step, row_step,
+            operand.transposed ? rows : 1, rows - first_row};
 }
 
 // E is the type of the bias.
 template <class Out, class E, class A = E, class B = E>
-__global__ void __launch_bounds__(PlainTile::kThreads) plain_product_kernel(Product p) {
-    __shared__ PlainTile::Staging staging;
-    const int64_t across = ceil_div(p.N, PlainTile::kSide);
-    const int64_t first_m = blockIdx.x / across * PlainTile::kSide, first_n = blockIdx.x % across * PlainTile::kSide;
-    PlainTile tile;
-    tile.add_product(tile_of<A>(p.a, first_m, p.M, p.K), tile_of<B>(p.b, first_n, p.N, p.K), p.K, staging);
-    PlainTile::each([&](int i, int j) {
-        const int64_t m = first_m + PlainTile::row(i), n = first_n + PlainTile::column(j);
+__global__ void __launch_bounds__(SimtTile::kThreads) simt_gemm_kernel(Gemm p) {
+    __shared__ SimtTile::Staging staging;
+    const int64_t across = ceil_div(p.N, SimtTile::kSide);
+    const int64_t first_m = blockIdx.x / across * SimtTile::kSide, first_n = blockIdx.x % across * SimtTile::kSide;
+    SimtTile tile;
+    tile.add_gemm(tile_of<A>(p.a, first_m, p.M, p.K), tile_of<B>(p.b, first_n, p.N, p.K), p.K, staging);
+    SimtTile::each([&](int i, int j) {
+        const int64_t m = first_m + SimtTile::row(i), n = first_n + SimtTile::column(j);
         if (m >= p.M || n >= p.N) return;
         const int64_t at = (blockIdx.y * p.M + m) * p.N + n;
-        const Blend blend = p.applied_blend();
-        const float addend = blend.addend ? to_float(static_cast<const Out*>(blend.addend)[at]) : 0.0f;
+        const AlphaBeta alpha_beta = p.applied_alpha_beta();
+        const float addend = alpha_beta.addend ? to_float(static_cast<const Out*>(alpha_beta.addend)[at]) : 0.0f;
         const float bias = p.bias ? to_float(static_cast<const E*>(p.bias)[n]) : 0.0f;
-        static_cast<Out*>(p.out)[at] = from_float<Out>(blend.scale * (p.unscale ? *p.unscale : 1.0f) * tile.at[i][j] +
-                                                       bias + blend.addend_scale * addend);
+        static_cast<Out*>(p.out)[at] = from_float<Out>(
+            alpha_beta.alpha * (p.unscale ? *p.unscale : 1.0f) * tile.at[i][j] + bias + alpha_beta.beta * addend);
     });
 }
 
 // The output is E or fp32.
 template <class E>
-void plain_product(const Product& p, cudaStream_t stream) {
-    const auto tiles = static_cast<unsigned>(ceil_div(p.M, PlainTile::kSide) * ceil_div(p.N, PlainTile::kSide));
+void simt_gemm(const Gemm& p, cudaStream_t stream) {
+    const auto tiles = static_cast<unsigned>(ceil_div(p.M, SimtTile::kSide) * ceil_div(p.N, SimtTile::kSide));
     const bool to_fp32 = p.out_type == DType::FP32;
-    auto kernel = to_fp32 ? plain_product_kernel<float, E> : plain_product_kernel<E, E>;
+    auto kernel = to_fp32 ? simt_gemm_kernel<float, E> : simt_gemm_kernel<E, E>;
     if constexpr (dtype_of<E> == DType::BF16) {
-        if (p.a.fp8 == Fp8Format::E4M3) kernel = plain_product_kernel<E, E, e4m3, e4m3>;
+        if (p.a.fp8 == Fp8Format::E4M3) kernel = simt_gemm_kernel<E, E, e4m3, e4m3>;
         if (p.a.fp8 == Fp8Format::E5M2)
-            kernel = to_fp32 ? plain_product_kernel<float, E, e5m2, e4m3> : plain_product_kernel<E, E, e5m2, e4m3>;
+            kernel = to_fp32 ? simt_gemm_kernel<float, E, e5m2, e4m3> : simt_gemm_kernel<E, E, e5m2, e4m3>;
     }
-    launch(kernel, {{tiles, static_cast<unsigned>(p.batch)}, PlainTile::kThreads, 0, stream}, p);
+    launch(kernel, {{tiles, static_cast<unsigned>(p.batch)}, SimtTile::kThreads, 0, stream}, p);
 }
 
 template <class Word>

@@ -104,31 +104,32 @@ struct MuonSpare {
 
 // The iteration on the `count` matrices at the start of `spare`. Returns where the results are.
 // A tall matrix is multiplied from the right, which spares transposing it. Both squares are symmetric.
-template <class Multiply>
-const floatX* orthogonalise(floatX* spare, const MatrixGroup& group, int count, Multiply multiply) {
+template <class RunGemm>
+const floatX* orthogonalise(floatX* spare, const MatrixGroup& group, int count, RunGemm run_gemm) {
     const MuonSpare sizes(group);
     const bool tall = group.rows > group.cols;
     const int64_t side = std::min(group.rows, group.cols);
-    floatX *x = spare, *next = x + sizes.matrices, *gram = next + sizes.matrices, *factor = gram + sizes.grams;
-    const auto product = [&](floatX* out, Factor a, Factor b, int64_t M, int64_t N, int64_t K, Blend blend) {
-        Product batched{out, dtype_of<floatX>, a, b, dtype_of<floatX>, M, N, K};
+    floatX *x = spare, *next = x + sizes.matrices, *gram = next + sizes.matrices, *polynomial = gram + sizes.grams;
+    const auto batched_gemm = [&](floatX* out, Operand a, Operand b, int64_t M, int64_t N, int64_t K,
+                                  AlphaBeta alpha_beta) {
+        Gemm batched{out, dtype_of<floatX>, a, b, dtype_of<floatX>, M, N, K};
         batched.batch = count;
-        batched.blend = blend;
-        multiply(batched);
+        batched.alpha_beta = alpha_beta;
+        run_gemm(batched);
     };
     for (int round = 0; round < NewtonSchulz::kRounds; round++, std::swap(x, next)) {
-        product(gram, {x, tall}, {x, tall}, side, side, std::max(group.rows, group.cols), {});
-        product(factor, {gram, false}, {gram, false}, side, side, side,
-                {NewtonSchulz::kQuintic, gram, NewtonSchulz::kCubic});
-        product(next, {tall ? x : factor, false}, {tall ? factor : x, !tall}, group.rows, group.cols, side,
-                {1.0f, x, NewtonSchulz::kLinear});
+        batched_gemm(gram, {x, tall}, {x, tall}, side, side, std::max(group.rows, group.cols), {});
+        batched_gemm(polynomial, {gram, false}, {gram, false}, side, side, side,
+                     {NewtonSchulz::kQuintic, gram, NewtonSchulz::kCubic});
+        batched_gemm(next, {tall ? x : polynomial, false}, {tall ? polynomial : x, !tall}, group.rows, group.cols, side,
+                     {1.0f, x, NewtonSchulz::kLinear});
     }
     return x;
 }
 
-template <class Multiply>
+template <class RunGemm>
 void muon_update(const OptimizerVectors& vectors, const MatrixGroup& group, floatX* spare, const UpdateState* state,
-                 const StepTotals* totals, void* workspace, Multiply multiply, cudaStream_t stream) {
+                 const StepTotals* totals, void* workspace, RunGemm run_gemm, cudaStream_t stream) {
     auto* squares = static_cast<float*>(workspace);
     const auto blocks = static_cast<unsigned>(std::min<int64_t>(MuonBatch::kMaxBlocks, ceil_div(group.size(), 8192)));
     const auto total = static_cast<int64_t>(group.offsets.size());
@@ -141,7 +142,7 @@ void muon_update(const OptimizerVectors& vectors, const MatrixGroup& group, floa
         const auto run = [&](auto W) {
             launch(muon_momentum_kernel<W()>, sweep, spare, squares, vectors, batch, state, totals);
             launch(muon_normalise_kernel<W()>, sweep, spare, squares, batch);
-            const floatX* x = orthogonalise(spare, group, static_cast<int>(count), multiply);
+            const floatX* x = orthogonalise(spare, group, static_cast<int>(count), run_gemm);
             launch(muon_apply_kernel<W()>, sweep, vectors, x, batch, state, totals);
         };
         with_span_width<floatX>(run, edges, vectors.params, vectors.master, vectors.m, vectors.grads, spare);

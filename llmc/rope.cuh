@@ -20,9 +20,9 @@ __global__ void rope_kernel(E* qkv, const float* table, const int* positions, He
     Span<W> x = load_span<W>(values), y = load_span<W>(values + half);
 #pragma unroll
     for (int k = 0; k < W; k++) {
-        const float sine = direction * sines[k], turned_x = x[k] * cosines[k] - y[k] * sine;
+        const float sine = direction * sines[k], rotated_x = x[k] * cosines[k] - y[k] * sine;
         y[k] = y[k] * cosines[k] + x[k] * sine;
-        x[k] = turned_x;
+        x[k] = rotated_x;
     }
     store_span(values, x);
     store_span(values + half, y);

@@ -198,7 +198,7 @@ template <class Threads>
 __global__ void __launch_bounds__(Threads::kThreads)
     sample_kernel(DecodeRows rows, const float* logits, int V, int Vp) {
     __shared__ SamplerSpace space;
-    wait_for_previous_kernel();
+    pdl_wait();
     const int row = static_cast<int>(blockIdx.x);
     sample_row<Threads>(rows, row, logits + int64_t{row} * Vp, V, space);
 }

@@ -23,13 +23,13 @@ class AttentionProblem : public Problem {
           dqkv_(arrays.output("dqkv", dtype_of<floatX>, s[0] * T_ * heads_.qkv_width())),
           workspace_(arrays.workspace(cuda::AttentionWorkspace(heads_, B_, T_).bytes)) {
         for (int set = 0; set < arrays.sets(); set++)
-            cuda::attention_forward(job(set), AttentionKernels::Hopper, nullptr);
+            cuda::attention_forward(job(set), AttentionKernels::Sm90, nullptr);
     }
 
     bool supports(int variant, int) const override {
-        const bool hopper =
+        const bool sm90 =
             sizeof(floatX) == 2 && cuda::device_limits().arch == 90 && heads_.HS % 64 == 0 && heads_.HS <= 128;
-        return hopper || kernels(variant) != AttentionKernels::Hopper;
+        return sm90 || kernels(variant) != AttentionKernels::Sm90;
     }
 
     // The check, which runs on no stream, starts from poisoned outputs and so always needs the forward pass.

@@ -9,7 +9,7 @@ namespace llmc::lab {
 namespace {
 
 using namespace cuda;
-namespace own = hopper_matmul;
+namespace own = sm90_gemm;
 
 enum class Op { Forward, Gelu, GeluBackward, WeightGradient };
 enum VariantId { kLibrary = 1, kOwn, kLibraryFp8, kOwnFp8 };
@@ -21,17 +21,17 @@ __global__ void round_kernel(F* to, const bf16* from, int64_t count) {
 
 // A factor in bf16, and in FP8 as it is and transposed.
 template <class F>
-struct Operand {
-    Operand(const Array& values, int64_t rows, int columns)
+struct Matrix {
+    Matrix(const Array& values, int64_t rows, int columns)
         : wide(values),
           width(columns),
           host(rows * columns),
           rounded(2 * rows * columns),
-          turned(rounded.get() + rows * columns) {
+          transposed(rounded.get() + rows * columns) {
         check(cudaMemcpy(host.data(), wide.at(0), host.size() * sizeof(bf16), cudaMemcpyDefault), "download a factor");
         launch(round_kernel<F>, thread_per_item(rows * columns / 8, nullptr), rounded.get(), wide.at<bf16>(0),
                rows * columns);
-        fp8::transpose(turned, rounded.get(), rows, columns, nullptr);
+        fp8::transpose(transposed, rounded.get(), rows, columns, nullptr);
     }
     double at(int64_t row, int64_t column, bool in_fp8) const {
         const float value = widen(host[row * width + column]);
@@ -42,7 +42,7 @@ struct Operand {
     int64_t width;
     std::vector<bf16> host;
     Kept<F> rounded;
-    F* turned;
+    F* transposed;
 };
 
 template <Op kOp>
@@ -129,30 +129,30 @@ class MatmulProblem : public Problem {
         return {K_, static_cast<int>(M_), N_};
     }
 
-    Product product(void* out, int set) const {
-        Product p{out,
-                  out_.type(),
-                  {a_.wide.at(set), kOfWeights},
-                  {b_.wide.at(set), kOfWeights || kBackward},
-                  DType::BF16,
-                  M_,
-                  N_,
-                  K_};
+    Gemm describe(void* out, int set) const {
+        Gemm p{out,
+               out_.type(),
+               {a_.wide.at(set), kOfWeights},
+               {b_.wide.at(set), kOfWeights || kBackward},
+               DType::BF16,
+               M_,
+               N_,
+               K_};
         if (!kOfWeights && !kBackward) p.bias = bias_.at(0);
         if (!in_fp8_) return p;
-        p.a = {p.a.transposed ? a_.turned : a_.rounded.get(), false,
+        p.a = {p.a.transposed ? a_.transposed : a_.rounded.get(), false,
                kOfWeights || kBackward ? Fp8Format::E5M2 : Fp8Format::E4M3};
-        p.b = {p.b.transposed ? b_.turned : b_.rounded.get(), false, Fp8Format::E4M3};
+        p.b = {p.b.transposed ? b_.transposed : b_.rounded.get(), false, Fp8Format::E4M3};
         p.unscale = one_.at<float>(0);
         return p;
     }
 
     void by_library(int set, cudaStream_t stream) const {
         if (kOfWeights && in_fp8_) {
-            fp8::transpose(a_.turned, a_.rounded.get(), K_, static_cast<int>(M_), stream);
-            fp8::transpose(b_.turned, b_.rounded.get(), K_, N_, stream);
+            fp8::transpose(a_.transposed, a_.rounded.get(), K_, static_cast<int>(M_), stream);
+            fp8::transpose(b_.transposed, b_.rounded.get(), K_, N_, stream);
         }
-        if (!cublas_product(product((kBackward ? act_ : out_).at(set), set), false, stream))
+        if (!cublas_gemm(describe((kBackward ? act_ : out_).at(set), set), false, stream))
             fail("cuBLASLt declines this shape");
         if (kOp == Op::Gelu && in_fp8_)
             activation_forward(act_.at<e4m3>(set), out_.at<bf16>(set), Activation::Gelu, M_, N_, stream);
@@ -164,29 +164,29 @@ class MatmulProblem : public Problem {
     }
 
     void by_own_kernel(int set, cudaStream_t stream) const {
-        const Product p = product(out_.at(set), set);
+        const Gemm p = describe(out_.at(set), set);
         if constexpr (kOfWeights) {
             float* out = out_.at<float>(set);
             if (!in_fp8_)
                 return split<bf16, bf16>().run(out, false, false, 1, a_.wide.template at<bf16>(set),
                                                b_.wide.template at<bf16>(set), workspace_.at(0), stream);
-            fp8::transpose(b_.turned, b_.rounded.get(), K_, N_, stream);
-            split<e5m2, e4m3>().run(out, false, false, 1, a_.rounded.get(), b_.turned, workspace_.at(0), stream);
+            fp8::transpose(b_.transposed, b_.rounded.get(), K_, N_, stream);
+            split<e5m2, e4m3>().run(out, false, false, 1, a_.rounded.get(), b_.transposed, workspace_.at(0), stream);
         } else if constexpr (kBackward) {
             own::gelu_backward<Saved::Input>(p, out_.at<bf16>(set), {dpre8_.at<e5m2>(set)}, dbias_.at<float>(0),
                                              workspace_.at(0), stream);
         } else if constexpr (kGelu) {
             own::gelu_forward<Saved::Input>(p, act_.at<bf16>(set), stream);
         } else {
-            own::multiply_plainly<bf16>(p, stream);
+            own::run_without_epilogue<bf16>(p, stream);
         }
     }
 
     int64_t M_;
     int N_;
     int64_t K_;
-    Operand<Left> a_;
-    Operand<e4m3> b_;
+    Matrix<Left> a_;
+    Matrix<e4m3> b_;
     Array &bias_, &one_, &dbias_, &out_, &act_, &dpre8_, &workspace_;
     std::vector<double> want_[2];  // from the bf16 factors, and from the FP8 ones
     bool in_fp8_ = false;

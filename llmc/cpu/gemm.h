@@ -13,7 +13,7 @@ inline constexpr int kPanel = 64;    // columns of the right factor that are lai
 inline constexpr int kDepth = 256;   // terms of a sum that are added in registers
 inline constexpr int kTileRows = 6;  // rows of the result in registers
 
-struct Factor {
+struct Operand {
     const float* data;
     bool transposed;  // stored with rows and columns swapped
 };
@@ -34,7 +34,7 @@ struct Panels {
 // c (M,N) = a (M,K) * b (K,N), plus either the bias or what c holds.
 struct Gemm {
     float* c;
-    Factor a, b;
+    Operand a, b;
     int64_t M, N, K;
     const float* bias = nullptr;  // (N)
     bool accumulate = false;

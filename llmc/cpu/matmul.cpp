@@ -51,13 +51,13 @@ class PackedMatrix {
 
 namespace {
 
-Gemm forward_product(float* out, const float* inp, const Linear& linear, int64_t N) {
+Gemm forward_gemm(float* out, const float* inp, const Linear& linear, int64_t N) {
     Gemm gemm{out, {inp, false}, {linear.weight, true}, N, linear.OC, linear.C, linear.bias};
     if (linear.packed) linear.packed->prepare(gemm);
     return gemm;
 }
 
-Gemm backward_product(float* dinp, const float* dout, const Linear& linear, int64_t N) {
+Gemm input_gradient_gemm(float* dinp, const float* dout, const Linear& linear, int64_t N) {
     return {dinp, {dout, false}, {linear.weight, false}, N, linear.C, linear.OC};
 }
 
@@ -68,8 +68,8 @@ std::shared_ptr<const PackedMatrix> pack_matrix(const floatX* weight, int OC, in
 }
 
 void matmul_forward(floatX* out, const floatX* inp, const Linear& linear, int64_t N) {
-    profile::mark_product("product", N, linear.C, linear.OC);
-    run_gemm(forward_product(out, inp, linear, N));
+    profile::mark_gemm("product", N, linear.C, linear.OC);
+    run_gemm(forward_gemm(out, inp, linear, N));
 }
 
 bool matmul_residual_forward(floatX*, const floatX*, const floatX*, const Linear&, int64_t) { return false; }
@@ -79,13 +79,13 @@ void logits_forward(float* out, const floatX* inp, const Linear& linear, int64_t
 }
 
 void matmul_backward_input(floatX* dinp, const floatX* dout, const Linear& linear, int64_t N) {
-    profile::mark_product("input gradient", N, linear.C, linear.OC);
-    run_gemm(backward_product(dinp, dout, linear, N));
+    profile::mark_gemm("input gradient", N, linear.C, linear.OC);
+    run_gemm(input_gradient_gemm(dinp, dout, linear, N));
 }
 
 void matmul_backward_weight(float* dweight, const floatX* dout, const floatX* inp, int64_t N, int C, int OC,
                             bool accumulate, Fp8Out<e5m2>) {
-    profile::mark_product("weight gradient", N, C, OC);
+    profile::mark_gemm("weight gradient", N, C, OC);
     run_gemm({dweight, {dout, true}, {inp, false}, OC, C, N, nullptr, accumulate});
 }
 
@@ -95,14 +95,14 @@ void matmul_activation_forward(floatX* act, floatX* pre, const floatX* inp, cons
         matmul_forward(pre, inp, up, N);
         return activation_forward(act, pre, activation, N, up.OC / 2);
     }
-    profile::mark_product("product + GELU", N, up.C, up.OC);
+    profile::mark_gemm("product + GELU", N, up.C, up.OC);
     const auto activate = [&](const Block& block) {
         for (int64_t row = block.row; row < block.row + block.rows; row++) {
             const int64_t at = row * up.OC + block.col;
             LLMC_FOR_ISA(gelu)(act + at, pre + at, block.cols);
         }
     };
-    run_gemm(forward_product(pre, inp, up, N), Epilogue(&activate));
+    run_gemm(forward_gemm(pre, inp, up, N), Epilogue(&activate));
 }
 
 void activation_forward(floatX* act, const floatX* pre, Activation activation, int64_t N, int H, bool) {
@@ -116,7 +116,7 @@ void activation_forward(floatX* act, const floatX* pre, Activation activation, i
 
 void matmul_activation_backward(floatX* pre, float* dbias, floatX* spare, const floatX* dout, const Linear& down,
                                 Activation activation, int64_t N, Fp8Out<e5m2>, Saved) {
-    profile::mark_product("input gradient + activation", N, down.C, down.OC);
+    profile::mark_gemm("input gradient + activation", N, down.C, down.OC);
     const int H = down.C, width = activation == Activation::Gelu ? H : 2 * H;
     const auto differentiate = [&](const Block& block) {
         for (int64_t row = block.row; row < block.row + block.rows; row++) {
@@ -129,7 +129,7 @@ void matmul_activation_backward(floatX* pre, float* dbias, floatX* spare, const 
             }
         }
     };
-    run_gemm(backward_product(spare, dout, down, N), Epilogue(&differentiate));
+    run_gemm(input_gradient_gemm(spare, dout, down, N), Epilogue(&differentiate));
     add_column_sums(dbias, pre, N, width);
 }
 

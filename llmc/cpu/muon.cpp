@@ -18,20 +18,20 @@ namespace {
 const float* orthogonalise(float* x, float* spare, int64_t rows, int64_t cols) {
     const bool tall = rows > cols;
     const int64_t side = std::min(rows, cols);
-    float *next = spare, *gram = next + rows * cols, *factor = gram + side * side;
+    float *next = spare, *gram = next + rows * cols, *polynomial = gram + side * side;
     for (int round = 0; round < NewtonSchulz::kRounds; round++, std::swap(x, next)) {
         run_gemm({gram, {x, tall}, {x, !tall}, side, side, std::max(rows, cols)});
         const auto finish_polynomial = [&](const Block& block) {
             for (int64_t row = block.row; row < block.row + block.rows; row++) {
                 for (int64_t col = block.col; col < block.col + block.cols; col++) {
                     const int64_t at = row * side + col;
-                    factor[at] = NewtonSchulz::kQuintic * factor[at] + NewtonSchulz::kCubic * gram[at] +
-                                 (row == col ? NewtonSchulz::kLinear : 0);
+                    polynomial[at] = NewtonSchulz::kQuintic * polynomial[at] + NewtonSchulz::kCubic * gram[at] +
+                                     (row == col ? NewtonSchulz::kLinear : 0);
                 }
             }
         };
-        run_gemm({factor, {gram, false}, {gram, false}, side, side, side}, Epilogue(&finish_polynomial));
-        run_gemm({next, {tall ? x : factor, false}, {tall ? factor : x, false}, rows, cols, side});
+        run_gemm({polynomial, {gram, false}, {gram, false}, side, side, side}, Epilogue(&finish_polynomial));
+        run_gemm({next, {tall ? x : polynomial, false}, {tall ? polynomial : x, false}, rows, cols, side});
     }
     return x;
 }

@@ -25,7 +25,7 @@ std::string onednn_version() {
 
 void onednn_block(const Gemm& gemm, const Block& block) {
     keep_onednn_on_this_thread();
-    const Factor &a = gemm.a, &b = gemm.b;
+    const Operand &a = gemm.a, &b = gemm.b;
     float* c = gemm.c + block.row * gemm.N + block.col;
     if (gemm.bias != nullptr) {
         for (int r = 0; r < block.rows; r++) std::copy_n(gemm.bias + block.col, block.cols, c + r * gemm.N);

@@ -9,7 +9,7 @@ namespace {
 
 cuda::AttentionKernels best_kernels() {
     const bool exact = dtype_of<floatX> == DType::FP32 && !cuda::tf32_allowed();
-    return exact ? cuda::AttentionKernels::Plain : cuda::AttentionKernels::Hopper;
+    return exact ? cuda::AttentionKernels::Simt : cuda::AttentionKernels::Sm90;
 }
 
 }  // namespace

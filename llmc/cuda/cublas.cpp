@@ -27,9 +27,9 @@ cudaDataType_t cublas_type(DType type) {
     return type == DType::FP32 ? CUDA_R_32F : type == DType::BF16 ? CUDA_R_16BF : CUDA_R_16F;
 }
 
-cudaDataType_t cublas_type(const Factor& factor, DType type) {
-    if (factor.fp8 == Fp8Format::None) return cublas_type(type);
-    return factor.fp8 == Fp8Format::E4M3 ? CUDA_R_8F_E4M3 : CUDA_R_8F_E5M2;
+cudaDataType_t cublas_type(const Operand& operand, DType type) {
+    if (operand.fp8 == Fp8Format::None) return cublas_type(type);
+    return operand.fp8 == Fp8Format::E4M3 ? CUDA_R_8F_E4M3 : CUDA_R_8F_E5M2;
 }
 
 // The largest power of two, up to 256, that divides an address.
@@ -39,7 +39,7 @@ uint32_t alignment(const void* address) {
 }
 
 struct Call {
-    const Product& product;
+    const Gemm& gemm;
     cublasLtHandle_t handle;
     void* workspace;
     cudaStream_t stream;
@@ -48,7 +48,7 @@ struct Call {
 // The bits are always those of the heuristic's first algorithm, so reruns and resumes do not depend on any timing.
 class Plan {
   public:
-    Plan(cublasLtHandle_t handle, const Product& p, bool tf32) {
+    Plan(cublasLtHandle_t handle, const Gemm& p, bool tf32) {
         const cublasComputeType_t compute = tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
         check(cublasLtMatmulDescInit(&operation_, compute, CUDA_R_32F), "describe a product");
         set(CUBLASLT_MATMUL_DESC_TRANSA, p.b.transposed ? CUBLAS_OP_N : CUBLAS_OP_T);
@@ -74,7 +74,8 @@ class Plan {
         prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
         prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(p.b.data));
         prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(p.a.data));
-        prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(p.blend.addend ? p.blend.addend : p.out));
+        prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
+               alignment(p.alpha_beta.addend ? p.alpha_beta.addend : p.out));
         prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(p.out));
         int found = 0;
         candidates_.resize(kCandidates);
@@ -90,7 +91,7 @@ class Plan {
     }
 
     // Leaves one candidate. A rival must sum each element in one piece, as the first does, and have given its bits.
-    void tune(const Call& call, Fingerprint fingerprint) {
+    void autotune(const Call& call, Fingerprint fingerprint) {
         if (candidates_.size() < 2) return;
         const std::optional<uint64_t> bits = bits_of(candidates_[0], call, fingerprint);
         std::vector<Candidate> alike = {candidates_[0]};
@@ -105,14 +106,14 @@ class Plan {
     static constexpr int kCandidates = 24;
 
     bool run(const Candidate& candidate, const Call& call) {
-        const Product& p = call.product;
+        const Gemm& p = call.gemm;
         if (p.bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
         if (p.unscale) set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, p.unscale);
-        const Blend blend = p.applied_blend();
+        const AlphaBeta alpha_beta = p.applied_alpha_beta();
         const cublasStatus_t status =
-            cublasLtMatmul(call.handle, &operation_, &blend.scale, p.b.data, &b_, p.a.data, &a_, &blend.addend_scale,
-                           blend.addend ? blend.addend : p.out, &out_, p.out, &out_, &candidate.algo, call.workspace,
-                           kWorkspaceBytes, call.stream);
+            cublasLtMatmul(call.handle, &operation_, &alpha_beta.alpha, p.b.data, &b_, p.a.data, &a_, &alpha_beta.beta,
+                           alpha_beta.addend ? alpha_beta.addend : p.out, &out_, p.out, &out_, &candidate.algo,
+                           call.workspace, kWorkspaceBytes, call.stream);
         if (status == CUBLAS_STATUS_NOT_SUPPORTED) return false;
         check(status, "multiply");
         return true;
@@ -125,7 +126,7 @@ class Plan {
         cublasLtMatmulAlgoConfigGetAttribute(&candidate.algo, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &splits, sizeof splits,
                                              &written);
         if (candidate.state != CUBLAS_STATUS_SUCCESS || splits != 1 || !run(candidate, call)) return std::nullopt;
-        const Product& p = call.product;
+        const Gemm& p = call.gemm;
         auto* total = static_cast<unsigned long long*>(call.workspace);
         uint64_t bits = 0;
         device::zero(total, sizeof bits);
@@ -135,20 +136,20 @@ class Plan {
     }
 
     // They take turns, since clocks drift with the power drawn. The first stays unless another is clearly faster.
-    size_t fastest(const std::vector<Candidate>& rivals, const Call& call) {
+    size_t fastest(const std::vector<Candidate>& alike, const Call& call) {
         constexpr size_t kRounds = 7;
-        std::vector<cudaEvent_t> marks(kRounds * rivals.size() + 1);
+        std::vector<cudaEvent_t> marks(kRounds * alike.size() + 1);
         for (size_t i = 0; i < marks.size(); i++) {
-            run(rivals[(i + rivals.size() - 1) % rivals.size()], call);
+            run(alike[(i + alike.size() - 1) % alike.size()], call);
             cuda::check(cudaEventCreate(&marks[i]), "make an event");
             cuda::check(cudaEventRecord(marks[i], call.stream), "record an event");
         }
         device::synchronize();
-        std::vector<float> totals(rivals.size());
+        std::vector<float> totals(alike.size());
         for (size_t i = 0; i + 1 < marks.size(); i++) {
             float milliseconds = 0;
             cuda::check(cudaEventElapsedTime(&milliseconds, marks[i], marks[i + 1]), "read a time");
-            totals[i % rivals.size()] += milliseconds;
+            totals[i % alike.size()] += milliseconds;
         }
         for (cudaEvent_t mark : marks) cudaEventDestroy(mark);
         totals[0] *= 0.98f;
@@ -186,7 +187,7 @@ struct Library {
 
 }  // namespace
 
-bool cublas_product(const Product& p, bool tf32, cudaStream_t stream, Fingerprint fingerprint) {
+bool cublas_gemm(const Gemm& p, bool tf32, cudaStream_t stream, Fingerprint fingerprint) {
     if (p.bias && p.out_type != p.type) return false;  // it takes the bias in the output's type
     const bool rounds_twice = p.type != DType::FP32 && (!p.has_packed_rows() || alignment(p.bias) < 16);
     if (p.bias && rounds_twice) return false;
@@ -208,12 +209,12 @@ bool cublas_product(const Product& p, bool tf32, cudaStream_t stream, Fingerprin
                                          alignment(p.a.data),
                                          alignment(p.b.data),
                                          alignment(p.out),
-                                         p.blend.addend ? alignment(p.blend.addend) : 0,
+                                         p.alpha_beta.addend ? alignment(p.alpha_beta.addend) : 0,
                                          p.bias ? alignment(p.bias) : 0};
     Plan& plan = library->plans.try_emplace(key, library->handle, p, tf32).first->second;
     const Call call{p, library->handle, library->workspace, stream};
-    const bool repeatable = p.batch == 1 && p.applied_blend().addend != p.out && alignment(p.out) >= 4;
-    if (fingerprint && repeatable && p.M * p.N * p.K >= kMinTunedTerms) plan.tune(call, fingerprint);
+    const bool repeatable = p.batch == 1 && p.applied_alpha_beta().addend != p.out && alignment(p.out) >= 4;
+    if (fingerprint && repeatable && p.M * p.N * p.K >= kMinTunedTerms) plan.autotune(call, fingerprint);
     return plan.run(call);
 }
 

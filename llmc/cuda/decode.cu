@@ -21,7 +21,7 @@ void attention_decode(floatX* out, const floatX* qkv, const KvCache& cache, cons
 }
 
 void sample_next(const DecodeRows& rows, const float* logits, int V, int Vp) {
-    using Threads = Team<512>;
+    using Threads = ThreadGroup<512>;
     launch(sample_kernel<Threads>, {dim3(rows.N), dim3(Threads::kThreads), 0, stream(), true}, rows, logits, V, Vp);
 }
 

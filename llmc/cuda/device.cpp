@@ -44,7 +44,7 @@ struct Runtime {
     cudaStream_t stream = nullptr;
     UploadRing uploads;
     bool tf32 = true;
-    bool rehearsing = false, recording = false;
+    bool warming_up = false, recording = false;
     void* scratch = nullptr;
     size_t scratch_bytes = 0;
     bool scratch_in_graph = false;  // a recorded graph points into it, so it can be replaced but not freed
@@ -72,7 +72,7 @@ Memory card_memory() {
 }  // namespace
 
 cudaStream_t cuda::stream() { return runtime().stream; }
-bool cuda::rehearsing() { return runtime().rehearsing; }
+bool cuda::warming_up() { return runtime().warming_up; }
 bool cuda::tf32_allowed() { return runtime().tf32; }
 
 void* cuda::scratch(size_t bytes) {
@@ -163,7 +163,7 @@ void Graph::run(const std::function<void()>& body) {
     Runtime& r = runtime();
     if (recording_) return check(cudaGraphLaunch(recording_->graph, r.stream), "launch a graph");
     {
-        const std::unique_ptr<bool, void (*)(bool*)> lower(&(r.rehearsing = true), [](bool* flag) { *flag = false; });
+        const std::unique_ptr<bool, void (*)(bool*)> lower(&(r.warming_up = true), [](bool* flag) { *flag = false; });
         body();
     }
 

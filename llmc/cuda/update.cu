@@ -39,7 +39,7 @@ void muon_update(const OptimizerVectors& vectors, const std::vector<MatrixGroup>
     profile::mark({"Muon"});
     void* workspace = cuda::scratch(cuda::kMuonWorkspace);
     for (const MatrixGroup& group : groups) {
-        cuda::muon_update(vectors, group, spare, state, totals, workspace, cuda::multiply, cuda::stream());
+        cuda::muon_update(vectors, group, spare, state, totals, workspace, cuda::run_gemm, cuda::stream());
     }
 }
 

@@ -8,7 +8,7 @@
 namespace llmc {
 namespace {
 
-namespace split = cuda::hopper_matmul::weight_gradient;
+namespace split = cuda::sm90_gemm::weight_gradient;
 
 struct WeightGradient {
     float* dweight;
@@ -18,26 +18,26 @@ struct WeightGradient {
     float scale;
 
     template <class Wide, class Narrow>
-    void split_in_fp8(const Wide* wide, int rows, const Narrow* narrow, int columns, bool transposed) const {
+    void split_in_fp8(const Wide* wide, int rows, const Narrow* narrow, int columns, bool out_transposed) const {
         const split::Launcher<Wide, Narrow> launcher(N, rows, columns);
         char* workspace = static_cast<char*>(cuda::scratch(launcher.workspace_bytes() + N * columns));
-        auto* turned = reinterpret_cast<Narrow*>(workspace + launcher.workspace_bytes());
-        cuda::fp8::transpose(turned, narrow, N, columns, cuda::stream());
-        launcher.run(dweight, transposed, accumulate, scale, wide, turned, workspace, cuda::stream());
+        auto* narrow_t = reinterpret_cast<Narrow*>(workspace + launcher.workspace_bytes());
+        cuda::fp8::transpose(narrow_t, narrow, N, columns, cuda::stream());
+        launcher.run(dweight, out_transposed, accumulate, scale, wide, narrow_t, workspace, cuda::stream());
     }
 
     template <class Gradient>
     void in_fp8(const Gradient* dout, const e4m3* inp) const {
         if (split::pays(N, OC, C))
             return OC >= C ? split_in_fp8(dout, OC, inp, C, false) : split_in_fp8(inp, C, dout, OC, true);
-        auto* turned_dout = static_cast<Gradient*>(cuda::scratch(N * (OC + C)));
-        auto* turned_inp = reinterpret_cast<e4m3*>(turned_dout + N * OC);
-        cuda::fp8::transpose(turned_dout, dout, N, OC, cuda::stream());
-        cuda::fp8::transpose(turned_inp, inp, N, C, cuda::stream());
-        cuda::multiply({dweight,
+        auto* dout_t = static_cast<Gradient*>(cuda::scratch(N * (OC + C)));
+        auto* inp_t = reinterpret_cast<e4m3*>(dout_t + N * OC);
+        cuda::fp8::transpose(dout_t, dout, N, OC, cuda::stream());
+        cuda::fp8::transpose(inp_t, inp, N, C, cuda::stream());
+        cuda::run_gemm({dweight,
                         DType::FP32,
-                        {turned_dout, false, cuda::Fp8Format::E5M2},
-                        {turned_inp, false, cuda::Fp8Format::E4M3},
+                        {dout_t, false, cuda::Fp8Format::E5M2},
+                        {inp_t, false, cuda::Fp8Format::E4M3},
                         DType::BF16,
                         OC,
                         C,
@@ -62,7 +62,7 @@ struct WeightGradient {
                                     cuda::scratch(launcher.workspace_bytes()), cuda::stream());
             }
         }
-        cuda::multiply({dweight, DType::FP32, {dout, true}, {inp, true}, dtype_of<E>, OC, C, N, nullptr, accumulate});
+        cuda::run_gemm({dweight, DType::FP32, {dout, true}, {inp, true}, dtype_of<E>, OC, C, N, nullptr, accumulate});
     }
 };
 
@@ -70,7 +70,7 @@ struct WeightGradient {
 
 void matmul_backward_weight(float* dweight, const floatX* dout, const floatX* inp, int64_t N, int C, int OC,
                             bool accumulate, Fp8Out<e5m2> dout8) {
-    profile::mark_product("weight gradient", N, C, OC, dout8.data != nullptr);
+    profile::mark_gemm("weight gradient", N, C, OC, dout8.data != nullptr);
     WeightGradient{dweight, N, C, OC, accumulate, 1.0f / dout8.scale}.run(dout, inp, dout8.data);
 }
 

@@ -5,10 +5,31 @@
 
 namespace llmc {
 
-// One layer's keys and values, each (slots, NKV, capacity, HS). A sequence lives in one slot.
+// One layer's keys and values, each (slots, NKV, capacity, HS). A sequence lives in one slot. Back ends address it
+// through KvView.
 struct KvCache {
     floatX *keys, *values;
     int capacity;
+};
+
+// One key and value head of one sequence. It is the only code that knows where in a KvCache a position lies. Kernels
+// that take several positions at once also rely on their being adjacent, as (positions,HS).
+class KvView {
+  public:
+    LLMC_HOST_DEVICE KvView(const KvCache& cache, const Heads& heads, int slot, int kv_head) : HS_(heads.HS) {
+        const int64_t start = (int64_t{slot} * heads.NKV + kv_head) * cache.capacity * heads.HS;
+        keys_ = cache.keys + start, values_ = cache.values + start;
+    }
+
+    // Element `column` of the HS at a position.
+    LLMC_HOST_DEVICE floatX* key(int position, int column = 0) const { return keys_ + offset(position, column); }
+    LLMC_HOST_DEVICE floatX* value(int position, int column = 0) const { return values_ + offset(position, column); }
+
+  private:
+    LLMC_HOST_DEVICE int64_t offset(int position, int column) const { return int64_t{position} * HS_ + column; }
+
+    floatX *keys_, *values_;
+    int HS_;
 };
 
 // The sequences being extended, as arrays of N on the device.
@@ -24,8 +45,8 @@ struct DecodeRows {
 
 // Stores the keys and values of qkv (T rows) at positions 0 to T - 1 of a slot.
 void cache_prompt(const KvCache& cache, int slot, const floatX* qkv, const Heads& heads, int T);
-// Stores each row's key and value at its position; out (N,NH,HS) attends to that position and all before it.
-// A row's result does not depend on the other rows.
+// Stores each row's key and value at its position; out (N,NH,HS) attends to that position and to those before it that
+// the mask allows. A row's result does not depend on the other rows.
 void attention_decode(floatX* out, const floatX* qkv, const KvCache& cache, const DecodeRows& rows, const Heads& heads);
 // Draws each row's next token from the first V of logits (N,Vp), which are left as they are. Records it in `drawn`,
 // makes it the row's token, and advances the row's position and generator.
@@ -51,7 +72,8 @@ struct NetworkWeights {
     Linear head;  // OC is Vp
 };
 
-// With few rows a step is bound by the gaps between kernels, so a back end may offer all of it fused.
+// With few rows a step is bound by the gaps between kernels, so a back end may offer all of it as one megakernel. That
+// is a second forward pass, so whatever the model learns must either be taught to it or make it decline.
 class FusedDecoder {
   public:
     virtual ~FusedDecoder() = default;
@@ -60,7 +82,8 @@ class FusedDecoder {
     virtual void extend(const DecodeRows& rows, float* logits, int steps) = 0;
 };
 
-// Null if the back end has none for this network. It reads the weights where they are, so it sees later updates.
+// Null if the back end has none for this network, and the caller then runs the ops one by one. It reads the weights
+// where they are, so it sees later updates.
 std::unique_ptr<FusedDecoder> make_fused_decoder(const NetworkWeights& network, const std::vector<KvCache>& caches);
 
 }  // namespace llmc

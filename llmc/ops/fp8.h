@@ -1,6 +1,6 @@
 // The ops that FP8 training adds to ops.h. Wherever FP8 is used, B * T and every width are multiples of 16, pointers of
 // 16 bytes, and scales are powers of two. A floatX array that "holds e4m3" has it in its first half, unscaled.
-// Products in FP8 keep fewer bits of their sums than fp32 has: about 14, on Hopper.
+// GEMMs in FP8 keep fewer bits of their sums than fp32 has: about 14, on Hopper.
 #pragma once
 
 #include <string>
@@ -14,8 +14,8 @@ std::string why_no_fp8();
 
 inline constexpr int kUnscaleStride = 4;  // between the layers' unscales: cuBLASLt wants each on 16 bytes
 
-// For each of `layers` matrices (OC,C): rounded = to_fp8(weights / unscale), and its transpose. The largest weight sets
-// each matrix's unscale.
+// For each of `layers` matrices (OC,C): rounded = to_fp8(weights / unscale), and its transpose, so that a weight is
+// about rounded * unscale. The largest weight sets each matrix's unscale, which is its dequantisation scale.
 void round_to_e4m3(e4m3* rounded, e4m3* transposed, float* unscales, const floatX* weights, int layers, int OC, int C);
 
 // For a gradient whose own op cannot write FP8.

@@ -18,7 +18,7 @@ int64_t muon_spare(const std::vector<MatrixGroup>& groups);
 
 // For each matrix, with g its gradient clipped by totals->grad_norm, and mu and lr the rule's Muon values:
 //     m = mu m + (1 - mu) g
-//     X = mu m + (1 - mu) g, over its Frobenius norm, and then through the iteration in floatX
+//     X = mu m + (1 - mu) g (Nesterov momentum), over its Frobenius norm, and then through the iteration in floatX
 //     w -= lr * (sqrt(max(1, rows / cols)) X + decay * w)
 // vectors.v is not touched. Rounding, and totals that are not finite, are as for adamw_update.
 void muon_update(const OptimizerVectors& vectors, const std::vector<MatrixGroup>& groups, floatX* spare,

@@ -11,7 +11,7 @@ namespace llmc::profile {
 
 struct Work {
     const char* name;
-    int64_t from = 0, to = 0;  // the widths that a matrix product maps between
+    int64_t from = 0, to = 0;  // the widths that a GEMM maps between
     double flops = 0;          // on the matrix units
     double bytes = 0;          // the least that must pass through memory
     bool fp8 = false;
@@ -37,14 +37,14 @@ void mark_pass(const char* name, int64_t values) {
     mark({name, 0, 0, 0, static_cast<double>(values) * sizeof(E)});
 }
 
-// A product with N rows and a (to,from) matrix, or either of its gradients.
-inline void mark_product(const char* name, int64_t N, int64_t from, int64_t to, bool fp8 = false) {
+// A GEMM with N rows and a (to,from) matrix, or either of its gradients.
+inline void mark_gemm(const char* name, int64_t N, int64_t from, int64_t to, bool fp8 = false) {
     mark({name, from, to, 2.0 * static_cast<double>(N * from * to), 0, fp8});
 }
 
-// Forward is two causal products, and backward needs five.
-inline void mark_attention(const char* name, int products, const Heads& heads, int B, int T) {
-    mark({name, 0, 0, static_cast<double>(products) * B * T * T * heads.out_width()});
+// Forward is two GEMMs, each halved by the causal mask, and backward needs five.
+inline void mark_attention(const char* name, int gemms, const Heads& heads, int B, int T) {
+    mark({name, 0, 0, static_cast<double>(gemms) * B * T * T * heads.out_width()});
 }
 
 // Reads the gradient, and reads and writes both moments and the weights.

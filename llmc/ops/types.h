@@ -5,6 +5,8 @@
 
 #include "llmc/base/dtype.h"
 #include "llmc/norm.h"
+#include "llmc/ops/activation.h"
+#include "llmc/ops/attention_mask.h"
 
 namespace llmc {
 
@@ -13,29 +15,29 @@ struct NormSpec {
     float eps = 1e-5f;
 };
 
-// Gelu is the tanh form and maps H values to H. SwiGlu maps 2H to H: silu(first half) * second half.
-enum class Activation { Gelu, SwiGlu };
-
-// What an MLP keeps of its first product for the backward pass. With Derivative, a back end may keep the
+// What an MLP keeps of its first GEMM for the backward pass. With Derivative, a back end may keep the
 // activation's derivative in the input's place, in a form of its own. That spares the backward pass work, and gives it
 // the same bits. Slope is its name in 0.1.
 enum class Saved { Input, Derivative, Slope = Derivative };
 
-// A row of qkv is NH query heads, NKV key heads, then NKV value heads, each HS wide.
-// Query head h reads key and value head h / (NH / NKV). Scores are scaled by 1 / sqrt(HS).
+// The shape of attention. A row of qkv is NH query heads, NKV key heads, then NKV value heads, each HS wide. Query head
+// h reads key and value head h / (NH / NKV), which is grouped-query attention (GQA) if NKV < NH. Scores are scaled by 1
+// / sqrt(HS).
 struct Heads {
     int NH = 0, NKV = 0, HS = 0;
-    const float* alibi = nullptr;  // (NH) slopes on the device: a score gains slope * (key position - query position)
+    const float* alibi = nullptr;  // (NH) ALiBi slopes on the device: a score gains slope * (key - query position)
 
     LLMC_HOST_DEVICE int group() const { return NH / NKV; }
     LLMC_HOST_DEVICE int out_width() const { return NH * HS; }
     LLMC_HOST_DEVICE int qkv_width() const { return (NH + 2 * NKV) * HS; }
+    // Where every kernel gets its mask. `sequence` is an index into the batch, or a slot of the KV cache.
+    LLMC_HOST_DEVICE AttentionMask mask(int /*sequence*/) const { return {}; }
 };
 
 // How matrices are held for inference. Native is floatX.
 enum class WeightFormat { Native, BF16, Int8 };
 
-// With Muon, AdamW still takes the embeddings, the head, the gains and the biases.
+// With Muon, AdamW still takes the embeddings, the head, the norms' weights and the biases.
 enum class Optimizer { AdamW, Muon };
 
 // One step of the optimizer.

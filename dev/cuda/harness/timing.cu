@@ -48,8 +48,8 @@ class Replay {
 };
 
 __global__ void copy_kernel(float* to, const float* from, int64_t packs) {
-    cuda::let_next_kernel_start();
-    cuda::wait_for_previous_kernel();
+    cuda::pdl_launch_dependents();
+    cuda::pdl_wait();
     const int64_t pack = cuda::global_thread();
     if (pack < packs) cuda::store128(to + 4 * pack, cuda::load128(from + 4 * pack));
 }
@@ -98,7 +98,7 @@ std::vector<Call> copies(Arrays& arrays, double bytes) {
         check(cudaMemcpyAsync(to->at(set), from->at(set), 16 * packs, cudaMemcpyDeviceToDevice, stream), "copy");
     };
     const Call by_kernel = [=](int set, cudaStream_t stream) {
-        cuda::launch(copy_kernel, cuda::dependent(cuda::thread_per_item(packs, stream)), to->at<float>(set),
+        cuda::launch(copy_kernel, cuda::with_pdl(cuda::thread_per_item(packs, stream)), to->at<float>(set),
                      from->at<float>(set), packs);
     };
     return {by_driver, by_kernel};

@@ -1,4 +1,4 @@
-// The emulator's twin of the CUDA header: the language, the built-ins, and the little of the runtime that tests call.
+// Replaces the CUDA header in the emulator: the language, the built-ins, and the little of the runtime that tests call.
 #pragma once
 
 #include <math.h>

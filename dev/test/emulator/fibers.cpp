@@ -83,7 +83,7 @@ struct Warp {
 };
 
 // Blocks that are resident together.
-struct Team {
+struct ThreadGroup {
     const Grid& grid;
     const std::function<void()>& kernel;
     std::vector<void*> shared;
@@ -91,7 +91,7 @@ struct Team {
 };
 
 struct Block {
-    Team* team = nullptr;
+    ThreadGroup* team = nullptr;
     int member = 0, alive = 0;
     bool paused = false;  // the fiber that ran last is polling
     Context scheduler;
@@ -150,7 +150,7 @@ void start_fibers(const Grid& grid, uint64_t block_index, int threads) {
         f.block_size = grid.block;
         f.grid_size = grid.grid;
         f.lane = t % grid.warp_size;
-        f.copies = f.products = {};
+        f.copies = f.wgmmas = {};
         f.index = t;
         f.finished = false;
         f.awaited = nullptr;
@@ -184,7 +184,7 @@ void run_warp(int first, int end, Activity& activity) {
     }
 }
 
-void run_block(Team& team, int member, uint64_t block_index, bool backwards) {
+void run_block(ThreadGroup& team, int member, uint64_t block_index, bool backwards) {
     const Grid& grid = team.grid;
     const int threads = static_cast<int>(grid.block.x * grid.block.y * grid.block.z);
     block = block_for(member);
@@ -216,7 +216,7 @@ void run_grid(const Grid& grid, const std::function<void()>& kernel) {
         stop("a GPU would refuse this grid or block size");
     }
     const int members = grid.cooperative ? static_cast<int>(blocks) : grid.cluster;
-    Team team{grid, kernel, std::vector<void*>(members), std::vector<std::atomic<uint64_t>>(members)};
+    ThreadGroup team{grid, kernel, std::vector<void*>(members), std::vector<std::atomic<uint64_t>>(members)};
     for (void*& shared : team.shared) {
         if (posix_memalign(&shared, 1024, std::max<size_t>(grid.shared_bytes, 1)) != 0) stop("no shared memory");
     }

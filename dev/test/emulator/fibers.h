@@ -35,7 +35,7 @@ class Deferred {
 struct Thread {
     dim3 thread_index, block_index, block_size, grid_size;
     int lane;
-    Deferred copies, products;
+    Deferred copies, wgmmas;
 };
 
 // The CUDA thread that is running.

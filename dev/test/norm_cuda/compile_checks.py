@@ -97,7 +97,7 @@ NVRTC_HEADERS = {
     "using uint8_t = unsigned char; using uint64_t = unsigned long; using uintptr_t = unsigned long;",
     "llmc/cuda/common/launch.cuh": """#pragma once
         namespace llmc::cuda {
-        struct Launch { unsigned grid, block; size_t shared_bytes; cudaStream_t stream; bool dependent; };
+        struct Launch { unsigned grid, block; size_t shared_bytes; cudaStream_t stream; bool pdl; };
         template <class T> T* dynamic_shared() { extern __shared__ uint4 memory[]; return (T*)memory; }
         }""",
 }

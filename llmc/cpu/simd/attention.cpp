@@ -96,7 +96,7 @@ void store_transposed(Rows<float> to, Rows<const float> from, Rows<float> dense,
 }
 
 // Each query's largest score so far, and its sums of exp(score - that) alone and times the values.
-struct RunningSoftmax {
+struct OnlineSoftmax {
     Rows<float> weighted;
     float peak[kQueryBlock], total[kQueryBlock];
 
@@ -193,7 +193,7 @@ void attend(float* out, float* lse, const AttentionInputs& inputs, int h, int fi
     Scratch scratch((3 * width + kKeyBlock) * kQueryBlock);
     const Rows<float> q_t = scratch.take(HS, kQueryBlock), dense = scratch.take(kKeyBlock, width),
                       dots = scratch.take(kKeyBlock, kQueryBlock);
-    RunningSoftmax softmax{scratch.take(HS, kQueryBlock), {}, {}};
+    OnlineSoftmax softmax{scratch.take(HS, kQueryBlock), {}, {}};
     for (float& peak : softmax.peak) peak = kMasked;
     clear(softmax.weighted, 1, HS * kQueryBlock);
     transpose(q_t, block.q.from(first, 0), block.count, HS);

@@ -10,11 +10,11 @@ namespace {
 
 // The rows [row, end) of one tile's width.
 template <int Vecs>
-void multiply_tiles(const Product<float>& p, int row, int end, int col, Fetches fetches = {}) {
+void multiply_tiles(const MicroGemm<float>& p, int row, int end, int col, Prefetches prefetches = {}) {
     if constexpr (Vecs > 1) {
         if (p.N - col <= (Vecs - 1) * kLanes) return multiply_tiles<Vecs - 1>(p, row, end, col);
     }
-    for (; row + kTileRows <= end; row += kTileRows) multiply_tile<kTileRows, Vecs, false>(p, row, col, fetches);
+    for (; row + kTileRows <= end; row += kTileRows) multiply_tile<kTileRows, Vecs, false>(p, row, col, prefetches);
     const int left = end - row;
     if (left >= 4) multiply_tile<4, Vecs, false>(p, row, col);
     if (left == 2 || left == 3) multiply_tile<2, Vecs, false>(p, row, col);
@@ -70,9 +70,9 @@ class RunDealer {
 };
 
 // rows x cols from (row, col) of a factor of that height and width.
-Piece piece_of(const Factor& factor, int64_t height, int64_t width, int64_t row, int64_t col, int rows, int cols) {
-    if (factor.transposed) return {{factor.data + col * height + row, height}, cols, rows};
-    return {{factor.data + row * width + col, width}, rows, cols};
+Piece piece_of(const Operand& operand, int64_t height, int64_t width, int64_t row, int64_t col, int rows, int cols) {
+    if (operand.transposed) return {{operand.data + col * height + row, height}, cols, rows};
+    return {{operand.data + row * width + col, width}, rows, cols};
 }
 
 }  // namespace
@@ -87,12 +87,12 @@ void store_cut_tile(Rows<float> c, Rows<const float> addend, const float* sums, 
     }
 }
 
-void multiply(const Product<float>& product) {
-    for (int col = 0; col < product.N; col += kTileCols) multiply_tiles<kTileVecs>(product, 0, product.M, col);
+void multiply(const MicroGemm<float>& p) {
+    for (int col = 0; col < p.N; col += kTileCols) multiply_tiles<kTileVecs>(p, 0, p.M, col);
 }
 
-void multiply_and_fetch(const Product<float>& p, const Piece& first, const Piece& second) {
-    constexpr int kAcross = kPanel / kTileCols, kRunsPerTile = kDepth / kFetchSpacing;
+void multiply_and_prefetch(const MicroGemm<float>& p, const Piece& first, const Piece& second) {
+    constexpr int kAcross = kPanel / kTileCols, kRunsPerTile = kDepth / kPrefetchSpacing;
     const int shares = max(1, p.M / kTileRows);
     RunDealer first_runs(first, shares), second_runs(second, shares);
     for (int row = 0; row < p.M; row += kTileRows) {
@@ -151,7 +151,7 @@ void gemm_block(const Gemm& gemm, const Block& block) {
             const Piece b = b_at(k, col);
             (gemm.b.transposed ? transpose : copy_rows)(panel, b.from, b.rows, b.cols);
             const bool last = col + kPanel >= end;
-            multiply_and_fetch(
+            multiply_and_prefetch(
                 {c.from(0, col), addend.from(0, col), a_rows, a_step, panel, block.rows, cols_at(col), depth_at(k)},
                 last ? b_at(k + kDepth, block.col) : b_at(k, col + kPanel), last ? a_at(k + kDepth) : Piece{});
         }

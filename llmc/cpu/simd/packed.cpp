@@ -68,7 +68,7 @@ void pack_int8(Rows<int8_t> to, float* scales, Rows<const float> from, int depth
 
 // One row leaves registers for more columns, which gives enough independent sums to hide their latency.
 template <int TileRows, class Weight>
-void stream_rows(const Product<Weight>& p, int row) {
+void stream_rows(const MicroGemm<Weight>& p, int row) {
     if constexpr (TileRows > 1) {
         if (p.M - row < TileRows) return stream_rows<TileRows - 1>(p, row);
     }
@@ -88,14 +88,14 @@ Rows<const float> widened(Rows<const Weight> piece, int depth) {
 }
 
 template <class Weight>
-void multiply_piece(const Product<Weight>& p) {
+void multiply_piece(const MicroGemm<Weight>& p) {
     if (p.M <= kMaxStreamedRows) {
         for (int row = 0; row < p.M; row += kStreamRows) stream_rows<kStreamRows>(p, row);
         return;
     }
     const auto* following = reinterpret_cast<const float*>(p.b[p.K]);
     const Piece next{{following, kPanel}, static_cast<int>(p.K * sizeof(Weight) / sizeof(float)), kPanel};
-    multiply_and_fetch({p.c, p.addend, p.a, p.a_step, widened(p.b, p.K), p.M, p.N, p.K, p.scales}, next);
+    multiply_and_prefetch({p.c, p.addend, p.a, p.a_step, widened(p.b, p.K), p.M, p.N, p.K, p.scales}, next);
 }
 
 template <class Weight>

@@ -25,17 +25,17 @@ struct Rows {
     LLMC_INLINE operator Rows<const T>() const { return {data, stride}; }
 };
 
-// Runs of kPanel floats that will be needed soon. A tile asks for one every kFetchSpacing terms: asked for all at
+// Runs of kPanel floats that will be needed soon. A tile asks for one every kPrefetchSpacing terms: asked for all at
 // once, they would fill the processor's queue of misses and stall it.
-struct Fetches {
+struct Prefetches {
     const float* const* next = nullptr;
     const float* const* end = nullptr;
 };
-inline constexpr int kFetchSpacing = 8;
+inline constexpr int kPrefetchSpacing = 8;
 
 // c (M,N) = addend + a (M,K) * b (K,N).
 template <class Weight>
-struct Product {
+struct MicroGemm {
     Rows<float> c;
     Rows<const float> addend;  // may be c, one row with a stride of 0, or null
     Rows<const float> a;
@@ -51,9 +51,9 @@ struct Piece {
     int rows = 0, cols = 0;
 };
 
-void multiply(const Product<float>& product);
+void multiply(const MicroGemm<float>& p);
 // The same for one panel of b, while fetching each tile of c and two pieces that will be needed next.
-void multiply_and_fetch(const Product<float>& product, const Piece& first, const Piece& second = {});
+void multiply_and_prefetch(const MicroGemm<float>& p, const Piece& first, const Piece& second = {});
 
 // These pad each row of `to` with zeros to a whole vector. `rows` and `cols` are those of `from`.
 void copy_rows(Rows<float> to, Rows<const float> from, int rows, int cols);
@@ -89,7 +89,7 @@ inline constexpr int kStreamAhead = 6144;  // bytes; 4 to 8 KB read fastest on Z
 void store_cut_tile(Rows<float> c, Rows<const float> addend, const float* sums, int rows, int width, int cols);
 
 template <int TileRows, int Vecs, class Weight>
-LLMC_INLINE void store_tile(const Product<Weight>& p, int row, int col, Vec (&sums)[TileRows][Vecs]) {
+LLMC_INLINE void store_tile(const MicroGemm<Weight>& p, int row, int col, Vec (&sums)[TileRows][Vecs]) {
     const Rows<float> c = p.c.from(row, col);
     const Rows<const float> addend = p.addend.from(row, col);
     if (p.scales) {
@@ -117,7 +117,7 @@ LLMC_INLINE void store_tile(const Product<Weight>& p, int row, int col, Vec (&su
 
 // TileRows x Vecs vectors of c from (row, col). A Streamed b is a whole panel on its way from memory.
 template <int TileRows, int Vecs, bool Streamed, class Weight>
-__attribute__((noinline)) void multiply_tile(const Product<Weight>& p, int row, int col, Fetches fetches = {}) {
+__attribute__((noinline)) void multiply_tile(const MicroGemm<Weight>& p, int row, int col, Prefetches prefetches = {}) {
     Vec sums[TileRows][Vecs];
     LLMC_UNROLL for (int r = 0; r < TileRows; r++) { LLMC_UNROLL for (int v = 0; v < Vecs; v++) sums[r][v] = Vec{}; }
     const float* a = p.a[row];
@@ -147,9 +147,10 @@ __attribute__((noinline)) void multiply_tile(const Product<Weight>& p, int row, 
     };
     int left = p.K;
     if constexpr (!Streamed && TileRows == kTileRows && Vecs == kTileVecs) {
-        for (; fetches.next < fetches.end && left >= kFetchSpacing; fetches.next++, left -= kFetchSpacing) {
-            LLMC_UNROLL for (int i = 0; i < kPanel; i += kLineFloats) __builtin_prefetch(*fetches.next + i, 0, 2);
-            _Pragma("GCC unroll 2") for (int k = 0; k < kFetchSpacing; k++) add_term();
+        for (; prefetches.next < prefetches.end && left >= kPrefetchSpacing;
+             prefetches.next++, left -= kPrefetchSpacing) {
+            LLMC_UNROLL for (int i = 0; i < kPanel; i += kLineFloats) __builtin_prefetch(*prefetches.next + i, 0, 2);
+            _Pragma("GCC unroll 2") for (int k = 0; k < kPrefetchSpacing; k++) add_term();
         }
     }
     _Pragma("GCC unroll 2") for (; left > 0; left--) add_term();

@@ -5,12 +5,12 @@
 #include "llmc/cuda/attention/job.cuh"
 #include "llmc/cuda/common/simt_tile.cuh"
 
-namespace llmc::cuda::plain_attention {
+namespace llmc::cuda::simt_attention {
 
-inline constexpr int kSide = PlainTile::kSide;
+inline constexpr int kSide = SimtTile::kSide;
 
 struct Shared {
-    PlainTile::Staging staging;
+    SimtTile::Staging staging;
     float weights[kSide][kSide + 1];
 };
 
@@ -24,27 +24,27 @@ struct HeadRows {
 
 // (i, j) = a's row i . b's row j
 template <class E>
-LLMC_DEVICE PlainTile dots(HeadRows<E> a, HeadRows<E> b, int HS, Shared& shared) {
-    PlainTile tile;
-    tile.add_product<E, E>({a.data, a.stride, 1, a.count}, {b.data, b.stride, 1, b.count}, HS, shared.staging);
+LLMC_DEVICE SimtTile dots(HeadRows<E> a, HeadRows<E> b, int HS, Shared& shared) {
+    SimtTile tile;
+    tile.add_gemm<E, E>({a.data, a.stride, 1, a.count}, {b.data, b.stride, 1, b.count}, HS, shared.staging);
     return tile;
 }
 
 // sum += weights * this block's columns of `rows`
 template <class E>
-LLMC_DEVICE void add_weighted(PlainTile& sum, const PlainTile& weights, HeadRows<E> rows, int HS, Shared& shared) {
-    PlainTile::each([&](int i, int j) { shared.weights[PlainTile::row(i)][PlainTile::column(j)] = weights.at[i][j]; });
+LLMC_DEVICE void add_weighted(SimtTile& sum, const SimtTile& weights, HeadRows<E> rows, int HS, Shared& shared) {
+    SimtTile::each([&](int i, int j) { shared.weights[SimtTile::row(i)][SimtTile::column(j)] = weights.at[i][j]; });
     const int first = blockIdx.y * kSide;
-    sum.add_product<float, E>({shared.weights[0], kSide + 1, 1, kSide}, {rows.data + first, 1, rows.stride, HS - first},
-                              min(rows.count, kSide), shared.staging);
+    sum.add_gemm<float, E>({shared.weights[0], kSide + 1, 1, kSide}, {rows.data + first, 1, rows.stride, HS - first},
+                           min(rows.count, kSide), shared.staging);
 }
 
 template <class E>
-LLMC_DEVICE void store(E* to, int64_t stride, int rows, int HS, const PlainTile& tile, float scale) {
-    PlainTile::each([&](int i, int j) {
-        const int column = blockIdx.y * kSide + PlainTile::column(j);
-        if (PlainTile::row(i) < rows && column < HS) {
-            to[PlainTile::row(i) * stride + column] = from_float<E>(tile.at[i][j] * scale);
+LLMC_DEVICE void store(E* to, int64_t stride, int rows, int HS, const SimtTile& tile, float scale) {
+    SimtTile::each([&](int i, int j) {
+        const int column = blockIdx.y * kSide + SimtTile::column(j);
+        if (SimtTile::row(i) < rows && column < HS) {
+            to[SimtTile::row(i) * stride + column] = from_float<E>(tile.at[i][j] * scale);
         }
     });
 }
@@ -60,24 +60,23 @@ LLMC_DEVICE float score(const Attention<E>& job, float dot, float slope, int que
 }
 
 template <class E>
-__global__ void __launch_bounds__(PlainTile::kThreads) forward_kernel(Attention<E> job) {
+__global__ void __launch_bounds__(SimtTile::kThreads) forward_kernel(Attention<E> job) {
     __shared__ Shared shared;
     const HeadTile mine = HeadTile::of_queries(job.heads.NH, job.T, kSide);
     const int b = mine.b, h = mine.head, kv = job.group.quotient(h), HS = job.heads.HS;
     const float slope = job.slope_log2(h);
     const HeadRows<E> queries = qkv_rows(job, job.query_at(b, mine.first, h), mine.first);
-    PlainTile out;
+    SimtTile out;
     float top[4] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY}, sum[4] = {};
     for (int first_key = 0; first_key <= mine.first; first_key += kSide) {
-        PlainTile p = dots(queries, qkv_rows(job, job.key_at(b, first_key, kv), first_key), HS, shared);
-        PlainTile::each([&](int i, int j) {
-            p.at[i][j] =
-                score(job, p.at[i][j], slope, mine.first + PlainTile::row(i), first_key + PlainTile::column(j));
+        SimtTile p = dots(queries, qkv_rows(job, job.key_at(b, first_key, kv), first_key), HS, shared);
+        SimtTile::each([&](int i, int j) {
+            p.at[i][j] = score(job, p.at[i][j], slope, mine.first + SimtTile::row(i), first_key + SimtTile::column(j));
         });
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             const float own_top = fmaxf(fmaxf(p.at[i][0], p.at[i][1]), fmaxf(p.at[i][2], p.at[i][3]));
-            const float new_top = fmaxf(top[i], warp_reduce<PlainTile::kLanesPerRow>(own_top, Max{}));
+            const float new_top = fmaxf(top[i], warp_reduce<SimtTile::kLanesPerRow>(own_top, Max{}));
             const float shrink = exp2f(top[i] - new_top);
             top[i] = new_top;
             sum[i] *= shrink;
@@ -91,11 +90,11 @@ __global__ void __launch_bounds__(PlainTile::kThreads) forward_kernel(Attention<
     }
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-        const float total = warp_reduce<PlainTile::kLanesPerRow>(sum[i], Sum{});
+        const float total = warp_reduce<SimtTile::kLanesPerRow>(sum[i], Sum{});
 #pragma unroll
         for (int j = 0; j < 4; j++) out.at[i][j] /= total;
-        if (blockIdx.y == 0 && PlainTile::column(0) == 0 && PlainTile::row(i) < queries.count) {
-            job.lse[job.row_at(b, mine.first + PlainTile::row(i), h)] = top[i] * kLn2 + logf(total);
+        if (blockIdx.y == 0 && SimtTile::column(0) == 0 && SimtTile::row(i) < queries.count) {
+            job.lse[job.row_at(b, mine.first + SimtTile::row(i), h)] = top[i] * kLn2 + logf(total);
         }
     }
     store(job.out + job.out_at(b, mine.first, h), job.heads.out_width(), queries.count, HS, out, 1.0f);
@@ -110,20 +109,20 @@ LLMC_DEVICE void to_gradient(const Attention<E>& job, float& p, float& ds, int b
 }
 
 template <class E>
-__global__ void __launch_bounds__(PlainTile::kThreads) query_backward_kernel(Attention<E> job) {
+__global__ void __launch_bounds__(SimtTile::kThreads) query_backward_kernel(Attention<E> job) {
     __shared__ Shared shared;
     const HeadTile mine = HeadTile::of_queries(job.heads.NH, job.T, kSide);
     const int b = mine.b, h = mine.head, kv = job.group.quotient(h), HS = job.heads.HS;
     const HeadRows<E> queries = qkv_rows(job, job.query_at(b, mine.first, h), mine.first);
     const HeadRows<E> dout{job.dout + job.out_at(b, mine.first, h), job.heads.out_width(), queries.count};
-    PlainTile dq;
+    SimtTile dq;
     for (int first_key = 0; first_key <= mine.first; first_key += kSide) {
         const HeadRows<E> keys = qkv_rows(job, job.key_at(b, first_key, kv), first_key);
-        PlainTile p = dots(queries, keys, HS, shared);
-        PlainTile ds = dots(dout, qkv_rows(job, job.value_at(b, first_key, kv), first_key), HS, shared);
-        PlainTile::each([&](int i, int j) {
-            to_gradient(job, p.at[i][j], ds.at[i][j], b, h, mine.first + PlainTile::row(i),
-                        first_key + PlainTile::column(j));
+        SimtTile p = dots(queries, keys, HS, shared);
+        SimtTile ds = dots(dout, qkv_rows(job, job.value_at(b, first_key, kv), first_key), HS, shared);
+        SimtTile::each([&](int i, int j) {
+            to_gradient(job, p.at[i][j], ds.at[i][j], b, h, mine.first + SimtTile::row(i),
+                        first_key + SimtTile::column(j));
         });
         add_weighted(dq, ds, keys, HS, shared);
     }
@@ -131,21 +130,21 @@ __global__ void __launch_bounds__(PlainTile::kThreads) query_backward_kernel(Att
 }
 
 template <class E>
-__global__ void __launch_bounds__(PlainTile::kThreads) key_value_backward_kernel(Attention<E> job) {
+__global__ void __launch_bounds__(SimtTile::kThreads) key_value_backward_kernel(Attention<E> job) {
     __shared__ Shared shared;
     const HeadTile mine = HeadTile::of_keys(job.heads.NKV, job.T, kSide);
     const int b = mine.b, kv = mine.head, group = job.group.divisor, HS = job.heads.HS;
     const HeadRows<E> keys = qkv_rows(job, job.key_at(b, mine.first, kv), mine.first);
     const HeadRows<E> values = qkv_rows(job, job.value_at(b, mine.first, kv), mine.first);
-    PlainTile dk, dv;
+    SimtTile dk, dv;
     for (int h = kv * group; h < (kv + 1) * group; h++) {
         for (int first_query = mine.first; first_query < job.T; first_query += kSide) {
             const HeadRows<E> queries = qkv_rows(job, job.query_at(b, first_query, h), first_query);
             const HeadRows<E> dout{job.dout + job.out_at(b, first_query, h), job.heads.out_width(), queries.count};
-            PlainTile p = dots(keys, queries, HS, shared), ds = dots(values, dout, HS, shared);
-            PlainTile::each([&](int i, int j) {
-                to_gradient(job, p.at[i][j], ds.at[i][j], b, h, first_query + PlainTile::column(j),
-                            mine.first + PlainTile::row(i));
+            SimtTile p = dots(keys, queries, HS, shared), ds = dots(values, dout, HS, shared);
+            SimtTile::each([&](int i, int j) {
+                to_gradient(job, p.at[i][j], ds.at[i][j], b, h, first_query + SimtTile::column(j),
+                            mine.first + SimtTile::row(i));
             });
             add_weighted(dv, p, dout, HS, shared);
             add_weighted(dk, ds, queries, HS, shared);
@@ -158,7 +157,7 @@ __global__ void __launch_bounds__(PlainTile::kThreads) key_value_backward_kernel
 template <class E>
 Launch per_tile(const Attention<E>& job, int heads, cudaStream_t stream) {
     const auto slices = static_cast<unsigned>(ceil_div(job.heads.HS, kSide));
-    return {{HeadTile::count(job.B, heads, job.T, kSide), slices}, PlainTile::kThreads, 0, stream};
+    return {{HeadTile::count(job.B, heads, job.T, kSide), slices}, SimtTile::kThreads, 0, stream};
 }
 
 template <class E>
@@ -173,4 +172,4 @@ void backward(const Attention<E>& job, cudaStream_t stream) {
     launch(key_value_backward_kernel<E>, per_tile(job, job.heads.NKV, stream), job);
 }
 
-}  // namespace llmc::cuda::plain_attention
+}  // namespace llmc::cuda::simt_attention

@@ -5,7 +5,7 @@
 #include "llmc/cuda/attention/job.cuh"
 #include "llmc/cuda/common/warp_tiles.cuh"
 
-namespace llmc::cuda::portable_attention {
+namespace llmc::cuda::sm80_attention {
 
 inline constexpr int kThreads = 128, kSide = 64;
 
@@ -236,4 +236,4 @@ bool backward(const Attention<E>& job, cudaStream_t stream) {
     });
 }
 
-}  // namespace llmc::cuda::portable_attention
+}  // namespace llmc::cuda::sm80_attention

@@ -4,7 +4,7 @@
 #include "llmc/cuda/attention/sm90_backward.cuh"
 #include "llmc/cuda/attention/sm90_forward.cuh"
 
-namespace llmc::cuda::hopper_attention {
+namespace llmc::cuda::sm90_attention {
 
 inline bool can_do(const Attention<bf16>& job) {
     return device_limits().arch == 90 && (job.heads.HS == 64 || job.heads.HS == 128) &&
@@ -53,4 +53,4 @@ void backward(const Attention<E>& attention, Fp8Out<e5m2> dqkv8, const Workspace
     launch_for_head_size<KeyBackward>(job, job.heads.NKV, stream);
 }
 
-}  // namespace llmc::cuda::hopper_attention
+}  // namespace llmc::cuda::sm90_attention

@@ -5,15 +5,15 @@
 
 #include "llmc/cuda/attention/sm90_pipeline.cuh"
 
-namespace llmc::cuda::hopper_attention {
+namespace llmc::cuda::sm90_attention {
 
 template <int HS>
 struct KeysAndValues {
     Panels<kChunk, HS> keys, values;
 
-    LLMC_DEVICE void fetch(const Job& job, int b, int kv, int chunk, Barrier& landed) {
-        keys.fetch(job.qkv_map, job.key_column(kv), chunk * kChunk, b, landed);
-        values.fetch(job.qkv_map, job.value_column(kv), chunk * kChunk, b, landed);
+    LLMC_DEVICE void tma_load(const Job& job, int b, int kv, int chunk, Mbarrier& full) {
+        keys.tma_load(job.qkv_map, job.key_column(kv), chunk * kChunk, b, full);
+        values.tma_load(job.qkv_map, job.value_column(kv), chunk * kChunk, b, full);
     }
 };
 
@@ -21,9 +21,9 @@ template <int HS>
 struct QueriesAndGradient {
     Panels<kChunk, HS> queries, dout;
 
-    LLMC_DEVICE void fetch(const Job& job, int b, int h, int chunk, Barrier& landed) {
-        queries.fetch(job.qkv_map, h * HS, chunk * kChunk, b, landed);
-        dout.fetch(job.dout_map, h * HS, chunk * kChunk, b, landed);
+    LLMC_DEVICE void tma_load(const Job& job, int b, int h, int chunk, Mbarrier& full) {
+        queries.tma_load(job.qkv_map, h * HS, chunk * kChunk, b, full);
+        dout.tma_load(job.dout_map, h * HS, chunk * kChunk, b, full);
     }
 };
 
@@ -41,17 +41,17 @@ struct QueryBackward {
         return query_chunk<kGroups>(job, item, kGroups);
     }
 
-    static LLMC_DEVICE void fetch_held(const Job& job, const Item& item, int place, Held& held, Barrier& landed) {
+    static LLMC_DEVICE void load_held(const Job& job, const Item& item, int place, Held& held, Mbarrier& full) {
         const int chunk = query_chunk<kGroups>(job, item, place);
-        held.fetch(job, item.b, item.head, chunk, landed);
-        held.out.fetch(job.out_map, item.head * HS, chunk * kChunk, item.b, landed);
+        held.tma_load(job, item.b, item.head, chunk, full);
+        held.out.tma_load(job.out_map, item.head * HS, chunk * kChunk, item.b, full);
     }
 
     static LLMC_DEVICE void stream(const Job& job, const Item& item, Producer<QueryBackward>& producer) {
         const int kv = job.group.quotient(item.head);
         for (int chunk = 0; chunk < streamed_chunks(job, item); chunk++) {
-            producer.stream(sizeof(Streamed), [&](int slot, Barrier& landed) {
-                producer.shared.streamed[slot].fetch(job, item.b, kv, chunk, landed);
+            producer.stream(sizeof(Streamed), [&](int slot, Mbarrier& full) {
+                producer.shared.streamed[slot].tma_load(job, item.b, kv, chunk, full);
             });
         }
     }
@@ -89,33 +89,33 @@ struct QueryBackward {
         const float slope = slope_per_scale(job, item.head), scale = job.scale_log2();
         Accumulator<HS> dq;
         for (int key_chunk = 0; key_chunk <= chunk; key_chunk++) {
-            const int slot = me.take();
+            const int slot = me.wait_full();
             const Streamed& tile = me.shared.streamed[slot];
             Scores p, ds;
             queries.keep_in_loop(job.zero);
             dout.keep_in_loop(job.zero);
-            begin_products();
+            wgmma_fence();
             p.start_dots(queries, tile.keys);
-            commit_products();
+            wgmma_commit();
             ds.start_dots(dout, tile.values);
-            commit_products();
-            wait_for_products<1>();
+            wgmma_commit();
+            wgmma_wait<1>();
             p.pin_all();
             const int ahead = key_chunk * kChunk - first_query;
             add_alibi<1>(p, slope, ahead);
             Scores::each([&](int r, int c) { p(r, c) = exp2_approx(fmaf(p(r, c), scale, -lse[r])); });
             if (key_chunk == chunk) mask_future<1>(p, 0.0f, ahead);
-            wait_for_products<0>();
+            wgmma_wait<0>();
             ds.pin_all();
             Scores::each([&](int r, int c) { ds(r, c) = p(r, c) * (ds(r, c) - delta[r]); });
             Fragments<kChunk> rounded;
             rounded.round(ds);
             rounded.pin_all();
             dq.pin_all();
-            begin_products();
+            wgmma_fence();
             dq.start_adding(rounded, tile.keys);
-            commit_products();
-            wait_for_products<0>();
+            wgmma_commit();
+            wgmma_wait<0>();
             dq.pin_all();
             me.release(slot);
         }
@@ -147,18 +147,18 @@ struct KeyBackward {
     using Streamed = QueriesAndGradient<HS>;
     using Scores = Accumulator<kChunk>;
 
-    static LLMC_DEVICE void fetch_held(const Job& job, const Item& item, int place, Held& held, Barrier& landed) {
-        held.fetch(job, item.b, item.head, item.index * kGroups + place, landed);
+    static LLMC_DEVICE void load_held(const Job& job, const Item& item, int place, Held& held, Mbarrier& full) {
+        held.tma_load(job, item.b, item.head, item.index * kGroups + place, full);
     }
 
     static LLMC_DEVICE void stream(const Job& job, const Item& item, Producer<KeyBackward>& producer) {
         const int group = job.group.divisor;
         for (int h = item.head * group; h < (item.head + 1) * group; h++) {
             for (int chunk = item.index * kGroups; chunk < job.chunks; chunk++) {
-                producer.stream(sizeof(Streamed) + sizeof(ChunkStats), [&](int slot, Barrier& landed) {
-                    producer.shared.streamed[slot].fetch(job, item.b, h, chunk, landed);
-                    fetch_bytes(&producer.shared.streamed_stats[slot], job.stats_of(item.b, h, chunk),
-                                sizeof(ChunkStats), landed);
+                producer.stream(sizeof(Streamed) + sizeof(ChunkStats), [&](int slot, Mbarrier& full) {
+                    producer.shared.streamed[slot].tma_load(job, item.b, h, chunk, full);
+                    tma_load_bytes(&producer.shared.streamed_stats[slot], job.stats_of(item.b, h, chunk),
+                                   sizeof(ChunkStats), full);
                 });
             }
         }
@@ -168,23 +168,23 @@ struct KeyBackward {
                                      Consumer<KeyBackward>& me) {
         const float slope = slope_per_scale(job, h), scale = job.scale_log2();
         for (int query_chunk = chunk; query_chunk < job.chunks; query_chunk++) {
-            const int slot = me.take();
+            const int slot = me.wait_full();
             const Streamed& tile = me.shared.streamed[slot];
             const ChunkStats& stats = me.shared.streamed_stats[slot];
             Scores p, ds;
-            begin_products();
+            wgmma_fence();
             p.start_dots(me.held().keys, tile.queries);
-            commit_products();
+            wgmma_commit();
             ds.start_dots(me.held().values, tile.dout);
-            commit_products();
-            wait_for_products<1>();
+            wgmma_commit();
+            wgmma_wait<1>();
             p.pin_all();
             const int ahead = (chunk - query_chunk) * kChunk + me.warp_row();
             add_alibi<-1>(p, slope, ahead);
             Scores::each(
                 [&](int r, int c) { p(r, c) = exp2_approx(fmaf(p(r, c), scale, -of_column(stats.lse_log2, c))); });
             if (query_chunk == chunk) mask_future<-1>(p, 0.0f, ahead);
-            wait_for_products<0>();
+            wgmma_wait<0>();
             ds.pin_all();
             Scores::each([&](int r, int c) { ds(r, c) = p(r, c) * (ds(r, c) - of_column(stats.delta, c)); });
             Fragments<kChunk> rounded_p, rounded_ds;
@@ -194,11 +194,11 @@ struct KeyBackward {
             rounded_ds.pin_all();
             dk.pin_all();
             dv.pin_all();
-            begin_products();
+            wgmma_fence();
             dv.start_adding(rounded_p, tile.dout);
             dk.start_adding(rounded_ds, tile.queries);
-            commit_products();
-            wait_for_products<0>();
+            wgmma_commit();
+            wgmma_wait<0>();
             dk.pin_all();
             dv.pin_all();
             me.release(slot);
@@ -220,4 +220,4 @@ struct KeyBackward {
     }
 };
 
-}  // namespace llmc::cuda::hopper_attention
+}  // namespace llmc::cuda::sm90_attention

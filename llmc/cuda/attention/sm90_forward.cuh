@@ -3,7 +3,7 @@
 
 #include "llmc/cuda/attention/sm90_pipeline.cuh"
 
-namespace llmc::cuda::hopper_attention {
+namespace llmc::cuda::sm90_attention {
 
 // The running softmax of a lane's two rows.
 struct OnlineSoftmax {
@@ -39,16 +39,16 @@ struct Forward {
         return key_tiles(query_chunk<kGroups>(job, item, kGroups - 1));
     }
 
-    static LLMC_DEVICE void fetch_held(const Job& job, const Item& item, int place, Held& queries, Barrier& landed) {
-        queries.fetch(job.qkv_map, item.head * HS, query_chunk<kGroups>(job, item, place) * kChunk, item.b, landed);
+    static LLMC_DEVICE void load_held(const Job& job, const Item& item, int place, Held& queries, Mbarrier& full) {
+        queries.tma_load(job.qkv_map, item.head * HS, query_chunk<kGroups>(job, item, place) * kChunk, item.b, full);
     }
 
     static LLMC_DEVICE void stream(const Job& job, const Item& item, Producer<Forward>& producer) {
         const int kv = job.group.quotient(item.head);
         for (int i = 0; i < 2 * streamed_tiles(job, item); i++) {
-            producer.stream(sizeof(Streamed), [&](int slot, Barrier& landed) {
+            producer.stream(sizeof(Streamed), [&](int slot, Mbarrier& full) {
                 const int column = i % 2 == 0 ? job.key_column(kv) : job.value_column(kv);
-                producer.shared.streamed[slot].fetch(job.qkv_map, column, i / 2 * kKeys, item.b, landed);
+                producer.shared.streamed[slot].tma_load(job.qkv_map, column, i / 2 * kKeys, item.b, full);
             });
         }
     }
@@ -73,31 +73,31 @@ struct Forward {
             softmax.absorb(scores, scale);
         };
 
-        int keys = me.take();
-        begin_products();
+        int keys = me.wait_full();
+        wgmma_fence();
         scores.start_dots(me.held(), streamed[keys]);
-        commit_products();
-        wait_for_products<0>();
+        wgmma_commit();
+        wgmma_wait<0>();
         me.release(keys);
         weigh(0);
         weights.round(scores);
 
         // The last tile's values go to the tensor cores together with this tile's scores.
         for (int tile = 1; tile < tiles; tile++) {
-            const int values = me.take();
-            keys = me.take();
+            const int values = me.wait_full();
+            keys = me.wait_full();
             out.pin_all();
             weights.pin_all();
-            begin_products();
+            wgmma_fence();
             scores.start_dots(me.held(), streamed[keys]);
-            commit_products();
+            wgmma_commit();
             out.start_adding(weights, streamed[values]);
-            commit_products();
-            wait_for_products<1>();
+            wgmma_commit();
+            wgmma_wait<1>();
             me.release(keys);
             weigh(tile);
             scores.pin_all();
-            wait_for_products<0>();
+            wgmma_wait<0>();
             out.pin_all();
             me.release(values);
             out.each([&](int r, int c) { out(r, c) *= softmax.shrink[r]; });
@@ -105,12 +105,12 @@ struct Forward {
         }
         me.release_held();
 
-        const int values = me.take();
+        const int values = me.wait_full();
         out.pin_all();
         weights.pin_all();
-        begin_products();
+        wgmma_fence();
         out.start_adding(weights, streamed[values]);
-        commit_products();
+        wgmma_commit();
         float inverse[2];
 #pragma unroll
         for (int r = 0; r < 2; r++) {
@@ -121,7 +121,7 @@ struct Forward {
             }
             inverse[r] = __fdividef(1.0f, total);
         }
-        wait_for_products<0>();
+        wgmma_wait<0>();
         out.pin_all();
         me.release(values);
         out.each([&](int r, int c) { out(r, c) *= inverse[r]; });
@@ -131,4 +131,4 @@ struct Forward {
     }
 };
 
-}  // namespace llmc::cuda::hopper_attention
+}  // namespace llmc::cuda::sm90_attention

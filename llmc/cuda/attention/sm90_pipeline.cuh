@@ -6,9 +6,9 @@
 #include "llmc/cuda/attention/job.cuh"
 #include "llmc/cuda/sm90/tiles.cuh"
 
-namespace llmc::cuda::hopper_attention {
+namespace llmc::cuda::sm90_attention {
 
-using namespace hopper;
+using namespace sm90;
 
 inline constexpr int kChunk = 64;
 
@@ -80,7 +80,7 @@ struct Producer {
     // fill(slot, barrier) starts copies of exactly that many bytes.
     template <class Fill>
     LLMC_DEVICE void stream(int bytes, Fill fill) {
-        const int slot = cursor.claim(shared.stream_ring);
+        const int slot = cursor.wait_empty(shared.stream_ring);
         shared.stream_ring.full[slot].arrive_expecting(bytes);
         fill(slot, shared.stream_ring.full[slot]);
     }
@@ -96,11 +96,11 @@ struct Consumer {
 
     LLMC_DEVICE auto& held() const { return shared.held[held_slot][place]; }
     LLMC_DEVICE int warp_row() const { return warp % 4 * 16; }
-    LLMC_DEVICE int take() { return cursor.take(shared.stream_ring); }
+    LLMC_DEVICE int wait_full() { return cursor.wait_full(shared.stream_ring); }
     LLMC_DEVICE void release(int slot) const { arrive_as_warp(shared.stream_ring.empty[slot]); }
     LLMC_DEVICE void release_held() const { arrive_as_warp(shared.held_ring.empty[held_slot]); }
     LLMC_DEVICE void skip(int slots) {
-        for (int i = 0; i < slots; i++) release(take());
+        for (int i = 0; i < slots; i++) release(wait_full());
     }
 
     LLMC_DEVICE WarpStage& stage() const { return shared.stages[warp]; }
@@ -178,13 +178,13 @@ LLMC_DEVICE void produce(const Job& job, Shared<Kernel>& shared) {
     RingCursor<Kernel::kHeldSlots> cursor;
     for (int n = blockIdx.x;; n = gridDim.x + atomicInc(&items_drawn<Kernel>, job.schedule.count() - 1)) {
         const Item item = job.schedule.item(n);
-        const int slot = cursor.claim(shared.held_ring);
-        Barrier& landed = shared.held_ring.full[slot];
+        const int slot = cursor.wait_empty(shared.held_ring);
+        Mbarrier& full = shared.held_ring.full[slot];
         shared.items[slot] = item;
-        if (item.b < 0) return landed.arrive();
-        landed.arrive_expecting(sizeof shared.held[slot]);
+        if (item.b < 0) return full.arrive();
+        full.arrive_expecting(sizeof shared.held[slot]);
         for (int place = 0; place < Kernel::kGroups; place++) {
-            Kernel::fetch_held(job, item, place, shared.held[slot][place], landed);
+            Kernel::load_held(job, item, place, shared.held[slot][place], full);
         }
         Kernel::stream(job, item, producer);
     }
@@ -195,7 +195,7 @@ LLMC_DEVICE void consume(const Job& job, Shared<Kernel>& shared, int warp) {
     Consumer<Kernel> consumer{shared, warp, warp / 4, 0, {}};
     RingCursor<Kernel::kHeldSlots> cursor;
     for (;;) {
-        consumer.held_slot = cursor.take(shared.held_ring);
+        consumer.held_slot = cursor.wait_full(shared.held_ring);
         const Item& posted = shared.items[consumer.held_slot];
         const auto agreed = [](int value) { return __shfl_sync(kAllLanes, value, 0); };
         const Item item{agreed(posted.b), agreed(posted.head), agreed(posted.index)};
@@ -213,8 +213,8 @@ __global__ void __launch_bounds__((Kernel::kGroups + 1) * kWarpgroup, 1) kernel(
         shared.stream_ring.init(4 * Kernel::kGroups);
     }
     sync_cluster();
-    wait_for_previous_kernel();
-    let_next_kernel_start();
+    pdl_wait();
+    pdl_launch_dependents();
     const int warp = warp_in_block();
     if (warp < 4) {
         shrink_registers<Kernel::kGroups == 3 ? 32 : 40>();
@@ -240,4 +240,4 @@ LLMC_DEVICE int query_chunk(const Job& job, const Item& item, int place) {
     return job.chunks - (item.index + 1) * kGroups + place;
 }
 
-}  // namespace llmc::cuda::hopper_attention
+}  // namespace llmc::cuda::sm90_attention

@@ -1,25 +1,26 @@
-// Messages between the blocks of a cluster. Unlike a cluster barrier, they do not wait for a thread's global stores.
-// The emulator has a twin of this file. Where there are no clusters, none of this may be called.
+// Messages between the blocks of a cluster, through distributed shared memory (DSMEM). A message is an st.async into
+// another block's shared memory, which an mbarrier there counts. Unlike a cluster barrier, that does not wait for the
+// sender's global stores. Where there are no clusters, none of this may be called. The emulator replaces this file.
 #pragma once
 
 #include "llmc/cuda/common/ptx.cuh"
 
 namespace llmc::cuda {
 
-// In dynamic shared memory. Counts the bytes that have reached this block.
-struct alignas(8) ClusterMailbox {
-    uint64_t barrier;
+// An mbarrier in dynamic shared memory, which counts the bytes that have reached this block.
+struct alignas(8) ClusterBarrier {
+    uint64_t state;
 };
 
 #if LLMC_HAS_HOPPER
 
 LLMC_DEVICE constexpr bool has_clusters() { return true; }
 
-// Every thread of the cluster calls this once, and await_open_mailboxes before its first `post` or `collect`.
-LLMC_DEVICE void open_mailboxes(ClusterMailbox* mailboxes, int count) {
+// Every thread of the cluster calls this once, and await_cluster_barriers before its first send or wait.
+LLMC_DEVICE void init_cluster_barriers(ClusterBarrier* barriers, int count) {
     if (threadIdx.x == 0 && threadIdx.y == 0) {
         for (int i = 0; i < count; i++) {
-            asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(mailboxes + i)) : "memory");
+            asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(barriers + i)) : "memory");
         }
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
@@ -27,24 +28,24 @@ LLMC_DEVICE void open_mailboxes(ClusterMailbox* mailboxes, int count) {
     asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 }
 
-LLMC_DEVICE void await_open_mailboxes() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+LLMC_DEVICE void await_cluster_barriers() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 // Writes `value` to block `rank`. The two pointers are this block's own; that block's lie at the same offsets.
-LLMC_DEVICE void post(int rank, float2* slot, float2 value, ClusterMailbox* mailbox) {
+LLMC_DEVICE void dsmem_send(int rank, float2* slot, float2 value, ClusterBarrier* barrier) {
     asm volatile(
         "{.reg .b32 slot, box;\n"
         "mapa.shared::cluster.u32 slot, %0, %2;\n"
         "mapa.shared::cluster.u32 box, %1, %2;\n"
         "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [slot], {%3, %4}, [box];}" ::"r"(
             shared_address(slot)),
-        "r"(shared_address(mailbox)), "r"(rank), "f"(value.x), "f"(value.y)
+        "r"(shared_address(barrier)), "r"(rank), "f"(value.x), "f"(value.y)
         : "memory");
 }
 
-// The whole block waits for the `messages` posts of the mailbox's `use`-th use, counted from 0. No post of the next use
+// The whole block waits for the `messages` sends of the barrier's `use`-th use, counted from 0. No send of the next use
 // may be made before every thread has returned.
-LLMC_DEVICE void collect(ClusterMailbox* mailbox, int messages, unsigned use) {
-    const uint32_t box = shared_address(mailbox);
+LLMC_DEVICE void dsmem_wait(ClusterBarrier* barrier, int messages, unsigned use) {
+    const uint32_t box = shared_address(barrier);
     if (threadIdx.x == 0 && threadIdx.y == 0) {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(box), "r"(8 * messages) : "memory");
     }
@@ -59,10 +60,10 @@ LLMC_DEVICE void collect(ClusterMailbox* mailbox, int messages, unsigned use) {
 #else
 
 LLMC_DEVICE constexpr bool has_clusters() { return false; }
-LLMC_DEVICE void open_mailboxes(ClusterMailbox*, int) { __trap(); }
-LLMC_DEVICE void await_open_mailboxes() { __trap(); }
-LLMC_DEVICE void post(int, float2*, float2, ClusterMailbox*) { __trap(); }
-LLMC_DEVICE void collect(ClusterMailbox*, int, unsigned) { __trap(); }
+LLMC_DEVICE void init_cluster_barriers(ClusterBarrier*, int) { __trap(); }
+LLMC_DEVICE void await_cluster_barriers() { __trap(); }
+LLMC_DEVICE void dsmem_send(int, float2*, float2, ClusterBarrier*) { __trap(); }
+LLMC_DEVICE void dsmem_wait(ClusterBarrier*, int, unsigned) { __trap(); }
 
 #endif
 

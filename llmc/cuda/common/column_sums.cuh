@@ -1,11 +1,13 @@
-// Bias gradients: sums down the columns of an (N,width) tensor, in a fixed order. Each block sums a band of rows into
-// one row of partial sums, and a second kernel adds those up.
+// Bias gradients: sums down the columns of an (N,width) tensor. Each block sums a band of rows into one row of partial
+// sums, and a second kernel adds those up. Atomics would save that kernel, but their order varies, and so would the
+// bits.
 #pragma once
 
 #include "llmc/cuda/common/spans.cuh"
 
 namespace llmc::cuda {
 
+// A block's shape: x runs along a row, so that a warp's loads are coalesced, and y runs down the band.
 inline constexpr int kColumnLanes = 32, kRowLanes = 8;
 
 // Adds up the values of the kRowLanes threads that share a threadIdx.x. The result is in those with threadIdx.y 0.
@@ -23,13 +25,14 @@ LLMC_DEVICE Span<W> sum_over_row_lanes(Span<W> sum) {
     return sum;
 }
 
-// source.at<W>(index) gives the values, and may store them as it goes. `partial` may be null.
+// The grid is (groups of columns, bands), and `partial` (bands,width) may be null. source.at<W>(index) gives the
+// values. It may compute and store them as it goes, which fuses an elementwise op with its bias gradient.
 template <int W, class Source>
 __global__ void sum_bands_kernel(float* partial, Source source, int64_t N, int width, int64_t band_rows) {
     const int64_t column = (int64_t{blockIdx.x} * kColumnLanes + threadIdx.x) * W;
     const int64_t end = column < width ? min(N, (blockIdx.y + 1) * band_rows) : 0;
-    let_next_kernel_start();
-    wait_for_previous_kernel();
+    pdl_launch_dependents();
+    pdl_wait();
     Span<W> sum{};
 #pragma unroll 4
     for (int64_t row = blockIdx.y * band_rows + threadIdx.y; row < end; row += kRowLanes) {
@@ -42,8 +45,8 @@ __global__ void sum_bands_kernel(float* partial, Source source, int64_t N, int w
 template <int kRows>
 __global__ void add_partial_sums_kernel(float* total, const float* partial, int64_t rows, int width) {
     const int64_t column = int64_t{blockIdx.x} * kColumnLanes + threadIdx.x;
-    let_next_kernel_start();
-    wait_for_previous_kernel();
+    pdl_launch_dependents();
+    pdl_wait();
     Span<1> sum{};
 #pragma unroll 4
     for (int64_t row = threadIdx.y; row < rows && column < width; row += kRows) sum[0] += partial[row * width + column];
@@ -58,6 +61,7 @@ inline void add_partial_sums(float* total, const float* partial, int64_t rows, i
     launch(add_partial_sums_kernel<kRows>, how, total, partial, rows, width);
 }
 
+// At most 512 bands, of at least 32 rows. They depend on N alone, so the bits do not depend on the GPU.
 inline int64_t column_band_rows(int64_t N) { return round_up(std::max<int64_t>(32, ceil_div(N, 512)), kRowLanes); }
 inline size_t column_sums_workspace(int64_t N, int width) {
     return ceil_div(N, column_band_rows(N)) * width * sizeof(float);

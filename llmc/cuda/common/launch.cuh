@@ -9,11 +9,11 @@
 
 namespace llmc::cuda {
 
-// The newest architecture in this build that a card can run.
-inline int runnable_arch(int card) {
+// The newest architecture in this build that a GPU can run.
+inline int runnable_arch(int gpu) {
     int best = 0;
     for (const int compiled : {__CUDA_ARCH_LIST__}) {
-        if (compiled / 10 <= card && compiled / 10 > best) best = compiled / 10;
+        if (compiled / 10 <= gpu && compiled / 10 > best) best = compiled / 10;
     }
 #if defined(LLMC_FORCE_FALLBACK)
     return best < 75 ? best : 75;
@@ -57,7 +57,7 @@ void allow_shared(void (*kernel)(Params...), size_t bytes) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most), "reserve shared memory");
 }
 
-// How many blocks of a kernel one multiprocessor holds at once.
+// How many blocks of a kernel one SM holds at once.
 template <class... Params>
 int resident_blocks(void (*kernel)(Params...), int threads, size_t shared_bytes) {
     allow_shared(kernel, shared_bytes);
@@ -66,13 +66,28 @@ int resident_blocks(void (*kernel)(Params...), int threads, size_t shared_bytes)
     return blocks;
 }
 
+// How many clusters run at once on the whole GPU. It is often fewer than the SMs would hold, because a cluster must lie
+// within one group of them (a GPC).
+template <class... Params>
+int resident_clusters(void (*kernel)(Params...), const Launch& how) {
+    allow_shared(kernel, how.shared_bytes);
+    cudaLaunchAttribute size = {};
+    size.id = cudaLaunchAttributeClusterDimension;
+    size.val.clusterDim = {static_cast<unsigned>(how.cluster), 1, 1};
+    const cudaLaunchConfig_t config = {how.grid, how.block, how.shared_bytes, how.stream, &size, 1};
+    int clusters = 0;
+    check(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config), "size a launch");
+    return clusters;
+}
+
+// Takes the place of <<<...>>>, which can express neither PDL nor clusters. An empty grid does nothing.
 template <class... Params, class... Args>
 void launch(void (*kernel)(Params...), const Launch& how, const Args&... args) {
     if (how.grid.x == 0 || how.grid.y == 0 || how.grid.z == 0) return;
     allow_shared(kernel, how.shared_bytes);
     cudaLaunchAttribute attributes[3] = {};
     unsigned count = 0;
-    if (how.dependent && device_limits().arch >= 90) {
+    if (how.pdl && device_limits().arch >= 90) {
         attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
         attributes[count++].val.programmaticStreamSerializationAllowed = 1;
     }

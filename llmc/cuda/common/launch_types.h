@@ -12,15 +12,16 @@ struct DeviceLimits {
     int shared_per_block;  // bytes, opted in
     int shared_per_sm;
     int l2_bytes;
-    int arch;  // of the machine code that will run, such as 90; an older one than the card's if that is all we carry
+    int arch;  // of the machine code that will run, such as 90; an older one than the GPU's if that is all we carry
 };
 
 struct Launch {
     dim3 grid, block;
     size_t shared_bytes = 0;
     cudaStream_t stream = nullptr;
-    // May start before the previous kernel ends, where the card can; it must then call wait_for_previous_kernel.
-    bool dependent = false;
+    // Programmatic dependent launch (PDL): from arch 90 on, the kernel may start before the previous one ends, which
+    // hides its launch latency and its prologue. It must then call pdl_wait.
+    bool pdl = false;
     int cluster = 1;           // blocks along x that share their shared memory; needs arch 90
     bool cooperative = false;  // all blocks are resident at once
 };

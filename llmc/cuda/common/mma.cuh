@@ -1,6 +1,8 @@
-// A warp's tensor-core product and its operand loads, for arch 80 and later. The emulator has a twin of this file.
+// A warp's tensor-core multiplication (mma.sync) and its operand loads (ldmatrix), for arch 80 and later. The emulator
+// replaces this file.
 //
-// With g = lane / 4 and c = 2 * (lane % 4), a lane holds pairs of adjacent columns:
+// A matrix is spread over the warp's registers as fragments. With g = lane / 4 and c = 2 * (lane % 4), a lane holds
+// these (row, column) pairs of adjacent columns:
 //   a (16x16)  a[0] (g, c)   a[1] (g + 8, c)   a[2] (g, c + 8)   a[3] (g + 8, c + 8)
 //   b (8x16)   b0   (g, c)   b1   (g, c + 8)
 //   d (16x8)   d[0], d[1] (g, c)   d[2], d[3] (g + 8, c)

@@ -1,4 +1,4 @@
-// What the toolkit and the card being compiled for can do. Kernels test these, and fall back inside the kernel.
+// What the toolkit and the GPU being compiled for can do. Kernels test these, and fall back inside the kernel.
 // -DLLMC_FORCE_FALLBACK takes the oldest path everywhere, so that tests cover it.
 #pragma once
 
@@ -12,7 +12,7 @@
 
 // bf16 conversions and tensor cores, and cp.async.
 #define LLMC_HAS_AMPERE (LLMC_ARCH >= 800)
-// Dependent launch, clusters and bulk copies.
+// PDL, clusters and TMA.
 #define LLMC_HAS_HOPPER (LLMC_ARCH >= 900 && __CUDACC_VER_MAJOR__ >= 12)
 
 #ifndef LLMC_WARP_SIZE

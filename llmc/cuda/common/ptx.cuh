@@ -1,4 +1,4 @@
-// Single instructions that CUDA C++ has no portable name for. The emulator has a twin of this file.
+// Single PTX instructions that CUDA C++ has no portable name for. The emulator replaces this file.
 #pragma once
 
 #include "llmc/base/fp8.h"
@@ -74,7 +74,8 @@ LLMC_DEVICE uint32_t shared_address(const void* pointer) {
     return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Starts copying 16 bytes to shared memory. If `valid` is false nothing is read and they become zeros.
+// cp.async: starts copying 16 bytes to shared memory, past the registers. If `valid` is false nothing is read and they
+// become zeros.
 LLMC_DEVICE void copy16_async(void* shared, const void* global, bool valid = true) {
 #if LLMC_HAS_AMPERE
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
@@ -100,14 +101,16 @@ LLMC_DEVICE void wait_for_copies() {
 #endif
 }
 
-// In a dependent launch, comes before any read of what earlier kernels write and any write to global memory.
-LLMC_DEVICE void wait_for_previous_kernel() {
+// Programmatic dependent launch (PDL). A kernel launched with it calls this before any read of what earlier kernels
+// write, and before any write to global memory. It returns once they have finished.
+LLMC_DEVICE void pdl_wait() {
 #if LLMC_HAS_HOPPER
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-LLMC_DEVICE void let_next_kernel_start() {
+// Lets the next kernel, if that is launched with PDL, start its blocks and run up to its own pdl_wait.
+LLMC_DEVICE void pdl_launch_dependents() {
 #if LLMC_HAS_HOPPER
     asm volatile("griddepcontrol.launch_dependents;");
 #endif

@@ -1,4 +1,5 @@
-// Instructions for kernels that stream rows: packed adds and cache hints. The emulator has a twin of this file.
+// Instructions for kernels that stream rows: packed adds, cache hints and L2 prefetches. The emulator replaces this
+// file.
 #pragma once
 
 #include "llmc/cuda/common/ptx.cuh"
@@ -20,7 +21,7 @@ LLMC_DEVICE uint32_t add_bf16x2(uint32_t a, uint32_t b) {
 }
 #endif
 
-// Leaves the first-level cache to data that is read again.
+// Leaves L1 to data that is read again.
 LLMC_DEVICE uint4 load16_once(const void* global) {
     uint4 bits;
     asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -30,8 +31,8 @@ LLMC_DEVICE uint4 load16_once(const void* global) {
     return bits;
 }
 
-// The second level is coherent, so these may come before wait_for_previous_kernel. The first needs multiples of 16, and
-// does nothing before Hopper.
+// L2 is coherent, so a prefetch may come before pdl_wait. The first form is one TMA instruction for a whole range: it
+// needs multiples of 16, and does nothing before Hopper. The second fetches one cache line.
 LLMC_DEVICE void prefetch_l2([[maybe_unused]] const void* global, [[maybe_unused]] int bytes) {
 #if LLMC_HAS_HOPPER
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));

@@ -11,13 +11,14 @@ namespace llmc::cuda {
 cudaStream_t stream();
 
 // Device memory for use within one op, aligned to 256, holding anything. An op asks once, for all it needs: the next
-// call hands out the same memory. It grows outside graph recordings only, which a Graph's first, plain run sees to.
+// call hands out the same memory. It grows outside graph recordings only, which a Graph's warm-up run sees to.
 void* scratch(size_t bytes);
 
-// Whether this is a Graph's first, plain run, whose ops will be replayed and so are worth tuning.
-bool rehearsing();
+// Whether this is a Graph's warm-up: its first run, which is not recorded. Its ops will be replayed, and so are worth
+// autotuning.
+bool warming_up();
 
-// Whether an FP32 build may use TF32 matrix products.
+// Whether an FP32 build may use TF32 on the tensor cores.
 bool tf32_allowed();
 
 }  // namespace llmc::cuda

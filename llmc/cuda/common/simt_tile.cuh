@@ -1,15 +1,17 @@
-// A 64x64 tile of a matrix product in plain fp32 arithmetic: the fallback for any shape, alignment and card.
-// A block of 256 threads shares it, each holding 4x4 results.
+// A 64x64 tile of a GEMM in SIMT code, which means ordinary fp32 arithmetic with no tensor cores. It is the fallback
+// for any shape, alignment and GPU. A block of 256 threads stages 16 terms of each operand in shared memory at a time,
+// and each thread keeps 4x4 results in registers, so that 8 values read serve 16 multiply-adds.
 #pragma once
 
 #include "llmc/cuda_utils.cuh"
 
 namespace llmc::cuda {
 
-struct PlainTile {
+struct SimtTile {
     static constexpr int kSide = 64, kThreads = 256, kDepth = 16;
     static constexpr int kLanesPerRow = 16;
 
+    // Depth first, so that a thread's four rows are one 128-bit load. The padding spreads a column over the banks.
     struct Staging {
         alignas(16) float a[kDepth][kSide + 4], b[kDepth][kSide + 4];
     };
@@ -31,7 +33,7 @@ struct PlainTile {
 
     // An operand in memory: element (i, k) is data[i * row_step + k * depth_step], and 0 from row `rows` on.
     template <class E>
-    struct Operand {
+    struct Strided {
         const E* data;
         int64_t row_step, depth_step, rows;
 
@@ -47,7 +49,7 @@ struct PlainTile {
 
     // at(i, j) += the sum over k < K of a(i, k) * b(j, k). It begins and ends with a barrier.
     template <class A, class B>
-    LLMC_DEVICE void add_product(const Operand<A>& a, const Operand<B>& b, int64_t K, Staging& staging) {
+    LLMC_DEVICE void add_gemm(const Strided<A>& a, const Strided<B>& b, int64_t K, Staging& staging) {
         __syncthreads();
         for (int64_t first_k = 0; first_k < K; first_k += kDepth) {
             a.stage(staging.a, first_k, K);

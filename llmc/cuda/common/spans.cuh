@@ -1,4 +1,5 @@
-// W adjacent elements as floats, so that one kernel serves both the packed path and the fallback (W = 1).
+// Vectorised access with a scalar fallback. A Span<W> is W adjacent elements as floats, so one kernel template serves
+// both aligned data, by 128-bit loads and stores, and any other (W = 1).
 #pragma once
 
 #include <type_traits>

@@ -1,4 +1,5 @@
-// The first kThreads threads of a block, which synchronise and reduce without the rest.
+// A thread group: the first kThreads threads of a block, which synchronise, reduce and scan without the rest. It uses a
+// named barrier in place of __syncthreads, so a block's other warps are free to do something else.
 #pragma once
 
 #include "llmc/cuda_utils.cuh"
@@ -13,6 +14,7 @@ struct Prefix {
     T before, total;  // over the threads of lower rank, and over all
 };
 
+// An exclusive prefix sum over the lanes.
 template <class T>
 LLMC_DEVICE Prefix<T> warp_prefix(T value) {
     T through = value;
@@ -25,9 +27,9 @@ LLMC_DEVICE Prefix<T> warp_prefix(T value) {
     return {lane_index() == 0 ? T{} : before, __shfl_sync(kAllLanes, through, kWarpSize - 1)};
 }
 
-template <int kTeamThreads>
-struct Team {
-    static constexpr int kThreads = kTeamThreads, kWarps = kThreads / kWarpSize;
+template <int kGroupThreads>
+struct ThreadGroup {
+    static constexpr int kThreads = kGroupThreads, kWarps = kThreads / kWarpSize;
     static constexpr int kBarrier = 1;
 
     static LLMC_DEVICE int rank() { return static_cast<int>(threadIdx.x); }

@@ -1,4 +1,5 @@
-// Tiles for mma.sync, in bf16 or as TF32: operands in shared memory, results in a warp's registers.
+// Typed tiles for mma.sync, in bf16 or as TF32: operands in shared memory, results in a warp's registers. mma.cuh gives
+// the layout of the fragments.
 #pragma once
 
 #include "llmc/cuda/common/mma.cuh"
@@ -25,7 +26,8 @@ struct SharedTile {
     }
 };
 
-// 16 * kBands rows. A lane holds two rows of each band, and two adjacent columns of every eight.
+// An fp32 accumulator of 16 * kBands rows. A lane holds two rows of each band, and two adjacent columns of every eight,
+// so the four lanes of a quad hold a whole row between them. (r, c) counts a lane's own rows and columns.
 template <int kBands, int kColumns>
 struct WarpTile {
     static constexpr int kOwnRows = 2 * kBands, kLanesPerRow = 4;
@@ -45,7 +47,7 @@ struct WarpTile {
         }
     }
 
-    // += (a's rows from first_row) * b^T
+    // += (a's rows from first_row) * b^T, such as the scores Q K^T.
     template <class E, int kRowsOfA, int K>
     LLMC_DEVICE void add_dots(const SharedTile<E, kRowsOfA, K>& a, int first_row, const SharedTile<E, kColumns, K>& b) {
         constexpr int kPacket = Packed128<E>::size;
@@ -66,7 +68,7 @@ struct WarpTile {
         }
     }
 
-    // += weights * b. A result's layout is an operand's, so the weights stay in registers.
+    // += weights * b, such as P V. An accumulator's layout is that of a left operand, so the weights stay in registers.
     template <int K>
     LLMC_DEVICE void add_weighted(const WarpTile<kBands, K>& weights, const SharedTile<bf16, K, kColumns>& b) {
         const int lane = threadIdx.x % 32;

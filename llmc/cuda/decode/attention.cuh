@@ -46,8 +46,8 @@ __global__ void __launch_bounds__(kDecodeMaxWarps* kWarpSize) attention_decode_k
     const int member = threadIdx.y, slice = threadIdx.z, slices = blockDim.z;
     const int head = blockIdx.y * blockDim.y + member, kv_head = op.group.quotient(head), split = blockIdx.z;
     const int64_t row = blockIdx.x;
-    let_next_kernel_start();
-    wait_for_previous_kernel();
+    pdl_launch_dependents();
+    pdl_wait();
 
     const int position = op.positions[row];
     const int64_t start = cache_offset(op.cache, op.heads, op.slots[row], kv_head);
@@ -89,8 +89,8 @@ __global__ void __launch_bounds__(kDecodeMaxWarps* kWarpSize) attention_decode_k
 // The grid is (rows, NH), with a thread for each column.
 template <class Divisor>
 __global__ void merge_splits_kernel(DecodeAttention<Divisor> op) {
-    let_next_kernel_start();
-    wait_for_previous_kernel();
+    pdl_launch_dependents();
+    pdl_wait();
     const int64_t row = blockIdx.x;
     const int head = blockIdx.y, column = threadIdx.x, splits = op.splits(op.positions[row]).count;
     if (splits == 1) return;

@@ -15,7 +15,7 @@
 namespace llmc::cuda {
 
 // All of a block but the warp that loads weights. On an H100, 384 and 512 were 3 and 4% slower at 124M.
-using Workers = Team<256>;
+using Workers = ThreadGroup<256>;
 inline constexpr int kFusedThreads = Workers::kThreads + kWarpSize;
 inline constexpr int kFusedMaxRows = 8, kTileRows = 8;  // the sides of a tensor-core product
 inline constexpr int kSquadWarps = 4, kSquads = Workers::kWarps / kSquadWarps;

@@ -20,18 +20,19 @@ void cast(Fp8Out<e5m2> to, const E* from, int64_t count, cudaStream_t stream) {
 
 // ---- Transposing. A block turns 128x128 bytes, so that it reads and writes whole lines.
 
-inline constexpr int kTurnSide = 128, kTurnThreads = 256;
+inline constexpr int kTransposeSide = 128, kTransposeThreads = 256;
 
 // to (columns,rows) = from (rows,columns)^T, for each matrix blockIdx.y. A thread turns 16x4 bytes in registers.
 template <class Byte>
-__global__ void __launch_bounds__(kTurnThreads)
+__global__ void __launch_bounds__(kTransposeThreads)
     transpose_kernel(Byte* to, const Byte* from, int64_t rows, int columns) {
-    __shared__ uint4 turned[kTurnSide][8];
-    const int across = (columns + kTurnSide - 1) / kTurnSide, band = threadIdx.x / 32, word = threadIdx.x % 32;
-    const int64_t first_row = int64_t{blockIdx.x / across} * kTurnSide, matrix = blockIdx.y * rows * columns;
-    const int first_column = blockIdx.x % across * kTurnSide;
-    let_next_kernel_start();
-    wait_for_previous_kernel();
+    __shared__ uint4 transposed[kTransposeSide][8];
+    const int across = (columns + kTransposeSide - 1) / kTransposeSide, band = threadIdx.x / 32,
+              word = threadIdx.x % 32;
+    const int64_t first_row = int64_t{blockIdx.x / across} * kTransposeSide, matrix = blockIdx.y * rows * columns;
+    const int first_column = blockIdx.x % across * kTransposeSide;
+    pdl_launch_dependents();
+    pdl_wait();
     uint32_t in[16] = {}, out[4][4];
     if (first_row + 16 * band < rows && first_column + 4 * word < columns) {
         const Byte* corner = from + matrix + (first_row + 16 * band) * columns + first_column + 4 * word;
@@ -46,20 +47,23 @@ __global__ void __launch_bounds__(kTurnThreads)
         out[i % 2 * 2 + 1][i / 2] = __byte_perm(upper, lower, 0x7632);
     }
 #pragma unroll
-    for (int c = 0; c < 4; c++) turned[4 * word + c][band ^ word % 8] = {out[c][0], out[c][1], out[c][2], out[c][3]};
+    for (int c = 0; c < 4; c++)
+        transposed[4 * word + c][band ^ word % 8] = {out[c][0], out[c][1], out[c][2], out[c][3]};
     __syncthreads();
 #pragma unroll
-    for (int c = threadIdx.x / 8, packet = threadIdx.x % 8; c < kTurnSide; c += kTurnThreads / 8) {
+    for (int c = threadIdx.x / 8, packet = threadIdx.x % 8; c < kTransposeSide; c += kTransposeThreads / 8) {
         if (first_column + c >= columns || first_row + 16 * packet >= rows) continue;
         *reinterpret_cast<uint4*>(to + matrix + (first_column + c) * rows + first_row + 16 * packet) =
-            turned[c][packet ^ c / 4 % 8];
+            transposed[c][packet ^ c / 4 % 8];
     }
 }
 
 template <class F>
 void transpose(F* to, const F* from, int64_t rows, int columns, cudaStream_t stream, int matrices = 1) {
-    const dim3 grid(static_cast<unsigned>(ceil_div(rows, kTurnSide) * ceil_div(columns, kTurnSide)), matrices);
-    launch(transpose_kernel<uint8_t>, {grid, kTurnThreads, 0, stream, true}, &to->bits, &from->bits, rows, columns);
+    const dim3 grid(static_cast<unsigned>(ceil_div(rows, kTransposeSide) * ceil_div(columns, kTransposeSide)),
+                    matrices);
+    launch(transpose_kernel<uint8_t>, {grid, kTransposeThreads, 0, stream, true}, &to->bits, &from->bits, rows,
+           columns);
 }
 
 // ---- Weights. The grids are (kWeightBlocks, matrices).

@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(max_backward_threads(kPacks), 1)
     backward_kernel(const NormBackward a, const BackwardGrid grid) {
     constexpr int kPack = Packed128<T>::size;
     using Ring = RowRing<T, kPacks>;
-    let_next_kernel_start();
+    pdl_launch_dependents();
     RowTeam team(dynamic_shared<char>(), grid.cluster);
     team.open();
     const Columns<T, kPacks> columns(team, a.C);
@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(max_backward_threads(kPacks), 1)
 #pragma unroll 1
     for (int64_t early = row; team.member() == 0 && early < grid.lookahead.early && early < grid.rows; early += step)
         send_for(early);
-    wait_for_previous_kernel();
+    pdl_wait();
 
 #pragma unroll 1
     for (int stage = 0; stage < grid.stages; stage++) ring.refill(a, columns, row + stage * step, grid.rows);

@@ -14,10 +14,10 @@ __global__ void __launch_bounds__(kSumColumns* kSumSlices)
     column_sums_kernel(const NormBackward a, const float* partials, int count) {
     constexpr int kAhead = 9;  // loads in flight: with the slices, one for each of an H100's multiprocessors
     __shared__ float slices[kSumSlices][kSumColumns];
-    let_next_kernel_start();
+    pdl_launch_dependents();
     void* sums = blockIdx.y == 0 ? a.dweight : blockIdx.y == 1 ? a.dbias : a.dinp_sum;
     const int64_t c = int64_t{blockIdx.x} * kSumColumns + threadIdx.x;
-    wait_for_previous_kernel();
+    pdl_wait();
     if (!sums) return;
 
     float total = 0;

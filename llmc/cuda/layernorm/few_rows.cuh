@@ -76,7 +76,7 @@ LLMC_DEVICE void few_rows_forward(const NormForward& a, int threads, float inver
         if (kLayer) prefetch_l2(bias + column[k]);
         if (residual) prefetch_l2(residual + column[k]);
     }
-    wait_for_previous_kernel();
+    pdl_wait();
 
     Packed128<T> x[kPacks], w[kPacks], b[kPacks], r[kPacks];
 #pragma unroll
@@ -122,7 +122,7 @@ template <class T, int kPacks>
 __global__ void __launch_bounds__(kFewRowsWarps* kWarpSize, 1)
     few_rows_kernel(const NormForward a, int threads, float inverse_width) {
     __shared__ BlockTeam::Slots slots;
-    let_next_kernel_start();
+    pdl_launch_dependents();
     BlockTeam team(slots);
     if (a.kind == NormKind::Layer) {
         few_rows_forward<T, kPacks, NormKind::Layer>(a, threads, inverse_width, team);

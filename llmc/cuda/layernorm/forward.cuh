@@ -31,7 +31,7 @@ struct TeamRow {
 template <class T, int kPacks, class Out = T>
 __global__ void __launch_bounds__(kMaxThreads) forward_kernel(const NormForward a, const RowGrid grid) {
     constexpr int kPack = Packed128<T>::size;
-    let_next_kernel_start();
+    pdl_launch_dependents();
     RowTeam team(dynamic_shared<char>(), grid.cluster);
     if (!a.reuse_statistics) team.open();
     const TeamRow row(grid, team);
@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kMaxThreads) forward_kernel(const NormForward 
         if (a.residual) prefetch_l2(static_cast<const T*>(a.residual) + wanted * a.C, columns.width * sizeof(T));
     };
     if (row.index < grid.lookahead.early) send_for(row.index);
-    wait_for_previous_kernel();
+    pdl_wait();
 
     Packed128<T> x[kPacks];
     columns.each([&](int k, int at) { x[k] = load_once(inp + at); });

@@ -79,12 +79,12 @@ LLMC_DEVICE const float* rope_angles(const NormForward& a, int64_t row) {
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads) general_forward_kernel(const NormForward a, const RowGrid grid) {
     constexpr int kPack = Packed128<T>::size;
-    let_next_kernel_start();
+    pdl_launch_dependents();
     RowTeam team(dynamic_shared<char>(), grid.cluster);
     if (!a.reuse_statistics) team.open();
     const TeamRow row(grid, team);
     const ForwardRow<T> data(a, row.index);
-    wait_for_previous_kernel();
+    pdl_wait();
 
     const Statistics statistics = row_statistics(a, row.index, grid.inverse_width, team, [&](auto sums_of) {
         float2 total = {-0.0f, -0.0f};
@@ -109,13 +109,13 @@ template <class T>
 __global__ void __launch_bounds__(kMaxThreads)
     gradient_means_kernel(const NormBackward a, const RowGrid grid, GradientMeans* row_means) {
     constexpr int kPack = Packed128<T>::size;
-    let_next_kernel_start();
+    pdl_launch_dependents();
     RowTeam team(dynamic_shared<char>(), grid.cluster);
     team.open();
     const TeamRow row(grid, team);
     const T* inp = static_cast<const T*>(a.inp) + a.layout.offset(row.index);
     const T* dout = static_cast<const T*>(a.dout) + row.index * a.C;
-    wait_for_previous_kernel();
+    pdl_wait();
 
     const Statistics statistics = saved_statistics(a, row.index);
     GradientMeans means;
@@ -141,8 +141,8 @@ template <class T>
 __global__ void __launch_bounds__(kStripColumns)
     general_backward_kernel(const NormBackward a, const GradientMeans* row_means, float* partials) {
     constexpr int kRows = 4;  // read before the first is written, since dinp may lie over an input
-    let_next_kernel_start();
-    wait_for_previous_kernel();
+    pdl_launch_dependents();
+    pdl_wait();
     const int64_t c = int64_t{blockIdx.x} * kStripColumns + threadIdx.x, N = a.layout.count();
     if (c >= a.C) return;
     const float weight = load_param<T, 1>(a.weight, a.param_dtype, c, kNoWeight)[0];

@@ -1,7 +1,6 @@
 // Launches the norm kernels for one element type. Only the types that a program names are compiled into it.
 #pragma once
 
-#include "llmc/cuda/common/cluster_occupancy.cuh"
 #include "llmc/cuda/layernorm/backward.cuh"
 #include "llmc/cuda/layernorm/column_sums.cuh"
 #include "llmc/cuda/layernorm/few_rows.cuh"

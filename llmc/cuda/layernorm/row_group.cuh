@@ -13,11 +13,11 @@ class RowTeam {
     // `shared` is team_bytes() of shared memory: two mailboxes, then two slots per warp. They are used in turn, so
     // that one barrier is enough for a sum.
     LLMC_DEVICE RowTeam(void* shared, int cluster)
-        : mailboxes_(static_cast<ClusterMailbox*>(shared)), cluster_(has_clusters() ? cluster : 1) {}
+        : mailboxes_(static_cast<ClusterBarrier*>(shared)), cluster_(has_clusters() ? cluster : 1) {}
 
     // Before the first sum. Every thread of the team's blocks calls this, and then `sum` as often as all the others.
     LLMC_DEVICE void open() {
-        if (cluster_ > 1) open_mailboxes(mailboxes_, 2);
+        if (cluster_ > 1) init_cluster_barriers(mailboxes_, 2);
     }
 
     LLMC_DEVICE int size() const { return static_cast<int>(blockDim.x) * cluster_; }
@@ -44,10 +44,10 @@ class RowTeam {
         float2* partials = reinterpret_cast<float2*>(mailboxes_ + 2) + (2 * threadIdx.y + (round_ & 1)) * warps;
         float2* mine = partials + static_cast<unsigned>(member()) / kWarpSize;
         if (cluster_ > 1) {
-            ClusterMailbox* mailbox = mailboxes_ + (round_ & 1);
-            if (round_ == 0) await_open_mailboxes();
-            if (lane < cluster_) post(lane, mine, value, mailbox);
-            collect(mailbox, warps, round_ >> 1);
+            ClusterBarrier* mailbox = mailboxes_ + (round_ & 1);
+            if (round_ == 0) await_cluster_barriers();
+            if (lane < cluster_) dsmem_send(lane, mine, value, mailbox);
+            dsmem_wait(mailbox, warps, round_ >> 1);
         } else {
             if (lane == 0) *mine = value;
             __syncthreads();
@@ -76,7 +76,7 @@ class RowTeam {
         return value;
     }
 
-    ClusterMailbox* mailboxes_;
+    ClusterBarrier* mailboxes_;
     int cluster_;
     unsigned round_ = 0;
 };

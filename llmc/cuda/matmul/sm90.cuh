@@ -6,14 +6,14 @@
 #include "llmc/cuda/common/gemm.h"
 #include "llmc/cuda/matmul/sm90_epilogue.cuh"
 
-namespace llmc::cuda::hopper_matmul {
+namespace llmc::cuda::sm90_gemm {
 
 // A step is one panel deep: 64 values in bf16, and 128 in FP8, which the copy engine moves as 64 pairs.
-inline constexpr int kStages = 4, kMultiplyingWarps = 8;
+inline constexpr int kStages = 4, kConsumerWarps = 8;
 
 // The type of `a`. With FP8, `b` is e4m3 and not transposed.
 template <class A, bool kTransposed = false>
-struct Factors {
+struct OperandTypes {
     using Left = A;
     static constexpr bool kFp8 = sizeof(A) == 1, kTransposedB = kTransposed;
 };
@@ -47,9 +47,9 @@ struct Shared {
         Panels<64, 64> a[2];
         std::conditional_t<Types::kTransposedB, Panels<64, kTileColumns>, Panels<kTileColumns, 64>> b;
     } stages[kStages];
-    WarpStage warp_stages[kMultiplyingWarps][2];
+    WarpStage warp_stages[kConsumerWarps][2];
     uint4 bias[kTileColumns / 8];  // lands with a tile's first stage
-    Barrier bias_read;
+    Mbarrier bias_read;
     RingBarriers<kStages> ring;
 };
 
@@ -63,22 +63,22 @@ LLMC_DEVICE void produce(const Job<Finish>& job, Shared<Types>& shared) {
     for (int n = blockIdx.x / 2, lap = 1; n < job.order.count(); n += gridDim.x / 2, lap ^= 1) {
         const int2 corner = job.order.corner(n);
         for (int k = 0; k < job.steps * 64; k += 64) {
-            const int slot = cursor.claim(shared.ring);
+            const int slot = cursor.wait_empty(shared.ring);
             auto& stage = shared.stages[slot];
-            Barrier& landed = shared.ring.full[slot];
+            Mbarrier& full = shared.ring.full[slot];
             const bool with_bias = kStartsFromBias<Types, Finish> && k == 0 && job.bias;
             const int bias_bytes = with_bias ? 2 * min(+kTileColumns, job.N - corner.y) : 0;
-            landed.arrive_expecting(sizeof stage + bias_bytes);
+            full.arrive_expecting(sizeof stage + bias_bytes);
 #pragma unroll
             for (int half = 0; half < 2; half++) {
-                stage.a[half].fetch(job.a, k, corner.x + 64 * half, 0, landed);
+                stage.a[half].tma_load(job.a, k, corner.x + 64 * half, 0, full);
                 const int panel = blockIdx.x % 2 * 2 + half, column = corner.y + panel * kPanelColumns;
-                fetch_panel_for_pair(reinterpret_cast<char*>(&stage.b) + panel * kPanelBytes, job.b,
-                                     Types::kTransposedB ? column : k, Types::kTransposedB ? k : column, landed);
+                tma_multicast_panel(reinterpret_cast<char*>(&stage.b) + panel * kPanelBytes, job.b,
+                                    Types::kTransposedB ? column : k, Types::kTransposedB ? k : column, full);
             }
             if (!with_bias) continue;
             shared.bias_read.wait(lap);
-            fetch_bytes(shared.bias, job.bias + corner.y, bias_bytes, landed);
+            tma_load_bytes(shared.bias, job.bias + corner.y, bias_bytes, full);
         }
     }
 }
@@ -91,7 +91,7 @@ LLMC_DEVICE void release_in_pair(RingBarriers<kSlots>& ring, int slot) {
 
 template <class Types, bool kAdd>
 LLMC_DEVICE void start_step(Accumulator<kTileColumns>& sums, const typename Shared<Types>::Stage& stage, int group) {
-    begin_products();
+    wgmma_fence();
 #pragma unroll
     for (int k = 0; k < 4; k++) {
         const uint64_t a = stage.a[group].columns16(k);
@@ -105,7 +105,7 @@ LLMC_DEVICE void start_step(Accumulator<kTileColumns>& sums, const typename Shar
         };
         k == 0 ? start(std::bool_constant<kAdd>{}) : start(std::true_type{});
     }
-    commit_products();
+    wgmma_commit();
 }
 
 LLMC_DEVICE void start_from_bias(Accumulator<kTileColumns>& sums, const uint4* bias) {
@@ -160,7 +160,7 @@ struct HeldStrip {
 };
 
 template <class Types, class Finish>
-LLMC_DEVICE void multiply_tiles(const Job<Finish>& job, Shared<Types>& shared, int warp) {
+LLMC_DEVICE void consume(const Job<Finish>& job, Shared<Types>& shared, int warp) {
     constexpr bool kFromBias = kStartsFromBias<Types, Finish>;
     const Strip below{job.M, 0, job.M, job.N};
     HeldStrip<Types, Finish> last{job, {shared.warp_stages[warp], below, below}};
@@ -168,7 +168,7 @@ LLMC_DEVICE void multiply_tiles(const Job<Finish>& job, Shared<Types>& shared, i
     RingCursor<kStages> cursor;
     for (int n = blockIdx.x / 2; n < job.order.count(); n += gridDim.x / 2) {
         Accumulator<kTileColumns> sums;
-        int slot = cursor.take(shared.ring), step = 0;
+        int slot = cursor.wait_full(shared.ring), step = 0;
         if constexpr (kFromBias) {
             if (job.bias) start_from_bias(sums, shared.bias);
             sums.pin_all();
@@ -181,9 +181,9 @@ LLMC_DEVICE void multiply_tiles(const Job<Finish>& job, Shared<Types>& shared, i
         const auto go_on_to = [&](int wanted) {
 #pragma unroll 1
             for (; step < wanted; step++) {
-                wait_for_products<0>();
+                wgmma_wait<0>();
                 release_in_pair(shared.ring, slot);
-                slot = cursor.take(shared.ring);
+                slot = cursor.wait_full(shared.ring);
                 start_step<Types, true>(sums, shared.stages[slot], warp / 4);
             }
         };
@@ -193,7 +193,7 @@ LLMC_DEVICE void multiply_tiles(const Job<Finish>& job, Shared<Types>& shared, i
             go_on_to(piece + 1 < kPieces ? (piece + 1) * job.steps / kPieces : job.steps - 1);
         }
         last.begin_next();
-        wait_for_products<0>();
+        wgmma_wait<0>();
         sums.pin_all();
         release_in_pair(shared.ring, slot);
         last.words.round(sums);
@@ -209,12 +209,12 @@ template <class Types, class Finish>
 __global__ void __launch_bounds__(3 * kWarpgroup, 1) kernel(const __grid_constant__ Job<Finish> job) {
     auto& shared = aligned_shared<Shared<Types>>();
     if (threadIdx.x == 0) {
-        shared.ring.init(2 * kMultiplyingWarps);
-        shared.bias_read.init(kMultiplyingWarps);
+        shared.ring.init(2 * kConsumerWarps);
+        shared.bias_read.init(kConsumerWarps);
     }
     sync_cluster();
-    wait_for_previous_kernel();
-    let_next_kernel_start();
+    pdl_wait();
+    pdl_launch_dependents();
     const int warp = warp_in_block() - 4;
     if (warp < 0) {
         shrink_registers<40>();
@@ -223,15 +223,15 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) kernel(const __grid_constan
         sync_cluster();
     } else {
         grow_registers<232>();
-        multiply_tiles(job, shared, warp);
+        consume(job, shared, warp);
         sync_cluster();
     }
 }
 
-inline int64_t row_bytes(const Product& p) { return p.K * (p.is_fp8() ? 1 : 2); }
+inline int64_t row_bytes(const Gemm& p) { return p.K * (p.is_fp8() ? 1 : 2); }
 
 // Whether this kernel can do a product, and has the tiles to fill the card. The epilogue takes the place of `out`.
-inline bool suits(const Product& p) {
+inline bool suits(const Gemm& p) {
     const DeviceLimits& limits = device_limits();
     return limits.arch == 90 && p.type == DType::BF16 && !p.a.transposed && !(p.b.transposed && p.bias) &&
            p.N % (p.is_fp8() ? 16 : 8) == 0 && row_bytes(p) % 16 == 0 && p.M < (1 << 30) && p.N < (1 << 26) &&
@@ -240,10 +240,10 @@ inline bool suits(const Product& p) {
 }
 
 // A `b` that does not stay in L2 should serve more rows each time it is read. The best of 1 to 32 on an H100.
-inline int choose_band(const Product& p) { return p.N * row_bytes(p) > device_limits().l2_bytes / 4 ? 8 : 4; }
+inline int choose_band(const Gemm& p) { return p.N * row_bytes(p) > device_limits().l2_bytes / 4 ? 8 : 4; }
 
 template <class Types, class Finish>
-void multiply(const Product& p, const Finish& epilogue, cudaStream_t stream) {
+void run_gemm(const Gemm& p, const Finish& epilogue, cudaStream_t stream) {
     const int64_t pairs = row_bytes(p) / 2;
     const Job<Finish> job{
         make_tensor_map(p.a.data, pairs, p.M),
@@ -254,14 +254,14 @@ void multiply(const Product& p, const Finish& epilogue, cudaStream_t stream) {
         {static_cast<int>(ceil_div(p.M, 2 * kTileRows)), static_cast<int>(ceil_div(p.N, kTileColumns)), choose_band(p)},
         static_cast<const bf16*>(p.bias),
         p.unscale,
-        p.blend.scale,
+        p.alpha_beta.alpha,
         epilogue};
     const auto blocks = static_cast<unsigned>(2 * std::min(job.order.count(), device_limits().sm_count / 2));
     launch(kernel<Types, Finish>, {blocks, 3 * kWarpgroup, kSharedBytes<Shared<Types>>, stream, true, 2}, job);
 }
 
 // Whether the tiles overhang the result by at most one part in `parts`, and fill the card at least `rounds` times.
-inline bool tiles_well(const Product& p, int parts, int rounds) {
+inline bool tiles_well(const Gemm& p, int parts, int rounds) {
     const int64_t across = ceil_div(p.N, kTileColumns);
     return parts * (across * kTileColumns - p.N) <= p.N &&
            ceil_div(p.M, kTileRows) * across >= rounds * device_limits().sm_count;
@@ -269,26 +269,26 @@ inline bool tiles_well(const Product& p, int parts, int rounds) {
 
 // Whether it also beats cuBLASLt with no epilogue to save. On an H100 it does in FP8, and in bf16 on short sums, where
 // storing a tile takes much of the time.
-inline bool wins_plainly(const Product& p) {
+inline bool wins_without_epilogue(const Gemm& p) {
     return suits(p) && p.out_type == DType::BF16 && (p.is_fp8() || (tiles_well(p, 50, 8) && p.K <= 2048));
 }
 
 // cuBLASLt waits for a residual where this kernel does not, which on an H100 pays for a worse fit: d48's 1,600 columns.
-inline bool wins_with_residual(const Product& p) { return suits(p) && tiles_well(p, 8, 4) && p.K <= 8192; }
+inline bool wins_with_residual(const Gemm& p) { return suits(p) && tiles_well(p, 8, 4) && p.K <= 8192; }
 
 template <class E>
-void multiply_plainly(const Product& p, cudaStream_t stream) {
+void run_without_epilogue(const Gemm& p, cudaStream_t stream) {
     const Store store{{}, static_cast<E*>(p.out)};
-    if (p.a.fp8 == Fp8Format::E4M3) return multiply<Factors<e4m3>>(p, store, stream);
-    if (p.a.fp8 == Fp8Format::E5M2) return multiply<Factors<e5m2>>(p, store, stream);
-    p.b.transposed ? multiply<Factors<E, true>>(p, store, stream) : multiply<Factors<E>>(p, store, stream);
+    if (p.a.fp8 == Fp8Format::E4M3) return run_gemm<OperandTypes<e4m3>>(p, store, stream);
+    if (p.a.fp8 == Fp8Format::E5M2) return run_gemm<OperandTypes<e5m2>>(p, store, stream);
+    p.b.transposed ? run_gemm<OperandTypes<E, true>>(p, store, stream) : run_gemm<OperandTypes<E>>(p, store, stream);
 }
 
 // out = residual + the product, whose `b` is not transposed.
 template <class E>
-void multiply_onto(const Product& p, const E* residual, cudaStream_t stream) {
+void run_with_residual(const Gemm& p, const E* residual, cudaStream_t stream) {
     const AddResidual add{{}, static_cast<E*>(p.out), residual};
-    p.is_fp8() ? multiply<Factors<e4m3>>(p, add, stream) : multiply<Factors<E>>(p, add, stream);
+    p.is_fp8() ? run_gemm<OperandTypes<e4m3>>(p, add, stream) : run_gemm<OperandTypes<E>>(p, add, stream);
 }
 
-}  // namespace llmc::cuda::hopper_matmul
+}  // namespace llmc::cuda::sm90_gemm

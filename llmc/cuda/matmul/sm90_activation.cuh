@@ -4,7 +4,7 @@
 #include "llmc/activation.cuh"
 #include "llmc/cuda/matmul/sm90.cuh"
 
-namespace llmc::cuda::hopper_matmul {
+namespace llmc::cuda::sm90_gemm {
 
 LLMC_DEVICE uint32_t packed_slopes(float2 x) { return pack_fp16x2(gelu_slope<bf16>(x.x), gelu_slope<bf16>(x.y)); }
 
@@ -111,15 +111,16 @@ inline size_t gelu_backward_workspace(int64_t M, int N) {
 
 // pre = (the product) * gelu'(pre), or `dpre8` does if the product is in FP8. Its column sums are added to dbias.
 template <Saved kSaved, class E>
-void gelu_backward(const Product& p, E* pre, Fp8Out<e5m2> dpre8, float* dbias, void* workspace, cudaStream_t stream) {
+void gelu_backward(const Gemm& p, E* pre, Fp8Out<e5m2> dpre8, float* dbias, void* workspace, cudaStream_t stream) {
     float* strip_sums = dbias ? static_cast<float*>(workspace) : nullptr;
     if (p.is_fp8()) {
-        Product scaled = p;
-        scaled.blend.scale *= dpre8.scale;
+        Gemm scaled = p;
+        scaled.alpha_beta.alpha *= dpre8.scale;
         const float unscale = 1.0f / dpre8.scale;
-        multiply<Factors<e5m2>>(scaled, GeluBackward<true, kSaved>{{}, pre, dpre8.data, unscale, strip_sums}, stream);
+        run_gemm<OperandTypes<e5m2>>(scaled, GeluBackward<true, kSaved>{{}, pre, dpre8.data, unscale, strip_sums},
+                                     stream);
     } else {
-        multiply<Factors<E, true>>(p, GeluBackward<false, kSaved>{{}, pre, nullptr, 1.0f, strip_sums}, stream);
+        run_gemm<OperandTypes<E, true>>(p, GeluBackward<false, kSaved>{{}, pre, nullptr, 1.0f, strip_sums}, stream);
     }
     void* band_sums = static_cast<char*>(workspace) + strip_sums_bytes(p.M, p.N);
     if (dbias) bias_backward(dbias, strip_sums, ceil_div(p.M, kStripRows), static_cast<int>(p.N), band_sums, stream);
@@ -127,10 +128,10 @@ void gelu_backward(const Product& p, E* pre, Fp8Out<e5m2> dpre8, float* dbias, v
 
 // `act` is e4m3 if the product is in FP8.
 template <Saved kSaved, class E>
-void gelu_forward(const Product& p, E* act, cudaStream_t stream) {
+void gelu_forward(const Gemm& p, E* act, cudaStream_t stream) {
     E* pre = static_cast<E*>(p.out);
-    if (!p.is_fp8()) return multiply<Factors<E>>(p, GeluForward<E, kSaved>{{}, pre, act}, stream);
-    multiply<Factors<e4m3>>(p, GeluForward<e4m3, kSaved>{{}, pre, reinterpret_cast<e4m3*>(act)}, stream);
+    if (!p.is_fp8()) return run_gemm<OperandTypes<E>>(p, GeluForward<E, kSaved>{{}, pre, act}, stream);
+    run_gemm<OperandTypes<e4m3>>(p, GeluForward<e4m3, kSaved>{{}, pre, reinterpret_cast<e4m3*>(act)}, stream);
 }
 
-}  // namespace llmc::cuda::hopper_matmul
+}  // namespace llmc::cuda::sm90_gemm

@@ -4,9 +4,9 @@
 
 #include "llmc/cuda/sm90/tiles.cuh"
 
-namespace llmc::cuda::hopper_matmul {
+namespace llmc::cuda::sm90_gemm {
 
-using namespace hopper;
+using namespace sm90;
 
 inline constexpr int kTileRows = 128, kTileColumns = 256, kStripRows = 16;
 inline constexpr int kTilePanels = kTileColumns / kPanelColumns, kPieces = kTileColumns / 16, kPanelPieces = 4;
@@ -99,4 +99,4 @@ struct AddResidual : Epilogue {
     }
 };
 
-}  // namespace llmc::cuda::hopper_matmul
+}  // namespace llmc::cuda::sm90_gemm

@@ -7,7 +7,7 @@
 #include "llmc/cuda/common/spans.cuh"
 #include "llmc/cuda/matmul/sm90.cuh"
 
-namespace llmc::cuda::hopper_matmul {
+namespace llmc::cuda::sm90_gemm {
 
 struct Softmax {
     bf16* weights;  // (N,Vp): e
@@ -97,8 +97,8 @@ struct Exponentials : Epilogue {
 // The kernels below give each row a warp.
 template <class Job>
 __global__ void target_logits_kernel(Job job) {
-    let_next_kernel_start();
-    wait_for_previous_kernel();
+    pdl_launch_dependents();
+    pdl_wait();
     const int64_t n = global_thread() / 32;
     if (n >= job.N) return;
     const int target = job.targets[n];
@@ -129,8 +129,8 @@ LLMC_DEVICE float redo_row(const Softmax& job, int64_t n, float& loss) {
 
 template <class Job>
 __global__ void finish_rows_kernel(Job job) {
-    let_next_kernel_start();
-    wait_for_previous_kernel();
+    pdl_launch_dependents();
+    pdl_wait();
     const int64_t n = global_thread() / 32;
     if (n >= job.N) return;
     const int target = job.targets[n];
@@ -157,8 +157,8 @@ __global__ void finish_rows_kernel(Job job) {
 
 template <class E>
 __global__ void scale_rows_kernel(E* rows, const float* scales, int N, int C) {
-    let_next_kernel_start();
-    wait_for_previous_kernel();
+    pdl_launch_dependents();
+    pdl_wait();
     const int64_t at = global_thread() * 8, n = at / C;
     if (n >= N) return;
     const Packed128<E> x = load128(rows + at);
@@ -167,17 +167,17 @@ __global__ void scale_rows_kernel(E* rows, const float* scales, int N, int C) {
 
 // Leaves the losses, and `weights`, `scales` and `scaled_inp` for the gradient products.
 template <class Job>
-void softmax_forward(const Product& logits, const Job& job, cudaStream_t stream) {
-    const Launch warp_per_row = dependent(thread_per_item(int64_t{job.N} * 32, stream));
+void softmax_forward(const Gemm& logits, const Job& job, cudaStream_t stream) {
+    const Launch warp_per_row = with_pdl(thread_per_item(int64_t{job.N} * 32, stream));
     launch(target_logits_kernel<Job>, warp_per_row, job);
-    multiply<Factors<bf16>>(logits, Exponentials{{}, job}, stream);
+    run_gemm<OperandTypes<bf16>>(logits, Exponentials{{}, job}, stream);
     launch(finish_rows_kernel<Job>, warp_per_row, job);
 }
 
 template <class E>
 void scale_rows(E* rows, const Softmax& job, cudaStream_t stream) {
-    launch(scale_rows_kernel<E>, dependent(thread_per_item(int64_t{job.N} * job.C / 8, stream)), rows, job.scales,
-           job.N, job.C);
+    launch(scale_rows_kernel<E>, with_pdl(thread_per_item(int64_t{job.N} * job.C / 8, stream)), rows, job.scales, job.N,
+           job.C);
 }
 
-}  // namespace llmc::cuda::hopper_matmul
+}  // namespace llmc::cuda::sm90_gemm

@@ -6,19 +6,19 @@
 #include "llmc/cuda/matmul/sm90.cuh"
 #include "llmc/cuda/matmul/stream_k.h"
 
-namespace llmc::cuda::hopper_matmul::weight_gradient {
+namespace llmc::cuda::sm90_gemm::weight_gradient {
 
 inline constexpr int kSide = 256, kSlots = 4;
-inline constexpr int kMultiplyingThreads = 32 * kMultiplyingWarps, kBlockSums = kTileRows * kSide / 4;  // as float4
+inline constexpr int kConsumerThreads = 32 * kConsumerWarps, kBlockSums = kTileRows * kSide / 4;  // as float4
 
 template <class Wide>
 inline constexpr int kStepTokens = 128 / sizeof(Wide);
 
 struct Job {
     TensorMap wide, narrow;
-    SplitPlan plan;
+    StreamKPlan plan;
     int rows, columns, across;  // of the result, whose rows are the wide operand's columns; and its tiles in a row
-    float4* pieces;             // (plan.pieces, 2, kBlockSums), as the threads hold them
+    float4* partials;           // (plan.pieces, 2, kBlockSums), as the threads hold them
     float* out;
     bool out_transposed, accumulate;
     float scale;
@@ -34,14 +34,14 @@ struct Shared {
 
 // Calls body(piece, tile, first step, end step) for each piece of this pair of blocks.
 template <class Body>
-LLMC_DEVICE void for_each_piece(const SplitPlan& plan, Body body) {
+LLMC_DEVICE void for_each_partial(const StreamKPlan& plan, Body body) {
     for (int c = 0; c < plan.count; c++) {
-        const Cut& cut = plan.cuts[c];
-        const int rank = static_cast<int>(blockIdx.x / 2) - cut.first_worker;
-        for (int u = rank; rank >= 0 && rank < cut.workers && u < cut.pieces(); u += cut.workers) {
-            const int split = u / cut.tiles;
-            body(cut.first_piece + u, cut.first_tile + u - split * cut.tiles, cut.split_start(split),
-                 cut.split_start(split + 1));
+        const SplitK& region = plan.regions[c];
+        const int rank = static_cast<int>(blockIdx.x / 2) - region.first_worker;
+        for (int u = rank; rank >= 0 && rank < region.workers && u < region.partials(); u += region.workers) {
+            const int split = u / region.tiles;
+            body(region.first_partial + u, region.first_tile + u - split * region.tiles, region.split_start(split),
+                 region.split_start(split + 1));
         }
     }
 }
@@ -50,20 +50,20 @@ template <class Wide>
 LLMC_DEVICE void produce(const Job& job, Shared& shared) {
     constexpr bool kFp8 = sizeof(Wide) == 1;
     RingCursor<kSlots> cursor;
-    for_each_piece(job.plan, [&](int, int tile, int first_step, int end_step) {
+    for_each_partial(job.plan, [&](int, int tile, int first_step, int end_step) {
         const int row = tile / job.across * kSide + blockIdx.x % 2 * kTileRows, column = tile % job.across * kSide;
         for (int step = first_step; step < end_step; step++) {
-            const int slot = cursor.claim(shared.ring), token = step * kStepTokens<Wide>;
+            const int slot = cursor.wait_empty(shared.ring), token = step * kStepTokens<Wide>;
             Shared::Stage& stage = shared.stages[slot];
-            Barrier& landed = shared.ring.full[slot];
-            landed.arrive_expecting(sizeof stage);
+            Mbarrier& full = shared.ring.full[slot];
+            full.arrive_expecting(sizeof stage);
 #pragma unroll
             for (int half = 0; half < 2; half++) {
                 const int panel = blockIdx.x % 2 * 2 + half, first = column + panel * kPanelColumns;
-                stage.wide[half].fetch(job.wide, kFp8 ? row / 2 : row + 64 * half, kFp8 ? token + 64 * half : token, 0,
-                                       landed);
-                fetch_panel_for_pair(stage.narrow.at[panel], job.narrow, kFp8 ? token / 2 : first, kFp8 ? first : token,
-                                     landed);
+                stage.wide[half].tma_load(job.wide, kFp8 ? row / 2 : row + 64 * half, kFp8 ? token + 64 * half : token,
+                                          0, full);
+                tma_multicast_panel(stage.narrow.at[panel], job.narrow, kFp8 ? token / 2 : first, kFp8 ? first : token,
+                                    full);
             }
         }
     });
@@ -72,7 +72,7 @@ LLMC_DEVICE void produce(const Job& job, Shared& shared) {
 // A warp's 16 columns of 128 tokens, as a left operand. Its row g is column 2g, and its row g + 8 column 2g + 1.
 // A transposing load moves pairs of bytes, so two loads hold what two words need. The second half of each quad takes
 // them in the other order, which keeps a load's eight rows on different banks.
-LLMC_DEVICE void load_turned(Fragments<64>& turned, Shared::Stage& stage, int warp) {
+LLMC_DEVICE void load_transposed(Fragments<64>& transposed, Shared::Stage& stage, int warp) {
     const int r = lane() % 8, token = lane() / 16 * 16 + r / 2 * 4 + ((lane() / 8 + r / 4) % 2) * 2 + r % 2;
     const uint32_t even = lane() % 4 < 2 ? 0x6420 : 0x2064, odd = even + 0x1111;
 #pragma unroll
@@ -81,7 +81,7 @@ LLMC_DEVICE void load_turned(Fragments<64>& turned, Shared::Stage& stage, int wa
         load_matrices_transposed(m, packet_in(stage.wide[k / 2].at[0], k % 2 * 32 + token, warp));
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            turned.at[k][i] = __byte_perm(m[i / 2 * 2], m[i / 2 * 2 + 1], i % 2 == 0 ? even : odd);
+            transposed.at[k][i] = __byte_perm(m[i / 2 * 2], m[i / 2 * 2 + 1], i % 2 == 0 ? even : odd);
     }
 }
 
@@ -106,17 +106,17 @@ LLMC_DEVICE void add_fp8(Accumulator<kSide>& sums, int steps, Shared& shared, Ri
         if (first > 0) move_leading_bits(sums, leading);
 #pragma unroll 1
         for (int step = first; step < min(steps, first + kRun); step++) {
-            const int slot = cursor.take(shared.ring);
+            const int slot = cursor.wait_full(shared.ring);
             Fragments<64> wide;
-            load_turned(wide, shared.stages[slot], warp);
+            load_transposed(wide, shared.stages[slot], warp);
             wide.pin_all();
             sums.pin_all();
             const auto& narrow = reinterpret_cast<const Panels<kSide, 64>&>(shared.stages[slot].narrow);
-            begin_products();
+            wgmma_fence();
 #pragma unroll
             for (int k = 0; k < 4; k++) wgmma_fp8<true, Wide, Narrow>(sums.at[0], wide.at[k], narrow.columns16(k));
-            commit_products();
-            wait_for_products<0>();
+            wgmma_commit();
+            wgmma_wait<0>();
             sums.pin_all();
             release_in_pair(shared.ring, slot);
         }
@@ -134,25 +134,25 @@ LLMC_DEVICE void add_bf16(Accumulator<kSide>& sums, int steps, Shared& shared, R
 #pragma unroll 1
     for (int step = 0; step < steps; step++) {
         const int previous = slot;
-        slot = cursor.take(shared.ring);
-        begin_products();
+        slot = cursor.wait_full(shared.ring);
+        wgmma_fence();
         sums.start_adding_transposed(shared.stages[slot].wide[warp / 4], shared.stages[slot].narrow);
-        commit_products();
-        wait_for_products<1>();
+        wgmma_commit();
+        wgmma_wait<1>();
         if (previous >= 0) release_in_pair(shared.ring, previous);
     }
-    wait_for_products<0>();
+    wgmma_wait<0>();
     sums.pin_all();
     if (slot >= 0) release_in_pair(shared.ring, slot);
 }
 
 template <class Wide, class Narrow>
-__global__ void __launch_bounds__(3 * kWarpgroup, 1) pieces_kernel(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(3 * kWarpgroup, 1) stream_k_kernel(const __grid_constant__ Job job) {
     Shared& shared = aligned_shared<Shared>();
-    if (threadIdx.x == 0) shared.ring.init(2 * kMultiplyingWarps);
+    if (threadIdx.x == 0) shared.ring.init(2 * kConsumerWarps);
     sync_cluster();
-    wait_for_previous_kernel();
-    let_next_kernel_start();
+    pdl_wait();
+    pdl_launch_dependents();
     const int warp = warp_in_block() - 4;
     if (warp < 0) {
         shrink_registers<40>();
@@ -163,17 +163,17 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) pieces_kernel(const __grid_
     }
     grow_registers<232>();
     RingCursor<kSlots> cursor;
-    for_each_piece(job.plan, [&](int piece, int, int first_step, int end_step) {
+    for_each_partial(job.plan, [&](int partial, int, int first_step, int end_step) {
         Accumulator<kSide> sums;
         if constexpr (sizeof(Wide) == 1) {
             add_fp8<Wide, Narrow>(sums, end_step - first_step, shared, cursor, warp);
         } else {
             add_bf16(sums, end_step - first_step, shared, cursor, warp);
         }
-        float4* to = job.pieces + (int64_t{2} * piece + blockIdx.x % 2) * kBlockSums + 32 * warp + lane();
+        float4* to = job.partials + (int64_t{2} * partial + blockIdx.x % 2) * kBlockSums + 32 * warp + lane();
 #pragma unroll
         for (int i = 0; i < kSide / 8; i++) {
-            to[i * kMultiplyingThreads] = {sums.at[0][i][0], sums.at[0][i][1], sums.at[0][i][2], sums.at[0][i][3]};
+            to[i * kConsumerThreads] = {sums.at[0][i][0], sums.at[0][i][1], sums.at[0][i][2], sums.at[0][i][3]};
         }
     });
     sync_cluster();
@@ -181,21 +181,21 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) pieces_kernel(const __grid_
 
 // A thread for each float4 of each tile.
 template <bool kFp8>
-__global__ void add_pieces_kernel(const __grid_constant__ Job job) {
+__global__ void reduce_partials_kernel(const __grid_constant__ Job job) {
     const int tile = global_thread() / (2 * kBlockSums), at = global_thread() % (2 * kBlockSums), g = lane() / 4;
-    const int row = tile / job.across * kSide + at / kBlockSums * kTileRows + at % kMultiplyingThreads / 32 * 16 +
-                    (kFp8 ? 2 * g : g);
-    const int column = tile % job.across * kSide + at % kBlockSums / kMultiplyingThreads * 8 + lane() % 4 * 2;
-    let_next_kernel_start();
-    wait_for_previous_kernel();
+    const int row =
+        tile / job.across * kSide + at / kBlockSums * kTileRows + at % kConsumerThreads / 32 * 16 + (kFp8 ? 2 * g : g);
+    const int column = tile % job.across * kSide + at % kBlockSums / kConsumerThreads * 8 + lane() % 4 * 2;
+    pdl_launch_dependents();
+    pdl_wait();
     float sums[4] = {};
     for (int c = 0; c < job.plan.count; c++) {
-        const Cut& cut = job.plan.cuts[c];
-        if (tile < cut.first_tile || tile >= cut.first_tile + cut.tiles) continue;
+        const SplitK& region = job.plan.regions[c];
+        if (tile < region.first_tile || tile >= region.first_tile + region.tiles) continue;
 #pragma unroll 4
-        for (int split = 0; split < cut.splits; split++) {
-            const int64_t piece = cut.first_piece + split * cut.tiles + tile - cut.first_tile;
-            const float4 terms = job.pieces[piece * 2 * kBlockSums + at];
+        for (int split = 0; split < region.splits; split++) {
+            const int64_t partial = region.first_partial + split * region.tiles + tile - region.first_tile;
+            const float4 terms = job.partials[partial * 2 * kBlockSums + at];
             sums[0] += terms.x, sums[1] += terms.y, sums[2] += terms.z, sums[3] += terms.w;
         }
     }
@@ -229,7 +229,7 @@ class Launcher {
           tiles_(static_cast<int>(ceil_div(rows, kSide)) * across_),
           plan_(tiles_, static_cast<int>(ceil_div(tokens, kStepTokens<Wide>)), pairs()) {}
 
-    size_t workspace_bytes() const { return sizeof(float4) * 2 * kBlockSums * plan_.pieces; }
+    size_t workspace_bytes() const { return sizeof(float4) * 2 * kBlockSums * plan_.partials; }
 
     void run(float* out, bool out_transposed, bool accumulate, float scale, const Wide* wide, const Narrow* narrow,
              void* workspace, cudaStream_t stream) const {
@@ -246,8 +246,9 @@ class Launcher {
             out_transposed,
             accumulate,
             scale};
-        launch(pieces_kernel<Wide, Narrow>, {2u * pairs(), 3 * kWarpgroup, kSharedBytes<Shared>, stream, true, 2}, job);
-        launch(add_pieces_kernel<kFp8>, dependent(thread_per_item(int64_t{tiles_} * 2 * kBlockSums, stream)), job);
+        launch(stream_k_kernel<Wide, Narrow>, {2u * pairs(), 3 * kWarpgroup, kSharedBytes<Shared>, stream, true, 2},
+               job);
+        launch(reduce_partials_kernel<kFp8>, with_pdl(thread_per_item(int64_t{tiles_} * 2 * kBlockSums, stream)), job);
     }
 
   private:
@@ -255,7 +256,7 @@ class Launcher {
 
     int64_t tokens_;
     int rows_, columns_, across_, tiles_;
-    SplitPlan plan_;
+    StreamKPlan plan_;
 };
 
 // Whether each pair of blocks gets enough of the sum to pay for the second kernel, and there are few enough tiles that
@@ -265,4 +266,4 @@ inline bool pays(int64_t tokens, int rows, int columns) {
     return device_limits().arch == 90 && tokens < (1 << 24) && tiles <= sm_count / 2 && tokens >= 120 * sm_count;
 }
 
-}  // namespace llmc::cuda::hopper_matmul::weight_gradient
+}  // namespace llmc::cuda::sm90_gemm::weight_gradient

@@ -8,36 +8,37 @@
 namespace llmc::cuda {
 
 // Piece u of a cut is split u / tiles of tile u % tiles, and falls to worker u % workers.
-struct Cut {
+struct SplitK {
     int first_tile, tiles;
     int first_step, steps, splits;
     int first_worker, workers;
-    int first_piece;
+    int first_partial;
 
-    LLMC_HOST_DEVICE int pieces() const { return tiles * splits; }
+    LLMC_HOST_DEVICE int partials() const { return tiles * splits; }
     LLMC_HOST_DEVICE int split_start(int split) const { return first_step + steps * split / splits; }
 };
 
-struct SplitPlan {
-    static constexpr int kMaxCuts = 12;  // enough for 232 workers
-    Cut cuts[kMaxCuts];
-    int count = 0, pieces = 0;
+struct StreamKPlan {
+    static constexpr int kMaxRegions = 12;  // enough for 232 workers
+    SplitK regions[kMaxRegions];
+    int count = 0, partials = 0;
 
-    SplitPlan(int tiles, int steps, int workers) : cuts{} {
+    StreamKPlan(int tiles, int steps, int workers) : regions{} {
         for (int tile = 0, step = 0, worker = 0; tile < tiles && step < steps;) {
             const int tiles_left = tiles - tile, workers_left = workers - worker, steps_left = steps - step;
-            Cut cut{tile, tiles_left, step, steps_left, 1, worker, workers_left, pieces};
+            SplitK region{tile, tiles_left, step, steps_left, 1, worker, workers_left, partials};
             if (tiles_left >= workers_left) {
-                cut.tiles -= tiles_left % workers_left;
-                tile += cut.tiles;
+                region.tiles -= tiles_left % workers_left;
+                tile += region.tiles;
             } else {
-                cut.splits = workers_left / tiles_left;
-                cut.workers = cut.pieces();
-                cut.steps = static_cast<int>((int64_t{steps_left} * cut.workers + workers_left / 2) / workers_left);
-                step += cut.steps, worker += cut.workers;
+                region.splits = workers_left / tiles_left;
+                region.workers = region.partials();
+                region.steps =
+                    static_cast<int>((int64_t{steps_left} * region.workers + workers_left / 2) / workers_left);
+                step += region.steps, worker += region.workers;
             }
-            cuts[count++] = cut;
-            pieces += cut.pieces();
+            regions[count++] = region;
+            partials += region.partials();
         }
     }
 };

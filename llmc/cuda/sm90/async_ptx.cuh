@@ -11,10 +11,10 @@
 #define LLMC_SM90A(...) __trap()
 #endif
 
-namespace llmc::cuda::hopper {
+namespace llmc::cuda::sm90 {
 
 // A phase ends when `arrivals` threads have arrived and all the bytes that they announced have landed.
-struct Barrier {
+struct Mbarrier {
     uint64_t state;
 
     LLMC_DEVICE void init(int arrivals) {
@@ -51,28 +51,28 @@ LLMC_DEVICE void sync_cluster() {
 }
 
 // Starts copying the panel whose corner is there. Its bytes count towards `landed`.
-LLMC_DEVICE void fetch_panel(void* shared, const TensorMap& map, int column, int row, int plane, Barrier& landed) {
+LLMC_DEVICE void tma_load_panel(void* shared, const TensorMap& map, int column, int row, int plane, Mbarrier& full) {
     LLMC_SM90A(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
             "r"(shared_address(shared)),
-        "l"(&map), "r"(column), "r"(row), "r"(plane), "r"(shared_address(&landed))
+        "l"(&map), "r"(column), "r"(row), "r"(plane), "r"(shared_address(&full))
         : "memory");
 }
 
 // The same into both blocks of a cluster of two, counting towards each one's own barrier.
-LLMC_DEVICE void fetch_panel_for_pair(void* shared, const TensorMap& map, int column, int row, Barrier& landed) {
+LLMC_DEVICE void tma_multicast_panel(void* shared, const TensorMap& map, int column, int row, Mbarrier& full) {
     LLMC_SM90A(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
         " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(shared)),
-        "l"(&map), "r"(column), "r"(row), "r"(0), "r"(shared_address(&landed)), "h"(uint16_t{3})
+        "l"(&map), "r"(column), "r"(row), "r"(0), "r"(shared_address(&full)), "h"(uint16_t{3})
         : "memory");
 }
 
 // Both addresses and the size are multiples of 16.
-LLMC_DEVICE void fetch_bytes(void* shared, const void* global, int bytes, Barrier& landed) {
+LLMC_DEVICE void tma_load_bytes(void* shared, const void* global, int bytes, Mbarrier& full) {
     LLMC_SM90A("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                    shared_address(shared)),
-               "l"(global), "r"(bytes), "r"(shared_address(&landed))
+               "l"(global), "r"(bytes), "r"(shared_address(&full))
                : "memory");
 }
 
@@ -117,4 +117,4 @@ LLMC_DEVICE void store_matrices(void* shared_row, uint32_t m0, uint32_t m1, uint
                : "memory");
 }
 
-}  // namespace llmc::cuda::hopper
+}  // namespace llmc::cuda::sm90

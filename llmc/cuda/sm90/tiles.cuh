@@ -4,7 +4,7 @@
 #include "llmc/cuda/common/warp_tiles.cuh"
 #include "llmc/cuda/sm90/wgmma_ptx.cuh"
 
-namespace llmc::cuda::hopper {
+namespace llmc::cuda::sm90 {
 
 inline constexpr int kWarpgroup = 128, kPanelColumns = 64;
 inline constexpr uint32_t kTwoOnes = 0x3f803f80;  // in bf16
@@ -28,19 +28,21 @@ template <int kRows, int kColumns>
 struct alignas(1024) Panels {
     PanelRow at[kColumns / kPanelColumns][kRows];
 
-    LLMC_DEVICE void fetch(const TensorMap& map, int column, int row, int plane, Barrier& landed) {
+    LLMC_DEVICE void tma_load(const TensorMap& map, int column, int row, int plane, Mbarrier& full) {
 #pragma unroll
         for (int p = 0; p < kColumns / kPanelColumns; p++) {
 #pragma unroll
             for (int r = 0; r < kRows; r += kPanelRows) {
-                fetch_panel(&at[p][r], map, column + p * kPanelColumns, row + r, plane, landed);
+                tma_load_panel(&at[p][r], map, column + p * kPanelColumns, row + r, plane, full);
             }
         }
     }
 
     // The operand made of columns, or of rows, 16k to 16k + 15.
-    LLMC_DEVICE uint64_t columns16(int k) const { return describe(at, 16) + (k / 4 * sizeof at[0] + k % 4 * 32) / 16; }
-    LLMC_DEVICE uint64_t rows16(int k) const { return describe(at, sizeof at[0]) + k * kPanelRowBytes; }
+    LLMC_DEVICE uint64_t columns16(int k) const {
+        return matrix_descriptor(at, 16) + (k / 4 * sizeof at[0] + k % 4 * 32) / 16;
+    }
+    LLMC_DEVICE uint64_t rows16(int k) const { return matrix_descriptor(at, sizeof at[0]) + k * kPanelRowBytes; }
 };
 
 // A warp's 16 rows of a left operand, in registers.
@@ -80,7 +82,7 @@ struct Fragments {
     }
 };
 
-// A warp's 16 rows of a product. It may be read only after wait_for_products and pin_all.
+// A warp's 16 rows of a product. It may be read only after wgmma_wait and pin_all.
 template <int kColumns>
 struct Accumulator : WarpTile<1, kColumns> {
     using WarpTile<1, kColumns>::at;
@@ -152,10 +154,10 @@ struct alignas(128) WarpStage {
         float sums[4] = {};
 #pragma unroll
         for (int k = 0; k < 4; k++) {
-            uint32_t turned[4];
-            load_matrices_transposed(turned, packet_in(rows, lane() / 16 * 8 + lane() % 8, 2 * k + lane() / 8 % 2));
+            uint32_t transposed[4];
+            load_matrices_transposed(transposed, packet_in(rows, lane() / 16 * 8 + lane() % 8, 2 * k + lane() / 8 % 2));
             const uint32_t picks = lane() / 8 == k ? kTwoOnes : 0;
-            mma_bf16(sums, turned, picks, picks);
+            mma_bf16(sums, transposed, picks, picks);
         }
         return {sums[0], sums[2]};
     }
@@ -166,7 +168,7 @@ struct alignas(128) WarpStage {
     }
 };
 
-LLMC_DEVICE void arrive_as_warp(Barrier& barrier) {
+LLMC_DEVICE void arrive_as_warp(Mbarrier& barrier) {
     __syncwarp();
     if (lane() == 0) barrier.arrive();
 }
@@ -175,7 +177,7 @@ LLMC_DEVICE void arrive_as_warp(Barrier& barrier) {
 // releases in turn.
 template <int kSlots>
 struct RingBarriers {
-    Barrier full[kSlots], empty[kSlots];
+    Mbarrier full[kSlots], empty[kSlots];
 
     LLMC_DEVICE void init(int consumer_warps) {
         for (int slot = 0; slot < kSlots; slot++) {
@@ -189,11 +191,11 @@ struct RingBarriers {
 template <int kSlots>
 class RingCursor {
   public:
-    LLMC_DEVICE int claim(RingBarriers<kSlots>& ring) {
+    LLMC_DEVICE int wait_empty(RingBarriers<kSlots>& ring) {
         ring.empty[slot_].wait(lap_ ^ 1);
         return advance();
     }
-    LLMC_DEVICE int take(RingBarriers<kSlots>& ring) {
+    LLMC_DEVICE int wait_full(RingBarriers<kSlots>& ring) {
         ring.full[slot_].wait(lap_);
         return advance();
     }
@@ -217,4 +219,4 @@ LLMC_DEVICE Shared& aligned_shared() {
     return *reinterpret_cast<Shared*>(base + (0u - shared_address(base)) % 1024);
 }
 
-}  // namespace llmc::cuda::hopper
+}  // namespace llmc::cuda::sm90

@@ -4,21 +4,21 @@
 
 #include "llmc/cuda/sm90/async_ptx.cuh"
 
-namespace llmc::cuda::hopper {
+namespace llmc::cuda::sm90 {
 
 // Names an operand that starts at `shared` in swizzled panels, which are `panel_stride` bytes apart.
-LLMC_DEVICE uint64_t describe(const void* shared, int panel_stride) {
+LLMC_DEVICE uint64_t matrix_descriptor(const void* shared, int panel_stride) {
     constexpr uint64_t kSwizzle128 = uint64_t{1} << 62, kEightRows = uint64_t{8 * kPanelRowBytes / 16} << 32;
     return kSwizzle128 | kEightRows | ((shared_address(shared) & 0x3ffff) / 16 | panel_stride / 16 << 16);
 }
 
 // Before the first product of a batch, since ordinary code has touched its registers.
-LLMC_DEVICE void begin_products() { LLMC_SM90A("wgmma.fence.sync.aligned;" ::: "memory"); }
-LLMC_DEVICE void commit_products() { LLMC_SM90A("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+LLMC_DEVICE void wgmma_fence() { LLMC_SM90A("wgmma.fence.sync.aligned;" ::: "memory"); }
+LLMC_DEVICE void wgmma_commit() { LLMC_SM90A("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Until at most kPending batches are unfinished.
 template <int kPending>
-LLMC_DEVICE void wait_for_products() {
+LLMC_DEVICE void wgmma_wait() {
     LLMC_SM90A("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
@@ -106,4 +106,4 @@ LLMC_DEVICE void wgmma_fp8(float (&d)[32][4], const uint32_t (&a)[4], uint64_t b
 }
 // clang-format on
 
-}  // namespace llmc::cuda::hopper
+}  // namespace llmc::cuda::sm90

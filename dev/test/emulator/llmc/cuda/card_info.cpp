@@ -1,4 +1,4 @@
-// The emulator's twin of llmc/cuda/card_info.cpp.
+// Replaces llmc/cuda/card_info.cpp in the emulator.
 #include "llmc/base/floatx.h"
 #include "llmc/cuda/common/launch.cuh"
 #include "llmc/device.h"

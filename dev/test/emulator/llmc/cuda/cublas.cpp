@@ -1,4 +1,4 @@
-// The emulator's twin of llmc/cuda/cublas.cpp. It declines everything, which puts our fallback kernel to the test.
+// Replaces llmc/cuda/cublas.cpp in the emulator. It declines everything, which puts our fallback kernel to the test.
 #include "llmc/cuda/common/gemm.h"
 
-bool llmc::cuda::cublas_product(const Product&, bool, cudaStream_t, Fingerprint) { return false; }
+bool llmc::cuda::cublas_gemm(const Gemm&, bool, cudaStream_t, Fingerprint) { return false; }

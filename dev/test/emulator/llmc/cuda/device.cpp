@@ -1,4 +1,4 @@
-// The emulator's twin of llmc/cuda/device.cpp: device memory is host memory, and nothing runs behind the host.
+// Replaces llmc/cuda/device.cpp in the emulator: device memory is host memory, and nothing runs behind the host.
 #include "llmc/device.h"
 
 #include "llmc/cuda/common/launch.cuh"
@@ -12,7 +12,7 @@ device::Options options;
 }  // namespace
 
 cudaStream_t cuda::stream() { return nullptr; }
-bool cuda::rehearsing() { return false; }
+bool cuda::warming_up() { return false; }
 bool cuda::tf32_allowed() { return options.tf32; }
 
 // Fresh NaNs of exactly that size each time, so that an op cannot lean on what the last one left.

@@ -1,4 +1,4 @@
-// The emulator's twin of llmc/cuda/profile.cu. Each op lasts one microsecond.
+// Replaces llmc/cuda/profile.cu in the emulator. Each op lasts one microsecond.
 #include "llmc/ops/profile.h"
 
 void llmc::profile::stamp(Clock* clock, int slot, const char*) { clock->turn(slot, clock->last_ns + 1000); }

@@ -1,4 +1,4 @@
-// The emulator's twin of llmc/cuda/tensor_map.cpp.
+// Replaces llmc/cuda/tensor_map.cpp in the emulator.
 #include "llmc/cuda/sm90/tensor_map.h"
 
 #include "dev/test/emulator/fibers.h"

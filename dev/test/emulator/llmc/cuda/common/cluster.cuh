@@ -1,21 +1,21 @@
-// The emulator's twin of llmc/cuda/common/cluster.cuh.
+// Replaces llmc/cuda/common/cluster.cuh in the emulator.
 #pragma once
 
 #include "llmc/cuda/common/ptx.cuh"
 
 namespace llmc::cuda {
 
-struct alignas(8) ClusterMailbox {
-    uint64_t posts;  // of all uses so far
+struct alignas(8) ClusterBarrier {
+    uint64_t messages;  // of all uses so far
 };
 
 constexpr bool has_clusters() { return true; }
 
-inline void open_mailboxes(ClusterMailbox* mailboxes, int count) {
-    if (threadIdx.x == 0 && threadIdx.y == 0) std::fill(mailboxes, mailboxes + count, ClusterMailbox{0});
+inline void init_cluster_barriers(ClusterBarrier* barriers, int count) {
+    if (threadIdx.x == 0 && threadIdx.y == 0) std::fill(barriers, barriers + count, ClusterBarrier{0});
 }
 
-inline void await_open_mailboxes() { emulator::cluster_barrier(); }
+inline void await_cluster_barriers() { emulator::cluster_barrier(); }
 
 template <class T>
 T* in_block(int rank, T* mine) {
@@ -23,15 +23,16 @@ T* in_block(int rank, T* mine) {
     return reinterpret_cast<T*>(static_cast<char*>(emulator::shared_memory(rank)) + offset);
 }
 
-inline void post(int rank, float2* slot, float2 value, ClusterMailbox* mailbox) {
+inline void dsmem_send(int rank, float2* slot, float2 value, ClusterBarrier* barrier) {
     *in_block(rank, slot) = value;
-    atomicAdd(&in_block(rank, mailbox)->posts, uint64_t{1});
+    atomicAdd(&in_block(rank, barrier)->messages, uint64_t{1});
 }
 
-inline void collect(ClusterMailbox* mailbox, int messages, unsigned use) {
+inline void dsmem_wait(ClusterBarrier* barrier, int messages, unsigned use) {
     const uint64_t goal = (uint64_t{use} + 1) * messages;
-    while (atomicAdd(&mailbox->posts, uint64_t{0}) < goal) spin_pause();
-    if (atomicAdd(&mailbox->posts, uint64_t{0}) > goal) emulator::stop("a post came before its mailbox was collected");
+    while (atomicAdd(&barrier->messages, uint64_t{0}) < goal) spin_pause();
+    if (atomicAdd(&barrier->messages, uint64_t{0}) > goal)
+        emulator::stop("a message came before the last round's were awaited");
 }
 
 }  // namespace llmc::cuda

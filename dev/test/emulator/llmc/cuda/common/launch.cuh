@@ -1,4 +1,4 @@
-// The emulator's twin of llmc/cuda/common/launch.cuh.
+// Replaces llmc/cuda/common/launch.cuh in the emulator.
 #pragma once
 
 #include <tuple>
@@ -8,7 +8,7 @@
 
 namespace emulator {
 
-// A small card with an H100's shared memory and no Hopper-only kernels. Tests may change it.
+// A small GPU with an H100's shared memory and no Hopper-only kernels. Tests may change it.
 inline llmc::cuda::DeviceLimits limits = {4, 227 << 10, 228 << 10, 50 << 20, 80};
 
 }  // namespace emulator
@@ -20,6 +20,12 @@ inline const DeviceLimits& device_limits() { return emulator::limits; }
 template <class... Params>
 int resident_blocks(void (*)(Params...), int threads, size_t shared_bytes) {
     return std::min<int>(2048 / threads, emulator::limits.shared_per_sm / (shared_bytes + 1024));
+}
+
+// As on a real GPU, some SMs are left over.
+template <class... Params>
+int resident_clusters(void (*)(Params...), const Launch& how) {
+    return std::max(1, (emulator::limits.sm_count - 1) / how.cluster);
 }
 
 template <class... Params, class... Args>

@@ -1,4 +1,4 @@
-// The emulator's twin of llmc/cuda/common/mma.cuh.
+// Replaces llmc/cuda/common/mma.cuh in the emulator.
 #pragma once
 
 #include "llmc/cuda/common/ptx.cuh"

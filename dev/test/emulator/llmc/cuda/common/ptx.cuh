@@ -1,4 +1,4 @@
-// The emulator's twin of llmc/cuda/common/ptx.cuh.
+// Replaces llmc/cuda/common/ptx.cuh in the emulator.
 #pragma once
 
 #include "llmc/base/fp8.h"
@@ -39,8 +39,8 @@ void wait_for_copies() {
     emulator::current->copies.finish_all_but(kPending);
 }
 
-inline void wait_for_previous_kernel() {}
-inline void let_next_kernel_start() {}
+inline void pdl_wait() {}
+inline void pdl_launch_dependents() {}
 inline void named_barrier(int id, int threads) { emulator::block_barrier(id, threads); }
 inline void named_barrier_arrive(int id, int threads) { emulator::block_barrier(id, threads, false); }
 inline void spin_pause() { emulator::pause(); }

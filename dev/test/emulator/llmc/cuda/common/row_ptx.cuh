@@ -1,4 +1,4 @@
-// The emulator's twin of llmc/cuda/common/row_ptx.cuh.
+// Replaces llmc/cuda/common/row_ptx.cuh in the emulator.
 #pragma once
 
 #include "llmc/cuda/common/ptx.cuh"

@@ -1,4 +1,4 @@
-// The emulator's twin of llmc/cuda/decode/signals.cuh.
+// Replaces llmc/cuda/decode/signals.cuh in the emulator.
 #pragma once
 
 #include "llmc/cuda/common/ptx.cuh"

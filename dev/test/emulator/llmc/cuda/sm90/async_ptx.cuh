@@ -1,4 +1,4 @@
-// The emulator's twin of llmc/cuda/sm90/async_ptx.cuh. A copy lands at once, which shows a slot that is refilled too
+// Replaces llmc/cuda/sm90/async_ptx.cuh in the emulator. A copy lands at once, which shows a slot that is refilled too
 // soon.
 #pragma once
 
@@ -7,14 +7,14 @@
 #include "llmc/cuda/common/ptx.cuh"
 #include "llmc/cuda/sm90/tensor_map.h"
 
-namespace llmc::cuda::hopper {
+namespace llmc::cuda::sm90 {
 
 inline uint32_t shared_address(const void* pointer) {
     return static_cast<uint32_t>(static_cast<const char*>(pointer) - static_cast<char*>(emulator::shared_memory()));
 }
 
 template <class T>
-T* twin_in_block(T* own, int rank) {
+T* in_block(T* own, int rank) {
     return reinterpret_cast<T*>(static_cast<char*>(emulator::shared_memory(rank)) + shared_address(own));
 }
 
@@ -23,14 +23,14 @@ inline char* swizzled(uint32_t address, int rank = -1) {
     return static_cast<char*>(emulator::shared_memory(rank)) + (address ^ (address >> 7 & 7) << 4);
 }
 
-struct alignas(8) Barrier {
+struct alignas(8) Mbarrier {
     int32_t bytes;
     uint8_t arrivals, pending, phase;
 
     void init(int count) { *this = {0, static_cast<uint8_t>(count), static_cast<uint8_t>(count), 0}; }
     void arrive() { update(1, 0); }
     void arrive_expecting(int expected) { update(1, expected); }
-    void arrive_in_block(int rank) { twin_in_block(this, rank)->arrive(); }
+    void arrive_in_block(int rank) { in_block(this, rank)->arrive(); }
     void wait(int parity) {
         while (__atomic_load_n(&phase, __ATOMIC_ACQUIRE) == parity) emulator::pause();
     }
@@ -64,22 +64,22 @@ inline void copy_panel(void* shared, int rank, const TensorMap& map, int column,
     }
 }
 
-inline void fetch_panel(void* shared, const TensorMap& map, int column, int row, int plane, Barrier& landed) {
+inline void tma_load_panel(void* shared, const TensorMap& map, int column, int row, int plane, Mbarrier& full) {
     copy_panel(shared, -1, map, column, row, plane);
-    landed.update(0, -kPanelBytes);
+    full.update(0, -kPanelBytes);
 }
 
-inline void fetch_panel_for_pair(void* shared, const TensorMap& map, int column, int row, Barrier& landed) {
+inline void tma_multicast_panel(void* shared, const TensorMap& map, int column, int row, Mbarrier& full) {
     for (int rank = 0; rank < 2; rank++) {
         copy_panel(shared, rank, map, column, row, 0);
-        twin_in_block(&landed, rank)->update(0, -kPanelBytes);
+        in_block(&full, rank)->update(0, -kPanelBytes);
     }
 }
 
-inline void fetch_bytes(void* shared, const void* global, int bytes, Barrier& landed) {
+inline void tma_load_bytes(void* shared, const void* global, int bytes, Mbarrier& full) {
     std::memcpy(emulator::checked_alignment(static_cast<uint4*>(shared)),
                 emulator::checked_alignment(static_cast<const uint4*>(global)), bytes);
-    landed.update(0, -bytes);
+    full.update(0, -bytes);
 }
 
 inline uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
@@ -109,4 +109,4 @@ inline void store_matrices(void* shared_row, uint32_t m0, uint32_t m1, uint32_t 
     }
 }
 
-}  // namespace llmc::cuda::hopper
+}  // namespace llmc::cuda::sm90

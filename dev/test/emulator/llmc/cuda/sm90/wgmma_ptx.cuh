@@ -1,23 +1,23 @@
-// The emulator's twin of llmc/cuda/sm90/wgmma_ptx.cuh. A product reads shared memory and writes its result only when it
-// is waited for, which shows a result used, or a slot released, too soon.
+// Replaces llmc/cuda/sm90/wgmma_ptx.cuh in the emulator. A product reads shared memory and writes its result only when
+// it is waited for, which shows a result used, or a slot released, too soon.
 #pragma once
 
 #include <array>
 
 #include "llmc/cuda/sm90/async_ptx.cuh"
 
-namespace llmc::cuda::hopper {
+namespace llmc::cuda::sm90 {
 
-inline uint64_t describe(const void* shared, int panel_stride) {
+inline uint64_t matrix_descriptor(const void* shared, int panel_stride) {
     return shared_address(shared) / 16 | panel_stride / 16 << 16;
 }
 
-inline void begin_products() {}
-inline void commit_products() { emulator::current->products.commit(); }
+inline void wgmma_fence() {}
+inline void wgmma_commit() { emulator::current->wgmmas.commit(); }
 
 template <int kPending>
-void wait_for_products() {
-    emulator::current->products.finish_all_but(kPending);
+void wgmma_wait() {
+    emulator::current->wgmmas.finish_all_but(kPending);
     __syncwarp();
 }
 
@@ -61,8 +61,8 @@ auto left_rows(const uint32_t (&a)[4], bool = false) {
 }
 
 template <class B, class Left>
-void defer_product(float (*d)[4], int groups, bool add, Left left, uint64_t b, bool transposed_b) {
-    emulator::current->products.add([=] {
+void defer_wgmma(float (*d)[4], int groups, bool add, Left left, uint64_t b, bool transposed_b) {
+    emulator::current->wgmmas.add([=] {
         const Terms<B> rows[2] = {left(0), left(1)};
         for (int c = 0; c < 2 * groups; c++) {
             const auto column = operand_terms<B>(b, c / 2 * 8 + emulator::current->lane % 4 * 2 + c % 2, transposed_b);
@@ -77,12 +77,12 @@ void defer_product(float (*d)[4], int groups, bool add, Left left, uint64_t b, b
 
 template <bool kAdd, bool kTransposedB, bool kTransposedA = false, int kGroups, class Left>
 void wgmma(float (&d)[kGroups][4], const Left& a, uint64_t b) {
-    defer_product<bf16>(d, kGroups, kAdd, left_rows<bf16>(a, kTransposedA), b, kTransposedB);
+    defer_wgmma<bf16>(d, kGroups, kAdd, left_rows<bf16>(a, kTransposedA), b, kTransposedB);
 }
 
 template <bool kAdd, class A, class B, int kGroups, class Left>
 void wgmma_fp8(float (&d)[kGroups][4], const Left& a, uint64_t b) {
-    defer_product<B>(d, kGroups, kAdd, left_rows<A>(a), b, false);
+    defer_wgmma<B>(d, kGroups, kAdd, left_rows<A>(a), b, false);
 }
 
-}  // namespace llmc::cuda::hopper
+}  // namespace llmc::cuda::sm90
