@@ -1,66 +1,72 @@
-// The model and its training loop, top to bottom: tensors, activations, forward, backward, update, decoding, loop.
+// The model and its training loop, top to bottom: tensors, activations, forward, backward, update, loop.
 // It calls the ops of llmc/ops.h, and the linker picks the back end, so this one file serves the CPU and the GPU.
+// GPT-2 and Llama are two configurations of it: a tensor that a model lacks is a null pointer, which the ops skip.
+//
+// The letters in the shapes:
+//   B   sequences in a micro-batch      C    channels, the width of the residual stream     L   blocks
+//   T   tokens in a sequence            H    width of the MLP                               V   token ids
+//   N   rows, B * T                     FC   its input: H, or 2H if it is gated             Vp  V, padded to 128
+//   NH  query heads                     NKV  key and value heads                            HS  width of a head
+//   ATT NH * HS                         QKV  (NH + 2 * NKV) * HS
 #include <algorithm>
-#include <chrono>
 #include <cmath>
-#include <map>
 
 #include "llmc/base/error.h"
 #include "llmc/base/noise.h"
 #include "llmc/gpt2.h"
 #include "llmc/infer/multiple_choice.h"
+#include "llmc/model/forward.h"
 #include "llmc/model/fp8_network.h"
 #include "llmc/model/gradient_exchange.h"
 #include "llmc/model/position_tables.h"
 #include "llmc/model/update_plan.h"
-#include "llmc/ops/decode.h"
-#include "llmc/ops/dropout.h"
-#include "llmc/ops/memory.h"
 #include "llmc/ops/muon.h"
 #include "llmc/ops/profile.h"
-#include "llmc/store/checkpoint_writer.h"
+#include "llmc/ops/residual.h"
+#include "llmc/train/checkpoints.h"
 #include "llmc/train/ranks.h"
-#include "llmc/train/report.h"
 #include "llmc/train/stop_request.h"
 
 namespace llmc {
 
 // ---------------------------------------------------------------------------------------------------------------------
 // The tensors
+//
+// All parameters lie in one flat vector, in the order of this table, and so do their gradients and the optimizer's
+// moments. That lets one kernel update everything, and one write save it. Initial values, weight decay and our model
+// files all follow from the table. A matrix is (out,in), as in PyTorch.
 
 TensorTable tensor_table(const ModelConfig& config) {
     using Role = TensorRole;
     const int64_t L = config.num_layers, C = config.channels, H = config.hidden, Vp = config.padded_vocab_size;
     const int64_t maxT = config.max_seq_len, QKV = config.heads().qkv_width(), ATT = config.heads().out_width();
-    const int64_t FC = config.activation == Activation::SwiGlu ? 2 * H : H;
+    const int64_t FC = is_gated(config.activation) ? 2 * H : H;
     const bool wpe = config.positions == Positions::Learned, norm_bias = config.norm.kind == NormKind::Layer;
     // clang-format off
-    TensorTable table = {{
-        {"wte",      Role::Vocabulary,     1,                       Vp,   C,   "wte.weight",              "model.embed_tokens.weight"},
-        {"wpe",      Role::Positions,      wpe,                     maxT, C,   "wpe.weight",              ""},
-        {"ln1w",     Role::Gain,           L,                       C,    1,   "h.{}.ln_1.weight",        "model.layers.{}.input_layernorm.weight"},
-        {"ln1b",     Role::Bias,           L * norm_bias,           C,    1,   "h.{}.ln_1.bias",          ""},
-        {"qkvw",     Role::Matrix,         L,                       QKV,  C,   "h.{}.attn.c_attn.weight", "model.layers.{}.self_attn.q_proj.weight+"
-                                                                                                          "model.layers.{}.self_attn.k_proj.weight+"
-                                                                                                          "model.layers.{}.self_attn.v_proj.weight"},
-        {"qkvb",     Role::Bias,           L * config.qkv_bias,     QKV,  1,   "h.{}.attn.c_attn.bias",   "model.layers.{}.self_attn.q_proj.bias+"
-                                                                                                          "model.layers.{}.self_attn.k_proj.bias+"
-                                                                                                          "model.layers.{}.self_attn.v_proj.bias"},
-        {"attprojw", Role::ResidualMatrix, L,                       C,    ATT, "h.{}.attn.c_proj.weight", "model.layers.{}.self_attn.o_proj.weight"},
-        {"attprojb", Role::Bias,           L * config.attproj_bias, C,    1,   "h.{}.attn.c_proj.bias",   "model.layers.{}.self_attn.o_proj.bias"},
-        {"ln2w",     Role::Gain,           L,                       C,    1,   "h.{}.ln_2.weight",        "model.layers.{}.post_attention_layernorm.weight"},
-        {"ln2b",     Role::Bias,           L * norm_bias,           C,    1,   "h.{}.ln_2.bias",          ""},
-        {"fcw",      Role::Matrix,         L,                       FC,   C,   "h.{}.mlp.c_fc.weight",    "model.layers.{}.mlp.gate_proj.weight+"
-                                                                                                          "model.layers.{}.mlp.up_proj.weight"},
-        {"fcb",      Role::Bias,           L * config.mlp_bias,     FC,   1,   "h.{}.mlp.c_fc.bias",      "model.layers.{}.mlp.gate_proj.bias+"
-                                                                                                          "model.layers.{}.mlp.up_proj.bias"},
-        {"fcprojw",  Role::ResidualMatrix, L,                       C,    H,   "h.{}.mlp.c_proj.weight",  "model.layers.{}.mlp.down_proj.weight"},
-        {"fcprojb",  Role::Bias,           L * config.mlp_bias,     C,    1,   "h.{}.mlp.c_proj.bias",    "model.layers.{}.mlp.down_proj.bias"},
-        {"lnfw",     Role::Gain,           1,                       C,    1,   "ln_f.weight",             "model.norm.weight"},
-        {"lnfb",     Role::Bias,           norm_bias,               C,    1,   "ln_f.bias",               ""},
-        {"headw",    Role::Vocabulary,     !config.tied_head,       Vp,   C,   "lm_head.weight",          "lm_head.weight"},
-    }};
+    const TensorSpec rows[] = {
+        //                                           how many, or 0           rows  cols
+        {WTE,      "wte",      Role::Vocabulary,     1,                       Vp,   C},    // token embedding
+        {WPE,      "wpe",      Role::Positions,      wpe,                     maxT, C},    // position embedding
+        {LN1W,     "ln1w",     Role::Gain,           L,                       C,    1},    // the norm before attention
+        {LN1B,     "ln1b",     Role::Bias,           L * norm_bias,           C,    1},
+        {QKVW,     "qkvw",     Role::Matrix,         L,                       QKV,  C},    // queries, keys and values
+        {QKVB,     "qkvb",     Role::Bias,           L * config.qkv_bias,     QKV,  1},
+        {ATTPROJW, "attprojw", Role::ResidualMatrix, L,                       C,    ATT},  // attention's projection
+        {ATTPROJB, "attprojb", Role::Bias,           L * config.attproj_bias, C,    1},
+        {LN2W,     "ln2w",     Role::Gain,           L,                       C,    1},    // the norm before the MLP
+        {LN2B,     "ln2b",     Role::Bias,           L * norm_bias,           C,    1},
+        {FCW,      "fcw",      Role::Matrix,         L,                       FC,   C},    // the MLP's way up
+        {FCB,      "fcb",      Role::Bias,           L * config.mlp_bias,     FC,   1},
+        {FCPROJW,  "fcprojw",  Role::ResidualMatrix, L,                       C,    H},    // and down
+        {FCPROJB,  "fcprojb",  Role::Bias,           L * config.mlp_bias,     C,    1},
+        {LNFW,     "lnfw",     Role::Gain,           1,                       C,    1},    // the final norm
+        {LNFB,     "lnfb",     Role::Bias,           norm_bias,               C,    1},
+        {HEADW,    "headw",    Role::Vocabulary,     !config.tied_head,       Vp,   C},    // a tied head is wte
+    };
     // clang-format on
+    static_assert(std::size(rows) == NUM_TENSORS, "each TensorId needs a row");
+    TensorTable table{};
+    for (const TensorSpec& row : rows) table[row.id] = row;
     for (int id = 1; id < NUM_TENSORS; id++) table[id].offset = table[id - 1].offset + table[id - 1].size();
     return table;
 }
@@ -77,6 +83,7 @@ TensorId head_tensor(const ModelConfig& config) { return config.tied_head ? WTE 
 
 }  // namespace
 
+// Allocates the parameters, and points each layer of the network at its part of them.
 Model::Model(const ModelConfig& shape)
     : config(shape), tensors(tensor_table(shape)), params(dtype_of<floatX>, parameter_count(tensors)) {
     const auto weights = [&](TensorId id, int l = 0) { return slice<const floatX>(params, tensors[id], l); };
@@ -102,54 +109,47 @@ Model::Model(const ModelConfig& shape)
     net.lnf = norm(LNFW, LNFB, 0);
     net.head = linear(head_tensor(config), nullptr, 0);
 
-    if (config.positions == Positions::Learned) return;
-    const bool rope = config.positions == Positions::Rope;
-    const std::vector<float> table = rope ? rope_table(config) : alibi_slopes(config.num_heads);
-    position_table_ = DeviceVector(DType::FP32, table.size());
-    position_table_.write(0, table.data(), table.size());
-    (rope ? net.rope_table : net.heads.alibi) = position_table_.as<float>();
+    const auto upload = [&](const std::vector<float>& table) {
+        position_table_ = DeviceVector(DType::FP32, table.size());
+        position_table_.write(0, table.data(), table.size());
+        return position_table_.as<float>();
+    };
+    switch (config.positions) {
+        case Positions::Learned: break;  // those are wpe
+        case Positions::Rope: net.rope_table = upload(rope_table(config)); break;
+        case Positions::Alibi: net.heads.alibi = upload(alibi_slopes(config.num_heads)); break;
+    }
 }
 
 Model::~Model() = default;
 
-void Model::pack(WeightFormat format) {
-    const auto pack_one = [&](Linear& linear) {
-        linear.packed = pack_matrix(linear.weight, linear.OC, linear.C, format);
-        if (linear.packed && linear.weight != network_->wte) {
-            device::discard(linear.weight, sizeof(floatX) * linear.OC * linear.C);
-        }
-    };
-    for (BlockWeights& block : network_->blocks) {
-        for (Linear* linear : {&block.qkv, &block.attproj, &block.fc, &block.fcproj}) pack_one(*linear);
-    }
-    pack_one(network_->head);
-}
-
 // ---------------------------------------------------------------------------------------------------------------------
-// The activations, for N = B * T rows
-
-namespace {
+// The activations
+//
+// The backward pass needs what the forward pass saw, and keeping that takes most of a run's memory. Activation
+// checkpointing (-r) keeps less, and computes the rest again: 1 drops `act`, 2 the norms' outputs too, and 3 all but
+// each block's input.
 
 struct BlockActs {
-    floatX* input;  // (N,C) the residual stream as it enters
-    floatX* ln1;    // (N,C)
-    NormStats ln1_stats;
-    floatX* qkv;       // (N,qkv_width)
-    floatX* atty;      // (N,NH,HS)
-    float* lse;        // (B,NH,T)
-    floatX* residual;  // (N,C) the stream after attention
-    floatX* ln2;       // (N,C)
-    NormStats ln2_stats;
-    floatX* fch;  // (N,FC) before the activation; the backward pass turns it into its own gradient
-    floatX* act;  // (N,H)
+    floatX* input;        // (N,C) the residual stream as it enters
+    floatX* ln1;          // (N,C)
+    NormStats ln1_stats;  // (N) each row's mean and 1 / deviation
+    floatX* qkv;          // (N,QKV)
+    floatX* atty;         // (N,ATT) attention's output
+    float* lse;           // (B,NH,T) log-sum-exp of each query's scores, from which backward rebuilds the softmax
+    floatX* residual;     // (N,C) the stream after attention
+    floatX* ln2;          // (N,C)
+    NormStats ln2_stats;  // (N)
+    floatX* fch;          // (N,FC) before the activation; the backward pass turns it into its own gradient
+    floatX* act;          // (N,H) after it
 };
 
 struct Activations {
     std::vector<BlockActs> blocks;  // L + 1: the last holds only the final norm, as its input and ln1
     floatX* branch;                 // (N,C) a branch's output before it joins the stream, or a norm output's gradient
-
-    floatX* lnf() const { return blocks.back().ln1; }
 };
+
+namespace {
 
 constexpr int kKeepNothing = 4;  // the recompute level of inference
 
@@ -182,99 +182,87 @@ Activations lay_out_activations(Arena& arena, const ModelConfig& config, int64_t
     return acts;
 }
 
+}  // namespace
+
+std::shared_ptr<const Activations> lay_out_inference(Arena& arena, const ModelConfig& config, int64_t N) {
+    return std::make_shared<Activations>(lay_out_activations(arena, config, N, kKeepNothing));
+}
+
 // ---------------------------------------------------------------------------------------------------------------------
 // Forward
 
-// The tokens of one pass. A prompt also fills a slot of the caches; a decoding step reads them, with one token a row.
-struct Pass {
-    const int* tokens;
-    int B, T;
-    const KvCache* caches = nullptr;  // one per layer
-    int prompt_slot = 0;
-    const DecodeRows* decoding = nullptr;
-    float dropout_rate = 0;
-    const uint32_t* dropout_seed = nullptr;
-    Saved saved = Saved::Input;
+namespace {
 
-    int64_t N() const { return int64_t{B} * T; }
-    const int* positions() const { return decoding ? decoding->positions : nullptr; }
-    // Site 0 is the embeddings; block l has 2l + 1 after attention and 2l + 2 after the MLP.
-    DropoutMask mask(int site) const { return {dropout_rate, dropout_seed, site}; }
-    void drop(floatX* values, int site, int C) const {
-        if (dropout_rate > 0) dropout(values, nullptr, values, mask(site), N(), C);
-    }
-};
-
-// The residual stream where a branch has joined it, and its norm.
-struct Junction {
-    floatX *stream, *normed;
-    NormStats stats;
-    const NormWeights& norm;
-};
-
-// to.stream = before + the projection of `inp`.
-void join_stream(const Junction& to, const floatX* before, const floatX* inp, const Linear& projection,
-                 const Activations& acts, const Pass& pass, int site) {
-    const int64_t N = pass.N();
-    if (pass.dropout_rate == 0 && matmul_residual_forward(to.stream, inp, before, projection, N)) {
-        return layernorm_forward(to.normed, to.stats, to.stream, to.norm, N, projection.OC);
-    }
-    matmul_forward(acts.branch, inp, projection, N);
-    pass.drop(acts.branch, site, projection.OC);
-    fused_residual_forward(to.stream, to.normed, to.stats, acts.branch, before, to.norm, N, projection.OC);
-}
-
-// From a block's first norm to its MLP's activation: all that its backward pass reads.
-void block_forward(const NetworkWeights& net, const Activations& acts, const Pass& pass, int l) {
+// One transformer block. It takes the residual stream x, and returns it with two branches added:
+//
+//     x = x + attention(norm(x))      tokens gather from earlier tokens
+//     x = x + mlp(norm(x))            each token works on what it has
+//
+// Each branch reads a normed copy and only adds to the stream, so the gradient reaches every block undiminished.
+// `recomputing` is the backward pass asking for the block's activations again. It already has the block's output.
+Residual block_forward(const NetworkWeights& net, const Activations& acts, const Pass& pass, int l, Residual x,
+                       bool recomputing = false) {
     const BlockWeights& w = net.blocks[l];
     const BlockActs& a = acts.blocks[l];
     const int64_t N = pass.N();
-    matmul_forward(a.qkv, a.ln1, w.qkv, N);
-    if (net.rope_table) rope_forward(a.qkv, net.rope_table, pass.positions(), net.heads, pass.B, pass.T);
-    if (pass.decoding) {
-        attention_decode(a.atty, a.qkv, pass.caches[l], *pass.decoding, net.heads);
+    const int B = pass.B, T = pass.T, C = net.C;
+
+    layernorm_forward(a.ln1, a.ln1_stats, x, w.ln1, N, C);  // (N,C) -> (N,C)
+    matmul_forward(a.qkv, a.ln1, w.qkv, N);                 // (N,C) -> (N,QKV): one GEMM makes all of Q, K and V
+    // RoPE turns Q and K by their positions, so that a score depends on how far apart two tokens are.
+    if (net.rope_table) rope_forward(a.qkv, net.rope_table, pass.positions(), net.heads, B, T);
+    // softmax(Q K^T / sqrt(HS)) V for each head: (N,QKV) -> (N,ATT). The T x T scores are never stored.
+    if (pass.step) {
+        attention_decode(a.atty, a.qkv, pass.caches[l], *pass.step, net.heads);  // earlier K and V are in the cache
     } else {
-        if (pass.caches) cache_prompt(pass.caches[l], pass.prompt_slot, a.qkv, net.heads, pass.T);
-        attention_forward(a.atty, a.lse, a.qkv, net.heads, pass.B, pass.T);
+        if (pass.caches) cache_prompt(pass.caches[l], pass.prompt_slot, a.qkv, net.heads, T);
+        attention_forward(a.atty, a.lse, a.qkv, net.heads, B, T);
     }
-    join_stream({a.residual, a.ln2, a.ln2_stats, w.ln2}, a.input, a.atty, w.attproj, acts, pass, 2 * l + 1);
-    matmul_activation_forward(a.act, a.fch, a.ln2, w.fc, net.activation, N, pass.saved);
+    const Branch attention{w.attproj, pass.dropout_at(2 * l + 1), acts.branch};
+    x = residual_forward(a.residual, a.input, a.atty, attention, N);  // (N,C) + (N,ATT) -> (N,C)
+
+    layernorm_forward(a.ln2, a.ln2_stats, x, w.ln2, N, C);                                // (N,C) -> (N,C)
+    matmul_activation_forward(a.act, a.fch, a.ln2, w.fc, net.activation, N, pass.saved);  // (N,C) -> (N,FC) -> (N,H)
+    if (recomputing) return {};
+    const Branch mlp{w.fcproj, pass.dropout_at(2 * l + 2), acts.branch};
+    return residual_forward(acts.blocks[l + 1].input, a.residual, a.act, mlp, N);  // (N,C) + (N,H) -> (N,C)
 }
 
-// From the tokens to the final norm.
-void forward(const NetworkWeights& net, const Activations& acts, const Pass& pass) {
-    const int L = static_cast<int>(net.blocks.size());
+}  // namespace
+
+const floatX* forward(const NetworkWeights& net, const Activations& acts, const Pass& pass) {
+    const int L = static_cast<int>(net.blocks.size()), C = net.C;
     const int64_t N = pass.N();
-    const BlockActs& first = acts.blocks[0];
-    encoder_forward(first.input, pass.tokens, pass.positions(), net.wte, net.wpe, pass.B, pass.T, net.C);
-    pass.drop(first.input, 0, net.C);
-    layernorm_forward(first.ln1, first.ln1_stats, first.input, net.blocks[0].ln1, N, net.C);
-    for (int l = 0; l < L; l++) {
-        const BlockActs &a = acts.blocks[l], &next = acts.blocks[l + 1];
-        block_forward(net, acts, pass, l);
-        join_stream({next.input, next.ln1, next.ln1_stats, l + 1 < L ? net.blocks[l + 1].ln1 : net.lnf}, a.residual,
-                    a.act, net.blocks[l].fcproj, acts, pass, 2 * l + 2);
-    }
+    Residual x{acts.blocks[0].input};
+    encoder_forward(x.sum, pass.tokens, pass.positions(), net.wte, net.wpe, pass.B, pass.T, C);  // (B,T) -> (N,C)
+    if (pass.dropout_rate > 0) dropout(x.sum, nullptr, x.sum, pass.dropout_at(0), N, C);
+    for (int l = 0; l < L; l++) x = block_forward(net, acts, pass, l, x);
+    const BlockActs& last = acts.blocks[L];
+    layernorm_forward(last.ln1, last.ln1_stats, x, net.lnf, N, C);
+    return last.ln1;
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// Batches: the loss, the backward pass and the update
+// What a batch needs besides
 
-// Logits are by far the largest activation, so the head takes the rows in equal chunks of at most this many values:
-// 22,016 rows of GPT-2's vocabulary, which still keeps an H100's matrix products at full speed.
-constexpr int64_t kMaxChunkLogits = int64_t{22016} * 50304;
+namespace {
 
 struct BatchBuffers {
     Activations acts;
-    int *inputs, *targets;  // (N)
+    int *inputs, *targets;  // (N) a token, and the one that follows it
     float* losses;          // (N)
+    // What changes from step to step lives on the device, so that a step is the same CUDA graph every time.
     StepTotals* totals;
-    float* share_norms;  // (ranks) of the gradient, under ZeRO-1
     UpdateState* update;
     uint32_t* dropout_seed;
+    float* shard_norms;  // (ranks) of the gradient, under ZeRO-1
+    // All of the logits would be by far the largest activation, so the head takes the rows in chunks.
     int64_t chunk_rows;
-    floatX* logits;                    // (chunk_rows,Vp)
-    floatX *dresidual, *datty, *dqkv;  // in the logits' memory, which is free by then; Muon uses it last
+    floatX* logits;  // (chunk_rows,Vp)
+    // Only one block's gradients exist at a time. They reuse the logits' memory, and Muon reuses it after them.
+    floatX* dresidual;  // (N,C)
+    floatX* datty;      // (N,ATT)
+    floatX* dqkv;       // (N,QKV)
     Fp8Network fp8;
 
     void lay_out(Arena& arena, const ModelConfig& config, const BatchPlan& plan) {
@@ -284,26 +272,27 @@ struct BatchBuffers {
         targets = arena.take<int>(N);
         losses = arena.take<float>(N);
         totals = arena.take<StepTotals>(1);
-        share_norms = arena.take<float>(plan.ranks.count);
+        shard_norms = arena.take<float>(plan.ranks.count);
         update = arena.take<UpdateState>(1);
         dropout_seed = arena.take<uint32_t>(1);
         if (plan.fp8) fp8.lay_out(arena, config, N);
-        chunk_rows = std::min(N, round_up(ceil_div(N, ceil_div(N * Vp, kMaxChunkLogits)), 128));
-        const int64_t datty_at = round_up(N * config.channels, 128);
-        const int64_t dqkv_at = datty_at + round_up(N * config.heads().out_width(), 128);
-        const int64_t gradients = plan.training ? dqkv_at + N * config.heads().qkv_width() : 0;
-        const int64_t muon = plan.training ? muon_spare(plan_update(config, plan).muon) : 0;
-        dresidual = logits = arena.take<floatX>(std::max({chunk_rows * Vp, gradients, muon}));
-        datty = logits && plan.training ? logits + datty_at : nullptr;
-        dqkv = logits && plan.training ? logits + dqkv_at : nullptr;
+        chunk_rows = head_chunk_rows(N, Vp);
+        arena.overlay([&] { logits = arena.take<floatX>(chunk_rows * Vp); },
+                      [&] {
+                          if (!plan.training) return;
+                          dresidual = arena.take<floatX>(N * config.channels);
+                          datty = arena.take<floatX>(N * config.heads().out_width());
+                          dqkv = arena.take<floatX>(N * config.heads().qkv_width());
+                      },
+                      [&] { arena.take<floatX>(plan.training ? muon_spare(plan_update(config, plan).muon) : 0); });
     }
 };
 
+// bf16 has 8 bits of precision, so most updates are too small to change a weight. They are added to an fp32 copy, the
+// master weights, from which the bf16 ones are rounded.
 bool has_master_weights(const BatchPlan& plan) {
     return plan.training && plan.master_weights && dtype_of<floatX> != DType::FP32;
 }
-
-size_t weight_bytes(const ModelConfig& config) { return parameter_count(tensor_table(config)) * sizeof(floatX); }
 
 }  // namespace
 
@@ -316,152 +305,55 @@ size_t memory_needed(const ModelConfig& config, const BatchPlan& plan) {
 
 struct Runner::State : BatchBuffers {
     Model& model;
-    NetworkWeights net;  // as training steps multiply it
+    NetworkWeights net;  // as training multiplies it, which with --fp8 is not as the model holds it
     const BatchPlan plan;
     const int64_t N;
     Arena arena;
-    DeviceVector grads;
+    DeviceVector grads;  // fp32, laid out as the parameters are
     OptimizerState optimizer;
-    const GradientExchange exchange{model.config, plan};
+    const GradientExchange exchange{model.config, plan};  // with the other ranks, in data-parallel training
     device::Graph loss_graph, update_graph;
-    device::Graph micro_batch_graphs[2][2];  // by whether it accumulates, and whether it sums over the ranks
+    device::Graph micro_batch_graphs[2][2];  // by `accumulate` and `reduce`
 
     State(Model& trained, const BatchPlan& batches)
         : BatchBuffers{}, model(trained), net(model.network()), plan(batches), N(int64_t{plan.B} * plan.T) {}
 
+    // The step's loss is the mean over all of its targets, on all ranks. This is each one's share, and so its gradient.
     float dloss() const {
         return 1.0f / (static_cast<float>(N) * plan.micro_batches * plan.ranks.count * plan.target_share);
     }
-    Pass pass() const { return {inputs, plan.B, plan.T}; }
-    Saved saved() const { return plan.recompute == 0 ? Saved::Derivative : Saved::Input; }
     Pass training_pass() const {
-        return {inputs, plan.B, plan.T, nullptr, 0, nullptr, plan.dropout, dropout_seed, saved()};
+        return {inputs,       plan.B,       plan.T,
+                plan.dropout, dropout_seed, plan.recompute == 0 ? Saved::Derivative : Saved::Input};
     }
     float* grad(TensorId id, int layer = 0) const { return slice<float>(grads, model.tensors[id], layer); }
+    Branch attention_branch(int l) const {
+        return {net.blocks[l].attproj, training_pass().dropout_at(2 * l + 1), acts.branch, grad(ATTPROJB, l)};
+    }
+    Branch mlp_branch(int l) const {
+        return {net.blocks[l].fcproj, training_pass().dropout_at(2 * l + 2), acts.branch, grad(FCPROJB, l)};
+    }
 
     void load(const int* host_inputs, const int* host_targets) const {
         device::upload(inputs, host_inputs, N * sizeof(int));
         device::upload(targets, host_targets, N * sizeof(int));
     }
 
-    // Calls use(first row, rows) with each chunk's logits in place.
+    // Evaluation: the forward pass, then use(first row, rows) with each chunk's logits in place.
     template <class Use>
     void for_each_logits_chunk(Use use) const {
+        const floatX* lnf = forward(model.network(), acts, {inputs, plan.B, plan.T});
         for (int64_t row = 0; row < N; row += chunk_rows) {
             const int64_t rows = std::min(chunk_rows, N - row);
-            matmul_forward(logits, acts.lnf() + row * net.C, net.head, rows);
+            matmul_forward(logits, lnf + row * net.C, net.head, rows);  // (rows,C) -> (rows,Vp)
             use(row, rows);
         }
     }
 
-    void evaluate(const int* host_inputs, const int* host_targets) {
-        load(host_inputs, host_targets);
-        loss_graph.run([&] {
-            forward(model.network(), acts, pass());
-            for_each_logits_chunk([&](int64_t row, int64_t rows) {
-                classifier(logits, losses + row, targets + row, 0.0f, rows, net.V, net.head.OC);
-            });
-        });
-    }
-
-    // The first micro-batch overwrites the gradients of matrices. The other ops only add, so theirs start from zero.
-    void begin_step() const {
-        device::zero(&totals->loss, sizeof(float));
-        if (plan.fp8) fp8.round_weights(net);
-        for (const TensorSpec& tensor : model.tensors) {
-            const bool overwritten = tensor.role == TensorRole::Matrix || tensor.role == TensorRole::ResidualMatrix ||
-                                     &tensor == &model.tensors[head_tensor(model.config)];
-            if (!overwritten && tensor.layers > 0) {
-                device::zero(slice<float>(grads, tensor), tensor.size() * sizeof(float));
-            }
-        }
-    }
-
-    // Loss and gradient in one visit to each chunk of logits. Leaves the final norm's gradient in acts.branch.
-    void loss_backward(bool accumulate) const {
-        for (int64_t row = 0; row < N; row += chunk_rows) {
-            head_backward({acts.branch + row * net.C, grad(head_tensor(model.config)), losses + row, logits,
-                           acts.lnf() + row * net.C, targets + row, net.head, dloss(), std::min(chunk_rows, N - row),
-                           net.V, accumulate || row > 0});
-        }
-        add_sum(&totals->loss, losses, dloss(), N);
-    }
-
-    // The gradient of a projection that joins the residual stream is dresidual, and its column sums are the bias's
-    // gradient. The norm's backward pass takes those sums, and makes any FP8 copy, unless dropout comes between.
-    float* bias_grad_for_norm(TensorId bias, int l) const { return plan.dropout > 0 ? nullptr : grad(bias, l); }
-    Fp8Out<e5m2> fp8_grad_for_norm(int l) const {
-        return plan.dropout > 0 || l < 0 ? Fp8Out<e5m2>{} : net.blocks[l].fcproj.fp8.dout;
-    }
-    const floatX* branch_grad(const Linear& linear, TensorId bias, int l, int site) const {
-        if (plan.dropout == 0) return dresidual;
-        dropout(acts.branch, grad(bias, l), dresidual, training_pass().mask(site), N, net.C);
-        if (linear.fp8.weight) cast_gradient(linear.fp8.dout, acts.branch, N * net.C);
-        return acts.branch;
-    }
-
-    // Takes dresidual from the block's output to its input.
-    void block_backward(int l, bool accumulate) const {
-        const BlockWeights& w = net.blocks[l];
-        const BlockActs& a = acts.blocks[l];
-        const int C = net.C;
-        const auto weight_backward = [&](TensorId id, const Linear& linear, const floatX* dout, const floatX* inp) {
-            matmul_backward_weight(grad(id, l), dout, inp, N, linear.C, linear.OC, accumulate, linear.fp8.dout);
-        };
-        if (plan.recompute >= 2) layernorm_recompute(a.ln1, a.ln1_stats, a.input, w.ln1, N, C);
-        if (plan.recompute == 3) block_forward(net, acts, training_pass(), l);
-        if (plan.recompute == 2) layernorm_recompute(a.ln2, a.ln2_stats, a.residual, w.ln2, N, C);
-        if (plan.recompute == 1 || plan.recompute == 2)
-            activation_forward(a.act, a.fch, net.activation, N, w.fcproj.C, plan.fp8);
-
-        const floatX* dmlp = branch_grad(w.fcproj, FCPROJB, l, 2 * l + 2);
-        weight_backward(FCPROJW, w.fcproj, dmlp, a.act);
-        matmul_activation_backward(a.fch, grad(FCB, l), a.act, dmlp, w.fcproj, net.activation, N, w.fc.fp8.dout,
-                                   saved());
-        weight_backward(FCW, w.fc, a.fch, a.ln2);
-        matmul_backward_input(acts.branch, a.fch, w.fc, N);
-        layernorm_backward(dresidual, grad(LN2W, l), grad(LN2B, l), bias_grad_for_norm(ATTPROJB, l), acts.branch,
-                           dresidual, a.residual, a.ln2_stats, w.ln2, N, C);
-
-        const floatX* dattention = branch_grad(w.attproj, ATTPROJB, l, 2 * l + 1);
-        weight_backward(ATTPROJW, w.attproj, dattention, a.atty);
-        matmul_backward_input(datty, dattention, w.attproj, N);
-        attention_backward(dqkv, grad(QKVB, l), datty, a.qkv, a.atty, a.lse, net.rope_table, net.heads, plan.B, plan.T,
-                           w.qkv.fp8.dout);
-        weight_backward(QKVW, w.qkv, dqkv, a.ln1);
-        matmul_backward_input(acts.branch, dqkv, w.qkv, N);
-        layernorm_backward(dresidual, grad(LN1W, l), grad(LN1B, l), bias_grad_for_norm(FCPROJB, l - 1), acts.branch,
-                           dresidual, a.input, a.ln1_stats, w.ln1, N, C, fp8_grad_for_norm(l - 1));
-    }
-
-    // `summing`: each bucket of gradients goes to the other ranks while the next one is computed.
-    void forward_and_backward(bool accumulate, bool summing) const {
-        const int L = model.config.num_layers;
-        if (!accumulate) begin_step();
-        forward(net, acts, training_pass());
-        loss_backward(accumulate);
-        if (summing) exchange.reduce_head(grads);
-        layernorm_backward(dresidual, grad(LNFW), grad(LNFB), bias_grad_for_norm(FCPROJB, L - 1), acts.branch, nullptr,
-                           acts.blocks[L].input, acts.blocks[L].ln1_stats, net.lnf, N, net.C, fp8_grad_for_norm(L - 1));
-        for (int l = L - 1; l >= 0; l--) {
-            block_backward(l, accumulate);
-            if (summing) exchange.reduce_block(grads, l);
-        }
-        training_pass().drop(dresidual, 0, net.C);
-        encoder_backward(grad(WTE), grad(WPE), dresidual, inputs, plan.B, plan.T, net.C, net.V);
-        if (!summing) return;
-        profile::mark({"waiting for the gradients' sums"});
-        exchange.reduce_rest(grads, &totals->loss);
-    }
-
-    // Under ZeRO-1 a rank holds the sums of its own share alone, so the norm is that of the shares' norms.
-    void take_gradient_norm() const {
-        if (!plan.ranks.sharded) return global_norm(&totals->grad_norm, grads.as<float>(), grads.size());
-        const int64_t owned = exchange.owned();
-        if (owned > 0) global_norm(share_norms + plan.ranks.own, grads.as<float>() + optimizer.first, owned);
-        exchange.all_gather_scalars(share_norms);
-        global_norm(&totals->grad_norm, share_norms, plan.ranks.count);
-    }
+    void zero_grads() const;
+    void block_backward(int l, bool accumulate) const;
+    void forward_and_backward(bool accumulate, bool reduce) const;
+    void take_gradient_norm() const;
 };
 
 Runner::Runner(Model& model, const BatchPlan& plan) : state_(std::make_unique<State>(model, plan)) {
@@ -473,6 +365,7 @@ Runner::Runner(Model& model, const BatchPlan& plan) : state_(std::make_unique<St
     s.arena.allocate([&](Arena& arena) { s.lay_out(arena, model.config, plan); });
     if (plan.fp8) s.net = s.fp8.view(s.net, s.dloss());
     if (!plan.training) return;
+    // Under ZeRO-1 a rank keeps the optimizer's state for its own shard of the parameters alone.
     const int64_t first = s.optimizer.first = s.exchange.first_owned(), owned = s.exchange.owned();
     s.grads = DeviceVector(DType::FP32, model.params.size());
     for (DeviceVector* vector : {&s.optimizer.m, &s.optimizer.v}) *vector = DeviceVector(DType::FP32, owned);
@@ -489,9 +382,15 @@ const DeviceVector& Runner::gradients() const { return state_->grads; }
 OptimizerState& Runner::optimizer() { return state_->optimizer; }
 
 std::vector<float> Runner::token_losses(const int* inputs, const int* targets) {
-    state_->evaluate(inputs, targets);
-    std::vector<float> losses(state_->N);
-    device::download(losses.data(), state_->losses, losses.size() * sizeof(float));
+    State& s = *state_;
+    s.load(inputs, targets);
+    s.loss_graph.run([&] {
+        s.for_each_logits_chunk([&](int64_t row, int64_t rows) {
+            classifier(s.logits, s.losses + row, s.targets + row, 0.0f, rows, s.net.V, s.net.head.OC);
+        });
+    });
+    std::vector<float> losses(s.N);
+    device::download(losses.data(), s.losses, losses.size() * sizeof(float));
     return losses;
 }
 
@@ -507,7 +406,6 @@ std::vector<float> Runner::logits(const int* inputs) {
     std::vector<float> logits(s.N * V);
     std::vector<floatX> padded(s.chunk_rows * Vp);
     device::upload(s.inputs, inputs, s.N * sizeof(int));
-    forward(s.model.network(), s.acts, s.pass());
     s.for_each_logits_chunk([&](int64_t row, int64_t rows) {
         device::download(padded.data(), s.logits, rows * Vp * sizeof(floatX));
         for (int64_t r = 0; r < rows; r++) {
@@ -517,15 +415,128 @@ std::vector<float> Runner::logits(const int* inputs) {
     return logits;
 }
 
+// ---------------------------------------------------------------------------------------------------------------------
+// Backward
+//
+// The forward pass in reverse. For an activation x, dx is the gradient of the loss with respect to it. A linear layer
+// y = x W^T takes two GEMMs: dW = dy^T x for its weights, and dx = dy W to go on with. A step may be several
+// micro-batches (gradient accumulation); `accumulate` is true for all but the first.
+
+// The first micro-batch overwrites the gradients of matrices. The other ops only add, so theirs start from zero.
+void Runner::State::zero_grads() const {
+    for (const TensorSpec& tensor : model.tensors) {
+        const bool overwritten = tensor.is_block_matrix() || tensor.id == head_tensor(model.config);
+        if (!overwritten && tensor.layers > 0) device::zero(grad(tensor.id), tensor.size() * sizeof(float));
+    }
+}
+
+// Takes dresidual (N,C) from the block's output to its input. The gradient of x + branch(x) goes both ways, so
+// dresidual passes through as it is, and each norm adds its branch's part to it.
+void Runner::State::block_backward(int l, bool accumulate) const {
+    const BlockWeights& w = net.blocks[l];
+    const BlockActs& a = acts.blocks[l];
+    const int B = plan.B, T = plan.T, C = net.C, H = w.fcproj.C;
+    const Pass pass = training_pass();
+    const Branch attention = attention_branch(l), mlp = mlp_branch(l), earlier_mlp = mlp_branch(std::max(l - 1, 0));
+    floatX* const dln = acts.branch;  // (N,C) the gradient of a norm's output
+    const auto weight_backward = [&](TensorId id, const Linear& linear, const floatX* dout, const floatX* inp) {
+        matmul_backward_weight(grad(id, l), dout, inp, N, linear.C, linear.OC, accumulate, linear.fp8.dout);
+    };
+
+    // First, whatever the forward pass did not keep.
+    if (plan.recompute == 3) block_forward(net, acts, pass, l, {a.input}, true);
+    if (plan.recompute == 2) {
+        layernorm_recompute(a.ln1, a.ln1_stats, a.input, w.ln1, N, C);
+        layernorm_recompute(a.ln2, a.ln2_stats, a.residual, w.ln2, N, C);
+    }
+    if (plan.recompute == 1 || plan.recompute == 2) activation_forward(a.act, a.fch, net.activation, N, H, plan.fp8);
+
+    // The MLP. Once its weight gradient is taken, `act` is free to be scratch memory.
+    const floatX* dmlp = residual_backward(dresidual, mlp, N);  // (N,C)
+    weight_backward(FCPROJW, w.fcproj, dmlp, a.act);            // (C,H)
+    floatX* const dfch = a.fch;
+    matmul_activation_backward(dfch, grad(FCB, l), a.act, dmlp, w.fcproj, net.activation, N, w.fc.fp8.dout,
+                               pass.saved);     // (N,C) -> (N,H) -> (N,FC)
+    weight_backward(FCW, w.fc, dfch, a.ln2);    // (FC,C)
+    matmul_backward_input(dln, dfch, w.fc, N);  // (N,FC) -> (N,C)
+    layernorm_backward(dresidual, grad(LN2W, l), grad(LN2B, l), dln, dresidual, a.residual, a.ln2_stats, w.ln2,
+                       &attention, N, C);
+
+    // Attention. Its backward pass also turns the gradients of Q and K back through RoPE.
+    const floatX* dattention = residual_backward(dresidual, attention, N);  // (N,C)
+    weight_backward(ATTPROJW, w.attproj, dattention, a.atty);               // (C,ATT)
+    matmul_backward_input(datty, dattention, w.attproj, N);                 // (N,C) -> (N,ATT)
+    attention_backward(dqkv, grad(QKVB, l), datty, a.qkv, a.atty, a.lse, net.rope_table, net.heads, B, T,
+                       w.qkv.fp8.dout);          // (N,ATT) -> (N,QKV)
+    weight_backward(QKVW, w.qkv, dqkv, a.ln1);   // (QKV,C)
+    matmul_backward_input(dln, dqkv, w.qkv, N);  // (N,QKV) -> (N,C)
+    layernorm_backward(dresidual, grad(LN1W, l), grad(LN1B, l), dln, dresidual, a.input, a.ln1_stats, w.ln1,
+                       l > 0 ? &earlier_mlp : nullptr, N, C);
+}
+
+// One micro-batch. With `reduce`, each bucket of finished gradients is summed over the ranks while the next one is
+// computed.
+void Runner::State::forward_and_backward(bool accumulate, bool reduce) const {
+    const int L = model.config.num_layers, C = net.C;
+    const Pass pass = training_pass();
+    if (!accumulate) {
+        device::zero(&totals->loss, sizeof(float));
+        if (plan.fp8) fp8.round_weights(net);
+        zero_grads();
+    }
+    const floatX* lnf = forward(net, acts, pass);
+
+    // The loss is cross entropy, whose gradient is just softmax(logits) - one-hot(target). So one visit to a chunk of
+    // logits gives both, and the chunk need not be kept: (rows,C) -> (rows,Vp) -> (rows,C).
+    floatX* const dlnf = acts.branch;
+    for (int64_t row = 0; row < N; row += chunk_rows) {
+        head_backward({dlnf + row * C, grad(head_tensor(model.config)), losses + row, logits, lnf + row * C,
+                       targets + row, net.head, dloss(), std::min(chunk_rows, N - row), net.V, accumulate || row > 0});
+    }
+    add_sum(&totals->loss, losses, dloss(), N);
+    if (reduce) exchange.reduce_head(grads);
+
+    const BlockActs& last = acts.blocks[L];
+    const Branch last_mlp = mlp_branch(L - 1);
+    layernorm_backward(dresidual, grad(LNFW), grad(LNFB), dlnf, nullptr, last.input, last.ln1_stats, net.lnf, &last_mlp,
+                       N, C);
+    for (int l = L - 1; l >= 0; l--) {
+        block_backward(l, accumulate);
+        if (reduce) exchange.reduce_block(grads, l);
+    }
+    if (plan.dropout > 0) dropout(dresidual, nullptr, dresidual, pass.dropout_at(0), N, C);
+    encoder_backward(grad(WTE), grad(WPE), dresidual, inputs, plan.B, plan.T, C, net.V);  // (N,C) -> their rows
+    if (!reduce) return;
+    profile::mark({"waiting for the gradients' sums"});
+    exchange.reduce_rest(grads, &totals->loss);
+}
+
 void Runner::accumulate(const int* inputs, const int* targets, int micro_batch, uint32_t dropout_seed) {
     State& s = *state_;
     s.load(inputs, targets);
     if (s.plan.dropout > 0) device::upload(s.dropout_seed, &dropout_seed, sizeof dropout_seed);
-    const bool last = micro_batch == s.plan.micro_batches - 1, summing = last && s.plan.ranks.count > 1;
+    const bool last = micro_batch == s.plan.micro_batches - 1, reduce = last && s.plan.ranks.count > 1;
     std::optional<comm::Waiting> waiting;
-    if (summing) waiting.emplace();
-    s.micro_batch_graphs[micro_batch > 0][summing].run([&] { s.forward_and_backward(micro_batch > 0, summing); });
+    if (reduce) waiting.emplace();
+    // A micro-batch is hundreds of kernels. A graph records them once, and then launches all with one call.
+    s.micro_batch_graphs[micro_batch > 0][reduce].run([&] { s.forward_and_backward(micro_batch > 0, reduce); });
     if (last) s.take_gradient_norm();
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// The update
+//
+// The gradient is clipped by its global norm, so that one bad batch cannot throw the weights far. AdamW then moves each
+// weight by its mean gradient over its root mean square. Muon, if chosen, takes the blocks' matrices instead, and moves
+// each along its momentum made orthogonal.
+
+void Runner::State::take_gradient_norm() const {
+    if (!plan.ranks.sharded) return global_norm(&totals->grad_norm, grads.as<float>(), grads.size());
+    // Under ZeRO-1 a rank holds the sums of its own shard alone, so the norm is that of the shards' norms.
+    const int64_t owned = exchange.owned();
+    if (owned > 0) global_norm(shard_norms + plan.ranks.own, grads.as<float>() + optimizer.first, owned);
+    exchange.all_gather_scalars(shard_norms);
+    global_norm(&totals->grad_norm, shard_norms, plan.ranks.count);
 }
 
 StepTotals Runner::totals() {
@@ -539,6 +550,8 @@ StepTotals Runner::update(const UpdateRule& rule) {
     const comm::Waiting waiting;
     State& s = *state_;
     OptimizerState& optimizer = s.optimizer;
+    // The moments start at zero, and AdamW divides them by 1 - beta^t to make up for it. The seed is for stochastic
+    // rounding to bf16, which is right on average where rounding to nearest would lose every small step.
     uint64_t rng = optimizer.rounding_rng;
     const UpdateState update{rule, static_cast<float>(1 - std::pow(rule.beta1, rule.step)),
                              static_cast<float>(1 - std::pow(rule.beta2, rule.step)), random_u32(rng)};
@@ -555,6 +568,7 @@ StepTotals Runner::update(const UpdateRule& rule) {
         s.exchange.all_gather(s.model.params);
     });
 
+    // The one wait of a step. The kernels have already skipped an update that is not finite.
     const StepTotals result = totals();
     if (std::isfinite(result.loss) && std::isfinite(result.grad_norm)) {
         optimizer.rounding_rng_before_update = optimizer.rounding_rng;
@@ -574,206 +588,64 @@ void Runner::restore_weights_from_master() {
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// Decoding: the same forward pass, with a cache
-
-namespace {
-
-struct DecodeBuffers {
-    Activations acts;
-    std::vector<KvCache> caches;
-    int* tokens;  // a prompt, or the newest token of each row
-    int *positions, *slots, *drawn;
-    SamplingRule* rules;
-    float* logits;  // (slots,Vp)
-
-    void lay_out(Arena& arena, const ModelConfig& config, const DecoderPlan& plan) {
-        const int64_t rows = std::max(plan.slots, plan.capacity), cached = int64_t{plan.slots} * plan.capacity;
-        const int64_t cache_size = cached * config.num_kv_heads * config.head_size;
-        acts = lay_out_activations(arena, config, rows, kKeepNothing);
-        caches.resize(config.num_layers);
-        for (KvCache& cache : caches) {
-            cache = {arena.take<floatX>(cache_size), arena.take<floatX>(cache_size), plan.capacity};
-        }
-        tokens = arena.take<int>(rows);
-        positions = arena.take<int>(plan.slots);
-        slots = arena.take<int>(plan.slots);
-        drawn = arena.take<int>(cached);
-        rules = arena.take<SamplingRule>(plan.slots);
-        logits = arena.take<float>(int64_t{plan.slots} * config.padded_vocab_size);
-    }
-};
-
-// Uploads one field of every sequence.
-template <class T>
-void upload_field(T* to, const std::vector<Sequence>& sequences, T Sequence::*field) {
-    std::vector<T> values;
-    for (const Sequence& sequence : sequences) values.push_back(sequence.*field);
-    device::upload(to, values.data(), values.size() * sizeof(T));
-}
-
-}  // namespace
-
-size_t memory_needed(const ModelConfig& config, const DecoderPlan& plan) {
-    return weight_bytes(config) + Arena::measure([&](Arena& arena) { DecodeBuffers{}.lay_out(arena, config, plan); });
-}
-
-struct Decoder::State : DecodeBuffers {
-    const NetworkWeights& net;
-    const DecoderPlan plan;
-    Arena arena;
-    std::unique_ptr<FusedDecoder> fused;
-    std::map<int, device::Graph> step_graphs;  // by the number of rows
-
-    State(const Model& model, const DecoderPlan& sizes) : DecodeBuffers{}, net(model.network()), plan(sizes) {}
-
-    void check_room(int slot, int64_t positions_needed) const {
-        if (slot < 0 || slot >= plan.slots) fail("slot %d is outside the decoder's %d slots", slot, plan.slots);
-        if (positions_needed > plan.capacity) {
-            fail("a sequence of %lld tokens is longer than the decoder's %d positions",
-                 static_cast<long long>(positions_needed), plan.capacity);
-        }
-    }
-
-    void run_steps(int N, int steps) {
-        const DecodeRows rows{N, tokens, positions, slots, rules, drawn, plan.capacity};
-        if (fused && N <= fused->max_rows()) return fused->extend(rows, logits, steps);
-        for (int step = 0; step < steps; step++) {
-            step_graphs[N].run([&] {
-                forward(net, acts, {tokens, N, 1, caches.data(), 0, &rows});
-                logits_forward(logits, acts.lnf(), net.head, N);
-                sample_next(rows, logits, net.V, net.head.OC);
-            });
-        }
-    }
-};
-
-Decoder::Decoder(const Model& model, const DecoderPlan& plan) : state_(std::make_unique<State>(model, plan)) {
-    if (plan.capacity > model.config.max_seq_len) {
-        fail("%d positions are more than the model's context of %d", plan.capacity, model.config.max_seq_len);
-    }
-    State& s = *state_;
-    s.arena.allocate([&](Arena& arena) { s.lay_out(arena, model.config, plan); });
-    s.fused = make_fused_decoder(s.net, s.caches);
-}
-
-Decoder::~Decoder() = default;
-
-Sequence Decoder::prefill(int slot, const std::vector<int>& prompt, const SamplingRule& rule) {
-    const State& s = *state_;
-    if (prompt.empty()) fail("a prompt needs at least one token");
-    s.check_room(slot, prompt.size());
-    const int T = static_cast<int>(prompt.size()) - 1;
-    if (T > 0) {
-        device::upload(s.tokens, prompt.data(), T * sizeof(int));
-        forward(s.net, s.acts, {s.tokens, 1, T, s.caches.data(), slot});
-    }
-    return {slot, T, prompt.back(), rule};
-}
-
-std::vector<int> Decoder::extend(std::vector<Sequence>& sequences, int steps) {
-    State& s = *state_;
-    const int N = static_cast<int>(sequences.size());
-    if (N == 0 || steps == 0) return {};
-    if (N > s.plan.slots) fail("%d sequences are more than the decoder's %d slots", N, s.plan.slots);
-    const auto drawn_at = [&](const Sequence& q) { return int64_t{q.slot} * s.plan.capacity + q.position; };
-    int64_t first = INT64_MAX, end = 0;
-    for (const Sequence& sequence : sequences) {
-        s.check_room(sequence.slot, int64_t{sequence.position} + steps);
-        first = std::min(first, drawn_at(sequence));
-        end = std::max(end, drawn_at(sequence) + steps);
-    }
-    upload_field(s.tokens, sequences, &Sequence::token);
-    upload_field(s.positions, sequences, &Sequence::position);
-    upload_field(s.slots, sequences, &Sequence::slot);
-    upload_field(s.rules, sequences, &Sequence::rule);
-    s.run_steps(N, steps);
-
-    std::vector<int> drawn(end - first), tokens;
-    std::vector<SamplingRule> rules(N);
-    device::download(drawn.data(), s.drawn + first, drawn.size() * sizeof(int));
-    device::download(rules.data(), s.rules, N * sizeof(SamplingRule));
-    for (int i = 0; i < N; i++) {
-        const int* own = &drawn[drawn_at(sequences[i]) - first];
-        tokens.insert(tokens.end(), own, own + steps);
-        sequences[i] = {sequences[i].slot, sequences[i].position + steps, tokens.back(), rules[i]};
-    }
-    return tokens;
-}
-
-std::vector<float> Decoder::logits(int index) const {
-    std::vector<float> logits(state_->net.V);
-    device::download(logits.data(), state_->logits + int64_t{index} * state_->net.head.OC,
-                     logits.size() * sizeof(float));
-    return logits;
-}
-
-// ---------------------------------------------------------------------------------------------------------------------
 // The training loop
 
 namespace {
 
-// One such step may be a bad batch. This many in a row mean that the weights have diverged.
-constexpr int kMaxNonFiniteSteps = 10;
-
-float seconds_since(std::chrono::steady_clock::time_point began) {
-    return std::chrono::duration<float>(std::chrono::steady_clock::now() - began).count();
-}
-
 // Scores the step against the recent ones, and notes any reason not to apply it.
 void judge(Run& run, StepResult& result) {
-    const TrainOptions& options = run.options;
+    const RunPlan& plan = run.plan;
     result.loss_z = run.losses.score(result.totals.loss);
     result.grad_z = run.grad_norms.score(result.totals.grad_norm);
     if (!result.finite()) {
         result.skipped_for = "a loss or gradient that is not finite";
-    } else if (options.skip_loss_z > 0 && result.loss_z > options.skip_loss_z) {
+    } else if (plan.skip_loss_z > 0 && result.loss_z > plan.skip_loss_z) {
         result.skipped_for = format("loss z-score of %f", result.loss_z);
-    } else if (options.skip_grad_z > 0 && result.grad_z > options.skip_grad_z) {
+    } else if (plan.skip_grad_z > 0 && result.grad_z > plan.skip_grad_z) {
         result.skipped_for = format("grad z-score of %f", result.grad_z);
     }
 }
 
 StepResult train_step(Run& run, int step) {
-    const TrainOptions& options = run.options;
-    Loader& data = *run.train_data;
-    const auto began = std::chrono::steady_clock::now();
-    if (options.overfit) data.rewind();
+    const RunPlan& plan = run.plan;
+    Loader& data = *run.data.train;
+    const Stopwatch watch;
+    if (plan.overfit) data.rewind();
     double shares = 0;  // of the batches' targets that count
-    for (int micro_batch = 0; micro_batch < options.micro_batches(); micro_batch++) {
+    for (int micro_batch = 0; micro_batch < plan.micro_batches(); micro_batch++) {
         data.next();
-        run.runner->accumulate(data.inputs(), data.targets(), micro_batch, options.dropout_seed(step, micro_batch));
+        run.runner->accumulate(data.inputs(), data.targets(), micro_batch, plan.dropout_seed(step, micro_batch));
         shares += data.batch_share();
     }
 
     StepResult result;
-    const UpdateRule rule = options.rule_at(step);
+    const UpdateRule rule = plan.rule_at(step);  // the learning rate warms up, and then decays
     result.rate = rule.learning_rate;
     // The device waits for the host's verdict only when an outlier could be skipped.
-    const bool may_skip = options.skip_loss_z > 0 || options.skip_grad_z > 0;
+    const bool may_skip = plan.skip_loss_z > 0 || plan.skip_grad_z > 0;
     result.totals = may_skip ? run.runner->totals() : run.runner->update(rule);
-    if (options.target_share < 1) {
-        const double expected = double{options.target_share} * options.micro_batches() * options.ranks.count;
+    if (plan.target_share < 1) {  // with a loss mask, report the mean over the targets that this step really had
+        const double expected = double{plan.target_share} * plan.micro_batches() * plan.ranks.count;
         result.totals.loss *= static_cast<float>(expected / comm::sum(shares));
     }
     judge(run, result);
     if (may_skip && result.skipped_for.empty()) run.runner->update(rule);
-    result.seconds = seconds_since(began);
+    result.seconds = static_cast<float>(watch.seconds());
     return result;
 }
 
+// The loss on held-out text, HellaSwag and a sample, each when it is due.
 // A request to stop cuts these short and leaves them unreported; the resumed run does them again.
 void evaluate(Run& run, Report& report, StopRequest& stop, int step) {
-    const TrainOptions& options = run.options;
-    const auto due = [&](int period) {
-        return step == options.steps || (period > 0 && step > 0 && step % period == 0);
-    };
-    if (run.val_data && (step == 0 || due(options.val_every))) {
+    const RunPlan& plan = run.plan;
+    const auto due = [&](int period) { return step == plan.steps || (period > 0 && step > 0 && step % period == 0); };
+    if (run.data.val && (step == 0 || due(plan.val_every))) {
         double sum = 0, shares = 0;
-        run.val_data->rewind();
-        for (int batch = 0; batch < options.val_batches && !stop.noticed(); batch++) {
-            run.val_data->next();
-            sum += run.runner->mean_loss(run.val_data->inputs(), run.val_data->targets());
-            shares += run.val_data->batch_share();
+        run.data.val->rewind();
+        for (int batch = 0; batch < plan.val_batches && !stop.noticed(); batch++) {
+            run.data.val->next();
+            sum += run.runner->mean_loss(run.data.val->inputs(), run.data.val->targets());
+            shares += run.data.val->batch_share();
         }
         if (stop.made()) return;
         sum = comm::sum(sum);
@@ -781,82 +653,44 @@ void evaluate(Run& run, Report& report, StopRequest& stop, int step) {
         report.validation(step, loss);
         if (run.best) run.best->consider(*run.model, step, loss);
     }
-    if (options.hellaswag && due(options.val_every)) {
-        const auto own_examples = share_of(run.hellaswag, options.ranks);
+    if (plan.hellaswag && due(plan.val_every)) {
+        const auto own_examples = share_of(run.data.hellaswag, plan.ranks);
         const ChoiceScore score = score_choices(*run.runner, own_examples, [&](int) { return !stop.noticed(); });
         if (stop.made()) return;
-        report.hellaswag(step, static_cast<int>(comm::sum(score.correct)), static_cast<int>(run.hellaswag.size()));
+        report.hellaswag(step, static_cast<int>(comm::sum(score.correct)), static_cast<int>(run.data.hellaswag.size()));
     }
-    if (run.sampler && due(options.sample_every)) report.sample(step, run.sampler->text(run.sampler->draw()));
+    if (run.sampler && due(plan.sample_every)) report.sample(step, run.sampler->text(run.sampler->draw()));
 }
 
-// A finite update can still ruin the weights, and only the next forward pass shows it.
-void require_sound_weights(Run& run, CheckpointWriter& checkpoints, int step) {
-    const std::vector<int> zeros(int64_t{run.options.B} * run.options.T);
-    if (std::isfinite(run.runner->mean_loss(zeros.data(), zeros.data()))) return;
-    checkpoints.finish();
-    fail("the loss is not finite after step %d, so these weights were not saved; try a lower -l", step);
-}
-
-int train_rank(const TrainOptions& requested) {
-    Run run(requested);
-    const TrainOptions& options = run.options;
-    StopRequest stop(options.max_time);
+int train_rank(const TrainFlags& flags) {
+    Run run(flags);  // the data, the model and the optimizer, new or from a checkpoint
+    const RunPlan& plan = run.plan;
+    StopRequest stop(plan.max_time);
     Report report(run);
-    const int period = options.out.empty() ? 0 : options.checkpoint_every;
-    const bool saves_midway = period > 0 && (run.first_step / period + int64_t{1}) * period < options.steps;
-    CheckpointWriter checkpoints(options.out, *run.model, *run.runner, saves_midway);
-    int saved_step = run.resumed ? run.first_step : -1, non_finite_steps = 0;
-    const auto save = [&](int step) {
-        if (options.out.empty() || step == saved_step) return;
-        require_sound_weights(run, checkpoints, step);
-        report.checkpoint(step);
-        // The log goes to disk first, so that it is never behind a checkpoint.
-        checkpoints.begin(step, run.train_data->state(), run.record(), [&] { report.sync_log(); });
-        saved_step = step;
-    };
-    const auto prune = [&] {
-        checkpoints.when_whole([&run, &options, step = saved_step] {
-            run.folder->prune(step, options.checkpoint_every, options.checkpoints_kept, options.major_checkpoint_every);
-        });
-    };
+    Checkpoints checkpoints(run, report);
 
-    int step = run.first_step;
+    int step = run.first_step();
     for (;; step++) {
         evaluate(run, report, stop, step);
-        if (stop.made() || step == options.steps) break;
-        if (period > 0 && step > run.first_step && step % period == 0 && non_finite_steps == 0) {
-            const auto began = std::chrono::steady_clock::now();
-            save(step);
-            report.checkpoint_held_up(seconds_since(began));
-        }
-
+        if (stop.made() || step == plan.steps) break;
+        checkpoints.before_step(step);
         const StepResult result = train_step(run, step);
         report.step(step, result);
-        non_finite_steps = result.finite() ? 0 : non_finite_steps + 1;
-        if (non_finite_steps == kMaxNonFiniteSteps) {
-            checkpoints.finish();
-            fail("the loss or gradient was not finite for %d steps in a row; try a lower -l", non_finite_steps);
-        }
-        if (step == saved_step && result.finite()) prune();  // only now is that checkpoint known to train on
-        checkpoints.poll();
+        checkpoints.after_step(step, result.finite());
     }
 
     const bool stopped = stop.made();
-    if (non_finite_steps > 0) require_sound_weights(run, checkpoints, step);
-    if (period > 0 || stopped || options.saves_at_end) save(step);
-    if (step == saved_step && non_finite_steps == 0) prune();
-    checkpoints.finish();
+    checkpoints.finish(step, stopped);
     require_equal_replicas(*run.model, "on devices that differ, use -z 1, which computes each weight once");
     report.finish();
     if (!stopped) return 0;
     report.warn(format("stopped by %s at step %d; %s", stop.cause().c_str(), step,
-                       run.folder ? ("--resume " + options.out + " goes on").c_str() : "with -o it would have saved"));
+                       run.folder ? ("--resume " + plan.out + " goes on").c_str() : "with -o it would have saved"));
     return stop.exit_code();
 }
 
 }  // namespace
 
-int train(const TrainOptions& options) { return train_with_ranks(options, train_rank); }
+int train(const TrainFlags& flags) { return train_with_ranks(flags, train_rank); }
 
 }  // namespace llmc

@@ -19,6 +19,7 @@ struct RopeScaling {
     int original_seq_len = 8192;
 };
 
+// Each field has a row in model/config_fields.cpp, which gives it its flag, its key in files and its range.
 struct ModelConfig {
     int max_seq_len = 0;        // maxT
     int vocab_size = 0;         // V
@@ -62,15 +63,15 @@ enum class TensorRole {
 
 // `layers` arrays of (rows,cols), one after another from `offset` in the flat parameter vector.
 struct TensorSpec {
-    const char* name;
+    TensorId id;
+    const char* name;  // in our own model files, so it never changes
     TensorRole role;
     int64_t layers, rows, cols;  // layers is 0 where the configuration has no such tensor
-    const char* hf_gpt2;         // Hugging Face's names, with {} for the layer
-    const char* hf_llama;        // where it keeps a tensor in parts, their names in row order, joined by +
     int64_t offset = 0;
 
     int64_t layer_size() const { return rows * cols; }
     int64_t size() const { return layers * layer_size(); }
+    bool is_block_matrix() const { return role == TensorRole::Matrix || role == TensorRole::ResidualMatrix; }
     bool decays() const { return role != TensorRole::Gain && role != TensorRole::Bias; }
 };
 
@@ -121,7 +122,7 @@ struct BatchPlan {
     Ranks ranks{};
     float dropout = 0;       // of the embeddings and of each branch that joins the residual stream, in training steps
     float target_share = 1;  // the share of targets that are not negative, over all of the data
-    bool fp8 = false;        // see fp8_network.h
+    bool fp8 = false;        // see model/fp8_network.h
 };
 
 // The device memory that a Model and a Runner need together. It allocates nothing.

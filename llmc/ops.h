@@ -1,13 +1,15 @@
-// Every op of the model. The linker picks who implements them: llmc/cuda or llmc/cpu.
+// The ops of a training step. The linker picks who implements them: llmc/cuda or llmc/cpu. The rest are in llmc/ops/:
+// decode.h, dropout.h, fp8.h and muon.h.
 //
 // Pointers are device memory, dense and row-major, aligned for their element type and no more. Outputs overlap nothing
 // unless stated. A null bias, or a null gradient for it, means that there is none. Sums are taken in fp32, in an order
 // that depends on the shapes alone. Parameter gradients are fp32.
-// The FP8 arguments are for a back end that fp8_ops.h says has it; that file also gives their rules.
+// The FP8 arguments are for a back end that ops/fp8.h says has it; that file also gives their rules.
 //
 // B sequences of T tokens make N = B * T rows. C channels, OC output channels, H hidden units, V tokens padded to Vp.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <vector>
 
@@ -67,7 +69,7 @@ class PackedMatrix;  // a back end's own copy of a matrix, laid out for inferenc
 // What a Linear multiplies instead, if `weight` is set. Its input then holds e4m3, as does the `act` that it makes.
 struct Fp8Layer {
     const e4m3 *weight = nullptr, *transposed = nullptr;  // (OC,C) and (C,OC)
-    const float* unscale = nullptr;                       // which times those is the weight
+    const float* unscale = nullptr;                       // weight = *unscale * their values
     Fp8Out<e5m2> dout;                                    // read in place of every op's `dout`
 };
 
@@ -140,6 +142,13 @@ struct HeadBackward {
     bool accumulate;
 };
 void head_backward(const HeadBackward& job);
+
+// How many of N rows to give it at a time: equal chunks of at most 22,016 rows of GPT-2's vocabulary, about 2 GiB in
+// bf16. On an H100 that still keeps the GEMMs at full speed.
+inline int64_t head_chunk_rows(int64_t N, int64_t Vp) {
+    constexpr int64_t kMaxChunkLogits = int64_t{22016} * 50304;
+    return std::min(N, round_up(ceil_div(N, ceil_div(N * Vp, kMaxChunkLogits)), 128));
+}
 
 // What head_backward computes, and how a back end does it when it has nothing better.
 inline void head_backward_in_passes(const HeadBackward& job) {

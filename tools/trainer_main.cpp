@@ -4,7 +4,7 @@
 
 int main(int argc, char** argv) {
     return llmc::report_errors([&] {
-        const auto options = llmc::parse_train_options({argv + 1, argv + argc}, llmc::TrainProgram::kTrainGpt2);
-        return options ? llmc::train(*options) : 0;
+        const auto flags = llmc::parse_train_flags({argv + 1, argv + argc}, llmc::TrainProgram::TrainGpt2);
+        return flags ? llmc::train(*flags) : 0;
     });
 }

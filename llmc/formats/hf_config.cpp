@@ -7,6 +7,7 @@
 #include <set>
 #include <sstream>
 
+#include "llmc/formats/tensor_parts.h"
 #include "llmc/model/config.h"
 
 namespace llmc {
@@ -95,7 +96,6 @@ ModelConfig read_gpt2(Options& options) {
     config.num_layers = options.size("n_layer", 12);
     config.channels = options.size("n_embd", 768);
     config.num_heads = config.num_kv_heads = options.size("n_head", 12);
-    if (config.channels % config.num_heads != 0) options.at("n_head").refuse("it must divide n_embd");
     config.head_size = config.channels / config.num_heads;
     config.hidden = options.size("n_inner", int64_t{4} * config.channels);
     config.norm = {NormKind::Layer, options.real("layer_norm_epsilon", 1e-5f)};
@@ -204,9 +204,8 @@ Json llama_family_options(const ModelConfig& config, bool qwen2) {
     return json;
 }
 
-}  // namespace
-
-ModelConfig config_from_hf(const Json& json) {
+// Checks the options, but not that the sizes agree.
+ModelConfig read_config(const Json& json) {
     Options options(json);
     options.require_one_of("model_type", {"gpt2", "llama", "qwen2"});
     options.require("is_causal", true);
@@ -224,8 +223,26 @@ ModelConfig config_from_hf(const Json& json) {
         if (padded >= config.vocab_size) config.padded_vocab_size = padded;
     }
     options.refuse_the_rest();
+    return config;
+}
+
+}  // namespace
+
+ModelConfig config_from_hf(const Json& json) {
+    const ModelConfig config = read_config(json);
+    if (family_of(config) == ModelFamily::Gpt2 && config.channels % config.num_heads != 0) {
+        json.at("n_head").refuse("it must divide n_embd");
+    }
     validate_config(config, json.where());
     return config;
+}
+
+std::string beyond_hf(const ModelConfig& config, HfArchitecture architecture) {
+    // What the written config.json would mean to our own reader.
+    const std::string written = config_to_hf(config, architecture, DType::FP32).dump();
+    ModelConfig held = read_config(Json::parse(written, "config.json"));
+    if (architecture == HfArchitecture::Gpt2 && held.channels % held.num_heads != 0) held.head_size = 0;
+    return beyond_family(widen_for_hf(config, architecture), held);
 }
 
 std::vector<int> stop_tokens_from_hf(const Json& json) {

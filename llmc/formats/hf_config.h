@@ -19,6 +19,8 @@ enum class HfArchitecture { Gpt2, Llama, Qwen2 };
 ModelConfig widen_for_hf(ModelConfig config, HfArchitecture architecture);
 // Describes widen_for_hf(config), and notes under kOwnHfKey what is needed to get `config` back.
 Json config_to_hf(const ModelConfig& config, HfArchitecture architecture, DType dtype);
+// What of a configuration that leaves out; empty if nothing.
+std::string beyond_hf(const ModelConfig& config, HfArchitecture architecture);
 
 constexpr const char* kOwnHfKey = "llmx";
 

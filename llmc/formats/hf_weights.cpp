@@ -19,14 +19,47 @@ namespace {
 constexpr std::string_view kGpt2Prefix = "transformer.";  // the original published files lack it
 constexpr const char* kHeadName = "lm_head.weight";
 
+// In the spelling of tensor_parts.
+struct HfNames {
+    std::string gpt2, llama;
+};
+
+HfNames hf_names(TensorId id) {
+    const auto block = [](const char* gpt2, std::initializer_list<const char*> llama_parts, const char* kind) {
+        return HfNames{format("h.{}.%s.%s", gpt2, kind), part_names("model.layers.{}.", llama_parts, kind)};
+    };
+    const auto qkv = {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"};
+    switch (id) {
+        case WTE: return {"wte.weight", "model.embed_tokens.weight"};
+        case WPE: return {"wpe.weight", ""};
+        case LN1W: return block("ln_1", {"input_layernorm"}, "weight");
+        case LN1B: return block("ln_1", {}, "bias");
+        case QKVW: return block("attn.c_attn", qkv, "weight");
+        case QKVB: return block("attn.c_attn", qkv, "bias");
+        case ATTPROJW: return block("attn.c_proj", {"self_attn.o_proj"}, "weight");
+        case ATTPROJB: return block("attn.c_proj", {"self_attn.o_proj"}, "bias");
+        case LN2W: return block("ln_2", {"post_attention_layernorm"}, "weight");
+        case LN2B: return block("ln_2", {}, "bias");
+        case FCW: return block("mlp.c_fc", {"mlp.gate_proj", "mlp.up_proj"}, "weight");
+        case FCB: return block("mlp.c_fc", {"mlp.gate_proj", "mlp.up_proj"}, "bias");
+        case FCPROJW: return block("mlp.c_proj", {"mlp.down_proj"}, "weight");
+        case FCPROJB: return block("mlp.c_proj", {"mlp.down_proj"}, "bias");
+        case LNFW: return {"ln_f.weight", "model.norm.weight"};
+        case LNFB: return {"ln_f.bias", ""};
+        case HEADW: return {kHeadName, kHeadName};
+        case NUM_TENSORS: break;
+    }
+    return {};
+}
+
 std::vector<TensorPart> hf_parts(const ModelConfig& config, const TensorSpec& spec, int layer) {
-    return tensor_parts(config, spec, family_of(config) == ModelFamily::Gpt2 ? spec.hf_gpt2 : spec.hf_llama, layer);
+    const HfNames names = hf_names(spec.id);
+    return tensor_parts(config, spec, family_of(config) == ModelFamily::Gpt2 ? names.gpt2 : names.llama, layer);
 }
 
 // GPT-2's four matrices per layer are stored (in,out).
 bool is_transposed(const ModelConfig& config, const TensorSpec& spec) {
-    return family_of(config) == ModelFamily::Gpt2 &&
-           (spec.role == TensorRole::Matrix || spec.role == TensorRole::ResidualMatrix);
+    return family_of(config) == ModelFamily::Gpt2 && spec.is_block_matrix();
 }
 
 Shape stored_shape(const TensorPart& part, bool transposed) {

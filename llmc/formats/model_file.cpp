@@ -57,22 +57,17 @@ std::unique_ptr<Model> load_model_file(const std::string& path) {
 }
 
 std::string beyond_model_file(const ModelConfig& config) {
-    if (config.norm.kind != NormKind::Layer) return "RMSNorm";
-    if (config.positions != Positions::Learned) return config.positions == Positions::Rope ? "RoPE" : "ALiBi";
-    if (config.activation != Activation::Gelu) return "SwiGLU";
-    if (config.num_kv_heads != config.num_heads) return "grouped-query attention";
-    if (config.num_heads * config.head_size != config.channels) return "a head size other than channels / heads";
-    if (config.hidden != 4 * config.channels) return "an MLP width other than 4 x channels";
-    if (!config.qkv_bias || !config.attproj_bias || !config.mlp_bias) return "a layer without its bias";
-    if (!config.tied_head) return "an untied head";
-    if (config.norm.eps != NormSpec{}.eps) return "a LayerNorm epsilon other than 1e-5";
-    return "";
+    // What open_model_file would make of the header.
+    ModelConfig held =
+        gpt2_config(config.max_seq_len, config.vocab_size, config.num_layers, config.num_heads, config.channels);
+    held.padded_vocab_size = config.padded_vocab_size;
+    return inexpressible_part(config, held);
 }
 
 void write_model_file(const std::string& path, const Weights& weights, DType precision) {
     const ModelConfig& config = weights.config;
-    const std::string obstacle = beyond_model_file(config);
-    if (!obstacle.empty()) fail("cannot write %s: llm.c's format cannot hold %s", path.c_str(), obstacle.c_str());
+    const std::string beyond = beyond_model_file(config);
+    if (!beyond.empty()) fail("cannot write %s: llm.c's format cannot hold %s", path.c_str(), beyond.c_str());
     if (precision == DType::FP16) fail("cannot write %s: llm.c's format holds FP32 or BF16, not FP16", path.c_str());
 
     OutputFile file(path);

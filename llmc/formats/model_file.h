@@ -14,7 +14,7 @@ namespace llmc {
 Weights open_model_file(const std::string& path);
 std::unique_ptr<Model> load_model_file(const std::string& path);
 
-// What of a configuration the format cannot hold, as in "RMSNorm"; empty if it can hold all.
+// What of a configuration the format cannot hold, as in "RMSNorm (norm is rms)"; empty if it can hold all.
 std::string beyond_model_file(const ModelConfig& config);
 // `precision` is FP32 or BF16. For a Model, pass weights_of(model).
 void write_model_file(const std::string& path, const Weights& weights, DType precision);

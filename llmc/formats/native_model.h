@@ -4,6 +4,7 @@
 #include <string>
 
 #include "llmc/formats/safetensors.h"
+#include "llmc/model/config_fields.h"
 #include "llmc/model/weights.h"
 
 namespace llmc {
@@ -12,9 +13,5 @@ namespace llmc {
 void write_native_model(OutputFile& file, const Weights& weights, Metadata metadata = {});
 // Checks the configuration and every tensor's shape against the file. Reads no weights yet.
 Weights open_native_model(const std::string& path);
-
-// Every field, as one line of JSON that reads back to the same bits. `where` names the text in errors.
-std::string config_to_json(const ModelConfig& config);
-ModelConfig config_from_json(const std::string& text, const std::string& where);
 
 }  // namespace llmc

@@ -3,24 +3,21 @@
 #include <algorithm>
 #include <sstream>
 
+#include "llmc/base/error.h"
+#include "llmc/model/config_fields.h"
+
 namespace llmc {
 
 ModelFamily family_of(const ModelConfig& config) {
     return config.positions == Positions::Learned ? ModelFamily::Gpt2 : ModelFamily::Llama;
 }
 
-std::string beyond_families(const ModelConfig& config) {
-    if (config.positions == Positions::Alibi) return "ALiBi positions";
-    if (family_of(config) == ModelFamily::Llama) {
-        if (config.norm.kind != NormKind::Rms) return "RoPE together with LayerNorm";
-        if (config.activation != Activation::SwiGlu) return "RoPE together with GELU";
-        return "";
-    }
-    if (config.norm.kind != NormKind::Layer) return "learned positions together with RMSNorm";
-    if (config.activation != Activation::Gelu) return "learned positions together with SwiGLU";
-    if (config.num_kv_heads != config.num_heads) return "learned positions together with grouped-query attention";
-    if (config.heads().out_width() != config.channels) return "learned positions with heads that do not fill the width";
-    return "";
+std::string beyond_family(const ModelConfig& config, const ModelConfig& expressible) {
+    // The positions choose the family, so they come first, and any other difference is one from their family.
+    const std::string positions = inexpressible_part(config, with_fields(config, expressible, {"positions"}));
+    const std::string other = inexpressible_part(config, expressible);
+    if (!positions.empty() || other.empty()) return positions;
+    return (family_of(config) == ModelFamily::Gpt2 ? "learned positions" : "RoPE") + (" together with " + other);
 }
 
 std::vector<TensorPart> tensor_parts(const ModelConfig& config, const TensorSpec& spec, const std::string& names,
@@ -40,6 +37,12 @@ std::vector<TensorPart> tensor_parts(const ModelConfig& config, const TensorSpec
         parts.push_back({name, first_row, rows[parts.size()], spec.cols, is_vector});
     }
     return parts;
+}
+
+std::string part_names(const char* prefix, std::initializer_list<const char*> parts, const char* kind) {
+    std::string names;
+    for (const char* part : parts) names += format("%s%s%s.%s", names.empty() ? "" : "+", prefix, part, kind);
+    return names;
 }
 
 Weights with_zero_biases(const Weights& weights, const ModelConfig& wider) {

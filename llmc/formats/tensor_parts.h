@@ -11,9 +11,10 @@ namespace llmc {
 
 enum class ModelFamily { Gpt2, Llama };  // Qwen2 is of Llama's
 
+// The one that a configuration is nearest to. Whether it is one is for each format to say.
 ModelFamily family_of(const ModelConfig& config);
-// What makes a configuration neither a GPT-2 nor a Llama, as in "ALiBi positions"; empty if it is one.
-std::string beyond_families(const ModelConfig& config);
+// inexpressible_part for a format that has both families, as in "RoPE together with GELU (activation is gelu)".
+std::string beyond_family(const ModelConfig& config, const ModelConfig& expressible);
 
 // A run of the rows of one layer of a tensor.
 struct TensorPart {
@@ -26,9 +27,11 @@ struct TensorPart {
     int64_t size() const { return rows * cols; }
 };
 
-// `names` is spelled as in the tensor table: {} stands for the layer, and + joins Q, K and V, or gate and up.
+// In `names`, {} stands for the layer, and + joins Q, K and V, or gate and up.
 std::vector<TensorPart> tensor_parts(const ModelConfig& config, const TensorSpec& spec, const std::string& names,
                                      int layer);
+// Such names, each of the form PREFIXpart.KIND.
+std::string part_names(const char* prefix, std::initializer_list<const char*> parts, const char* kind);
 
 // The same network under a configuration that has more biases, which are zero.
 Weights with_zero_biases(const Weights& weights, const ModelConfig& wider);

@@ -12,6 +12,14 @@ std::string format_duration(double seconds);  // "42s", "3m05s", "2h10m"
 std::string format_bytes(uint64_t bytes);     // "512 B", "10.8 MB"
 std::string format_count(int64_t count);      // "305,260"
 
+class Stopwatch {
+  public:
+    double seconds() const { return std::chrono::duration<double>(std::chrono::steady_clock::now() - began_).count(); }
+
+  private:
+    std::chrono::steady_clock::time_point began_ = std::chrono::steady_clock::now();
+};
+
 // For use by one thread at a time.
 class Progress {
   public:

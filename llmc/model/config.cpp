@@ -1,19 +1,14 @@
 #include "llmc/model/config.h"
 
 #include <algorithm>
-#include <cinttypes>
-#include <cmath>
 #include <vector>
 
 #include "llmc/base/error.h"
 #include "llmc/io/notice.h"
+#include "llmc/ops/activation.h"
 
 namespace llmc {
 namespace {
-
-// Far above any published model, and low enough that no product of sizes overflows.
-constexpr int kMaxPositions = 1 << 24, kMaxVocabulary = 1 << 24, kMaxLayers = 1 << 10;
-constexpr int kMaxChannels = 1 << 16, kMaxHidden = 1 << 19;
 
 struct NamedSize {
     const char* name;
@@ -39,7 +34,44 @@ const NamedSize& find_size(const std::vector<NamedSize>& sizes, const std::strin
     fail("-e %s: no such size. Choose from %s, or give --layers, --channels and --heads", whole.c_str(), known.c_str());
 }
 
+template <class Enum>
+double choice(Enum value) {
+    return static_cast<int>(value);
+}
+
+const Preset* find_preset(const std::string& name) {
+    for (const Preset& preset : presets()) {
+        if (name == preset.name) return &preset;
+    }
+    return nullptr;
+}
+
 }  // namespace
+
+const std::vector<Preset>& presets() {
+    static const std::vector<Preset> all = {
+        {"gpt2", {}, "norm"},
+        {"llama",
+         {{"norm", choice(NormKind::Rms)},
+          {"activation", choice(Activation::SwiGlu)},
+          {"positions", choice(Positions::Rope)},
+          {"qkv_bias", false},
+          {"attproj_bias", false},
+          {"mlp_bias", false}},
+         "norm"},
+    };
+    return all;
+}
+
+const Preset& preset_named(const std::string& name) { return *find_preset(name); }
+
+ModelConfig with_preset(const ModelConfig& sizes, const Preset& preset) {
+    ModelConfig config =
+        gpt2_config(sizes.max_seq_len, sizes.vocab_size, sizes.num_layers, sizes.num_heads, sizes.channels);
+    set_fields(config, preset.values);
+    config.hidden = usual_hidden_width(config.channels, config.activation);
+    return config;
+}
 
 int padded_vocabulary(int vocab_size) { return static_cast<int>(round_up(std::min(vocab_size, INT32_MAX - 128), 128)); }
 
@@ -58,80 +90,71 @@ ModelConfig gpt2_config(int max_seq_len, int vocab_size, int num_layers, int num
 
 ModelConfig llama_config(int max_seq_len, int vocab_size, int num_layers, int num_heads, int num_kv_heads,
                          int channels) {
-    ModelConfig config = gpt2_config(max_seq_len, vocab_size, num_layers, num_heads, channels);
+    ModelConfig config =
+        with_preset(gpt2_config(max_seq_len, vocab_size, num_layers, num_heads, channels), preset_named("llama"));
     config.num_kv_heads = num_kv_heads;
-    config.hidden = usual_hidden_width(channels, Activation::SwiGlu);
-    config.norm.kind = NormKind::Rms;
-    config.activation = Activation::SwiGlu;
-    config.positions = Positions::Rope;
-    config.qkv_bias = config.attproj_bias = config.mlp_bias = false;
     return config;
 }
 
 int usual_hidden_width(int channels, Activation activation) {
-    const int C = std::clamp(channels, 0, kMaxChannels);
-    return activation == Activation::Gelu ? 4 * C : static_cast<int>(round_up(C * 8 / 3, 64));
+    const int C = std::clamp(channels, 0, 1 << 16);  // wider is refused later, and must not overflow here
+    return is_gated(activation) ? static_cast<int>(round_up(C * 8 / 3, 64)) : 4 * C;
 }
 
 bool is_descriptor(const std::string& name) {
-    const auto opens_with = [&](const char* prefix) { return name.rfind(prefix, 0) == 0; };
-    if (opens_with("gpt2:") || opens_with("gpt3:") || opens_with("llama:")) return true;
+    if (const size_t colon = name.find(':'); colon != std::string::npos) {
+        return name.substr(0, colon) == "gpt3" || find_preset(name.substr(0, colon)) != nullptr;
+    }
     return name.size() > 1 && name[0] == 'd' && name.find_first_not_of("0123456789", 1) == std::string::npos;
 }
 
-ModelConfig config_from_descriptor(const std::string& descriptor) {
-    const size_t colon = descriptor.find(':');
-    const std::string family = colon == std::string::npos ? "gpt2" : descriptor.substr(0, colon);
-    std::string name = colon == std::string::npos ? descriptor : descriptor.substr(colon + 1);
-    if (family == "gpt3") {
-        if (name == "c5140") {
-            notice("gpt3:c5140 has 5120 channels here, the width of its 40 heads of 128");
-            name = "c5120";
-        }
-        const NamedSize& size = find_size(kGpt3Sizes, name, descriptor);
-        return gpt2_config(2048, kGpt2VocabSize, size.layers, size.heads, size.channels);
-    }
-    if (family != "gpt2" && family != "llama") fail("-e %s: the families are gpt2, gpt3 and llama", descriptor.c_str());
-    const NamedSize& size = find_size(kGpt2Sizes, name, descriptor);
-    return family == "gpt2" ? gpt2_config(1024, kGpt2VocabSize, size.layers, size.heads, size.channels)
-                            : llama_config(1024, kGpt2VocabSize, size.layers, size.heads, size.heads, size.channels);
+const Preset& preset_of_descriptor(const std::string& descriptor) {
+    const Preset* named = find_preset(descriptor.substr(0, descriptor.find(':')));
+    return named ? *named : preset_named("gpt2");
 }
 
-void validate_config(const ModelConfig& config, const std::string& source) {
-    const char* where = source.c_str();
-    const auto within = [&](const char* field, int64_t value, int64_t least, int64_t most) {
-        if (value >= least && value <= most) return;
-        fail("%s: %s is %" PRId64 "; it must be from %" PRId64 " to %" PRId64, where, field, value, least, most);
-    };
-    const auto positive = [&](const char* field, float value) {
-        if (!std::isfinite(value) || value <= 0) fail("%s: %s is %g; it must be above 0", where, field, value);
-    };
-    within("max_seq_len", config.max_seq_len, 1, kMaxPositions);
-    within("vocab_size", config.vocab_size, 1, kMaxVocabulary);
-    within("padded_vocab_size", config.padded_vocab_size, config.vocab_size, kMaxVocabulary);
-    within("num_layers", config.num_layers, 1, kMaxLayers);
-    within("channels", config.channels, 1, kMaxChannels);
-    within("num_heads", config.num_heads, 1, kMaxChannels);
-    if (config.head_size == 0 && config.channels % config.num_heads != 0) {
-        fail("%s: num_heads (%d) must divide channels (%d)", where, config.num_heads, config.channels);
+ModelConfig config_from_descriptor(const std::string& descriptor) {
+    if (!is_descriptor(descriptor)) fail("-e %s: that is no descriptor, as d12 and llama:d12 are", descriptor.c_str());
+    const bool gpt3 = descriptor.rfind("gpt3:", 0) == 0;
+    std::string name = descriptor.substr(descriptor.find(':') + 1);  // all of it, if there is no colon
+    if (gpt3 && name == "c5140") {
+        notice("gpt3:c5140 has 5120 channels here, the width of its 40 heads of 128");
+        name = "c5120";
     }
-    within("head_size", config.head_size, 1, kMaxChannels / config.num_heads);
-    within("num_kv_heads", config.num_kv_heads, 1, config.num_heads);
-    if (config.num_heads % config.num_kv_heads != 0) {
-        fail("%s: num_kv_heads (%d) must divide num_heads (%d)", where, config.num_kv_heads, config.num_heads);
-    }
-    within("the MLP's hidden width", config.hidden, 1, kMaxHidden);
-    positive("the norm's epsilon", config.norm.eps);
-    if (config.positions != Positions::Rope) return;
-    if (config.head_size % 2 != 0) fail("%s: head_size is %d; RoPE needs an even one", where, config.head_size);
-    positive("rope_theta", config.rope_theta);
-    const RopeScaling& scaling = config.rope_scaling;
-    positive("RoPE scaling's factor", scaling.factor);
-    if (scaling.factor == 1.0f) return;
-    positive("RoPE scaling's low_freq_factor", scaling.low_freq_factor);
-    positive("RoPE scaling's high_freq_factor less its low_freq_factor",
-             scaling.high_freq_factor - scaling.low_freq_factor);
-    within("RoPE scaling's original length", scaling.original_seq_len, 1, kMaxPositions);
+    const NamedSize& size = find_size(gpt3 ? kGpt3Sizes : kGpt2Sizes, name, descriptor);
+    return with_preset(gpt2_config(gpt3 ? 2048 : 1024, kGpt2VocabSize, size.layers, size.heads, size.channels),
+                       preset_of_descriptor(descriptor));
+}
+
+std::string beyond_fused_decoder(const ModelConfig& config) {
+    const ModelConfig fused = with_fields({}, config,
+                                          {"max_seq_len",
+                                           "vocab_size",
+                                           "padded_vocab_size",
+                                           "num_layers",
+                                           "channels",
+                                           "num_heads",
+                                           "num_kv_heads",
+                                           "head_size",
+                                           "hidden",
+                                           "norm=layer",
+                                           "norm=rms",
+                                           "norm_eps",
+                                           "activation=gelu",
+                                           "activation=swiglu",
+                                           "positions=learned",
+                                           "positions=rope",
+                                           "positions=alibi",
+                                           "rope_theta",
+                                           "rope_factor",
+                                           "rope_low_freq_factor",
+                                           "rope_high_freq_factor",
+                                           "rope_original_seq_len",
+                                           "qkv_bias",
+                                           "attproj_bias",
+                                           "mlp_bias",
+                                           "tied_head"});
+    return inexpressible_part(config, fused);
 }
 
 }  // namespace llmc

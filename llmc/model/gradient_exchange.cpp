@@ -8,13 +8,6 @@
 #include "llmc/model/update_plan.h"
 
 namespace llmc {
-namespace {
-
-bool in_block_bucket(const TensorSpec& tensor) {
-    return tensor.role == TensorRole::Matrix || tensor.role == TensorRole::ResidualMatrix;
-}
-
-}  // namespace
 
 GradientExchange::GradientExchange(const ModelConfig& config, const BatchPlan& plan)
     : tensors_(tensor_table(config)),
@@ -40,7 +33,7 @@ void GradientExchange::reduce_head(const DeviceVector& grads) const {
 void GradientExchange::reduce_block(const DeviceVector& grads, int layer) const {
     std::vector<comm::Buffer> buffers;
     for (const TensorSpec& tensor : tensors_) {
-        if (!in_block_bucket(tensor)) continue;
+        if (!tensor.is_block_matrix()) continue;
         add_buffers(buffers, grads, tensor.offset + layer * tensor.layer_size(), tensor.layer_size());
     }
     comm::begin_reduce(buffers);
@@ -50,7 +43,7 @@ void GradientExchange::reduce_rest(const DeviceVector& grads, float* loss) const
     std::vector<comm::Buffer> buffers = {{loss, sizeof *loss, comm::kEveryRank}};
     for (int id = 0; id < NUM_TENSORS; id++) {
         const TensorSpec& tensor = tensors_[id];
-        if (!in_block_bucket(tensor) && id != HEADW) add_buffers(buffers, grads, tensor.offset, tensor.size());
+        if (!tensor.is_block_matrix() && id != HEADW) add_buffers(buffers, grads, tensor.offset, tensor.size());
     }
     comm::begin_reduce(buffers);
     comm::finish_reduce();

@@ -2,21 +2,22 @@
 
 #include <algorithm>
 
+#include "llmc/ops/activation.h"
+
 namespace llmc {
 namespace {
 
 constexpr int64_t kCutAlignment = 128;  // keeps the optimizer's sweep on its packed path
 
 bool takes_muon(const TensorSpec& tensor, Optimizer optimizer) {
-    return optimizer == Optimizer::Muon &&
-           (tensor.role == TensorRole::Matrix || tensor.role == TensorRole::ResidualMatrix);
+    return optimizer == Optimizer::Muon && tensor.is_block_matrix();
 }
 
 // The heights of the matrices that are stacked in one layer of a tensor.
 std::vector<int64_t> stacked_rows(const ModelConfig& config, int id, int64_t rows) {
     const int64_t kv = int64_t{config.num_kv_heads} * config.head_size;
     if (id == QKVW) return {rows - 2 * kv, kv, kv};
-    if (id == FCW && config.activation == Activation::SwiGlu) return {rows / 2, rows / 2};
+    if (id == FCW && is_gated(config.activation)) return {rows / 2, rows / 2};
     return {rows};
 }
 

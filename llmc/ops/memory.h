@@ -85,6 +85,15 @@ class Arena {
         return memory_ ? reinterpret_cast<T*>(memory_.get() + start) : nullptr;
     }
 
+    // Layouts that are never in use at the same time, and so start at the same address.
+    template <class... Layouts>
+    void overlay(Layouts... layouts) {
+        const size_t start = used_;
+        size_t end = start;
+        ((used_ = start, layouts(), end = std::max(end, used_)), ...);
+        used_ = end;
+    }
+
   private:
     device::Array<char> memory_;
     size_t used_ = 0;

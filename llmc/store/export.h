@@ -15,6 +15,8 @@ void export_hf(const std::string& folder, const ModelSource& source, const Token
 // Every file that export_hf may write, and removes if it has no new one to write.
 const std::vector<std::string>& hf_export_files();
 
+// What of a configuration llama.cpp's architectures cannot hold; empty if one can hold all.
+std::string beyond_gguf(const ModelConfig& config);
 // One file that llama.cpp loads.
 void export_gguf(const std::string& path, const ModelSource& source, const Tokenizer& tokenizer);
 

@@ -5,6 +5,7 @@
 #include "llmc/formats/gguf.h"
 #include "llmc/formats/tensor_parts.h"
 #include "llmc/io/json.h"
+#include "llmc/model/config.h"
 #include "llmc/store/export.h"
 
 namespace llmc {
@@ -13,9 +14,7 @@ namespace {
 std::string gguf_names(TensorId id, ModelFamily family) {
     const bool fused = family == ModelFamily::Gpt2;
     const auto block = [](std::initializer_list<const char*> parts, const char* kind) {
-        std::string names;
-        for (const char* part : parts) names += format("%sblk.{}.%s.%s", names.empty() ? "" : "+", part, kind);
-        return names;
+        return part_names("blk.{}.", parts, kind);
     };
     const auto qkv = [&](const char* kind) {
         return fused ? block({"attn_qkv"}, kind) : block({"attn_q", "attn_k", "attn_v"}, kind);
@@ -156,9 +155,25 @@ void interleave_rope_pairs(std::vector<float>& qkv, const ModelConfig& config, i
 
 }  // namespace
 
+std::string beyond_gguf(const ModelConfig& config) {
+    // The fields that describe_network and the tensors carry, over what llama.cpp's architecture fixes.
+    const ModelConfig sized =
+        with_fields({}, config, {"max_seq_len", "vocab_size", "num_layers", "channels", "num_heads"});
+    const bool gpt2 = family_of(config) == ModelFamily::Gpt2;
+    ModelConfig held =
+        with_fields(with_preset(sized, preset_named(gpt2 ? "gpt2" : "llama")), config,
+                    {"padded_vocab_size", "hidden", "norm_eps", "qkv_bias", "attproj_bias", "mlp_bias", "tied_head"});
+    if (!gpt2) {
+        held = with_fields(held, config,
+                           {"num_kv_heads", "head_size", "rope_theta", "rope_factor", "rope_low_freq_factor",
+                            "rope_high_freq_factor", "rope_original_seq_len"});
+    }
+    return beyond_family(config, held);
+}
+
 void export_gguf(const std::string& path, const ModelSource& source, const Tokenizer& tokenizer) {
     ModelConfig config = source.weights.config;
-    if (const std::string beyond = beyond_families(config); !beyond.empty()) {
+    if (const std::string beyond = beyond_gguf(config); !beyond.empty()) {
         fail("llama.cpp's GPT-2 and Llama cannot hold %s. --to llmx holds any model", beyond.c_str());
     }
     const ModelFamily family = family_of(config);

@@ -22,18 +22,20 @@ bool splits_like_qwen2(const Vocabulary& vocabulary) {
 // transformers 5 gives every Qwen2 model Qwen's way of splitting text, whatever its tokenizer.json says. With another
 // tokenizer the ids would differ, so such a model goes out as the Llama that computes the same.
 HfArchitecture choose_architecture(const ModelConfig& config, const Tokenizer* tokenizer) {
-    if (const std::string beyond = beyond_families(config); !beyond.empty()) {
-        fail("transformers' GPT-2, Llama and Qwen2 cannot hold %s. --to llmx holds any model", beyond.c_str());
-    }
     if (family_of(config) == ModelFamily::Gpt2) return HfArchitecture::Gpt2;
     const bool qwen2_shape = config.qkv_bias && !config.attproj_bias && !config.mlp_bias;
-    if (qwen2_shape && (tokenizer == nullptr || splits_like_qwen2(tokenizer->vocabulary())))
-        return HfArchitecture::Qwen2;
-    if (config.channels % config.num_heads != 0) {
+    const bool qwen2_splitting = tokenizer == nullptr || splits_like_qwen2(tokenizer->vocabulary());
+    return qwen2_shape && qwen2_splitting ? HfArchitecture::Qwen2 : HfArchitecture::Llama;
+}
+
+void require_room(const ModelConfig& config, HfArchitecture architecture) {
+    if (const std::string beyond = beyond_hf(config, architecture); !beyond.empty()) {
+        fail("transformers' GPT-2, Llama and Qwen2 cannot hold %s. --to llmx holds any model", beyond.c_str());
+    }
+    if (architecture == HfArchitecture::Llama && config.channels % config.num_heads != 0) {
         fail("transformers' Llama cannot hold %d heads in a width of %d, which they do not divide", config.num_heads,
              config.channels);
     }
-    return HfArchitecture::Llama;
 }
 
 // Without these transformers would assume the ids of its default vocabularies.
@@ -60,6 +62,7 @@ const std::vector<std::string>& hf_export_files() {
 void export_hf(const std::string& folder, const ModelSource& source, const Tokenizer* tokenizer) {
     const ModelConfig& config = source.weights.config;
     const HfArchitecture architecture = choose_architecture(config, tokenizer);
+    require_room(config, architecture);
     const auto in_source = [&](const std::string& name) {
         return !source.hf_folder.empty() && path_exists(join_path(source.hf_folder, name));
     };

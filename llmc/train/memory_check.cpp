@@ -13,50 +13,52 @@ double gibibytes(size_t bytes) { return static_cast<double>(bytes) / (1 << 30); 
 
 }  // namespace
 
-size_t memory_for_run(const ModelConfig& config, const TrainOptions& options) {
-    const size_t training = memory_needed(config, options.batch_plan());
-    if (options.sample_every == 0) return training;
+size_t memory_for_run(const RunPlan& plan) {
+    const ModelConfig& config = plan.config;
+    const size_t training = memory_needed(config, plan.batch_plan());
+    if (plan.sample_every == 0) return training;
     const size_t weights = parameter_count(tensor_table(config)) * size_of(device::info().precision);
-    return training + memory_needed(config, Sampler::plan(config, options)) - weights;
+    return training + memory_needed(config, Sampler::plan(config, plan)) - weights;
 }
 
-int largest_micro_batch(const ModelConfig& config, const TrainOptions& options, size_t free_bytes) {
-    const int64_t sequences = int64_t{options.B} * options.micro_batches();
-    TrainOptions trial = options;
+int largest_micro_batch(const RunPlan& plan, size_t free_bytes) {
+    const int64_t sequences = int64_t{plan.B} * plan.micro_batches();
+    RunPlan trial = plan;
     for (; trial.B > 0; trial.B--) {
-        if (sequences % trial.B == 0 && memory_for_run(config, trial) <= free_bytes) break;
+        if (sequences % trial.B == 0 && memory_for_run(trial) <= free_bytes) break;
     }
     return trial.B;
 }
 
-void choose_micro_batch(const ModelConfig& config, TrainOptions& options, int64_t most_tokens, size_t free_bytes) {
+int choose_micro_batch(const RunPlan& plan, int64_t most_tokens, size_t free_bytes) {
     // What memory_needed cannot know: the ops' scratch memory, the libraries' workspaces and the graphs.
     // FP8's transposes are the most of it.
-    const size_t room =
-        free_bytes - std::min(free_bytes / 4, free_bytes / (options.fp8 ? 8 : 20) + (size_t{256} << 20));
-    const int64_t sequences = options.step_tokens / options.ranks.count / options.T;
-    options.B =
-        static_cast<int>(std::clamp<int64_t>(std::min<int64_t>(most_tokens, INT32_MAX - 1) / options.T, 1, sequences));
-    while (options.B > 1 && (sequences % options.B != 0 || memory_for_run(config, options) > room)) options.B--;
+    const size_t room = free_bytes - std::min(free_bytes / 4, free_bytes / (plan.fp8 ? 8 : 20) + (size_t{256} << 20));
+    const int64_t sequences = plan.step_tokens / plan.ranks.count / plan.T;
+    RunPlan trial = plan;
+    trial.B =
+        static_cast<int>(std::clamp<int64_t>(std::min<int64_t>(most_tokens, INT32_MAX - 1) / plan.T, 1, sequences));
+    while (trial.B > 1 && (sequences % trial.B != 0 || memory_for_run(trial) > room)) trial.B--;
+    return trial.B;
 }
 
-void check_memory(const ModelConfig& config, const TrainOptions& options, size_t free_bytes) {
-    const size_t needed = memory_for_run(config, options);
+void check_memory(const RunPlan& plan, size_t free_bytes) {
+    const size_t needed = memory_for_run(plan);
     if (needed <= free_bytes) return;
-    const std::string problem = format("training at -b %d -t %d needs %.2f GiB of memory, and %.2f GiB is free",
-                                       options.B, options.T, gibibytes(needed), gibibytes(free_bytes));
-    const int64_t step_tokens = int64_t{options.B} * options.T * options.micro_batches() * options.ranks.count;
-    TrainOptions trial = options;
+    const std::string problem = format("training at -b %d -t %d needs %.2f GiB of memory, and %.2f GiB is free", plan.B,
+                                       plan.T, gibibytes(needed), gibibytes(free_bytes));
+    const int64_t step_tokens = int64_t{plan.B} * plan.T * plan.micro_batches() * plan.ranks.count;
+    RunPlan trial = plan;
     for (; trial.recompute <= 3; trial.recompute++) {
-        const int B = largest_micro_batch(config, trial, free_bytes);
+        const int B = largest_micro_batch(trial, free_bytes);
         if (B == 0) continue;
-        const std::string recompute = trial.recompute == options.recompute ? "" : format(" -r %d", trial.recompute);
+        const std::string recompute = trial.recompute == plan.recompute ? "" : format(" -r %d", trial.recompute);
         fail("%s. The same steps fit with -b %d -d %" PRId64 "%s", problem.c_str(), B, step_tokens, recompute.c_str());
     }
     trial.B = 1;
     trial.recompute = 3;
     fail("%s. Even -b 1 -r 3 needs %.2f GiB: lower -t, or choose a smaller model", problem.c_str(),
-         gibibytes(memory_for_run(config, trial)));
+         gibibytes(memory_for_run(trial)));
 }
 
 }  // namespace llmc

@@ -17,10 +17,10 @@ std::string tokenizer_beside(const std::string& pattern) {
 
 }  // namespace
 
-std::optional<Tokenizer> agreed_tokenizer(const TrainOptions& options, const std::string& models_tokenizer) {
-    std::vector<std::string> paths = {options.tokenizer, models_tokenizer};
-    if (!options.overfit) paths.push_back(tokenizer_beside(options.train_data));
-    if (options.overfit || options.val_every > 0) paths.push_back(tokenizer_beside(options.val_data));
+std::optional<Tokenizer> agreed_tokenizer(const TrainFlags& flags, const std::string& models_tokenizer) {
+    std::vector<std::string> paths = {flags.tokenizer_path, models_tokenizer};
+    if (!flags.overfit) paths.push_back(tokenizer_beside(flags.train_data));
+    if (flags.overfit || flags.val_every > 0) paths.push_back(tokenizer_beside(flags.val_data));
     std::optional<Tokenizer> agreed;
     for (auto path = paths.begin(); path != paths.end(); ++path) {
         if (path->empty() || std::find(paths.begin(), path, *path) != path) continue;

@@ -6,13 +6,13 @@
 
 #include "llmc/data/loader.h"
 #include "llmc/text/tokenizer.h"
-#include "llmc/train/options.h"
+#include "llmc/train/flags.h"
 
 namespace llmc {
 
 // Of --tokenizer, the one that `llmx prepare` left beside the shards, and the model's own (a path, or empty): all that
 // are there must be the same.
-std::optional<Tokenizer> agreed_tokenizer(const TrainOptions& options, const std::string& models_tokenizer);
+std::optional<Tokenizer> agreed_tokenizer(const TrainFlags& flags, const std::string& models_tokenizer);
 
 // gpt2_tokenizer.bin in the working directory, where llm.c looks, if it is of the model's size.
 std::optional<Tokenizer> llmc_tokenizer(const ModelConfig& config);

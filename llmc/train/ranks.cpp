@@ -8,7 +8,6 @@
 #include <random>
 
 #include "llmc/base/error.h"
-#include "llmc/formats/native_model.h"
 #include "llmc/io/file.h"
 #include "llmc/io/json.h"
 
@@ -16,9 +15,11 @@ namespace llmc {
 namespace {
 
 // Nodes may keep their data under different paths.
-comm::Settings common_settings(const TrainOptions& options) {
-    comm::Settings settings = saved_settings(options);
-    for (const char* flag : kPathFlags) settings.erase(flag);
+comm::Settings common_settings(const TrainFlags& options) {
+    comm::Settings settings;
+    for (const Setting& setting : settings_of(options)) {
+        if (setting.kind == Setting::Kind::Plain) settings[setting.flag] = setting.value;
+    }
     settings["--out"] = options.out.empty() ? "none" : "given";
     settings["--continue"] = options.resume ? "1" : "0";
     return settings;
@@ -30,15 +31,16 @@ bool sees_one_gpu() {
     return visible != nullptr && std::strchr(visible, ',') == nullptr;
 }
 
-void take_place(TrainOptions& o) {
+// Each rank of a node takes a GPU of its own, or its share of the processors.
+void open_own_device(const TrainFlags& flags) {
     const comm::Place& place = comm::place();
-    o.ranks = {place.rank, place.count, o.zero_stage > 0};
-    if (!o.given("--gpu") && !sees_one_gpu()) o.device.ordinal = place.local_rank;
-    device::open(o.device);
+    device::Options own = flags.device;
+    if (!flags.given(flags.device.ordinal) && !sees_one_gpu()) own.ordinal = place.local_rank;
+    device::open(own);
     const device::Info info = device::info();
-    if (info.backend != "cpu" || o.device.threads != 0) return;
-    o.device.threads = std::max(1, info.processors / place.local_count);
-    device::open(o.device);
+    if (info.backend != "cpu" || own.threads != 0) return;
+    own.threads = std::max(1, info.processors / place.local_count);
+    device::open(own);
 }
 
 std::string describe_shards(const std::optional<Loader>& loader) {
@@ -51,10 +53,11 @@ std::string describe_shards(const std::optional<Loader>& loader) {
 
 }  // namespace
 
-int train_with_ranks(TrainOptions options, const std::function<int(const TrainOptions&)>& train_rank) {
+int train_with_ranks(const TrainFlags& flags, const std::function<int(const TrainFlags&)>& train_rank) {
+    if (comm::expected_place(flags.rendezvous).count == 1)
+        device::open(flags.device);  // comm::run opens none for one rank
     return comm::run(
-        options.rendezvous, common_settings(options), [&] { take_place(options); },
-        [&] { return train_rank(options); });
+        flags.rendezvous, common_settings(flags), [&] { open_own_device(flags); }, [&] { return train_rank(flags); });
 }
 
 void require_shared_folder(const std::string& folder) {
@@ -69,13 +72,14 @@ void require_shared_folder(const std::string& folder) {
     }
 }
 
-void require_same_run(const Run& run, const ModelConfig& config) {
+void require_same_run(const Run& run) {
     if (comm::place().count == 1) return;
     Json own = Json::object();
-    own.set("training shards", describe_shards(run.train_data)).set("validation shards", describe_shards(run.val_data));
-    own.set("HellaSwag examples", std::to_string(run.hellaswag.size())).set("model", config_to_json(config));
+    own.set("training shards", describe_shards(run.data.train)).set("validation shards", describe_shards(run.data.val));
+    own.set("HellaSwag examples", std::to_string(run.data.hellaswag.size()))
+        .set("model", config_to_json(run.plan.config));
     own.set("precision", name_of(device::info().precision));
-    for (const auto& [flag, value] : common_settings(run.options)) own.set(flag, value);
+    for (const auto& [flag, value] : common_settings(run.plan)) own.set(flag, value);
     const std::vector<std::string> all = comm::gather(own.dump());
     const Json first = Json::parse(all[0], "rank 0's settings");
     for (size_t rank = 1; rank < all.size(); rank++) {

@@ -34,11 +34,6 @@ double most_tokens(const TextRun& run) {
     return (run.fine_tuning ? kMaxFineTuningEpochs : kMaxEpochs) * static_cast<double>(run.train_tokens);
 }
 
-template <class Value, class Choice>
-void unless_given(const TrainOptions& options, const char* flag, Value& value, Choice choice) {
-    if (!options.given(flag)) value = static_cast<Value>(choice);
-}
-
 }  // namespace
 
 // A CPU's peak is measured, and so varies; the same command on the same machine must choose the same model.
@@ -57,7 +52,7 @@ int choose_vocab_size(double flops, uint64_t text_bytes) {
         power_of_two_within(std::min(by_compute, static_cast<double>(text_bytes) / 400), 512, 32768));
 }
 
-void choose_shape(TrainOptions& options, double flops, int vocab_size, int64_t train_tokens, int64_t longest_pair) {
+void choose_shape(RunPlan& options, double flops, int vocab_size, int64_t train_tokens, int64_t longest_pair) {
     Size chosen = kSizes[0];
     for (const Size& size : kSizes) {
         const ModelConfig config = gpt2_config(size.context, vocab_size, size.layers, size.heads, size.channels);
@@ -66,17 +61,18 @@ void choose_shape(TrainOptions& options, double flops, int vocab_size, int64_t t
         if (affordable && parameters <= kMaxParametersPerToken * static_cast<double>(train_tokens)) chosen = size;
     }
     ShapeFlags& shape = options.shape;
-    if (!shape.channels && !shape.heads && !shape.head_size)
-        shape.heads = round_up(chosen.heads, shape.kv_heads.value_or(1));
-    if (!shape.channels)
-        shape.channels = round_up(chosen.channels, 2 * shape.head_size.value_or(shape.heads.value_or(1)));
-    if (!shape.layers) shape.layers = chosen.layers;
+    if (!shape.has("channels") && !shape.has("head_size")) {
+        shape.fields.emplace("num_heads", round_up(chosen.heads, shape.size_or("num_kv_heads", 1)));
+    }
+    shape.fields.emplace("channels",
+                         round_up(chosen.channels, 2 * shape.size_or("head_size", shape.size_or("num_heads", 1))));
+    shape.fields.emplace("num_layers", chosen.layers);
     chosen.context = std::max(chosen.context, static_cast<int>(pair_context(longest_pair)));
-    if (!shape.context) shape.context = options.given("--seq-len") ? options.T : chosen.context;
+    shape.fields.emplace("max_seq_len", options.given(options.T) ? options.T : chosen.context);
     if (shape.first_given.empty()) shape.first_given = "--text";
 }
 
-void choose_batch_and_rate(TrainOptions& o, double flops, const TextRun& run) {
+void choose_batch_and_rate(RunPlan& o, double flops, const TextRun& run) {
     constexpr double kStepsWanted = 2000, kFineTuningStepsWanted = 200;
     constexpr int64_t kMaxMicroBatchTokens = 65536, kMaxStepTokens = 524288;
     const int maxT = run.config.max_seq_len;
@@ -89,48 +85,46 @@ void choose_batch_and_rate(TrainOptions& o, double flops, const TextRun& run) {
     const int64_t room = std::clamp<int64_t>(text_room, 1, kMaxMicroBatchTokens);
     const int64_t wanted = run.fine_tuning ? std::min<int64_t>(1024, step_tokens / 4) : maxT;
     const int64_t longest = std::min<int64_t>(maxT, std::max(wanted, pair_context(run.longest_pair)));
-    unless_given(o, "--seq-len", o.T, std::min(longest, power_of_two_within(static_cast<double>(room), 1, room)));
-    const int64_t sequences = std::max<int64_t>(1, (o.given("--step-tokens") ? o.step_tokens : step_tokens) / o.T);
+    o.unless_given(o.T, std::min(longest, power_of_two_within(static_cast<double>(room), 1, room)));
+    const int64_t sequences = std::max<int64_t>(1, (o.given(o.step_tokens) ? o.step_tokens : step_tokens) / o.T);
     int64_t B = std::clamp<int64_t>(room / o.T, 1, sequences);
     while (sequences % B != 0) B--;
-    if (o.B == kAutoBatch) o.given_flags.erase("--batch-size");
-    unless_given(o, "--batch-size", o.B, B);
-    unless_given(o, "--step-tokens", o.step_tokens, (o.given("--batch-size") ? o.B : sequences) * o.T);
+    if (o.B == kAutoBatch) o.sources.erase(o.offset_of(&o.B));
+    o.unless_given(o.B, B);
+    o.unless_given(o.step_tokens, (o.given(o.B) ? o.B : sequences) * o.T);
 
-    // Weights that AdamW trained are best fine-tuned with it. settle_optimizer has Muon's rates and schedule.
-    unless_given(o, "--optimizer", o.optimizer, run.fine_tuning ? Optimizer::AdamW : Optimizer::Muon);
-    unless_given(o, "--learning-rate", o.schedule.peak,
-                 run.fine_tuning ? 1e-4 : std::min(4e-3, 0.5 / run.config.channels));
-    unless_given(o, "--schedule", o.schedule.decay, Decay::Linear);
-    unless_given(o, "--final-lr-fraction", o.schedule.final_fraction, 0);
-    unless_given(o, "--weight-decay", o.update.weight_decay, 0.1);
-    unless_given(o, "--recompute", o.recompute, 0);
-    unless_given(o, "--temperature", o.sampling.temperature, 0.7);
-    unless_given(o, "--top-k", o.sampling.top_k, 40);
-    unless_given(o, "--sample-length", o.sample_length, 200);
+    // Weights that AdamW trained are best fine-tuned with it. resolve_optimizer has Muon's rates and schedule.
+    o.unless_given(o.optimizer, run.fine_tuning ? Optimizer::AdamW : Optimizer::Muon);
+    o.unless_given(o.schedule.peak, run.fine_tuning ? 1e-4 : std::min(4e-3, 0.5 / run.config.channels));
+    o.unless_given(o.schedule.decay, Decay::Linear);
+    o.unless_given(o.schedule.final_fraction, 0);
+    o.unless_given(o.update.weight_decay, 0.1);
+    o.unless_given(o.recompute, 0);
+    o.unless_given(o.sampling.temperature, 0.7);
+    o.unless_given(o.sampling.top_k, 40);
+    o.unless_given(o.sample_length, 200);
 }
 
-void choose_length(TrainOptions& o, const TextRun& run, double affordable_steps) {
+void choose_length(RunPlan& o, const TextRun& run, double affordable_steps) {
     constexpr double kMinSteps = 10, kMaxSteps = 1e9;
     const auto step_tokens = static_cast<double>(o.step_tokens);
-    unless_given(o, "--steps", o.steps,
-                 std::clamp(std::min(affordable_steps, most_tokens(run) / step_tokens), kMinSteps, kMaxSteps));
+    o.unless_given(o.steps,
+                   std::clamp(std::min(affordable_steps, most_tokens(run) / step_tokens), kMinSteps, kMaxSteps));
     if (o.steps == -1) o.steps = static_cast<int>(std::max<int64_t>(1, run.train_tokens / o.step_tokens));
     const auto part = [&](int parts) { return std::max<int64_t>(1, ceil_div(o.steps, parts)); };
-    unless_given(o, "--warmup-steps", o.schedule.warmup_steps, part(20));
+    o.unless_given(o.schedule.warmup_steps, part(20));
     // Ten validations, which together cost about 3% of the training. When fine-tuning they choose the model, so they
     // get 10%, and a short run has fewer of them instead of smaller ones.
     const int64_t val_every = run.fine_tuning ? std::max<int64_t>(part(10), 12) : part(10);
     const int64_t val_steps = run.fine_tuning ? ceil_div(val_every, 3) : part(100);
     const int64_t batch = int64_t{o.B} * o.T;
     const int64_t whole = run.longest_pair > 0 ? 2 * ceil_div(run.val_tokens, batch) : (run.val_tokens - 1) / batch;
-    unless_given(o, "--val-every", o.val_every, whole > 0 ? val_every : 0);
-    unless_given(o, "--val-batches", o.val_batches, std::min(whole, val_steps * o.micro_batches()));
-    unless_given(o, "--keep-best", o.keep_best, o.val_every > 0 && o.val_batches != 0);
-    unless_given(o, "--sample-every", o.sample_every, part(1));
-    unless_given(o, "--checkpoint-every", o.checkpoint_every,
-                 run.fine_tuning ? std::max(part(4), 2 * val_every) : part(4));
-    unless_given(o, "--keep-checkpoints", o.checkpoints_kept, 2);
+    o.unless_given(o.val_every, whole > 0 ? val_every : 0);
+    o.unless_given(o.val_batches, std::min(whole, val_steps * o.micro_batches()));
+    o.unless_given(o.keep_best, o.val_every > 0 && o.val_batches != 0);
+    o.unless_given(o.sample_every, part(1));
+    o.unless_given(o.checkpoint_every, run.fine_tuning ? std::max(part(4), 2 * val_every) : part(4));
+    o.unless_given(o.checkpoints_kept, 2);
 }
 
 }  // namespace llmc

@@ -1,7 +1,7 @@
 // The model, batch and schedule that `llmx train --text` chooses. Pure arithmetic; a flag that was given always wins.
 #pragma once
 
-#include "llmc/train/options.h"
+#include "llmc/train/plan.h"
 
 namespace llmc {
 
@@ -11,7 +11,7 @@ double flop_budget(const device::Info& device, double seconds);
 int choose_vocab_size(double flops, uint64_t text_bytes);
 
 // Fills in the sizes that options.shape lacks.
-void choose_shape(TrainOptions& options, double flops, int vocab_size, int64_t train_tokens, int64_t longest_pair = 0);
+void choose_shape(RunPlan& options, double flops, int vocab_size, int64_t train_tokens, int64_t longest_pair = 0);
 
 struct TextRun {
     ModelConfig config;
@@ -21,9 +21,9 @@ struct TextRun {
 };
 
 // Sets -b, -t, -d and the optimizer's flags.
-void choose_batch_and_rate(TrainOptions& options, double flops, const TextRun& run);
+void choose_batch_and_rate(RunPlan& options, double flops, const TextRun& run);
 
 // Sets -x, and the periods that follow from it, given how many steps there is time for.
-void choose_length(TrainOptions& options, const TextRun& run, double affordable_steps);
+void choose_length(RunPlan& options, const TextRun& run, double affordable_steps);
 
 }  // namespace llmc

@@ -9,7 +9,7 @@ namespace llmc {
 namespace {
 
 std::string settings_table(const Run& run) {
-    const TrainOptions& o = run.options;
+    const RunPlan& o = run.plan;
     const ModelConfig& config = run.model->config;
     const device::Info device = device::info();
     const std::string rule = "+" + std::string(23, '-') + "+" + std::string(52, '-') + "+\n";
@@ -28,8 +28,8 @@ std::string settings_table(const Run& run) {
         text("ranks", format("%d%s, over %s", o.ranks.count, o.ranks.sharded ? " with ZeRO-1" : "",
                              comm::description().c_str()));
     }
-    text("weights", run.resumed ? format("step %d of %s", run.first_step, o.out.c_str())
-                                : o.model + (o.shape.first_given.empty() ? "" : ", with shape flags"));
+    text("weights", run.resumed() ? format("step %d of %s", run.first_step(), o.out.c_str())
+                                  : o.model + (o.shape.first_given.empty() ? "" : ", with shape flags"));
     count("max_sequence_length T", config.max_seq_len);
     count("vocab_size V", config.vocab_size);
     count("num_layers L", config.num_layers);
@@ -39,12 +39,12 @@ std::string settings_table(const Run& run) {
     count("num_parameters", run.model->params.size());
     table += rule;
     text("train data", o.overfit ? o.val_data : o.train_data);
-    count("train tokens", run.train_data->total_tokens());
+    count("train tokens", run.data.train->total_tokens());
     if (o.target_share < 1)
         text("in completions", format("%.1f%%; the rest are prompts and padding", 100 * o.target_share));
     if (o.data_order == DataOrder::Global && !o.overfit) text("data order", "global");
-    text("val data", run.val_data ? o.val_data : "none");
-    text("tokenizer", run.tokenizer ? run.tokenizer->source() : "none");
+    text("val data", run.data.val ? o.val_data : "none");
+    text("tokenizer", run.plan.tokenizer ? run.plan.tokenizer->source() : "none");
     count("micro batch size B", o.B);
     count("sequence length T", o.T);
     count("total batch size", o.step_tokens);
@@ -62,7 +62,7 @@ std::string settings_table(const Run& run) {
     if (o.dropout > 0) text("dropout", format("%g", o.dropout));
     if (o.fp8) text("FP8", "in the blocks' wide matrices");
     count("recompute", o.recompute);
-    every("validation", run.val_data.has_value(), o.val_every, format(", %d batches", o.val_batches));
+    every("validation", run.data.val.has_value(), o.val_every, format(", %d batches", o.val_batches));
     text("hellaswag", o.hellaswag ? o.hellaswag_file : "off");
     every("samples", run.sampler.has_value(), o.sample_every, format(", %d tokens", o.sample_length));
     if (run.folder && o.checkpoint_every == 0 && o.saves_at_end) {
@@ -77,8 +77,8 @@ std::string settings_table(const Run& run) {
 // The flags that a checkpoint records, and what those leave out.
 std::map<std::string, std::string> logged_settings(const Run& run) {
     const ModelConfig& config = run.model->config;
-    std::map<std::string, std::string> settings = saved_settings(run.options);
-    if (!run.resumed) settings["--model"] = run.options.shape.first_given.empty() ? run.options.model : "new";
+    std::map<std::string, std::string> settings = saved_settings(run.plan);
+    if (!run.resumed()) settings["--model"] = run.plan.shape.first_given.empty() ? run.plan.model : "new";
     settings["device"] = device::info().name;
     settings["parameters"] = format_count(run.model->params.size());
     settings["shape"] = format("%d layers of %d, %d heads, %d token ids", config.num_layers, config.channels,
@@ -95,10 +95,10 @@ double flops_per_token(const ModelConfig& config, int T) {
 
 Report::Report(const Run& run)
     : run_(run),
-      peak_flops_(device::info().peak_flops * run.options.ranks.count),
-      progress_("training", run.options.steps, Progress::Unit::kCount, run.first_step) {
-    if (run.folder) log_.emplace(run.folder->path(), run.first_step, run.options.step_tokens, logged_settings(run));
-    if (run.options.profile && comm::leads()) profile_.emplace();
+      peak_flops_(device::info().peak_flops * run.plan.ranks.count),
+      progress_("training", run.plan.steps, Progress::Unit::kCount, run.first_step()) {
+    if (run.folder) log_.emplace(run.folder->path(), run.first_step(), run.plan.step_tokens, logged_settings(run));
+    if (run.plan.profile && comm::leads()) profile_.emplace();
     print(settings_table(run));
 }
 
@@ -112,7 +112,7 @@ void Report::print(const std::string& lines) {
 
 void Report::step(int step, const StepResult& result) {
     if (!comm::leads()) return;
-    const TrainOptions& o = run_.options;
+    const RunPlan& o = run_.plan;
     const double raw_speed = static_cast<double>(o.step_tokens) / result.seconds;
     double speed = raw_speed;
     const bool skipped = !result.skipped_for.empty();

@@ -5,13 +5,13 @@
 
 namespace llmc {
 
-// Before the batch is settled: keeps the saved data order, asks for a last checkpoint, and where -b was not typed anew,
-// finds the largest micro-batch up to the saved one that lets these ranks take the same steps.
-void follow_saved_run(TrainOptions& options, const Manifest& checkpoint);
+// Before the batch is resolved: keeps the saved data order, asks for a last checkpoint, and where -b was not typed
+// anew, finds the largest micro-batch up to the saved one that lets these ranks take the same steps.
+void follow_saved_run(RunPlan& plan);
 
-void compare_with_saved(const Run& run, const Manifest& checkpoint);
+void compare_with_saved(const Run& run);
 
 // Loads the weights, the optimizer, the place in the data and the outlier windows.
-void resume(Run& run, const Manifest& checkpoint);
+void resume(Run& run);
 
 }  // namespace llmc

@@ -7,23 +7,23 @@
 
 namespace llmc {
 
-DecoderPlan Sampler::plan(const ModelConfig& config, const TrainOptions& options) {
-    const int64_t longest = options.sample_length + static_cast<int64_t>(options.prompt.size());  // a token a byte
+DecoderPlan Sampler::plan(const ModelConfig& config, const TrainFlags& flags) {
+    const int64_t longest = flags.sample_length + static_cast<int64_t>(flags.prompt.size());  // a token a byte
     return {1, static_cast<int>(std::min<int64_t>(longest, config.max_seq_len))};
 }
 
-Sampler::Sampler(const Model& model, const TrainOptions& options, std::optional<Tokenizer> tokenizer)
+Sampler::Sampler(const Model& model, const TrainFlags& flags, std::optional<Tokenizer> tokenizer)
     : tokenizer_(std::move(tokenizer)),
-      rule_(options.sampling),
-      length_(options.sample_length - 1),
-      capacity_(plan(model.config, options).capacity),
-      decoder_(model, plan(model.config, options)) {
+      rule_(flags.sampling),
+      length_(flags.sample_length - 1),
+      capacity_(plan(model.config, flags).capacity),
+      decoder_(model, plan(model.config, flags)) {
     // GPT-2's end-of-text is its last id, and so is that of the tokenizers that we train.
     const bool named = tokenizer_ && tokenizer_->end_of_text() >= 0;
     opening_ = {named ? tokenizer_->end_of_text() : model.config.vocab_size - 1};
-    if (options.prompt.empty()) return;
+    if (flags.prompt.empty()) return;
     if (!tokenizer_) fail("--prompt needs a tokenizer; give --tokenizer");
-    for (const int id : tokenizer_->encode(options.prompt)) opening_.push_back(id);
+    for (const int id : tokenizer_->encode(flags.prompt)) opening_.push_back(id);
 }
 
 std::vector<int> Sampler::draw() {

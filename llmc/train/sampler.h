@@ -7,16 +7,16 @@
 
 #include "llmc/gpt2.h"
 #include "llmc/text/tokenizer.h"
-#include "llmc/train/options.h"
+#include "llmc/train/flags.h"
 
 namespace llmc {
 
 class Sampler {
   public:
     // What its Decoder takes, for counting memory.
-    static DecoderPlan plan(const ModelConfig& config, const TrainOptions& options);
+    static DecoderPlan plan(const ModelConfig& config, const TrainFlags& flags);
 
-    Sampler(const Model& model, const TrainOptions& options, std::optional<Tokenizer> tokenizer);
+    Sampler(const Model& model, const TrainFlags& flags, std::optional<Tokenizer> tokenizer);
 
     // -g - 1 tokens from the model's present weights, with the same coins each time. Past the model's context, it goes
     // on from the later half of what it has.

@@ -1,7 +1,6 @@
 #include "llmc/train/text_run.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cinttypes>
 #include <filesystem>
 
@@ -15,13 +14,9 @@
 #include "llmc/store/run_folder.h"
 #include "llmc/train/memory_check.h"
 #include "llmc/train/recipe.h"
-#include "llmc/train/run.h"
 
 namespace llmc {
 namespace {
-
-using Clock = std::chrono::steady_clock;
-double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
 
 // As stored, so compressed text counts for less than it is. A pipe counts as a few megabytes.
 uint64_t stored_bytes(const std::vector<std::string>& paths) {
@@ -49,7 +44,7 @@ std::string folder_for_tokens(const std::string& out) {
     return folder;
 }
 
-Prepared prepare_text(TrainOptions& o, const std::string& tokenizer, int vocab_size) {
+Prepared prepare_text(RunPlan& o, const std::string& tokenizer, int vocab_size) {
     PrepareOptions request;
     static_cast<ReadingOptions&>(request) = o.reading;
     request.inputs = o.text;
@@ -64,25 +59,25 @@ Prepared prepare_text(TrainOptions& o, const std::string& tokenizer, int vocab_s
              prepared.train_tokens, kMinTokens);
     }
     use_prepared_data(o, request.out);
-    if (tokenizer.empty()) o.shape.vocab_size = prepared.vocab_size;  // a short text has fewer merges to give
+    if (tokenizer.empty()) o.shape.fields["vocab_size"] = prepared.vocab_size;  // a short text has fewer merges to give
     return prepared;
 }
 
-void fit_micro_batch(TrainOptions& o, const ModelConfig& config) {
-    settle_batch(o, config);
-    if (!o.given("--batch-size")) {
+void fit_micro_batch(RunPlan& o) {
+    resolve_batch(o);
+    if (!o.given(o.B)) {
         const auto room = static_cast<size_t>(0.9 * static_cast<double>(device::free_bytes()));
-        o.B = std::max(1, largest_micro_batch(config, o, room));
+        o.B = std::max(1, largest_micro_batch(o, room));
     }
-    check_memory(config, o, device::free_bytes());
+    check_memory(o, device::free_bytes());
 }
 
 // On a model of its own, so that the run starts untouched.
-double seconds_per_step(const TrainOptions& o, const ModelConfig& config) {
-    Model model(config);
+double seconds_per_step(const RunPlan& o) {
+    Model model(o.config);
     initialize_weights(model);
     Runner runner(model, o.batch_plan());
-    Loader data({o.train_data, o.B, o.T, config.vocab_size});
+    Loader data({o.train_data, o.B, o.T, o.config.vocab_size});
     const auto step = [&] {
         for (int micro_batch = 0; micro_batch < o.micro_batches(); micro_batch++) {
             data.next();
@@ -91,13 +86,13 @@ double seconds_per_step(const TrainOptions& o, const ModelConfig& config) {
         runner.update(o.update);
     };
     step();  // chooses kernels and touches memory for the first time
-    const Clock::time_point start = Clock::now();
+    const Stopwatch watch;
     int steps = 0;
-    for (; steps == 0 || seconds_since(start) < std::min(2.0, o.time_budget / 20); steps++) step();
-    return seconds_since(start) / steps;
+    for (; steps == 0 || watch.seconds() < std::min(2.0, o.time_budget / 20); steps++) step();
+    return watch.seconds() / steps;
 }
 
-void announce(const TrainOptions& o, const TextRun& run, double affordable_steps) {
+void announce(const RunPlan& o, const TextRun& run, double affordable_steps) {
     const double tokens = static_cast<double>(o.steps) * static_cast<double>(o.step_tokens);
     const double passes = tokens / static_cast<double>(run.train_tokens);
     notice("%s %s parameters (%d layers of %d, %s token ids) on %s tokens: %s steps of %s, %s",
@@ -107,7 +102,7 @@ void announce(const TrainOptions& o, const TextRun& run, double affordable_steps
            format_count(o.steps).c_str(), format_count(o.step_tokens).c_str(),
            (passes < 1 ? format("%.2g%% of the text", 100 * passes) : format("%.1f passes over the text", passes))
                .c_str());
-    if (!o.given("--steps")) {
+    if (!o.given(o.steps)) {
         const bool by_time = o.steps + 1 > affordable_steps;
         notice(by_time ? "the length comes from timing this machine: add -x %d to repeat the run"
                        : "stopping early, as more than -x %d would mostly teach it the text by heart",
@@ -116,47 +111,46 @@ void announce(const TrainOptions& o, const TextRun& run, double affordable_steps
     if (!run.fine_tuning && run.train_tokens < 50'000) {
         notice("that is little text to learn a language from; --model openai-community/gpt2 would fine-tune instead");
     }
-    if (o.val_every == 0 && !o.given("--val-every")) notice("no validation: the text is too short for this batch");
+    if (o.val_every == 0 && !o.given(o.val_every)) notice("no validation: the text is too short for this batch");
 }
 
 }  // namespace
 
-TrainOptions plan_text_run(TrainOptions o) {
-    const Clock::time_point start = Clock::now();
-    for (const char* flag : {"--train-data", "--val-data", "--data"}) {
-        if (o.given(flag)) fail("--text and %s both name the data; give one", flag);
-    }
-    settle_fp8(o);
+TrainFlags flags_for_text(const TrainFlags& flags) {
+    const Stopwatch watch;
+    RunPlan o{flags};  // a draft, for counting memory and timing steps
+    device::open(o.device);
+    resolve_fp8(o);
     const uint64_t text_bytes = stored_bytes(o.text);
     const RunFolder folder(o.out);
-    device::open(o.device);
     const double flops = flop_budget(device::info(), o.time_budget);
 
     std::optional<ModelSource> source;
-    std::string tokenizer = o.tokenizer;
-    if (o.given("--model") && !is_descriptor(o.model)) {
+    std::string tokenizer = o.tokenizer_path;
+    if (o.given(o.model) && !is_descriptor(o.model)) {
         source = open_model(o.model);
         if (tokenizer.empty()) tokenizer = source->tokenizer_path;
         if (tokenizer.empty()) tokenizer = model_tokenizer(*source).source();
     }
-    ModelConfig config = source ? source->weights.config : config_from_descriptor(o.given("--model") ? o.model : "d12");
+    ModelConfig config = source ? source->weights.config : config_from_descriptor(o.given(o.model) ? o.model : "d12");
     const Prepared prepared =
-        prepare_text(o, tokenizer, o.shape.vocab_size.value_or(choose_vocab_size(flops, text_bytes)));
+        prepare_text(o, tokenizer, o.shape.size_or("vocab_size", choose_vocab_size(flops, text_bytes)));
     if (!source) {
         config.vocab_size = prepared.vocab_size;
-        if (!o.given("--model"))
+        if (!o.given(o.model))
             choose_shape(o, flops, prepared.vocab_size, prepared.train_tokens, prepared.longest_pair);
         config = apply_shape_flags(config, o.shape);
     }
 
+    o.config = config;
     const TextRun run{config, source.has_value(), prepared.train_tokens, prepared.val_tokens, prepared.longest_pair};
     choose_batch_and_rate(o, flops, run);
-    fit_micro_batch(o, config);
+    fit_micro_batch(o);
     double affordable_steps = 0;
-    if (!o.given("--steps")) {
+    if (!o.given(o.steps)) {
         const double share_for_steps = source ? 0.8 : 0.95;  // the rest: validation, checkpoints and the sample
-        const double step_seconds = seconds_per_step(o, config);
-        const double left = std::max(o.time_budget - seconds_since(start), o.time_budget / 2);
+        const double step_seconds = seconds_per_step(o);
+        const double left = std::max(o.time_budget - watch.seconds(), o.time_budget / 2);
         affordable_steps = share_for_steps * left / step_seconds;
     }
     choose_length(o, run, affordable_steps);

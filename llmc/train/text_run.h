@@ -1,12 +1,12 @@
 // `llmx train --text`: from text files to the flags of an ordinary run.
 #pragma once
 
-#include "llmc/train/options.h"
+#include "llmc/train/flags.h"
 
 namespace llmc {
 
-// Writes token shards under options.out, and fills in the flags that were not given. Unless -x is one of them, it times
+// Writes token shards under flags.out, and chooses the flags that were not given. Unless -x is one of them, it times
 // a few steps to see how many fit in the budget. Says on stderr what it chose.
-TrainOptions plan_text_run(TrainOptions options);
+TrainFlags flags_for_text(const TrainFlags& flags);
 
 }  // namespace llmc

@@ -204,6 +204,19 @@ TEST(NativeModel, DamagedHeadersAreRefusedOrReadInBounds) {
     EXPECT_GT(refused, 400);
 }
 
+TEST(ConfigFields, EachRowHasAMemberOfItsOwn) {
+    const ModelConfig blank;
+    for (const ConfigField& changed : config_fields()) {
+        ModelConfig config;
+        const double value = changed.get(blank) == changed.max ? changed.min : changed.max;
+        changed.set(config, value);
+        for (const ConfigField& field : config_fields()) {
+            EXPECT_EQ(field.get(config), &field == &changed ? value : field.get(blank)) << changed.key << " " << field.key;
+        }
+        EXPECT_EQ(changed.when_absent.value_or(changed.get(blank)), changed.get(blank)) << changed.key;
+    }
+}
+
 TEST(HuggingFace, EveryConfigurationRoundTripsExactlyOrIsRefused) {
     std::mt19937 random(3);
     for (int trial = 0; trial < 45; trial++) {
@@ -217,7 +230,7 @@ TEST(HuggingFace, EveryConfigurationRoundTripsExactlyOrIsRefused) {
         }
         const TempDir dir;
         const ModelSource source{"", random_weights(config, static_cast<DType>(trial % 3), trial), "", {}, ""};
-        if (beyond_families(config).empty()) {
+        if (beyond_gguf(config).empty()) {
             export_hf(dir / "hf", source, nullptr);
             expect_same_model(open_model(dir / "hf").weights, source.weights);
         } else {

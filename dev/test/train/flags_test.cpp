@@ -119,24 +119,23 @@ TEST_F(Flags, AnAutomaticMicroBatchDividesTheStepAndFitsTheData) {
 }
 
 TEST_F(Flags, AnAutomaticMicroBatchIsTheLargestThatFitsOnEachRank) {
-    const ModelConfig d12 = config_from_descriptor("d12");
-    TrainOptions options;
+    RunPlan options;
+    options.config = config_from_descriptor("d12");
     options.step_tokens = 524288;
     const auto chosen = [&](size_t gibibytes) {
-        choose_micro_batch(d12, options, INT64_MAX, gibibytes << 30);
-        return options.B;
+        return options.B = choose_micro_batch(options, INT64_MAX, gibibytes << 30);
     };
     for (const size_t free : {8, 24, 80}) {
         EXPECT_EQ(512 % chosen(free), 0);
-        EXPECT_LT(memory_for_run(d12, options), free << 30);
+        EXPECT_LT(memory_for_run(options), free << 30);
         options.B *= 2;
-        EXPECT_GT(memory_for_run(d12, options), 0.9 * static_cast<double>(free << 30));
+        EXPECT_GT(memory_for_run(options), 0.9 * static_cast<double>(free << 30));
     }
     options.ranks = {0, 64, true};
     EXPECT_EQ(chosen(80), 8);
-    const size_t sharded = memory_for_run(d12, options);
+    const size_t sharded = memory_for_run(options);
     options.ranks.sharded = false;
-    EXPECT_NEAR(static_cast<double>(memory_for_run(d12, options) - sharded), 8 * 124475904.0 * 63 / 64, 1024);
+    EXPECT_NEAR(static_cast<double>(memory_for_run(options) - sharded), 8 * 124475904.0 * 63 / 64, 1024);
 }
 
 TEST_F(Flags, TheProfileCountsEachOpOfTheStepsThatWereApplied) {
@@ -248,15 +247,16 @@ TEST_F(Flags, ByteLevelShardsDoNotGoWithGpt2) {
 }
 
 TEST_F(Flags, OutOfMemoryNamesAMicroBatchThatFits) {
-    const ModelConfig d12 = config_from_descriptor("d12");
-    TrainOptions options;
+    RunPlan options;
+    options.config = config_from_descriptor("d12");
+    resolve_batch(options);
     const size_t free = size_t{4} << 30;
-    const std::string error = error_of([&] { check_memory(d12, options, free); });
-    EXPECT_HAS(error, format("needs %.2f GiB of memory, and 4.00 GiB is free", memory_for_run(d12, options) / 0x1p30));
-    options.B = largest_micro_batch(d12, options, free);
+    const std::string error = error_of([&] { check_memory(options, free); });
+    EXPECT_HAS(error, format("needs %.2f GiB of memory, and 4.00 GiB is free", memory_for_run(options) / 0x1p30));
+    options.B = largest_micro_batch(options, free);
     EXPECT_HAS(error, format("fit with -b %d -d 4096", options.B));
-    EXPECT_LE(memory_for_run(d12, options), free);
-    EXPECT_HAS(error_of([&] { check_memory(d12, options, 1 << 30); }), "Even -b 1 -r 3");
+    EXPECT_LE(memory_for_run(options), free);
+    EXPECT_HAS(error_of([&] { check_memory(options, 1 << 30); }), "Even -b 1 -r 3");
 }
 
 TEST(Shapes, DescriptorsAreLlmcs) {

@@ -9,7 +9,7 @@
 #include "llmc/model/config.h"
 #include "llmc/model/initial_weights.h"
 #include "llmc/store/checkpoint.h"
-#include "llmc/train/options.h"
+#include "llmc/train/flags.h"
 
 namespace llmc::test {
 namespace {
@@ -25,8 +25,8 @@ std::string launch_of(const std::string& flags, const std::string& variables) {
     std::string result;
     const std::string error = error_of([&] {
         const std::vector<std::string> arguments = command("/", flags);
-        const auto options = parse_train_options({arguments.begin() + 1, arguments.end()}, TrainProgram::kTrainGpt2);
-        const comm::Launch launch = comm::plan_launch(options->meeting, [&](const char* name) {
+        const auto options = parse_train_flags({arguments.begin() + 1, arguments.end()}, TrainProgram::TrainGpt2);
+        const comm::Launch launch = comm::plan_launch(options->rendezvous, [&](const char* name) {
             return environment.count(name) ? environment[name].c_str() : nullptr;
         });
         const comm::Place& p = launch.place;

@@ -158,13 +158,14 @@ TEST(Recipe, IsValidForAnyTextAndMachineAndGrowsWithBoth) {
         int64_t parameters = 0;
         for (const int64_t tokens : {300, 30'000, 1'000'000, 100'000'000, 2'000'000'000}) {
             SCOPED_TRACE(format("%g flops, %g tokens", flops, static_cast<double>(tokens)));
-            TrainOptions o;
+            RunPlan o;
             ModelConfig config = config_from_descriptor("d12");
             config.vocab_size = choose_vocab_size(flops, 3 * tokens);
             choose_shape(o, flops, config.vocab_size, tokens);
             const TextRun run{apply_shape_flags(config, o.shape), false, tokens, tokens / 20};
             choose_batch_and_rate(o, flops, run);
-            settle_batch(o, run.config);
+            o.config = run.config;
+            resolve_batch(o);
             choose_length(o, run, 1000);
             EXPECT_LT(int64_t{o.B} * o.T, run.val_tokens);
             EXPECT_GT(o.val_batches, 0);

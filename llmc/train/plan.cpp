@@ -1,0 +1,217 @@
+#include "llmc/train/plan.h"
+
+#include <algorithm>
+#include <cinttypes>
+#include <filesystem>
+
+#include "llmc/base/error.h"
+#include "llmc/base/noise.h"
+#include "llmc/infer/multiple_choice.h"
+#include "llmc/io/notice.h"
+#include "llmc/ops/fp8.h"
+#include "llmc/store/model_source.h"
+#include "llmc/store/run_folder.h"
+#include "llmc/train/memory_check.h"
+#include "llmc/train/pairing.h"
+#include "llmc/train/resume.h"
+
+namespace llmc {
+namespace {
+
+void open_named_model(RunPlan& o) {
+    if (!o.shape.first_given.empty()) {
+        fail("%s shapes a new model, but -e %s has its own shape", o.shape.first_given.c_str(), o.model.c_str());
+    }
+    if (!o.given(o.model) && !path_exists(o.model)) {
+        if (!path_exists("gpt2_124M.bin")) {
+            fail("-e: the default, %s, is not here. Try -e d12 for a new model, or -e openai-community/gpt2",
+                 o.model.c_str());
+        }
+        o.model = "gpt2_124M.bin";
+    }
+    const ModelSource source = open_model(o.model);
+    // Beside a lone file, a tokenizer is only a guess, which must not overrule the flag or the model's own size.
+    const bool guessed = !is_directory(source.path) && !is_directory(o.model);
+    std::string own = guessed && !o.tokenizer_path.empty() ? "" : source.tokenizer_path;
+    if (guessed && !own.empty() && !tokenizer_fits(Tokenizer::load(own), source.weights.config, true)) own = "";
+    o.tokenizer = agreed_tokenizer(o, own);
+    o.pretrained = source.weights;
+    o.config = source.weights.config;
+}
+
+// The config and the tokenizer: of a checkpoint, of a named model, or of a new one.
+void resolve_model(RunPlan& o) {
+    if (!o.given(o.model) && !o.shape.first_given.empty()) o.model = "d12";
+    if (o.resume) o.checkpoint = newest_whole_checkpoint(o.out);
+    if (o.checkpoint) {
+        const std::string own = join_path(o.out, "tokenizer.json");
+        o.tokenizer = agreed_tokenizer(o, path_exists(own) ? own : "");
+        o.config = o.checkpoint->config;
+    } else if (is_descriptor(o.model)) {
+        ModelConfig base = config_from_descriptor(o.model);
+        o.tokenizer = agreed_tokenizer(o, "");
+        if (o.tokenizer) base.vocab_size = o.tokenizer->vocab_size();
+        o.config = apply_shape_flags(base, o.shape);
+    } else {
+        open_named_model(o);
+    }
+    if (!o.tokenizer) o.tokenizer = llmc_tokenizer(o.config);
+    if (o.tokenizer && !tokenizer_fits(*o.tokenizer, o.config, o.pretrained.has_value())) {
+        fail("the tokenizer %s has %d tokens, and the model's vocabulary %d: they do not belong together",
+             o.tokenizer->source().c_str(), o.tokenizer->vocab_size(), o.config.vocab_size);
+    }
+}
+
+Loader open_data(const char* flag, const std::string& pattern, const RunPlan& o, int vocab_size, bool shuffle) {
+    if (matching_files(pattern).empty()) {
+        fail("%s: no file matches %s; `llmx prepare` makes token shards from text", flag, pattern.c_str());
+    }
+    if (is_directory(pattern)) fail("%s: %s is a folder; give it to --data", flag, pattern.c_str());
+    return Loader({pattern, o.B, o.T, vocab_size, shuffle, static_cast<uint32_t>(o.seed), o.ranks.own, o.ranks.count,
+                   shuffle && o.data_order == DataOrder::Global});
+}
+
+// A resumed run keeps the micro-batch that it had, since free memory varies.
+void resolve_auto_batch(RunPlan& o) {
+    if (o.B != kAutoBatch) return;
+    int64_t most_tokens = INT64_MAX;
+    if (o.checkpoint && o.checkpoint->record.settings.count("--batch-size") > 0) {
+        most_tokens = parse_integer("-b", o.checkpoint->record.settings.at("--batch-size"), 1, INT32_MAX) * o.T;
+    }
+    const auto fit_in_largest_shard = [&](const std::string& pattern) {
+        int64_t tokens = 0;
+        for (const std::string& path : matching_files(pattern)) tokens = std::max(tokens, ShardReader(path).size());
+        most_tokens = std::min(most_tokens, (tokens - 1) / o.ranks.count);
+    };
+    fit_in_largest_shard(o.overfit ? o.val_data : o.train_data);
+    if (o.val_every > 0 && o.val_batches != 0) fit_in_largest_shard(o.val_data);
+    o.B = choose_micro_batch(o, most_tokens, device::free_bytes());
+    for (const int64_t B : comm::gather(o.B)) o.B = std::min(o.B, static_cast<int>(B));
+    resolve_batch(o);
+}
+
+void open_loaders(RunPlan& o, RunData& data) {
+    const int V = o.config.vocab_size;
+    data.train = o.overfit ? open_data("-j", o.val_data, o, V, false) : open_data("-i", o.train_data, o, V, true);
+    check_shard_fits(*data.train, o.config, o.pretrained && o.tokenizer_path.empty());
+    o.target_share = data.train->target_share();
+    if (o.steps == -1) {
+        const int64_t tokens = data.train->total_tokens();
+        if (tokens < o.step_tokens) fail("the data's %" PRId64 " tokens are less than one step; lower -d", tokens);
+        o.steps = static_cast<int>(std::min<int64_t>(tokens / o.step_tokens, INT32_MAX - 1));
+    }
+    if (o.val_every == 0 || o.val_batches == 0) return;
+    if (matching_files(o.val_data).empty())
+        fail("-j: no file matches %s; -v 0 trains without validation", o.val_data.c_str());
+    data.val = open_data("-j", o.val_data, o, V, false);
+    const auto all =
+        static_cast<int>(std::min<int64_t>(data.val->total_tokens() / o.ranks.count / o.B / o.T, INT32_MAX));
+    if (o.val_batches == -1 || (data.val->target_share() < 1 && o.val_batches > all)) o.val_batches = all;
+}
+
+// Where `llmx prepare` writes it, with the shards' own tokenizer, and failing that where llm.c keeps it.
+void find_hellaswag(RunPlan& o, const std::string& shard) {
+    const std::string beside = std::filesystem::path(shard).replace_filename("hellaswag_val.bin").string();
+    if (path_exists(beside)) o.hellaswag_file = beside;
+    if (path_exists(o.hellaswag_file)) return;
+    notice("skipping HellaSwag: neither %s nor %s is there; `llmx prepare --hellaswag` writes it", beside.c_str(),
+           o.hellaswag_file.c_str());
+    o.hellaswag = false;
+}
+
+std::vector<EvalExample> open_hellaswag(RunPlan& o, const std::string& shard) {
+    if (o.hellaswag && !o.given(o.hellaswag_file)) find_hellaswag(o, shard);
+    if (!o.hellaswag) return {};
+    std::vector<EvalExample> examples = read_eval_file(o.hellaswag_file, o.config.vocab_size);
+    if (longest_row(examples) > o.T) {
+        notice("HellaSwag needs -t %d; at %d, long examples lose their first tokens", longest_row(examples), o.T);
+    }
+    return examples;
+}
+
+// Muon's runs have their own defaults for the rates and the schedule.
+void resolve_optimizer(RunPlan& o) {
+    const bool fine_tuning = !is_descriptor(o.model);
+    if (o.optimizer != Optimizer::Muon) return;
+    // For a new model, a recipe that suits GPT-2 124M. Trained weights keep AdamW's own default, and Muon's in step.
+    if (!o.given(o.schedule.peak) && !fine_tuning) o.schedule.peak = 0.003f;
+    if (!o.given(o.muon.peak) && fine_tuning) o.muon.peak = 0.001f;
+    if (!o.given(o.schedule.decay)) o.schedule.decay = Decay::Trapezoid;
+    if (!o.given(o.schedule.final_fraction)) o.schedule.final_fraction = 0;
+    if (!o.given(o.schedule.warmup_steps)) o.schedule.warmup_steps = std::min(o.steps / 20, 250);
+}
+
+}  // namespace
+
+RunPlan resolve(const TrainFlags& flags, RunData& data) {
+    RunPlan plan{flags};
+    plan.ranks = {comm::place().rank, comm::place().count, flags.zero_stage > 0};
+    // Each step reads only what those before it have resolved.
+    resolve_fp8(plan);
+    resolve_model(plan);
+    if (plan.checkpoint) follow_saved_run(plan);
+    resolve_batch(plan);
+    resolve_auto_batch(plan);
+    open_loaders(plan, data);  // and with them the number of steps
+    resolve_optimizer(plan);
+    if (plan.keep_best && (plan.out.empty() || !data.val)) {
+        notice("no best model will be kept: --keep-best needs -o and validation");
+        plan.keep_best = false;
+    }
+    data.hellaswag = open_hellaswag(plan, data.train->shards().front().path);
+    return plan;
+}
+
+void resolve_fp8(RunPlan& o) {
+    const std::string reason = o.fp8 ? why_no_fp8() : "";
+    if (reason.empty()) return;
+    if (!o.inherited(o.fp8)) fail("--fp8: %s", reason.c_str());
+    notice("going on without --fp8: %s", reason.c_str());
+    o.fp8 = false;
+}
+
+void resolve_batch(RunPlan& o) {
+    if (!o.given(o.T)) o.T = std::min(o.T, o.config.max_seq_len);
+    if (o.T > o.config.max_seq_len) fail("-t %d is longer than the model's context of %d", o.T, o.config.max_seq_len);
+    const bool automatic = o.B == kAutoBatch;
+    if (automatic && o.step_tokens == -1) fail("-b auto needs -d, the tokens in a step");
+    if (int64_t{o.B} * o.T >= INT32_MAX) fail("-b %d x -t %d is more tokens than a shard can hold", o.B, o.T);
+    const int64_t unit = int64_t{automatic ? 1 : o.B} * o.T * o.ranks.count;
+    if (o.step_tokens == -1) o.step_tokens = unit;
+    if (o.step_tokens < unit || o.step_tokens % unit != 0 || o.step_tokens / unit > INT32_MAX) {
+        fail("-d counts tokens and must be a multiple of %s%s, %" PRId64 "; it is %" PRId64,
+             automatic ? "-t" : "-b x -t", o.ranks.count > 1 ? format(" x %d ranks", o.ranks.count).c_str() : "", unit,
+             o.step_tokens);
+    }
+}
+
+BatchPlan RunPlan::batch_plan() const {
+    BatchPlan batch;
+    batch.B = B, batch.T = T, batch.micro_batches = micro_batches();
+    batch.training = true;
+    batch.recompute = recompute;
+    batch.master_weights = master_weights;
+    batch.optimizer = optimizer;
+    batch.ranks = ranks;
+    batch.dropout = dropout;
+    batch.target_share = target_share;
+    batch.fp8 = fp8;
+    return batch;
+}
+
+uint32_t RunPlan::dropout_seed(int step, int micro_batch) const {
+    return hash_noise(hash_noise(static_cast<uint32_t>(seed), step), int64_t{micro_batch} * ranks.count + ranks.own);
+}
+
+UpdateRule RunPlan::rule_at(int step) const {
+    Schedule of_muon = schedule;
+    of_muon.peak = muon.peak;
+    UpdateRule rule = update;
+    rule.step = step + 1;
+    rule.learning_rate = schedule.rate(step, steps);
+    rule.muon_rate = of_muon.rate(step, steps);
+    rule.muon_momentum = muon.momentum_at(step);
+    return rule;
+}
+
+}  // namespace llmc

@@ -1,0 +1,48 @@
+// What a run will do: its flags, resolved once against the model, the data, the device and any checkpoint.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "llmc/data/loader.h"
+#include "llmc/formats/eval_file.h"
+#include "llmc/model/weights.h"
+#include "llmc/store/manifest.h"
+#include "llmc/text/tokenizer.h"
+#include "llmc/train/flags.h"
+
+namespace llmc {
+
+// No value here is left to choose: none is `auto` or -1.
+struct RunPlan : TrainFlags {
+    ModelConfig config{};
+    // Where the weights come from. With neither, the model is new.
+    std::optional<Manifest> checkpoint{};
+    std::optional<Weights> pretrained{};
+    std::optional<Tokenizer> tokenizer{};
+    Ranks ranks{};
+    float target_share = 1;  // BatchPlan's
+
+    int micro_batches() const { return static_cast<int>(step_tokens / ranks.count / B / T); }  // gradient accumulation
+    BatchPlan batch_plan() const;
+    // Follows from the step alone, so that a resumed run draws the masks that an unbroken one does.
+    uint32_t dropout_seed(int step, int micro_batch) const;
+    UpdateRule rule_at(int step) const;
+};
+
+struct RunData {
+    std::optional<Loader> train, val;    // `val` is absent when the flags turn it off
+    std::vector<EvalExample> hellaswag;  // and this empty
+};
+
+// Opens the data, and checks all that can be checked without allocating. The device must be open; all ranks call it.
+RunPlan resolve(const TrainFlags& flags, RunData& data);
+
+// ---- Two of its steps, which `llmx train --text` also takes on a draft
+
+// Where the device has no FP8: refuses a typed --fp8, and drops one that a resumed run brought from another device.
+void resolve_fp8(RunPlan& plan);
+// Gives -t and -d their values where those depend on the model, and refuses a batch that does not add up.
+void resolve_batch(RunPlan& plan);
+
+}  // namespace llmc
