@@ -131,7 +131,7 @@ $(foreach w,32 64,$(eval $(call norm_emulator,$w)))
 
 # The launch plans, and the lab's harness and variants.
 $(BUILD)/tests/norm-lab: $(call objects,norm-warp32,$(NORM_CUDA)/lab_test.cpp dev/cuda/norm/shipped.cu \
-        dev/cuda/harness/arrays.cu dev/cuda/harness/check.cpp) $(BUILD)/norm-checks/$(NORM_CUDA)/plan_test.o \
+        dev/cuda/norm/entries.cu dev/cuda/harness/arrays.cu dev/cuda/harness/check.cpp) $(BUILD)/norm-checks/$(NORM_CUDA)/plan_test.o \
         $(BUILD)/emulator-FP32/dev/test/emulator/fibers.o
 	$(call link,$(NORM_SANITIZE) -lgtest_main -lgtest)
 HOST_TESTS += $(BUILD)/tests/norm-lab
@@ -161,7 +161,7 @@ norm-toolkits: | norm-machine-code # which fetches a tool that both use
 norm-machine-code: $(BUILD)/norm-cuda/gpu.o
 	@$(NORM_COMPILE_CHECKS) family $<
 	@$(MAKE) -s -C dev/cuda
-	@$(NORM_COMPILE_CHECKS) lab dev/cuda/layernorm_forward
+	@$(NORM_COMPILE_CHECKS) lab dev/cuda
 
 # ---- The fuzzer of the file readers: clang's libFuzzer, with the address and undefined-behaviour sanitizers
 

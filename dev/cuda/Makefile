@@ -1,5 +1,5 @@
 # The kernel lab. Every .cu file here is a program: `make layernorm_forward && ./layernorm_forward 8`.
-# docs/kernel-lab.md explains it. GPU_COMPUTE_CAPABILITY and NVCC are as in the main build.
+# README.md explains it. GPU_COMPUTE_CAPABILITY and NVCC are as in the main build.
 .DEFAULT_GOAL := all
 .DELETE_ON_ERROR:
 .SUFFIXES:
@@ -24,11 +24,13 @@ all: $(PROGRAMS)
 $(PROGRAMS): %: $(OBJECTS)/dev/cuda/%.o $(HARNESS)
 	$(CXX) -pthread $(LDFLAGS) $^ -Wl,--as-needed $(CUDA_LIBS) -ldl -o $@
 
-$(filter %norm_forward %norm_backward fused_residual_forward,$(PROGRAMS)): $(OBJECTS)/dev/cuda/norm/shipped.o
+$(filter %norm_forward %norm_backward fused_residual_forward,$(PROGRAMS)): $(call objects,dev/cuda/norm/entries.cu dev/cuda/norm/shipped.cu)
 attention: $(call objects,dev/test/ops/attention_reference.cpp llmc/cuda/tensor_map.cpp)
 matmul: $(call objects,$(addprefix llmc/cuda/,cublas.cpp device.cpp tensor_map.cpp))
 
 # Entries take their precision from a flag. ENABLE_BF16 is for those that use the trainer's floatX instead.
+# The shipped norms go without it, which leaves out their FP8 kernels.
+$(OBJECTS)/dev/cuda/norm/shipped.o: override PRECISION := FP32
 define compile
 @mkdir -p $(@D)
 $(NVCC) $(NVCC_FLAGS) -I$(ROOT) $(if $(filter BF16,$(PRECISION)),-DENABLE_BF16) -MMD -MP -MF $(@:.o=.d) -c $< -o $@

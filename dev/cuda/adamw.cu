@@ -45,6 +45,7 @@ class AdamwProblem : public Problem {
                                  grads_.at<float>(set)};
         if (variant == 2) return cuda::launch_adamw<1>(x, {{0, P_, true}}, state_.get(), totals_.get(), stream);
         if (variant == 3) return cuda::launch_adamw<4>(x, {{0, P_, true}}, state_.get(), totals_.get(), stream);
+        if (variant != 1) no_kernel(variant);
         const cuda::Launch how = cuda::thread_per_item(P_, stream);
         cuda::launch(moments_kernel, how, x, kStep.rule, kStep.rule.clipping(kTotals.grad_norm), P_);
         cuda::launch(descent_kernel, how, x, kStep, P_);

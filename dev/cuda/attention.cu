@@ -71,7 +71,10 @@ class AttentionProblem : public Problem {
     }
 
   private:
-    static AttentionKernels kernels(int variant) { return static_cast<AttentionKernels>(variant - 1); }
+    static AttentionKernels kernels(int variant) {
+        if (variant < 1 || variant > 3) no_kernel(variant);
+        return static_cast<AttentionKernels>(variant - 1);
+    }
 
     cuda::Attention<floatX> job(int set) const {
         cuda::Attention<floatX> job(qkv_.at<floatX>(set), out_.at<floatX>(set), lse_.at<float>(set), heads_, B_, T_);

@@ -105,6 +105,7 @@ class DecodeProblem : public Problem {
     int64_t cached(int64_t n, int kv_head) const { return (n * heads_.NKV + kv_head) * T_ * heads_.HS; }
 
     Launcher launcher(int variant) const {
+        if (variant < 1 || variant > 2 * kWays) no_kernel(variant);
         const Launcher ways[kWays] = {templated_among<1, 2, 3, 4, 5, 6, 7, 8, 12>(heads_.group()),
                                       cuda::launch_attention_decode<PlainDiv>, cuda::launch_attention_decode<FastDiv>};
         return ways[(variant - 1) % kWays];

@@ -29,9 +29,10 @@ class ClassifierProblem : public Problem {
         constexpr int W = cuda::Packed128<E>::size;
         const cuda::Classification<E> job{
             logits_.at<E>(set), losses_.at<float>(set), targets_.get(), kDloss, N_, V_, Vp_};
-        if (variant == 1) cuda::launch_classifier<1, false>(job, block, stream);
-        if (variant == 2) cuda::launch_classifier<W, false>(job, block, stream);
-        if (variant == 3) cuda::launch_classifier<W, true>(job, block, stream);
+        if (variant == 1) return cuda::launch_classifier<1, false>(job, block, stream);
+        if (variant == 2) return cuda::launch_classifier<W, false>(job, block, stream);
+        if (variant == 3) return cuda::launch_classifier<W, true>(job, block, stream);
+        no_kernel(variant);
     }
 
     void compute_reference() override {

@@ -79,6 +79,7 @@ class MatmulProblem : public Problem {
     void run(int variant, int, int set, cudaStream_t stream) override {
         in_fp8_ = variant >= kLibraryFp8;
         if (variant == kLibrary || variant == kLibraryFp8) return by_library(set, stream);
+        if (variant != kOwn && variant != kOwnFp8) no_kernel(variant);
         by_own_kernel(set, stream);
     }
 

@@ -1,5 +1,5 @@
-// Times every launch shape of the shipped norm kernels. The constants of llmc/cuda/layernorm/plan.h come from its
-// tables.
+// Times every launch shape of the shipped norm kernels: tuning by exhaustive search. The constants of
+// llmc/cuda/layernorm/plan.h come from its tables.
 #include <algorithm>
 #include <cstdio>
 
@@ -75,7 +75,7 @@ std::vector<RowSplit> splits(int64_t C, std::initializer_list<int> tiles, const 
     return found;
 }
 
-struct Contenders {
+struct Candidates {
     std::vector<std::string> labels;
     std::vector<Call> calls;
 
@@ -86,13 +86,13 @@ struct Contenders {
     }
 };
 
-void add_forward(Contenders& all, const Op& op, const Tensors& t, int64_t N, int64_t C, const Limits& limits) {
+void add_forward(Candidates& all, const Op& op, const Tensors& t, int64_t N, int64_t C, const Limits& limits) {
     const auto add = [&](const char* kernel, ForwardPlan plan) {
         for (const int mib : {0, 3, 5, 7}) {
             for (const int kib : {0, 48, 64, 96}) {
                 if (kib > 0 && (!op.is_fused || mib == 0)) continue;
-                plan.lookahead = look_ahead(C, Tensors::kType, 1 + op.is_fused, mib << 20);
-                plan.ballast = ballast_for(plan.split, plan.block_rows, limits, kib << 10);
+                plan.prefetch = plan_prefetch(C, Tensors::kType, 1 + op.is_fused, mib << 20);
+                plan.shared_padding = occupancy_padding(plan.split, plan.block_rows, limits, kib << 10);
                 all.add(kernel, plan.split, plan.block_rows, format(" k%d a%d", kib, mib),
                         [=, &t](int set, cudaStream_t stream) {
                             launch_forward<floatX>(forward_call(op, t, N, C, set), plan, limits, stream);
@@ -110,12 +110,12 @@ void add_forward(Contenders& all, const Op& op, const Tensors& t, int64_t N, int
     }
 }
 
-void add_backward(Contenders& all, const Op& op, const Tensors& t, int64_t N, int64_t C, const Limits& limits,
+void add_backward(Candidates& all, const Op& op, const Tensors& t, int64_t N, int64_t C, const Limits& limits,
                   void* workspace) {
     const NormBackward shape = backward_call(op, t, N, C, 0);
     const auto add = [&](const char* kernel, BackwardPlan plan) {
         for (const int mib : {0, 2, 3, 5}) {
-            plan.lookahead = look_ahead(C, Tensors::kType, 2 + op.is_fused, mib << 20);
+            plan.prefetch = plan_prefetch(C, Tensors::kType, 2 + op.is_fused, mib << 20);
             const std::string more = format(" b%d s%d a%d", plan.partials, plan.stages, mib);
             all.add(kernel, plan.split, plan.block_rows, more, [=, &t](int set, cudaStream_t stream) {
                 NormBackward a = backward_call(op, t, N, C, set);
@@ -129,10 +129,11 @@ void add_backward(Contenders& all, const Op& op, const Tensors& t, int64_t N, in
         for (const int resident : {1, 2, 4}) {
             const int fitting = max_backward_threads(split.packs) / resident / split.threads;
             if (fitting < min_block_rows(split, limits) || (split.cluster > 1 && fitting > 1)) continue;
-            const auto partials = static_cast<int>(
-                std::min<int64_t>(resident * limits.multiprocessors / split.cluster, ceil_div(N, fitting)));
+            const auto partials =
+                static_cast<int>(std::min<int64_t>(resident * limits.sm_count / split.cluster, ceil_div(N, fitting)));
             for (int stages = 1; stages <= 3; stages++) {
-                const size_t shared = stages * stage_bytes(shape, split, fitting) + team_bytes(split, fitting, limits);
+                const size_t shared =
+                    stages * stage_bytes(shape, split, fitting) + reduction_bytes(split, fitting, limits);
                 if (resident * (shared + 1024) <= limits.shared_bytes)
                     add("ring", {split, fitting, true, partials, stages});
             }
@@ -146,14 +147,14 @@ void sweep(const Op& op, int64_t N, int64_t C, bool warm, int repeats) {
     const int sets = warm ? 1 : cold_sets(bytes);
     Arrays arrays(sets);
     const Tensors tensors(arrays, N, C);
-    Contenders all = {{"memcpy", "copy"}, copies(arrays, bytes)};
+    Candidates all = {{"memcpy", "copy"}, copies(arrays, bytes)};
     if (op.is_backward) {
-        void* workspace = arrays.workspace(sizeof(float) * kColumnSums * C * 8 * limits.multiprocessors).at(0);
+        void* workspace = arrays.workspace(sizeof(float) * kColumnSums * C * 8 * limits.sm_count).at(0);
         add_backward(all, op, tensors, N, C, limits, workspace);
     } else {
         add_forward(all, op, tensors, N, C, limits);
     }
-    const std::vector<Timing> times = race(all.calls, sets, bytes, repeats);
+    const std::vector<Timing> times = benchmark(all.calls, sets, bytes, repeats);
     std::printf("%s %lldx%lld %s", op.name, static_cast<long long>(N), static_cast<long long>(C),
                 warm ? "warm" : "cold");
     for (size_t i = 0; i < times.size(); i++) {
@@ -171,9 +172,9 @@ int run(const std::vector<std::string>& arguments) {
     int repeats = 5;
     for (const Op& op : kOps) names.emplace_back(op.name);
     CommandLine flags(
-        "usage: norm_launch_sweep NxC... [flags]\n\nA launch is shown as cluster x threads x packs, then rows in a "
-        "block, "
-        "blocks, stages or the KiB resident, and the MiB that are sent for ahead.");
+        "usage: norm_launch_sweep NxC... [flags]\n\nA launch is shown as cluster x threads x packs, and then\n"
+        "r: rows in a block, b: blocks, s: stages of the ring, k: the KiB of rows that cap an SM's occupancy,\n"
+        "a: the L2 prefetch distance in MiB. PLAN is the split that plan.h chooses.");
     flags.positionals(shapes);
     flags.custom("--op", "NAME", "[add-]layer, [add-]rms or [add-]backward; may be repeated", "all",
                  [&](const auto& flag, const auto& name) { ops.push_back(kOps[parse_choice(flag, name, names)]); });

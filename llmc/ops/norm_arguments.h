@@ -1,45 +1,45 @@
-// The norm ops of ops.h as the arguments that every back end's norm family takes.
+// Fills in norm.h's arguments for the usual call: dense (N,C) tensors, with parameters of the same type.
 #pragma once
 
-#include "llmc/norm.h"
-#include "llmc/ops.h"
+#include "llmc/ops/types.h"
 
 namespace llmc {
 
-template <class Args>
-Args dense_norm_arguments(NormStats stats, const floatX* inp, const NormWeights& norm, int64_t N, int C) {
+template <class Args, class T>
+Args dense_norm_arguments(NormKind kind, const T* inp, const T* weight, int64_t N, int C) {
     Args args;
-    args.kind = norm.spec.kind;
-    args.dtype = args.param_dtype = dtype_of<floatX>;
+    args.kind = kind;
+    args.dtype = args.param_dtype = dtype_of<T>;
     args.C = C;
     args.layout = RowLayout::dense(N, C);
     args.inp = inp;
-    args.weight = norm.weight;
-    args.mean = stats.mean;
-    args.rstd = stats.rstd;
+    args.weight = weight;
     return args;
 }
 
-inline NormForward forward_arguments(floatX* out, NormStats stats, const floatX* inp, const NormWeights& norm,
-                                     int64_t N, int C) {
-    auto args = dense_norm_arguments<NormForward>(stats, inp, norm, N, C);
-    args.eps = norm.spec.eps;
-    args.bias = norm.bias;
+template <class T>
+NormForward forward_arguments(NormSpec spec, T* out, float* mean, float* rstd, const T* inp, const T* weight,
+                              const T* bias, int64_t N, int C) {
+    auto args = dense_norm_arguments<NormForward>(spec.kind, inp, weight, N, C);
+    args.eps = spec.eps;
+    args.bias = bias;
     args.out = out;
+    args.mean = mean;
+    args.rstd = rstd;
     return args;
 }
 
-// All but the workspace.
-inline NormBackward backward_arguments(floatX* dinp, float* dweight, float* dbias, float* dinp_sum, const floatX* dout,
-                                       const floatX* dresidual, const floatX* inp, NormStats stats,
-                                       const NormWeights& norm, int64_t N, int C) {
-    auto args = dense_norm_arguments<NormBackward>(stats, inp, norm, N, C);
+// The column sums are fp32, and are added to. The workspace is left to the caller.
+template <class T>
+NormBackward backward_arguments(NormKind kind, T* dinp, float* dweight, float* dbias, const T* dout, const T* inp,
+                                const T* weight, const float* mean, const float* rstd, int64_t N, int C) {
+    auto args = dense_norm_arguments<NormBackward>(kind, inp, weight, N, C);
     args.dout = dout;
-    args.dresidual = dresidual;
+    args.mean = mean;
+    args.rstd = rstd;
     args.dinp = dinp;
     args.dweight = dweight;
     args.dbias = dbias;
-    args.dinp_sum = dinp_sum;
     args.accumulate = true;
     return args;
 }

@@ -57,7 +57,7 @@ std::vector<Variant> choose_variants(const Entry& entry, const std::vector<std::
 // False if help was asked for.
 bool parse_options(const Entry& entry, const std::vector<std::string>& arguments, Options& options) {
     std::string usage =
-        "usage: " + entry.name + " [VARIANT...] [flags]\n\nChecks and times the variants named, or races all:";
+        "usage: " + entry.name + " [VARIANT...] [flags]\n\nChecks and times the variants named, or all of them:";
     for (const Variant& variant : entry.variants)
         usage += format("\n  %2d  %s", variant.number, variant.change.c_str());
     std::string shapes;
@@ -103,8 +103,8 @@ std::vector<Row> time_trials(const Entry& entry, const Options& options, const S
             [&](int set, cudaStream_t stream) { problem->run(trial.variant->number, trial.block_size, set, stream); });
         rows.push_back({std::to_string(trial.variant->number), trial.variant->change, trial.block_size, {}, {}});
     }
-    const std::vector<Timing> cold = race(calls, sets, bytes, options.repeats);
-    const std::vector<Timing> warm = entry.flops ? cold : race(calls, 1, bytes, options.repeats);
+    const std::vector<Timing> cold = benchmark(calls, sets, bytes, options.repeats);
+    const std::vector<Timing> warm = entry.flops ? cold : benchmark(calls, 1, bytes, options.repeats);
     for (size_t i = 0; i < rows.size(); i++) rows[i].cold = cold[i], rows[i].warm = warm[i];
     return rows;
 }
@@ -195,7 +195,7 @@ int run_entry(const Entry& entry, const Options& options) {
     int faults = 0;
     for (const Shape& shape : options.shapes) {
         const std::string size = text_of(shape);
-        std::printf("\n%s %s %s on %s\n", entry.name.c_str(), size.c_str(), name_of(options.type), card_name().c_str());
+        std::printf("\n%s %s %s on %s\n", entry.name.c_str(), size.c_str(), name_of(options.type), gpu_name().c_str());
         const std::vector<Trial> trials = right_trials(entry, options, shape, faults);
         if (options.check_only || trials.empty()) continue;
         const std::vector<Row> rows = time_trials(entry, options, shape, trials);

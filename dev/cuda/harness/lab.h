@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "dev/cuda/harness/arrays.h"
+#include "llmc/base/error.h"
 
 namespace llmc::lab {
 
@@ -21,12 +22,22 @@ struct Variant {
     std::vector<int> block_sizes;  // {0} if it chooses its own
 };
 
+// Ends every switch over a variant's number, so that a number with no kernel is never timed as some other kernel.
+class NoKernel : public Error {
+  public:
+    using Error::Error;
+};
+[[noreturn]] inline void no_kernel(int variant) {
+    throw NoKernel(format("variant %d has no kernel; give it a case where the program launches its variants", variant));
+}
+
 // One op at one shape and precision. Its constructor asks for its arrays.
 class Problem {
   public:
     virtual ~Problem() = default;
 
     virtual bool supports(int /*variant*/, int /*block_size*/) const { return true; }
+    // Enqueues one call on the arrays of `set`. For a number that it does not know, it calls no_kernel.
     virtual void run(int variant, int block_size, int set, cudaStream_t stream) = 0;
 
     // From the inputs of set 0, in double precision. It is called before any variant runs.
@@ -42,8 +53,8 @@ struct Entry {
     std::vector<Variant> variants;
     std::function<double(const Shape&, DType)> bytes;  // that any kernel must move
     std::function<std::unique_ptr<Problem>(const Shape&, DType, Arrays&)> make;
-    std::function<double(const Shape&)> flops =
-        nullptr;  // of an op that arithmetic bounds, and so is not held to a copy
+    // For a compute-bound op, which gets TFLOP/s instead of a comparison with a copy.
+    std::function<double(const Shape&)> flops = nullptr;
 };
 
 // For Entry::make, where the problem uses the trainer's floatX.
@@ -66,7 +77,8 @@ struct Trial {
     std::string fault;  // empty if it was right
 };
 
-// Runs each variant at each block size that it supports, on poisoned outputs between guards.
+// Runs each variant at each block size that it supports, on poisoned outputs between guards. It refuses an entry that
+// runs anything for the number after its last variant.
 std::vector<Trial> check_variants(const Entry& entry, const std::vector<Variant>& variants, const Shape& shape,
                                   DType type);
 

@@ -1,3 +1,4 @@
+// Each candidate's calls are recorded once as a CUDA graph, and the graphs are replayed between pairs of events.
 #include <algorithm>
 #include <deque>
 
@@ -9,7 +10,7 @@ namespace {
 
 using cuda::check;
 
-// One contender's calls, recorded.
+// One candidate's calls, recorded.
 class Replay {
   public:
     Replay(const Call& call, int sets, int calls, cudaStream_t stream) : stream_(stream) {
@@ -61,7 +62,7 @@ int cold_sets(double bytes) {
     return static_cast<int>(std::clamp(std::ceil(4.0 * cuda::device_limits().l2_bytes / bytes), 2.0, 16384.0));
 }
 
-std::vector<Timing> race(const std::vector<Call>& contenders, int sets, double bytes, int repeats) {
+std::vector<Timing> benchmark(const std::vector<Call>& candidates, int sets, double bytes, int repeats) {
     constexpr double kGraphBytes = 3e9;  // a millisecond on an H100, which hides the start of a replay
     const auto wanted = static_cast<int64_t>(std::clamp(kGraphBytes / bytes, 4.0, 500.0));
     const auto calls = static_cast<int>(round_up(wanted, sets));
@@ -69,9 +70,9 @@ std::vector<Timing> race(const std::vector<Call>& contenders, int sets, double b
     cudaStream_t stream = nullptr;
     check(cudaStreamCreate(&stream), "make a stream");
     std::deque<Replay> replays;
-    for (const Call& call : contenders) replays.emplace_back(call, sets, calls, stream);
+    for (const Call& call : candidates) replays.emplace_back(call, sets, calls, stream);
 
-    std::vector<std::vector<double>> samples(contenders.size());
+    std::vector<std::vector<double>> samples(candidates.size());
     for (int repeat = -1; repeat < repeats; repeat++) {  // the first round warms up
         for (Replay& replay : replays) replay.enqueue();
         check(cudaStreamSynchronize(stream), "run the kernels");
@@ -104,7 +105,7 @@ std::vector<Call> copies(Arrays& arrays, double bytes) {
     return {by_driver, by_kernel};
 }
 
-std::string card_name() {
+std::string gpu_name() {
     int device = 0;
     cudaDeviceProp properties;
     check(cudaGetDevice(&device), "find a GPU");

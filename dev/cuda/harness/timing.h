@@ -22,13 +22,13 @@ struct Timing {
 // How many sets of arrays a call that moves `bytes` must rotate over to find none of them in the cache.
 int cold_sets(double bytes);
 
-// The contenders take turns, `repeats` times, so that drift in clocks or heat meets them all alike. Each rotates over
+// The calls take turns, `repeats` times, so that drift in clocks or heat meets them all alike. Each rotates over
 // `sets` sets; one set means a warm cache. `bytes` only sizes the graphs.
-std::vector<Timing> race(const std::vector<Call>& contenders, int sets, double bytes, int repeats);
+std::vector<Timing> benchmark(const std::vector<Call>& candidates, int sets, double bytes, int repeats);
 
-// The two yardsticks: cudaMemcpyAsync, and a packed kernel in a dependent launch. Each reads and writes `bytes` in all.
+// The two baselines: cudaMemcpyAsync, and a vectorised copy kernel under PDL. Each reads and writes `bytes` in all.
 std::vector<Call> copies(Arrays& arrays, double bytes);
 
-std::string card_name();
+std::string gpu_name();
 
 }  // namespace llmc::lab

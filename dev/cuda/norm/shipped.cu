@@ -1,4 +1,5 @@
-#include "dev/cuda/norm/shipped.h"
+// The shipped norm kernels, included and not copied. They are slow to compile, so the programs share this one object.
+#include "dev/cuda/norm/entries.h"
 #include "llmc/layernorm.cuh"
 
 namespace llmc::lab {

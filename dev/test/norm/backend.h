@@ -24,7 +24,7 @@ class Backend {
     virtual void download(void* host, const void* from, size_t bytes) { std::memcpy(host, from, bytes); }  // waits
 };
 
-// An array on the host and its twin on the back end. It starts as poison, which is NaN in every type, and lies between
+// An array on the host and its copy on the back end. It starts as poison, which is NaN in every type, and lies between
 // guards of poison, `shift` elements past a 256-byte boundary.
 class Tensor {
   public:
@@ -34,26 +34,26 @@ class Tensor {
           begin_(kFrontGuard + shift * size_of(type)),
           end_(begin_ + count * size_of(type)),
           host_(end_ + kBackGuard, kPoison),
-          twin_(static_cast<unsigned char*>(backend.allocate(host_.size()))) {}
+          device_(static_cast<unsigned char*>(backend.allocate(host_.size()))) {}
     Tensor(const Tensor&) = delete;
     Tensor& operator=(const Tensor&) = delete;
-    ~Tensor() { backend_.release(twin_); }
+    ~Tensor() { backend_.release(device_); }
 
     DType type() const { return type_; }
     void* host() { return host_.data() + begin_; }
-    void* twin() { return twin_ + begin_; }
+    void* device() { return device_ + begin_; }
     std::vector<unsigned char> bytes() const { return {host_.data() + begin_, host_.data() + end_}; }
 
     void set(int64_t i, float value) {
         with_dtype(type_, [&](auto tag) { static_cast<decltype(tag)*>(host())[i] = narrow<decltype(tag)>(value); });
     }
     void poison() { std::fill(host_.begin(), host_.end(), kPoison); }
-    void upload() { backend_.upload(twin_, host_.data(), host_.size()); }
+    void upload() { backend_.upload(device_, host_.data(), host_.size()); }
 
-    // Fetches the twin. Returns false if a byte has changed in the guards, or anywhere unless `writable`.
+    // Fetches the back end's copy. Returns false if a byte has changed in the guards, or anywhere unless `writable`.
     bool download(bool writable) {
         const std::vector<unsigned char> before = host_;
-        backend_.download(host_.data(), twin_, host_.size());
+        backend_.download(host_.data(), device_, host_.size());
         if (!writable) return before == host_;
         return std::equal(host_.data(), host_.data() + begin_, before.data()) &&
                std::equal(host_.data() + end_, host_.data() + host_.size(), before.data() + end_);
@@ -72,7 +72,7 @@ class Tensor {
     DType type_;
     size_t begin_, end_;
     std::vector<unsigned char> host_;
-    unsigned char* twin_;
+    unsigned char* device_;
 };
 
 }  // namespace llmc::norm_test

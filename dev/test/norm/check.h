@@ -73,11 +73,11 @@ class Tensors {
     std::vector<const char*> names_;
 };
 
-enum class Side { Host, Twin };
+enum class Side { Host, Device };
 
 template <class T = void>
 T* address(Tensor* tensor, Side side) {
-    return static_cast<T*>(tensor == nullptr ? nullptr : side == Side::Host ? tensor->host() : tensor->twin());
+    return static_cast<T*>(tensor == nullptr ? nullptr : side == Side::Host ? tensor->host() : tensor->device());
 }
 
 // The bytes of each output that a call had, the (N,C) one first.
@@ -134,7 +134,7 @@ inline std::string check_forward(Backend& backend, const Case& test, Outputs* ou
     };
     const ForwardReference want = reference_forward(arguments(Side::Host));
     tensors.upload();
-    backend.forward(arguments(Side::Twin));
+    backend.forward(arguments(Side::Device));
     std::string wrong = tensors.download({out, sum, written_mean, rstd});
     if (!wrong.empty()) return wrong;
     wrong = judge(
@@ -142,7 +142,7 @@ inline std::string check_forward(Backend& backend, const Case& test, Outputs* ou
         outputs);
     if (!wrong.empty() || rstd == nullptr || (out == inp && sum == nullptr)) return wrong;
 
-    NormForward again = arguments(Side::Twin);
+    NormForward again = arguments(Side::Device);
     again.reuse_statistics = true;
     if (sum != nullptr) {
         again.inp = again.sum, again.layout = RowLayout::dense(N, C);
@@ -200,10 +200,10 @@ inline std::string check_backward(Backend& backend, const Case& test, Outputs* o
         return a;
     };
     const BackwardReference want = reference_backward(arguments(Side::Host));
-    NormBackward call = arguments(Side::Twin);
+    NormBackward call = arguments(Side::Device);
     const int64_t floats = ceil_div(static_cast<int64_t>(backend.backward_workspace(call)), sizeof(float));
     Tensor* workspace = tensors.poisoned("workspace", floats > 0, DType::FP32, floats);
-    call.workspace = address(workspace, Side::Twin);
+    call.workspace = address(workspace, Side::Device);
     tensors.upload();
     backend.backward(call);
     std::string wrong = tensors.download({dinp, dweight, dbias, dinp_sum, workspace});

@@ -30,20 +30,21 @@ inline constexpr double kArithmeticError = 0x1p-20;
 
 // Exact values, and how far from each a right kernel may be before it rounds to the output's type.
 struct Expected {
-    std::vector<double> value, slack;
+    std::vector<double> value, tolerance;
 
-    explicit Expected(int64_t count = 0) : value(count), slack(count) {}
+    explicit Expected(int64_t count = 0) : value(count), tolerance(count) {}
 
     void add(int64_t i, double term, double magnitude) {
         value[i] += term;
-        slack[i] += magnitude * kArithmeticError;
+        tolerance[i] += magnitude * kArithmeticError;
     }
 
     // Empty if all of `actual` is right; otherwise its first wrong element. NaN is always wrong.
     std::string mismatch(const char* name, const void* actual, DType type) const {
         for (size_t i = 0; i < value.size(); i++) {
             const double got = element(actual, type, static_cast<int64_t>(i));
-            const double allowed = slack[i] + (slack[i] > 0 ? rounding_error(std::fabs(value[i]) + slack[i], type) : 0);
+            const double allowed =
+                tolerance[i] + (tolerance[i] > 0 ? rounding_error(std::fabs(value[i]) + tolerance[i], type) : 0);
             if (!(std::fabs(got - value[i]) <= allowed)) {
                 return format("%s[%zu] is %.9g, expected %.9g within %.3g", name, i, got, value[i], allowed);
             }
@@ -70,7 +71,7 @@ inline void rotate_row(Expected& out, const NormRope& rope, int64_t n, int64_t C
         const double a = out.value[low], b = out.value[high], cosine = angles[i], sine = angles[half + i];
         out.value[low] = a * cosine - b * sine;
         out.value[high] = b * cosine + a * sine;
-        out.slack[low] = out.slack[high] = out.slack[low] + out.slack[high];
+        out.tolerance[low] = out.tolerance[high] = out.tolerance[low] + out.tolerance[high];
     }
 }
 
@@ -147,7 +148,7 @@ inline BackwardReference reference_backward(const NormBackward& a) {
                 rstd * (std::fabs(g[c]) + g_magnitude + std::fabs(normal[c]) * gx_magnitude) + std::fabs(incoming);
             result.dinp.add(n * C + c, dx, magnitude);
             result.dinp_sum.add(c, dx, magnitude);
-            result.dinp_sum.slack[c] += rounding_error(dx, a.dtype);  // dinp may be summed before or after rounding
+            result.dinp_sum.tolerance[c] += rounding_error(dx, a.dtype);  // dinp may be summed before or after rounding
         }
     }
     return result;

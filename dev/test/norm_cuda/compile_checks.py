@@ -1,4 +1,4 @@
-"""Compiles the norm kernels with other toolkits and for other cards, and reads their machine code. Needs no GPU.
+"""Compiles the norm kernels with other toolkits and for other GPUs, and reads their machine code. Needs no GPU.
 
 The tools come from conda-forge (through micromamba) and PyPI, and are kept in ~/.cache/llmx.
 """
@@ -69,6 +69,19 @@ def check_machine_code(binary: Path, packed: str, scalar: str | None = None) -> 
             continue
         expect(not re.search(r"\b(LDL|STL)\b", code), f"{name} is free of spills")
     print(f"{binary}: 128-bit accesses, no spills")
+
+
+def check_lab(folder: Path) -> None:
+    """Kernel 8 is vectorised and kernel 6 is not, as their comments say. No program takes an unlisted number."""
+    for name in ("layernorm_forward", "rmsnorm_forward", "fused_residual_forward"):
+        check_machine_code(folder / name, rf"{name}_kernel8I.*bf16", rf"{name}_kernel6I.*bf16")
+    for source in sorted(folder.glob("*.cu")):
+        if not re.search(r"run_lab|run_named_entry", text := source.read_text()):
+            continue
+        entry = ["forward"] if "run_named_entry" in text else []
+        done = subprocess.run([source.with_suffix(""), *entry, "99"], capture_output=True, text=True, check=False)
+        expect(done.returncode == 1 and "has no variant 99" in done.stderr, f"{source.stem} refuses variant 99")
+        expect("no_kernel(" in text, f"{source.name} calls no_kernel for a number that it does not know")
 
 
 def compile_with(nvcc: str | Path, architectures: list[str]) -> None:
@@ -158,13 +171,12 @@ def main() -> None:
     toolkits.add_argument("nvcc")
     toolkits.add_argument("--thorough", action="store_true", help="every architecture with every toolkit")
     checks.add_parser("family").add_argument("binary", type=Path)
-    checks.add_parser("lab").add_argument("binary", type=Path)
+    checks.add_parser("lab").add_argument("folder", type=Path, help="dev/cuda, with its programs built")
     options = parser.parse_args()
     if options.check == "family":
         check_machine_code(options.binary, r"4norm\d+(forward|few_rows|backward)_kernel")
-    elif options.check == "lab":  # variants 8 and 6 in bf16; the template argument after the op is the width
-        variant = r"held_row_kernel.*bf16.*EELi{}ELb.ELb1E"
-        check_machine_code(options.binary, variant.format(8), variant.format(1))
+    elif options.check == "lab":
+        check_lab(options.folder)
     else:
         plan = THOROUGH if options.thorough else QUICK
         compile_with_old_nvrtc(plan["11.8"])

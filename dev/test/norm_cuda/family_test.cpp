@@ -19,8 +19,8 @@ void expect_right(Gpu& gpu, const Case& test) {
 }
 
 // Like sm_75: no clusters, and room for one or two stages of the ring.
-void make_old_card(Gpu& gpu) {
-    gpu.limits.multiprocessors = 2;
+void make_old_gpu(Gpu& gpu) {
+    gpu.limits.sm_count = 2;
     gpu.limits.shared_bytes = 64 << 10;
     gpu.limits.max_cluster = 1;
 }
@@ -38,25 +38,25 @@ TEST(NormCuda, WideRowsAndManyRows) {
     Gpu gpu;
     for (const NormKind kind : kKinds) {
         for (const DType type : kTypes) {
-            if (Gpu::is_stand_in() && (kind != NormKind::Layer || type != DType::BF16)) continue;
+            if (Gpu::is_emulator() && (kind != NormKind::Layer || type != DType::BF16)) continue;
             for (const Case& test : large_cases(kind, type)) expect_right(gpu, test);
         }
     }
 }
 
-// Each team takes several rows, so the ring wraps and the mailboxes are used again.
-TEST(NormCuda, PersistentTeamsTakeManyRows) {
+// Each group takes several rows, so the ring wraps and the mbarriers are used again.
+TEST(NormCuda, PersistentGroupsTakeManyRows) {
     Gpu gpu;
-    gpu.limits.multiprocessors = 2;
+    gpu.limits.sm_count = 2;
     for (const auto& [N, C] : {std::pair{700, 64}, {101, 768}, {45, 1600}, {13, 8192}, {6, 8200}, {6, 32768}}) {
         expect_right(gpu, dense_case(NormKind::Layer, DType::BF16, N, C, kFused | kOverResidual | kFloatGrads));
     }
     expect_right(gpu, dense_case(NormKind::Rms, DType::FP32, 6, 20000, kWeight | kOverInput));
 }
 
-TEST(NormCuda, ACardWithoutClustersOrMuchSharedMemory) {
+TEST(NormCuda, AGpuWithoutClustersOrMuchSharedMemory) {
     Gpu gpu;
-    make_old_card(gpu);
+    make_old_gpu(gpu);
     for (const auto& [N, C] : {std::pair{50, 768}, {7, 8192}, {3, 16384}, {2, 65536}, {2, 70000}}) {
         expect_right(gpu, dense_case(NormKind::Layer, DType::BF16, N, C, kFused));
         expect_right(gpu, dense_case(NormKind::Rms, DType::FP32, N, C, kWeight));
@@ -65,7 +65,7 @@ TEST(NormCuda, ACardWithoutClustersOrMuchSharedMemory) {
 
 TEST(NormCuda, MoreRowsThanTheGridHolds) {
     Gpu gpu;
-    gpu.limits.multiprocessors = 1;
+    gpu.limits.sm_count = 1;
     gpu.limits.max_grid = 2;
     for (const auto& [N, C] : {std::pair{27, 768}, {27, 770}, {600, 8}, {3, 16384}}) {
         expect_right(gpu, dense_case(NormKind::Layer, DType::BF16, N, C, kFused));
@@ -74,18 +74,18 @@ TEST(NormCuda, MoreRowsThanTheGridHolds) {
 
 TEST(NormCuda, RandomShapesAndForms) {
     Gpu gpu;
-    const cuda::norm::Limits card = gpu.limits;
+    const cuda::norm::Limits own = gpu.limits;
     std::mt19937 random(3);
     const auto below = [&](size_t bound) { return static_cast<int64_t>(random() % bound); };
-    for (int trial = 0; trial < (Gpu::is_stand_in() ? 100 : 500); trial++) {
+    for (int trial = 0; trial < (Gpu::is_emulator() ? 100 : 500); trial++) {
         const int64_t C = (below(4) == 0 ? 2 : 8) * (1 + below(size_t{2} << below(11)));
         const int64_t N = 1 + below(1 + 20000 / (C + 300));
         const NormKind kind = kKinds[below(2)];
         const unsigned plain = (kind == NormKind::Layer ? kAffine : kWeight) | (below(2) ? kResidual | kSum : 0);
         const unsigned form = below(2) ? plain : kForms[below(std::size(kForms))];
-        gpu.limits = card;
-        gpu.limits.multiprocessors = 1 + static_cast<int>(below(8));
-        if (below(4) == 0) make_old_card(gpu);
+        gpu.limits = own;
+        gpu.limits.sm_count = 1 + static_cast<int>(below(8));
+        if (below(4) == 0) make_old_gpu(gpu);
         expect_right(gpu, dense_case(kind, kTypes[below(3)], N, C, form));
     }
 }
@@ -95,7 +95,7 @@ TEST(NormCuda, RandomShapesAndForms) {
 // One row goes to the few-rows kernel, and many to the register kernel.
 TEST(NormCuda, RowsDoNotDependOnTheBatch) {
     Gpu gpu;
-    const std::vector<int64_t> batches = {1, 255, 256, 4096}, few = {1, gpu.limits.multiprocessors + 1};
+    const std::vector<int64_t> batches = {1, 255, 256, 4096}, few = {1, gpu.limits.sm_count + 1};
     for (const NormKind kind : kKinds) {
         const unsigned form = kind == NormKind::Layer ? kFused : kWeight;
         EXPECT_EQ(check_rows_are_independent(gpu, dense_case(kind, DType::FP32, 0, 40, form), batches), "");
@@ -148,14 +148,14 @@ struct Operands {
         forward.dtype = forward.param_dtype = backward.dtype = backward.param_dtype = DType::BF16;
         forward.C = backward.C = C;
         forward.layout = backward.layout = test.layout;
-        forward.inp = backward.inp = inp->twin();
-        forward.weight = backward.weight = weight->twin();
-        backward.mean = forward.mean = static_cast<float*>(mean->twin());
-        backward.rstd = forward.rstd = static_cast<float*>(rstd->twin());
-        forward.bias = bias->twin(), forward.out = out->twin();
-        backward.dout = other->twin(), backward.dinp = sum->twin(), backward.dweight = dweight->twin();
+        forward.inp = backward.inp = inp->device();
+        forward.weight = backward.weight = weight->device();
+        backward.mean = forward.mean = static_cast<float*>(mean->device());
+        backward.rstd = forward.rstd = static_cast<float*>(rstd->device());
+        forward.bias = bias->device(), forward.out = out->device();
+        backward.dout = other->device(), backward.dinp = sum->device(), backward.dweight = dweight->device();
         const auto floats = static_cast<int64_t>(gpu.backward_workspace(backward) / sizeof(float));
-        backward.workspace = tensors.poisoned("workspace", true, DType::FP32, floats)->twin();
+        backward.workspace = tensors.poisoned("workspace", true, DType::FP32, floats)->device();
         tensors.upload();
     }
 
@@ -176,11 +176,11 @@ TEST(NormCuda, FusedAddGivesTheBitsOfTwoSteps) {
     for (const int64_t C : {768, 770}) {
         Operands x(gpu, 9, C);
         NormForward fused = x.forward;
-        fused.residual = x.other->twin(), fused.sum = x.sum->twin();
+        fused.residual = x.other->device(), fused.sum = x.sum->device();
         gpu.forward(fused);
         const auto together = fetch(x.out);
         x.out->poison(), x.out->upload();
-        x.forward.inp = x.sum->twin();
+        x.forward.inp = x.sum->device();
         gpu.forward(x.forward);
         EXPECT_TRUE(fetch(x.out) == together) << C;
     }
@@ -189,9 +189,9 @@ TEST(NormCuda, FusedAddGivesTheBitsOfTwoSteps) {
 TEST(NormCuda, RepeatsGiveTheSameBits) {
     Gpu gpu;
     for (const int64_t C : {4096, 16384}) {
-        Operands x(gpu, Gpu::is_stand_in() ? 5 : C == 4096 ? 140 : 70, C);
+        Operands x(gpu, Gpu::is_emulator() ? 5 : C == 4096 ? 140 : 70, C);
         Outputs first;
-        for (int repeat = 0; repeat < (Gpu::is_stand_in() ? 2 : C == 4096 ? 1000 : 100); repeat++) {
+        for (int repeat = 0; repeat < (Gpu::is_emulator() ? 2 : C == 4096 ? 1000 : 100); repeat++) {
             gpu.forward(x.forward);
             gpu.backward(x.backward);
             const Outputs outputs = {fetch(x.out), fetch(x.sum), fetch(x.dweight)};
@@ -226,7 +226,7 @@ TEST(NormCuda, AnyConstantRowGivesExactlyZero) {
             for (int64_t c = 0; c < C; c++) row.set(c, value);
             row.upload();
             NormForward a;
-            a.C = C, a.layout = RowLayout::dense(1, C), a.eps = 1e-12f, a.inp = a.out = row.twin();
+            a.C = C, a.layout = RowLayout::dense(1, C), a.eps = 1e-12f, a.inp = a.out = row.device();
             gpu.forward(a);
             fetch(&row);
             for (int64_t c = 0; c < C; c++) ASSERT_EQ(element(row.host(), DType::FP32, c), 0) << C << " of " << value;
@@ -259,16 +259,16 @@ TEST(NormCuda, BadArgumentsAreNamed) {
 
 // Each call reads what the one before wrote, as its input and as its weight, while their launches overlap.
 TEST(NormCuda, ChainedCallsInAGraphWaitForEachOther) {
-    if (Gpu::is_stand_in()) GTEST_SKIP() << "needs a GPU";
+    if (Gpu::is_emulator()) GTEST_SKIP() << "needs a GPU";
     Gpu gpu;
     for (const int64_t N : {1, 2000}) {
         Operands x(gpu, N, 4096);
         const auto chain = [&](bool one_by_one) {
             Tensor* turns[] = {x.inp, x.out};
             for (int link = 0; link < 40; link++) {
-                x.forward.inp = x.forward.weight = x.backward.inp = x.backward.weight = turns[link % 2]->twin();
-                x.forward.out = turns[1 - link % 2]->twin();
-                x.forward.bias = link < 10 ? x.bias->twin() : x.sum->twin();
+                x.forward.inp = x.forward.weight = x.backward.inp = x.backward.weight = turns[link % 2]->device();
+                x.forward.out = turns[1 - link % 2]->device();
+                x.forward.bias = link < 10 ? x.bias->device() : x.sum->device();
                 gpu.forward(x.forward);
                 if (one_by_one) fetch(x.mean);
                 if (link % 3 == 0) gpu.backward(x.backward);
@@ -279,7 +279,7 @@ TEST(NormCuda, ChainedCallsInAGraphWaitForEachOther) {
         chain(true);
         const Outputs apart = {fetch(x.inp), fetch(x.sum), fetch(x.dweight)};
         ASSERT_TRUE(std::isfinite(element(x.inp->host(), DType::BF16, 0)));
-        gpu.upload(x.inp->twin(), start.data(), start.size());
+        gpu.upload(x.inp->device(), start.data(), start.size());
         gpu.replay_as_graph([&] { chain(false); });
         EXPECT_TRUE((Outputs{fetch(x.inp), fetch(x.sum), fetch(x.dweight)}) == apart) << N;
     }
@@ -287,7 +287,7 @@ TEST(NormCuda, ChainedCallsInAGraphWaitForEachOther) {
 
 // The last of 2^21 + 1 rows starts at element 2^31. The others are zeros, so dweight comes from it alone.
 TEST(NormCuda, MoreElementsThanAnIntCounts) {
-    if (Gpu::is_stand_in()) GTEST_SKIP() << "needs a GPU";
+    if (Gpu::is_emulator()) GTEST_SKIP() << "needs a GPU";
     Gpu gpu;
     constexpr int64_t kRows = (1 << 21) + 1, C = 1024, kRowBytes = 2 * C, kLast = (kRows - 1) * kRowBytes;
     if (gpu.free_bytes() < size_t{10} << 30) GTEST_SKIP() << "needs 10 GiB";

@@ -41,7 +41,7 @@ void Gpu::clear(void* memory, size_t bytes) { check(cudaMemsetAsync(memory, 0, b
 
 #ifdef __CUDACC__
 
-bool Gpu::is_stand_in() { return false; }
+bool Gpu::is_emulator() { return false; }
 
 Gpu::Gpu() : limits(cuda::norm::current_limits()) {
     cudaStream_t stream = nullptr;
@@ -72,7 +72,7 @@ void Gpu::replay_as_graph(const std::function<void()>& calls) {
 
 #else
 
-bool Gpu::is_stand_in() { return true; }
+bool Gpu::is_emulator() { return true; }
 
 Gpu::Gpu() : limits(cuda::norm::current_limits()) { limits.max_cluster = cuda::norm::kMaxCluster; }
 Gpu::~Gpu() = default;

@@ -23,14 +23,14 @@ class Gpu : public Backend {
     void upload(void* to, const void* host, size_t bytes) override;
     void download(void* host, const void* from, size_t bytes) override;
 
-    static bool is_stand_in();
+    static bool is_emulator();
 
     // These need a real GPU.
     void clear(void* memory, size_t bytes);
     size_t free_bytes();
     void replay_as_graph(const std::function<void()>& calls);
 
-    cuda::norm::Limits limits;  // the card's, which a test may lower
+    cuda::norm::Limits limits;  // the GPU's own, which a test may lower
 
   private:
     void* stream_ = nullptr;

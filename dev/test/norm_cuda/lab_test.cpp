@@ -3,13 +3,18 @@
 
 #include <set>
 
-#include "dev/cuda/norm/backward_problem.cuh"
-#include "dev/cuda/norm/forward_problem.cuh"
+#define LLMC_LAB_NO_MAIN
+#include "dev/cuda/fused_residual_forward.cu"
+#include "dev/cuda/layernorm_backward.cu"
+#include "dev/cuda/layernorm_forward.cu"
+#include "dev/cuda/rmsnorm_backward.cu"
+#include "dev/cuda/rmsnorm_forward.cu"
+#include "dev/test/norm/reference.h"
 
 namespace llmc::lab {
 namespace {
 
-enum Defect { kNone, kWritesNothing, kWritesNan, kSkipsLastRow, kOverruns, kUnderruns };
+enum Defect { kNone, kWritesNothing, kWritesNan, kSkipsLastRow, kOverruns, kUnderruns, kDefects };
 
 // Copies (N, C) floats, with the defect that its variant's number names.
 class Copy : public Problem {
@@ -22,6 +27,7 @@ class Copy : public Problem {
           expected_(count_) {}
 
     void run(int defect, int, int set, cudaStream_t) override {
+        if (defect >= kDefects) no_kernel(defect);
         float* out = out_.at<float>(set);
         std::copy_n(inp_.at<float>(set), defect == kWritesNothing ? 0 : count_ - (defect == kSkipsLastRow ? C_ : 0),
                     out);
@@ -38,10 +44,18 @@ class Copy : public Problem {
     norm_test::Expected expected_;
 };
 
+// Lists the numbers below `count`.
+Entry copy_entry(int count) {
+    Entry entry;
+    entry.name = "copy";
+    for (int number = 0; number < count; number++) entry.variants.push_back({number, "", {0}});
+    entry.make = [](const Shape& shape, DType, Arrays& arrays) { return std::make_unique<Copy>(shape, arrays); };
+    return entry;
+}
+
 // Each broken variant follows a right one, whose output it must not inherit.
 TEST(Lab, FailsBrokenKernels) {
-    Entry entry;
-    entry.make = [](const Shape& shape, DType, Arrays& arrays) { return std::make_unique<Copy>(shape, arrays); };
+    const Entry entry = copy_entry(kDefects);
     const std::pair<Defect, std::string> cases[] = {{kWritesNothing, "out[0] is"},
                                                     {kWritesNan, "out[5] is"},
                                                     {kSkipsLastRow, "out[128] is"},
@@ -56,30 +70,55 @@ TEST(Lab, FailsBrokenKernels) {
     }
 }
 
-// One precision for each entry, since each costs a compilation.
-template <class Kind, class floatX>
-void expect_variants_right() {
-    Entry entry;
-    entry.variants = Kind::variants();
-    entry.make = [](const Shape& shape, DType, Arrays& arrays) {
-        return std::make_unique<typename Kind::template Of<floatX>>(shape, arrays);
-    };
-    for (Variant& variant : entry.variants) variant.block_sizes.resize(std::min<size_t>(2, variant.block_sizes.size()));
-    for (const Shape& shape : {Shape{37, 768}, Shape{3, 1600}, Shape{5, 33}}) {
-        std::set<int> numbers;
-        for (const Trial& trial : check_variants(entry, entry.variants, shape, dtype_of<floatX>)) {
-            EXPECT_EQ(trial.fault, "") << "variant " << trial.variant->number << " at width " << shape[1];
-            numbers.insert(trial.variant->number);
+std::string refusal(const Entry& entry, const std::vector<Variant>& variants) {
+    try {
+        check_variants(entry, variants, {3, 64}, DType::FP32);
+    } catch (const Error& error) {
+        return error.what();
+    }
+    return "accepted";
+}
+
+TEST(Lab, RefusesAListedNumberWithNoKernel) {
+    const Entry entry = copy_entry(kDefects + 1);
+    EXPECT_EQ(refusal(entry, entry.variants).find("variant 6 has no kernel"), 0u);
+}
+
+// This is what every program's own switch is held to, each time that it runs.
+TEST(Lab, RefusesAProgramThatRunsAKernelForAnUnlistedNumber) {
+    const Entry entry = copy_entry(1);
+    EXPECT_EQ(refusal(entry, entry.variants).find("copy accepts variant 1, which it does not list"), 0u);
+}
+
+// Checking also shows that the program has no kernel for an unlisted number. The shapes are rows of one warp that leave
+// the last block part empty, rows of three warps with a short last one, and an odd width.
+void expect_variants_right(const Entry& entry) {
+    emulator::limits.sm_count = 1;  // so that 37 rows are more than a persistent kernel takes at once
+    for (const DType type : {DType::FP32, DType::BF16, DType::FP16}) {
+        // The two smallest blocks, and in bf16 the third too, which holds several of the wide rows.
+        std::vector<Variant> variants = entry.variants;
+        for (Variant& variant : variants) {
+            const std::vector<int> all = variant.block_sizes;
+            variant.block_sizes.resize(std::min<size_t>(2, all.size()));
+            if (type == DType::BF16 && all.size() > 2) variant.block_sizes.push_back(all[2]);
         }
-        EXPECT_GE(numbers.size(), shape[1] == 33 ? 6u : 10u);
+        for (const Shape& shape : {Shape{type == DType::BF16 ? 37 : 7, 768}, Shape{3, 1600}, Shape{5, 33}}) {
+            std::set<int> numbers;
+            for (const Trial& trial : check_variants(entry, variants, shape, type)) {
+                EXPECT_EQ(trial.fault, "") << "variant " << trial.variant->number << ", block " << trial.block_size
+                                           << ", width " << shape[1] << ", " << name_of(type);
+                numbers.insert(trial.variant->number);
+            }
+            EXPECT_GE(numbers.size(), shape[1] == 33 ? 6u : entry.variants.size());
+        }
     }
 }
 
-TEST(Lab, LayerNormForward) { expect_variants_right<ForwardEntry<true, false>, bf16>(); }
-TEST(Lab, RmsNormForward) { expect_variants_right<ForwardEntry<false, false>, float>(); }
-TEST(Lab, FusedResidualForward) { expect_variants_right<ForwardEntry<true, true>, fp16>(); }
-TEST(Lab, LayerNormBackward) { expect_variants_right<BackwardEntry<true>, bf16>(); }
-TEST(Lab, RmsNormBackward) { expect_variants_right<BackwardEntry<false>, float>(); }
+TEST(Lab, LayerNormForward) { expect_variants_right(layernorm_forward_entry()); }
+TEST(Lab, RmsNormForward) { expect_variants_right(rmsnorm_forward_entry()); }
+TEST(Lab, FusedResidualForward) { expect_variants_right(fused_residual_forward_entry()); }
+TEST(Lab, LayerNormBackward) { expect_variants_right(layernorm_backward_entry()); }
+TEST(Lab, RmsNormBackward) { expect_variants_right(rmsnorm_backward_entry()); }
 
 }  // namespace
 }  // namespace llmc::lab

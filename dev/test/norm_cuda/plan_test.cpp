@@ -1,4 +1,4 @@
-// The launch plans of the CUDA norms, for every width on several cards. No kernel runs.
+// The launch plans of the CUDA norms, for every width on several GPUs. No kernel runs.
 #include "llmc/cuda/layernorm/plan.h"
 
 #include <gtest/gtest.h>
@@ -7,7 +7,7 @@ namespace llmc::cuda::norm {
 namespace {
 
 constexpr Limits kHopper = {32, 132, 227 << 10, kMaxCluster}, kTuring = {32, 40, 64 << 10, 1};
-constexpr Limits kCards[] = {kHopper, kTuring, {32, 170, 99 << 10, kMaxCluster}, {64, 104, 64 << 10, 1}};
+constexpr Limits kGpus[] = {kHopper, kTuring, {32, 170, 99 << 10, kMaxCluster}, {64, 104, 64 << 10, 1}};
 
 alignas(16) char memory[32];
 
@@ -26,15 +26,15 @@ NormBackward backward_of(int64_t N, int64_t C, DType type = DType::BF16) {
 }
 
 // Empty, or the rule that a launch breaks.
-std::string fault(const RowSplit& split, int block_rows, int max_threads, int64_t packs, const Limits& card) {
+std::string fault(const RowSplit& split, int block_rows, int max_threads, int64_t packs, const Limits& gpu) {
     const int threads = split.threads * block_rows;
-    const int64_t team = int64_t{split.threads} * split.cluster;
-    if (threads % card.warp_size != 0 || threads < kMinWarps * card.warp_size) return "not four or more whole warps";
+    const int64_t group = int64_t{split.threads} * split.cluster;
+    if (threads % gpu.warp_size != 0 || threads < kMinWarps * gpu.warp_size) return "not four or more whole warps";
     if (threads > max_threads) return "too many threads";
-    if (split.threads % card.warp_size != 0 && card.warp_size % split.threads != 0) return "a team straddles warps";
-    if (split.cluster > card.max_cluster || (split.cluster > 1 && block_rows > 1)) return "a bad cluster";
-    if (split.packs > 0 && team * split.packs < packs) return "the row is not covered";
-    if (split.packs > 0 && team * certain_packs(split.packs) > packs) return "an untested pack lies beyond the row";
+    if (split.threads % gpu.warp_size != 0 && gpu.warp_size % split.threads != 0) return "a group straddles warps";
+    if (split.cluster > gpu.max_cluster || (split.cluster > 1 && block_rows > 1)) return "a bad cluster";
+    if (split.packs > 0 && group * split.packs < packs) return "the row is not covered";
+    if (split.packs > 0 && group * certain_packs(split.packs) > packs) return "an untested pack lies beyond the row";
     return {};
 }
 
@@ -43,26 +43,26 @@ bool operator==(const RowSplit& a, const RowSplit& b) {
 }
 
 TEST(NormPlan, EveryWidthHasALegalLaunchThatIgnoresTheBatch) {
-    for (const Limits& card : kCards) {
+    for (const Limits& gpu : kGpus) {
         for (const DType type : {DType::FP32, DType::BF16}) {
             for (int64_t C = 1; C <= 300000; C += C < 600 ? 1 : C < 20000 ? 8 : 184) {
                 const int64_t packs = row_packs(C, type);
                 for (const int64_t N : {int64_t{1}, int64_t{777}, int64_t{1} << 33}) {
-                    const ForwardPlan forward = plan_forward(forward_of(N, C, type), card);
+                    const ForwardPlan forward = plan_forward(forward_of(N, C, type), gpu);
                     const bool is_few = forward.kernel == ForwardKernel::FewRows;
-                    const int block_rows = is_few ? min_block_rows(forward.split, card) : forward.block_rows;
-                    ASSERT_EQ(fault(forward.split, block_rows, kMaxThreads, packs, card), "") << N << "x" << C;
-                    ASSERT_TRUE(forward.split == plan_forward(forward_of(2, C, type), card).split) << C;
+                    const int block_rows = is_few ? min_block_rows(forward.split, gpu) : forward.block_rows;
+                    ASSERT_EQ(fault(forward.split, block_rows, kMaxThreads, packs, gpu), "") << N << "x" << C;
+                    ASSERT_TRUE(forward.split == plan_forward(forward_of(2, C, type), gpu).split) << C;
 
                     const NormBackward a = backward_of(N, C, type);
-                    const BackwardPlan plan = plan_backward(a, card);
-                    const int most = plan.packed ? max_backward_threads(plan.split.packs) : kMaxThreads;
-                    ASSERT_EQ(fault(plan.split, plan.block_rows, most, packs, card), "") << N << "x" << C;
-                    ASSERT_TRUE(plan.split == plan_backward(backward_of(2, C, type), card).split) << C;
+                    const BackwardPlan plan = plan_backward(a, gpu);
+                    const int max_threads = plan.packed ? max_backward_threads(plan.split.packs) : kMaxThreads;
+                    ASSERT_EQ(fault(plan.split, plan.block_rows, max_threads, packs, gpu), "") << N << "x" << C;
+                    ASSERT_TRUE(plan.split == plan_backward(backward_of(2, C, type), gpu).split) << C;
                     ASSERT_TRUE(plan.partials >= 1 && plan.partials <= 65535) << N << "x" << C;
-                    ASSERT_LE(partial_floats(a, plan) * sizeof(float), workspace_bytes(a, card));
+                    ASSERT_LE(partial_floats(a, plan) * sizeof(float), workspace_bytes(a, gpu));
                     const size_t ring = plan.packed ? plan.stages * stage_bytes(a, plan.split, plan.block_rows) : 0;
-                    ASSERT_LE(ring + team_bytes(plan.split, plan.block_rows, card), card.shared_bytes) << C;
+                    ASSERT_LE(ring + reduction_bytes(plan.split, plan.block_rows, gpu), gpu.shared_bytes) << C;
                 }
             }
         }
@@ -71,10 +71,10 @@ TEST(NormPlan, EveryWidthHasALegalLaunchThatIgnoresTheBatch) {
 
 TEST(NormPlan, CommonShapesTakeTheFastKernels) {
     for (const int64_t C : {64, 128, 768, 1600, 2816, 3584, 4096, 8192}) {
-        for (const Limits& card : {kHopper, kTuring}) {
-            EXPECT_EQ(plan_forward(forward_of(1, C), card).kernel, ForwardKernel::FewRows) << C;
-            EXPECT_EQ(plan_forward(forward_of(8192, C), card).kernel, ForwardKernel::Registers) << C;
-            EXPECT_TRUE(plan_backward(backward_of(8192, C), card).packed) << C;
+        for (const Limits& gpu : {kHopper, kTuring}) {
+            EXPECT_EQ(plan_forward(forward_of(1, C), gpu).kernel, ForwardKernel::FewRows) << C;
+            EXPECT_EQ(plan_forward(forward_of(8192, C), gpu).kernel, ForwardKernel::Registers) << C;
+            EXPECT_TRUE(plan_backward(backward_of(8192, C), gpu).packed) << C;
         }
     }
     EXPECT_EQ(plan_forward(forward_of(64, 262144, DType::FP32), kHopper).kernel, ForwardKernel::Registers);

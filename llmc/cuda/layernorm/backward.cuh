@@ -1,5 +1,18 @@
-// The backward pass in one sweep. Blocks are persistent and a thread always has the same columns, so their sums stay in
-// its registers. That leaves few threads to hide latency, so each copies its next rows ahead into shared memory.
+// The backward pass as one persistent kernel, which reads inp and dout once. dinp needs two sums along each row, while
+// dweight and dbias are sums down the columns, over all rows. A thread that keeps the same columns from row to row can
+// hold their sums in registers, and so needs no atomics.
+//
+// Tile      One block for each SM, of (threads of a row, rows). A RowGroup takes every `step`-th row, and each thread
+//           holds kPacks packs of it. At C = 768 in bf16 a block is (32, 8), with 3 packs a lane.
+// Pipeline  Those registers leave too few warps to hide memory's latency, so each thread copies its next rows into a
+//           ring of stages in shared memory, with 128-bit cp.async. For each row: wait for the oldest stage, add to the
+//           column sums, reduce along the row, store dinp, and refill the stage. On Hopper, rows beyond the ring are
+//           prefetched into L2, the first of them while the previous kernel ends (programmatic dependent launch, PDL).
+// Barriers  The ring needs none, since a thread reads only what it copied. A row wider than a warp has one, in its
+//           reduction; the widest span a thread block cluster (row_group.cuh). At the end, two __syncthreads for each
+//           column sum join the block's groups into one row of partial sums, which column_sums.cuh adds up.
+//
+// layernorm_backward_kernel8 in dev/cuda/layernorm_backward.cu is the same idea without the ring.
 #pragma once
 
 #include "llmc/cuda/layernorm/row_math.cuh"
@@ -7,16 +20,16 @@
 namespace llmc::cuda::norm {
 
 struct BackwardGrid {
-    int64_t rows;
-    float inverse_width;
-    int cluster, stages;
-    float* partials;  // (blocks or clusters, kColumnSums, C)
+    int64_t rows;         // N
+    float inverse_width;  // 1 / C
+    int cluster, stages;  // blocks that share a row, and rows in a thread's ring
+    float* partials;      // (blocks or clusters, kColumnSums, C)
     Fp8Out<e5m2> dinp8;
-    Lookahead lookahead;
+    Prefetch prefetch;
 };
 
-// A thread's own slots in shared memory, (stages, tensors, kPacks). No other thread touches them, so no barrier is
-// needed.
+// A thread's view of the ring, which is (stages, tensors, kPacks, threads) packs. Threads come last, so that a warp's
+// accesses are free of bank conflicts.
 template <class T, int kPacks>
 class RowRing {
   public:
@@ -39,11 +52,12 @@ class RowRing {
                 if (a.dresidual) copy16_async(slot(kDresidual, k), static_cast<const T*>(a.dresidual) + dense + at);
             });
         }
-        commit_copies();
+        commit_copies();  // even an empty group, since await_oldest counts groups
         oldest_ += stage_size_;
         if (oldest_ == stages_ * stage_size_) oldest_ = 0;
     }
 
+    // cp.async.wait_group takes its count as an immediate.
     LLMC_DEVICE void await_oldest() const {
         static_assert(kMaxStages == 4);
         if (stages_ == 4) return wait_for_copies<3>();
@@ -66,7 +80,7 @@ class RowRing {
     int stage_size_, stages_, oldest_ = 0;
 };
 
-// Adds up one column sum over the teams of a block, in order, into `partial` (C). `shared` is a stage of the ring.
+// Adds up one column sum over the groups of a block, in order, into `partial` (C). `shared` is a stage of the ring.
 template <class T, int kPacks>
 LLMC_DEVICE void store_partial(float* partial, const Floats<Packed128<T>::size> (&sums)[kPacks],
                                const Columns<T, kPacks>& columns, float* shared) {
@@ -74,14 +88,14 @@ LLMC_DEVICE void store_partial(float* partial, const Floats<Packed128<T>::size> 
         columns.each([&](int k, int at) { store_floats(partial + columns.first + at, sums[k]); });
         return;
     }
-    const int C = columns.width;  // a block with several teams is never part of a cluster
+    const int C = columns.width;  // a block with several groups is never part of a cluster
     __syncthreads();
     columns.each([&](int k, int at) { store_floats(shared + threadIdx.y * C + columns.first + at, sums[k]); });
     __syncthreads();
     for (unsigned c = threadIdx.y * blockDim.x + threadIdx.x; c < static_cast<unsigned>(C);
          c += blockDim.x * blockDim.y) {
         float total = 0;
-        for (unsigned team = 0; team < blockDim.y; team++) total += shared[team * C + c];
+        for (unsigned group = 0; group < blockDim.y; group++) total += shared[group * C + c];
         partial[c] = total;
     }
 }
@@ -92,25 +106,30 @@ __global__ void __launch_bounds__(max_backward_threads(kPacks), 1)
     backward_kernel(const NormBackward a, const BackwardGrid grid) {
     constexpr int kPack = Packed128<T>::size;
     using Ring = RowRing<T, kPacks>;
+
+    // Until pdl_wait the inputs may not be written yet, so this part only prepares and prefetches.
     pdl_launch_dependents();
-    RowTeam team(dynamic_shared<char>(), grid.cluster);
-    team.open();
-    const Columns<T, kPacks> columns(team, a.C);
-    void* ring_memory = dynamic_shared<char>() + team_bytes(team.size() * static_cast<int>(blockDim.y), kWarpSize);
+    RowGroup group(dynamic_shared<char>(), grid.cluster);
+    group.open();
+    const Columns<T, kPacks> columns(group, a.C);
+    void* ring_memory =
+        dynamic_shared<char>() + reduction_bytes(group.size() * static_cast<int>(blockDim.y), kWarpSize);
     Ring ring(ring_memory, grid.stages, a.dresidual != nullptr);
-    const int step = static_cast<int>(team.blocks() * blockDim.y);
-    int64_t row = team.block() * blockDim.y + threadIdx.y;
-    const auto send_for = [&](int64_t wanted) {
+    const int step = static_cast<int>(group.blocks() * blockDim.y);  // the groups in the grid
+    int64_t row = group.block() * blockDim.y + threadIdx.y;
+    const auto prefetch_row = [&](int64_t wanted) {
         const int bytes = columns.width * sizeof(T);
         prefetch_l2(static_cast<const T*>(a.inp) + a.layout.offset(wanted), bytes);
         prefetch_l2(static_cast<const T*>(a.dout) + wanted * a.C, bytes);
         if (a.dresidual) prefetch_l2(static_cast<const T*>(a.dresidual) + wanted * a.C, bytes);
     };
 #pragma unroll 1
-    for (int64_t early = row; team.member() == 0 && early < grid.lookahead.early && early < grid.rows; early += step)
-        send_for(early);
+    for (int64_t early = row; group.thread_rank() == 0 && early < grid.prefetch.early && early < grid.rows;
+         early += step)
+        prefetch_row(early);
     pdl_wait();
 
+    // Fill the ring. The statistics are also loaded a row early, and the weights only once.
 #pragma unroll 1
     for (int stage = 0; stage < grid.stages; stage++) ring.refill(a, columns, row + stage * step, grid.rows);
     Statistics next = row < grid.rows ? saved_statistics(a, row) : Statistics{};
@@ -119,13 +138,15 @@ __global__ void __launch_bounds__(max_backward_threads(kPacks), 1)
         weight[k] = load_param<T, kPack>(a.weight, a.param_dtype, columns.first + at, kNoWeight);
     });
 
-    // The whole block goes round while its first team has a row.
+    // The whole block loops while its first group has a row, so that every thread reaches every barrier.
     for (; row - threadIdx.y < grid.rows; row += step) {
         const bool is_real = row < grid.rows;
         const Statistics statistics = next;
         if (row + step < grid.rows) next = saved_statistics(a, row + step);
         ring.await_oldest();
 
+        // With x^ = (x - mean) * rstd and g = dout * weight: dweight += dout * x^, dbias += dout, and this thread's
+        // part of the row's sums of g and of g * x^.
         Floats<kPack> normal[kPacks];
         GradientMeans means;
         if (is_real) {
@@ -133,38 +154,43 @@ __global__ void __launch_bounds__(max_backward_threads(kPacks), 1)
                 const Floats<kPack> x = ring.oldest(Ring::kInp, k), dy = ring.oldest(Ring::kDout, k);
 #pragma unroll
                 for (int i = 0; i < kPack; i++) {
-                    normal[k][i] = statistics.normalise(x[i]);
+                    normal[k][i] = statistics.normalize(x[i]);
                     means.add(__fmul_rn(dy[i], weight[k][i]), normal[k][i]);
                     dweight[k][i] = fmaf(dy[i], normal[k][i], dweight[k][i]);
                     dbias[k][i] += dy[i];
                 }
             });
         }
-        means.finish(a.kind, grid.inverse_width, team);
+        means.finish(a.kind, grid.inverse_width, group);
+
+        // dinp = rstd * scale * (g - mean(g) - x^ * mean(g * x^)) + dresidual.
         if (is_real) {
             T* dinp = static_cast<T*>(a.dinp) + row * a.C + columns.first;
-            const float gain = statistics.rstd * a.scale;
+            const float factor = statistics.rstd * a.scale;
             columns.each([&](int k, int at) {
                 Floats<kPack> dx = a.dresidual ? ring.oldest(Ring::kDresidual, k) : filled<kPack>(0);
                 const Floats<kPack> dy = ring.oldest(Ring::kDout, k);  // again: there are no registers to keep it
 #pragma unroll
                 for (int i = 0; i < kPack; i++) {
-                    dx[i] = means.dinp(__fmul_rn(dy[i], weight[k][i]), normal[k][i], gain, dx[i]);
+                    dx[i] = means.dinp(__fmul_rn(dy[i], weight[k][i]), normal[k][i], factor, dx[i]);
                 }
                 const Packed128<T> rounded = pack_of<T>(dx);
                 store128(dinp + at, rounded);
-                dx = floats_of(rounded);
+                dx = floats_of(rounded);  // the FP8 copy and dinp_sum are of the values as stored
                 if constexpr (kFp8) store_fp8x8(grid.dinp8, row * a.C + columns.first + at, dx);
 #pragma unroll
                 for (int i = 0; i < kPack; i++) dinp_sum[k][i] += dx[i];
             });
         }
+
+        // The stage is free again.
         ring.refill(a, columns, row + grid.stages * step, grid.rows);
-        const int64_t far = row + grid.stages * step + grid.lookahead.ahead;
-        if (grid.lookahead.ahead > 0 && team.member() == 0 && far < grid.rows) send_for(far);
+        const int64_t far = row + grid.stages * step + grid.prefetch.ahead;
+        if (grid.prefetch.ahead > 0 && group.thread_rank() == 0 && far < grid.rows) prefetch_row(far);
     }
 
-    float* partial = grid.partials + team.block() * kColumnSums * a.C;
+    // This block's (kColumnSums, C) partial sums.
+    float* partial = grid.partials + group.block() * kColumnSums * a.C;
     float* shared = static_cast<float*>(ring_memory);
     if (a.dweight) store_partial(partial, dweight, columns, shared);
     if (a.dbias) store_partial(partial + a.C, dbias, columns, shared);

@@ -1,4 +1,6 @@
-// The last step of every backward pass: adds up the partial column sums, in an order that no timing can change.
+// The last kernel of every backward pass: adds up the partial column sums in a fixed order, where atomics would make
+// the bits depend on timing. A block is (32 columns, 16 slices). Each thread sums every 16th partial of its column, and
+// after one __syncthreads the first warp adds the slices. With PDL it is resident before the partials are ready.
 #pragma once
 
 #include "llmc/cuda/layernorm/values.cuh"
@@ -12,7 +14,8 @@ inline constexpr int kSumColumns = 32, kSumSlices = 16;  // a block
 template <class T>
 __global__ void __launch_bounds__(kSumColumns* kSumSlices)
     column_sums_kernel(const NormBackward a, const float* partials, int count) {
-    constexpr int kAhead = 9;  // loads in flight: with the slices, one for each of an H100's multiprocessors
+    // Loads in flight. 9 x 16 slices covers the partials of an H100's 132 SMs in one round.
+    constexpr int kAhead = 9;
     __shared__ float slices[kSumSlices][kSumColumns];
     pdl_launch_dependents();
     void* sums = blockIdx.y == 0 ? a.dweight : blockIdx.y == 1 ? a.dbias : a.dinp_sum;
@@ -20,6 +23,7 @@ __global__ void __launch_bounds__(kSumColumns* kSumSlices)
     pdl_wait();
     if (!sums) return;
 
+    // All of a round's loads are issued before the first is added, so that their latencies overlap.
     float total = 0;
     for (int first = static_cast<int>(threadIdx.y); first < count && c < a.C; first += kAhead * kSumSlices) {
         float terms[kAhead];

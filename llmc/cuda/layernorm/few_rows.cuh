@@ -1,19 +1,28 @@
-// The forward pass when rows are so few that only latency counts: a block for each row, every load issued at once, and
-// straight code after that. It sums in the order of forward.cuh, so a row has the same bits in both.
+// The forward pass for decoding, where there are no more rows than SMs. Bandwidth is then beside the point: the time
+// is the latency of one trip to memory and of the reductions, so the kernel makes that trip only once.
+//
+// Tile      One block of at most 8 warps for each row, with kPacks packs of it in each thread.
+// Pipeline  Under programmatic dependent launch (PDL), prefetch the row and the parameters into L2 while the previous
+//           kernel ends. Then issue every 128-bit load, of weight and bias too, before using any. The rest is
+//           straight-line code: a pack beyond the row is masked rather than branched round.
+// Barriers  One __syncthreads for each reduction: two for LayerNorm and one for RMSNorm.
+//
+// It sums in the order of forward.cuh, so a row has the same bits in both.
 #pragma once
 
 #include "llmc/cuda/layernorm/row_math.cuh"
 
 namespace llmc::cuda::norm {
 
-// The sums of a RowTeam, for one team of at most kFewRowsWarps: the last shuffles are adds in each thread instead.
-class BlockTeam {
+// RowGroup's sums, for a block that is one group. Every thread reads all the warps' sums and adds them in the order of
+// the butterfly, which takes less time than three more shuffles.
+class BlockGroup {
   public:
     struct alignas(16) Slots {
         float values[3][kFewRowsWarps];  // one set for each sum that a row needs
     };
 
-    LLMC_DEVICE explicit BlockTeam(Slots& slots) : slots_(slots) {
+    LLMC_DEVICE explicit BlockGroup(Slots& slots) : slots_(slots) {
         // Each warp writes its own slots later, so only those of absent warps are cleared.
         if (threadIdx.x < 3 * kFewRowsWarps && threadIdx.x % kFewRowsWarps >= blockDim.x / kWarpSize) {
             slots_.values[threadIdx.x / kFewRowsWarps][threadIdx.x % kFewRowsWarps] = 0;
@@ -21,15 +30,15 @@ class BlockTeam {
     }
 
     LLMC_DEVICE float sum(float value) {
-        offer(0, warp_tree(value));
+        store(0, warp_tree(value));
         __syncthreads();
         return total(0);
     }
     LLMC_DEVICE float2 sum(float x, float y) {
         x = warp_tree(x);
         y = warp_tree(y);
-        offer(1, x);
-        offer(2, y);
+        store(1, x);
+        store(2, y);
         __syncthreads();
         return {total(1), total(2)};
     }
@@ -41,7 +50,7 @@ class BlockTeam {
             value += __shfl_xor_sync(kAllLanes, value, distance);
         return value;
     }
-    LLMC_DEVICE void offer(int set, float value) {
+    LLMC_DEVICE void store(int set, float value) {
         if (threadIdx.x % kWarpSize == 0) slots_.values[set][threadIdx.x / kWarpSize] = value;
     }
     LLMC_DEVICE float total(int set) const {
@@ -53,9 +62,9 @@ class BlockTeam {
     Slots& slots_;
 };
 
-// For the plain form. The first `threads` of the block hold the row.
+// For the plain form (is_plain_form in plan.h). The first `threads` of the block hold the row.
 template <class T, int kPacks, NormKind kKind>
-LLMC_DEVICE void few_rows_forward(const NormForward& a, int threads, float inverse_width, BlockTeam& team) {
+LLMC_DEVICE void few_rows_forward(const NormForward& a, int threads, float inverse_width, BlockGroup& group) {
     constexpr int kPack = Packed128<T>::size;
     constexpr bool kLayer = kKind == NormKind::Layer;
     const int64_t row = blockIdx.x;
@@ -78,6 +87,7 @@ LLMC_DEVICE void few_rows_forward(const NormForward& a, int threads, float inver
     }
     pdl_wait();
 
+    // All the loads are in flight together, so their latencies overlap.
     Packed128<T> x[kPacks], w[kPacks], b[kPacks], r[kPacks];
 #pragma unroll
     for (int k = 0; k < kPacks; k++) x[k] = load_once(inp + column[k]);
@@ -98,6 +108,7 @@ LLMC_DEVICE void few_rows_forward(const NormForward& a, int threads, float inver
         }
     }
 
+    // Adding -0 changes no bit of a sum, not even the sign of a zero.
     const auto sum_packs = [&](auto sums_of) {
         float2 total = {-0.0f, -0.0f};
 #pragma unroll
@@ -107,12 +118,12 @@ LLMC_DEVICE void few_rows_forward(const NormForward& a, int threads, float inver
         }
         return total;
     };
-    const Statistics statistics = kLayer ? layer_statistics(a.eps, inverse_width, team, sum_packs)
-                                         : rms_statistics(a.eps, inverse_width, team, sum_packs);
+    const Statistics statistics = kLayer ? layer_statistics(a.eps, inverse_width, group, sum_packs)
+                                         : rms_statistics(a.eps, inverse_width, group, sum_packs);
 #pragma unroll
     for (int k = 0; k < kPacks; k++) {
-        const auto shift = kLayer ? floats_of(b[k]) : filled<kPack>(kNoBias);
-        const Packed128<T> y = pack_of<T>(affine(floats_of(x[k]), statistics, floats_of(w[k]), shift));
+        const auto biases = kLayer ? floats_of(b[k]) : filled<kPack>(kNoBias);
+        const Packed128<T> y = pack_of<T>(affine(floats_of(x[k]), statistics, floats_of(w[k]), biases));
         if (held[k]) store128(static_cast<T*>(a.out) + row * a.C + column[k], y);
     }
     if (threadIdx.x == 0) save_statistics(a, row, statistics);
@@ -121,13 +132,13 @@ LLMC_DEVICE void few_rows_forward(const NormForward& a, int threads, float inver
 template <class T, int kPacks>
 __global__ void __launch_bounds__(kFewRowsWarps* kWarpSize, 1)
     few_rows_kernel(const NormForward a, int threads, float inverse_width) {
-    __shared__ BlockTeam::Slots slots;
+    __shared__ BlockGroup::Slots slots;
     pdl_launch_dependents();
-    BlockTeam team(slots);
+    BlockGroup group(slots);
     if (a.kind == NormKind::Layer) {
-        few_rows_forward<T, kPacks, NormKind::Layer>(a, threads, inverse_width, team);
+        few_rows_forward<T, kPacks, NormKind::Layer>(a, threads, inverse_width, group);
     } else {
-        few_rows_forward<T, kPacks, NormKind::Rms>(a, threads, inverse_width, team);
+        few_rows_forward<T, kPacks, NormKind::Rms>(a, threads, inverse_width, group);
     }
 }
 

@@ -1,5 +1,7 @@
-// The kernels for whatever the register kernels refuse: any width, any alignment, and RoPE. They read a row again from
-// the cache instead of holding it, and sum it in the same order.
+// The fallback kernels, for what the register kernels refuse: any width, any alignment, and RoPE. They read a row again
+// from the cache instead of holding it, but split it among threads and sum it in the same order, so its bits are the
+// same. Forward is one kernel. Backward is two: one by rows for the means that dinp needs, and one by columns for dinp
+// and the column sums. Their only barriers are those of RowGroup's reductions.
 #pragma once
 
 #include "llmc/cuda/layernorm/forward.cuh"
@@ -8,10 +10,10 @@ namespace llmc::cuda::norm {
 
 // Calls visit(column, count) for this thread's packs of a row. The last pack may be short.
 template <class T, class Visit>
-LLMC_DEVICE void each_pack_of(const RowTeam& team, int64_t C, Visit visit) {
+LLMC_DEVICE void each_pack_of(const RowGroup& group, int64_t C, Visit visit) {
     constexpr int kPack = Packed128<T>::size;
 #pragma unroll 2
-    for (int64_t c = team.member() * kPack; c < C; c += team.size() * kPack) {
+    for (int64_t c = group.thread_rank() * kPack; c < C; c += group.size() * kPack) {
         visit(c, static_cast<int>(C - c < kPack ? C - c : kPack));
     }
 }
@@ -28,7 +30,7 @@ struct ForwardRow {
           sum(a.sum ? static_cast<T*>(a.sum) + row * a.C : nullptr),
           out(static_cast<T*>(a.out) + row * a.C) {}
 
-    // x, from read(pointer), which gives a Floats.
+    // x = inp + residual, rounded to T. read(pointer) gives the Floats of either.
     template <class Read>
     LLMC_DEVICE auto x(Read read) const {
         auto values = read(inp);
@@ -41,7 +43,7 @@ struct ForwardRow {
 
     // Stores N columns of `sum` and returns those of `out`, before RoPE.
     template <int N>
-    LLMC_DEVICE Floats<N> normalise(const NormForward& a, Statistics statistics, int64_t c) const {
+    LLMC_DEVICE Floats<N> normalize(const NormForward& a, Statistics statistics, int64_t c) const {
         const Floats<N> values = x([&](const T* row) { return load_floats<N>(row + c); });
         if (sum) store_floats(sum + c, values);
         return any_affine<T>(a, values, statistics, c);
@@ -50,12 +52,13 @@ struct ForwardRow {
     // A thread reads all that it overwrites, both halves of a RoPE pair too, so outputs may lie over inputs.
     template <int N>
     LLMC_DEVICE void write(const NormForward& a, Statistics statistics, const float* angles,
-                           const RowTeam& team) const {
+                           const RowGroup& group) const {
         const int64_t half = a.C / 2, end = angles ? half : a.C;
-        for (int64_t c = team.member() * N; c < end; c += team.size() * N) {
-            Floats<N> low = normalise<N>(a, statistics, c);
+        // RoPE rotates the pair (column c, column C/2 + c) by angle c, so one thread takes both.
+        for (int64_t c = group.thread_rank() * N; c < end; c += group.size() * N) {
+            Floats<N> low = normalize<N>(a, statistics, c);
             if (angles) {
-                Floats<N> high = normalise<N>(a, statistics, half + c);
+                Floats<N> high = normalize<N>(a, statistics, half + c);
                 const Floats<N> cosine = load_floats<N>(angles + c), sine = load_floats<N>(angles + half + c);
 #pragma unroll
                 for (int i = 0; i < N; i++) {
@@ -70,25 +73,28 @@ struct ForwardRow {
     }
 };
 
+// The row's (C) entries of the RoPE table: C/2 cosines, then C/2 sines. Null without RoPE.
 LLMC_DEVICE const float* rope_angles(const NormForward& a, int64_t row) {
     if (!a.rope.table) return nullptr;
     const int64_t token = row / a.rope.rows_per_token;
     return a.rope.table + (a.rope.positions ? a.rope.positions[token] : token) * a.C;
 }
 
+// Launched as forward_kernel is: a RowGroup for each row. It makes a pass over the row for each reduction, and one more
+// to write it. Accesses are still vectorised where `grid.aligned` allows, as for RoPE or a row too wide for registers.
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads) general_forward_kernel(const NormForward a, const RowGrid grid) {
     constexpr int kPack = Packed128<T>::size;
     pdl_launch_dependents();
-    RowTeam team(dynamic_shared<char>(), grid.cluster);
-    if (!a.reuse_statistics) team.open();
-    const TeamRow row(grid, team);
+    RowGroup group(dynamic_shared<char>(), grid.cluster);
+    if (!a.reuse_statistics) group.open();
+    const GroupRow row(grid, group);
     const ForwardRow<T> data(a, row.index);
     pdl_wait();
 
-    const Statistics statistics = row_statistics(a, row.index, grid.inverse_width, team, [&](auto sums_of) {
+    const Statistics statistics = row_statistics(a, row.index, grid.inverse_width, group, [&](auto sums_of) {
         float2 total = {-0.0f, -0.0f};
-        each_pack_of<T>(team, a.C, [&](int64_t c, int count) {
+        each_pack_of<T>(group, a.C, [&](int64_t c, int count) {
             const auto read = [&](const T* from) { return load_some<kPack>(from + c, count, grid.aligned); };
             total += sums_of(data.x(read), count);
         });
@@ -96,30 +102,30 @@ __global__ void __launch_bounds__(kMaxThreads) general_forward_kernel(const Norm
     });
     if (!row.is_real) return;
 
-    if (!a.reuse_statistics && team.member() == 0) save_statistics(a, row.index, statistics);
+    if (!a.reuse_statistics && group.thread_rank() == 0) save_statistics(a, row.index, statistics);
     if (grid.aligned) {
-        data.template write<kPack>(a, statistics, rope_angles(a, row.index), team);
+        data.template write<kPack>(a, statistics, rope_angles(a, row.index), group);
     } else {
-        data.template write<1>(a, statistics, rope_angles(a, row.index), team);
+        data.template write<1>(a, statistics, rope_angles(a, row.index), group);
     }
 }
 
-// Backward, first by rows: the two means that dinp needs.
+// Backward, first by rows. With g = dout * weight, row_means (N) receives each row's mean(g) and mean(g * x^).
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads)
     gradient_means_kernel(const NormBackward a, const RowGrid grid, GradientMeans* row_means) {
     constexpr int kPack = Packed128<T>::size;
     pdl_launch_dependents();
-    RowTeam team(dynamic_shared<char>(), grid.cluster);
-    team.open();
-    const TeamRow row(grid, team);
+    RowGroup group(dynamic_shared<char>(), grid.cluster);
+    group.open();
+    const GroupRow row(grid, group);
     const T* inp = static_cast<const T*>(a.inp) + a.layout.offset(row.index);
     const T* dout = static_cast<const T*>(a.dout) + row.index * a.C;
     pdl_wait();
 
     const Statistics statistics = saved_statistics(a, row.index);
     GradientMeans means;
-    each_pack_of<T>(team, a.C, [&](int64_t c, int count) {
+    each_pack_of<T>(group, a.C, [&](int64_t c, int count) {
         const Floats<kPack> x = load_some<kPack>(inp + c, count, grid.aligned);
         const Floats<kPack> dy = load_some<kPack>(dout + c, count, grid.aligned);
         Floats<kPack> weight = filled<kPack>(kNoWeight);
@@ -129,14 +135,16 @@ __global__ void __launch_bounds__(kMaxThreads)
         });
 #pragma unroll
         for (int i = 0; i < kPack; i++) {
-            if (i < count) means.add(__fmul_rn(dy[i], weight[i]), statistics.normalise(x[i]));
+            if (i < count) means.add(__fmul_rn(dy[i], weight[i]), statistics.normalize(x[i]));
         }
     });
-    means.finish(a.kind, grid.inverse_width, team);
-    if (row.is_real && team.member() == 0) row_means[row.index] = means;
+    means.finish(a.kind, grid.inverse_width, group);
+    if (row.is_real && group.thread_rank() == 0) row_means[row.index] = means;
 }
 
 // Then by columns: a thread walks down one column of strip blockIdx.y, writes dinp and leaves partials (strips, 3, C).
+// Neighbouring threads have neighbouring columns, so their scalar accesses coalesce at any alignment. A strip is every
+// gridDim.y-th run of kRows rows.
 template <class T>
 __global__ void __launch_bounds__(kStripColumns)
     general_backward_kernel(const NormBackward a, const GradientMeans* row_means, float* partials) {
@@ -164,7 +172,7 @@ __global__ void __launch_bounds__(kStripColumns)
 #pragma unroll
         for (int r = 0; r < kRows; r++) {
             if (first + r >= N) break;
-            const float normal = statistics[r].normalise(to_float(x[r])), upstream = to_float(dy[r]);
+            const float normal = statistics[r].normalize(to_float(x[r])), upstream = to_float(dy[r]);
             const T dx = from_float<T>(means[r].dinp(__fmul_rn(upstream, weight), normal, statistics[r].rstd * a.scale,
                                                      to_float(dresidual[r])));
             static_cast<T*>(a.dinp)[(first + r) * a.C + c] = dx;

@@ -18,34 +18,36 @@ inline Limits current_limits() {
             device.arch >= 90 ? kMaxCluster : 1};
 }
 
-inline Launch team_launch(const RowSplit& split, int block_rows, int64_t blocks, const Limits& limits,
-                          cudaStream_t stream) {
+// Every norm kernel is launched with PDL, which GPUs before Hopper ignore.
+inline Launch group_launch(const RowSplit& split, int block_rows, int64_t blocks, const Limits& limits,
+                           cudaStream_t stream) {
     return {static_cast<unsigned>(blocks * split.cluster),
             dim3(split.threads, block_rows),
-            team_bytes(split, block_rows, limits),
+            reduction_bytes(split, block_rows, limits),
             stream,
-            true,
+            /*dependent=*/true,
             split.cluster};
 }
 
-// One team for each row, in as many launches as the grid's limit needs.
+// One group for each row, in as many launches as the grid's limit needs.
 template <class Kernel, class Arguments, class... Extra>
 void launch_over_rows(Kernel kernel, const ForwardPlan& plan, bool plain_form, const Limits& limits,
                       cudaStream_t stream, const Arguments& a, Extra... extra) {
     const RowSplit& split = plan.split;
     const int block_rows = plan.block_rows;
     RowGrid grid = {a.layout.count(), 0, 1.0f / static_cast<float>(a.C), split.cluster, is_aligned(a), plain_form,
-                    plan.lookahead};
+                    plan.prefetch};
     while (grid.first_row < grid.rows) {
         const int64_t blocks =
             std::min(ceil_div(grid.rows - grid.first_row, block_rows), limits.max_grid / split.cluster);
-        Launch how = team_launch(split, block_rows, blocks, limits, stream);
-        how.shared_bytes = std::max(how.shared_bytes, plan.ballast);
+        Launch how = group_launch(split, block_rows, blocks, limits, stream);
+        how.shared_bytes = std::max(how.shared_bytes, plan.shared_padding);
         launch(kernel, how, a, grid, extra...);
         grid.first_row += blocks * block_rows;
     }
 }
 
+// Packs are a template argument, so that a thread's arrays have constant indices and stay in registers.
 template <class T, class Out = T>
 auto register_kernel_for(const RowSplit& split) {
     switch (split.packs) {
@@ -75,6 +77,7 @@ void launch_forward(const NormForward& a, const ForwardPlan& plan, const Limits&
         launch_over_rows(kernel, plan, is_plain_form(a), limits, stream, a);
         return;
     }
+    // A block for each row. Threads beyond the split hold nothing.
     const auto threads = static_cast<unsigned>(std::max(plan.split.threads, kMinWarps * limits.warp_size));
     launch(few_rows_kernel_for<T>(plan.split), {static_cast<unsigned>(a.layout.count()), threads, 0, stream, true}, a,
            plan.split.threads, 1.0f / static_cast<float>(a.C));
@@ -95,13 +98,14 @@ int launch_packed_backward(const NormBackward& a, const BackwardPlan& plan, cons
                            Fp8Out<e5m2> dinp8 = {}) {
     const auto kernel = backward_kernel_for<T, kFp8>(plan);
     const int cluster = plan.split.cluster;
-    Launch how = team_launch(plan.split, plan.block_rows, plan.partials, limits, stream);
+    Launch how = group_launch(plan.split, plan.block_rows, plan.partials, limits, stream);
     how.shared_bytes += plan.stages * stage_bytes(a, plan.split, plan.block_rows);
+    // A persistent grid must be resident at once, and a cluster's SMs must share a GPC, so fewer may fit than planned.
     const int partials = cluster > 1 ? std::clamp(resident_clusters(kernel, how), 1, plan.partials) : plan.partials;
     how.grid = partials * cluster;
     const BackwardGrid grid = {a.layout.count(), 1.0f / static_cast<float>(a.C),   cluster,
                                plan.stages,      static_cast<float*>(a.workspace), dinp8,
-                               plan.lookahead};
+                               plan.prefetch};
     launch(kernel, how, a, grid);
     return partials;
 }
@@ -126,6 +130,7 @@ void launch_column_sums(const NormBackward& a, int partials, cudaStream_t stream
     launch(column_sums_kernel<T>, {grid, block, 0, stream, true}, a, static_cast<const float*>(a.workspace), partials);
 }
 
+// With no rows, the column sums still run: they must write zeros, or leave an accumulated gradient as it is.
 template <class T>
 void launch_backward(const NormBackward& a, const BackwardPlan& plan, const Limits& limits, cudaStream_t stream) {
     const int partials = plan.partials == 0 ? 0
@@ -142,33 +147,46 @@ void forward(const NormForward& a, cudaStream_t stream, const Limits& limits = c
     launch_forward<T>(a, plan_forward(a, limits), limits, stream);
 }
 
-template <class T>
-void backward(const NormBackward& a, cudaStream_t stream, const Limits& limits = current_limits()) {
+inline void check_with_workspace(const NormBackward& a) {
     llmc::check(a);
     if (a.layout.count() > 0 && !a.workspace) fail("norm: workspace is null; norm_backward_workspace gives its size");
     if (!are_aligned(a.workspace)) fail("norm: workspace is not aligned to %d bytes", kPackBytes);
+}
+
+template <class T>
+void backward(const NormBackward& a, cudaStream_t stream, const Limits& limits = current_limits()) {
+    check_with_workspace(a);
     launch_backward<T>(a, plan_backward(a, limits), limits, stream);
 }
 
-// ---- For FP8 training, with a 16-bit T and rows that the packed kernels take.
+// ---- For FP8 training, with rows that the packed kernels take. The kernels are compiled for bf16 alone.
 
 // a.out receives e4m3.
 template <class T>
-void forward_to_e4m3(const NormForward& a, cudaStream_t stream, const Limits& limits = current_limits()) {
+void forward_to_e4m3(const NormForward& a, [[maybe_unused]] cudaStream_t stream,
+                     const Limits& limits = current_limits()) {
     llmc::check(a);
     ForwardPlan plan = plan_forward(a, limits);
-    plan.block_rows = min_block_rows(plan.split, limits);  // even if they are few
+    plan.block_rows = min_block_rows(plan.split, limits);  // the few-rows kernel has no FP8 form
     if (plan.kernel == ForwardKernel::General) fail("norm: FP8 results need aligned rows that fit in registers");
-    launch_over_rows(register_kernel_for<T, e4m3>(plan.split), plan, is_plain_form(a), limits, stream, a);
+    if constexpr (dtype_of<T> == DType::BF16) {
+        launch_over_rows(register_kernel_for<T, e4m3>(plan.split), plan, is_plain_form(a), limits, stream, a);
+    } else {
+        fail("norm: FP8 results need BF16 input, not %s", name_of(a.dtype));
+    }
 }
 
 template <class T>
-void backward_with_e5m2(const NormBackward& a, Fp8Out<e5m2> dinp8, cudaStream_t stream,
-                        const Limits& limits = current_limits()) {
-    llmc::check(a);
+void backward_with_e5m2(const NormBackward& a, [[maybe_unused]] Fp8Out<e5m2> dinp8,
+                        [[maybe_unused]] cudaStream_t stream, const Limits& limits = current_limits()) {
+    check_with_workspace(a);
     const BackwardPlan plan = plan_backward(a, limits);
     if (!plan.packed) fail("norm: FP8 results need aligned rows that fit in registers");
-    launch_column_sums<T>(a, launch_packed_backward<T, true>(a, plan, limits, stream, dinp8), stream);
+    if constexpr (dtype_of<T> == DType::BF16) {
+        launch_column_sums<T>(a, launch_packed_backward<T, true>(a, plan, limits, stream, dinp8), stream);
+    } else {
+        fail("norm: FP8 results need BF16 input, not %s", name_of(a.dtype));
+    }
 }
 
 }  // namespace llmc::cuda::norm

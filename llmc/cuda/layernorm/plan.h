@@ -10,9 +10,10 @@ namespace llmc::cuda::norm {
 
 inline constexpr int kMinWarps = 4;  // in a block
 
+// Of a GPU. Tests make up their own.
 struct Limits {
     int warp_size = 32;
-    int multiprocessors = 1;
+    int sm_count = 1;
     size_t shared_bytes = 48 << 10;  // the most that one block may have
     int max_cluster = 1;             // 1 unless both the device and the compiled kernels have clusters
     int64_t max_grid = 0x7fffffff;
@@ -30,21 +31,22 @@ enum class ForwardKernel { Registers, FewRows, General };
 
 struct ForwardPlan {
     RowSplit split;
-    int block_rows;
+    int block_rows;  // rows in a block
     ForwardKernel kernel;
-    Lookahead lookahead{};
-    size_t ballast = 0;  // shared memory that is asked for only so that fewer blocks are resident
+    Prefetch prefetch{};
+    size_t shared_padding = 0;  // bytes of shared memory that are asked for only to cap occupancy
 };
 
 struct BackwardPlan {
     RowSplit split;
     int block_rows;
-    bool packed;
+    bool packed;   // backward.cuh; otherwise general.cuh
     int partials;  // blocks, or clusters, that each leave one row of column sums
     int stages;    // packed only: rows that a thread has in shared memory or on their way there
-    Lookahead lookahead{};
+    Prefetch prefetch{};
 };
 
+// The 16-byte packs in a row, of which the last may be short.
 inline int64_t row_packs(int64_t C, DType dtype) { return ceil_div(C * size_of(dtype), kPackBytes); }
 
 constexpr int ceil_pow2(int64_t n) {
@@ -61,13 +63,14 @@ inline RowSplit spread(int64_t row_packs, int packs, int cluster, int warp_size)
     return {static_cast<int>(threads), cluster, used > 4 ? 8 : used};
 }
 
-// From norm_launch_sweep on an H100.
+// From dev/cuda/norm_launch_sweep on an H100. Up to 4 packs a thread is best, in one block or else in a cluster, and 8
+// is the last resort before the general kernel.
 inline RowSplit forward_split(int64_t C, DType dtype, const Limits& limits) {
     const int64_t packs = row_packs(C, dtype);
     if (packs <= 64) return spread(packs, 2, 1, limits.warp_size);
     if (packs <= 4 * 512) return spread(packs, 4, 1, limits.warp_size);
     for (int cluster = 2; cluster <= limits.max_cluster; cluster *= 2) {
-        // Four to eight warps, so that a block of a cluster holds one row: its mailboxes serve no more.
+        // Four to eight warps, so that a block of a cluster holds one row: its mbarriers serve no more.
         if (packs <= 4 * 8 * limits.warp_size * cluster) return spread(packs, 4, cluster, limits.warp_size);
     }
     for (int cluster = 1; cluster <= limits.max_cluster; cluster *= 2) {
@@ -77,6 +80,7 @@ inline RowSplit forward_split(int64_t C, DType dtype, const Limits& limits) {
     return {kMaxThreads, 1, 0};
 }
 
+// Likewise. A thread has fewer packs here, since each also costs it the registers of three column sums.
 inline RowSplit backward_split(int64_t C, DType dtype, const Limits& limits) {
     const int64_t packs = row_packs(C, dtype);
     if (packs <= 64) return spread(packs, 1, 1, limits.warp_size);
@@ -92,8 +96,8 @@ inline int min_block_rows(const RowSplit& split, const Limits& limits) {
     return static_cast<int>(ceil_div(kMinWarps * limits.warp_size, split.threads));
 }
 
-inline size_t team_bytes(const RowSplit& split, int block_rows, const Limits& limits) {
-    return team_bytes(split.threads * split.cluster * block_rows, limits.warp_size);
+inline size_t reduction_bytes(const RowSplit& split, int block_rows, const Limits& limits) {
+    return reduction_bytes(split.threads * split.cluster * block_rows, limits.warp_size);
 }
 
 template <class... Pointers>
@@ -109,6 +113,7 @@ inline bool is_whole_packs(int64_t C, const RowLayout& layout, DType dtype) {
     return lengths % static_cast<int64_t>(kPackBytes / size_of(dtype)) == 0;
 }
 
+// Whether every row of every tensor can move as whole packs. Under RoPE, so must each half of a row.
 inline bool is_aligned(const NormForward& a) {
     const int64_t run = a.rope.table ? a.C / 2 : a.C;
     return is_whole_packs(run, a.layout, a.dtype) &&
@@ -125,18 +130,21 @@ inline bool is_plain_form(const NormForward& a) {
     return a.weight && (a.bias != nullptr) == (a.kind == NormKind::Layer) && a.param_dtype == a.dtype && a.scale == 1;
 }
 
-// For a kernel that reads `tensors` tensors. The sizes are the best of a sweep on an H100 and an H200.
-inline Lookahead look_ahead(int64_t C, DType dtype, int tensors, int64_t ahead_bytes = 5 << 20,
-                            int64_t early_bytes = 14 << 20) {
+// Turns prefetch distances in bytes into rows, for a kernel that reads `tensors` tensors. Too short a distance does not
+// cover memory's latency, and with too long a one L2 evicts rows before they are read. The sizes are the best of a
+// sweep on an H100 and an H200.
+inline Prefetch plan_prefetch(int64_t C, DType dtype, int tensors, int64_t ahead_bytes = 5 << 20,
+                              int64_t early_bytes = 14 << 20) {
     const auto row_bytes = static_cast<int64_t>(C * size_of(dtype) * tensors);
     if (row_bytes < 512) return {};  // too short to be worth an instruction each
     return {static_cast<int>(early_bytes / row_bytes), static_cast<int>(ahead_bytes / row_bytes)};
 }
 
-// Rows that are sent for ahead arrive in time only while the queues to memory are short. With a residual, a
-// multiprocessor would have twice as much in them as is best on an H100.
-inline size_t ballast_for(const RowSplit& split, int block_rows, const Limits& limits,
-                          int64_t resident_bytes = 64 << 10) {
+// Prefetched rows arrive in time only while the memory system's queues are short. With a residual, an SM at full
+// occupancy has twice as many bytes in flight as is best on an H100. So each block asks for enough shared memory, which
+// it does not use, to keep an SM to about `resident_bytes` of rows.
+inline size_t occupancy_padding(const RowSplit& split, int block_rows, const Limits& limits,
+                                int64_t resident_bytes = 64 << 10) {
     const int64_t blocks = resident_bytes / (int64_t{2} * kPackBytes * split.packs * split.threads * block_rows);
     return limits.max_cluster > 1 && blocks >= 2 ? limits.shared_bytes / (blocks + 1) : 0;
 }
@@ -145,17 +153,18 @@ inline bool fits_few_rows(const RowSplit& split, const Limits& limits) {
     return split.packs <= 4 && split.cluster == 1 && split.threads <= kFewRowsWarps * limits.warp_size;
 }
 
+// The first kernel that takes the call, of: few rows, registers, general. All three get the same split.
 inline ForwardPlan plan_forward(const NormForward& a, const Limits& limits) {
     const RowSplit split = forward_split(a.C, a.dtype, limits);
     const int block_rows = min_block_rows(split, limits);
     if (split.packs == 0 || a.rope.table || !is_aligned(a)) return {split, block_rows, ForwardKernel::General};
-    const bool few_rows = a.layout.count() <= limits.multiprocessors && is_plain_form(a) && !a.reuse_statistics &&
-                          fits_few_rows(split, limits);
+    const bool few_rows =
+        a.layout.count() <= limits.sm_count && is_plain_form(a) && !a.reuse_statistics && fits_few_rows(split, limits);
     if (few_rows) return {split, 1, ForwardKernel::FewRows};
-    const Lookahead lookahead = look_ahead(a.C, a.dtype, a.residual ? 2 : 1);
-    const bool holds_back = a.residual && lookahead.ahead > 0 && a.layout.count() > lookahead.ahead;
-    return {split, block_rows, ForwardKernel::Registers, lookahead,
-            holds_back ? ballast_for(split, block_rows, limits) : 0};
+    const Prefetch prefetch = plan_prefetch(a.C, a.dtype, a.residual ? 2 : 1);
+    const bool caps_occupancy = a.residual && prefetch.ahead > 0 && a.layout.count() > prefetch.ahead;
+    return {split, block_rows, ForwardKernel::Registers, prefetch,
+            caps_occupancy ? occupancy_padding(split, block_rows, limits) : 0};
 }
 
 // One stage of the ring: a block's share of inp, dout and dresidual.
@@ -163,11 +172,12 @@ inline size_t stage_bytes(const NormBackward& a, const RowSplit& split, int bloc
     return size_t{kPackBytes} * split.packs * split.threads * block_rows * (a.dresidual ? 3 : 2);
 }
 
+// Enough strips of rows for 8 blocks on each SM, but no strip of fewer than 8 rows.
 inline BackwardPlan plan_general_backward(const NormBackward& a, const Limits& limits) {
     BackwardPlan plan{};
     plan.split = backward_split(a.C, a.dtype, limits);
     plan.block_rows = min_block_rows(plan.split, limits);
-    const int64_t strips = ceil_div(8 * limits.multiprocessors, ceil_div(a.C, kStripColumns));
+    const int64_t strips = ceil_div(8 * limits.sm_count, ceil_div(a.C, kStripColumns));
     plan.partials = static_cast<int>(std::min(strips, ceil_div(a.layout.count(), 8)));
     return plan;
 }
@@ -177,23 +187,23 @@ inline BackwardPlan plan_packed_backward(const NormBackward& a, const Limits& li
     BackwardPlan plan{};
     const RowSplit split = plan.split = backward_split(a.C, a.dtype, limits);
     if (split.packs == 0) return plan;
-    // One fat block per multiprocessor keeps the partial sums few; thinner ones spread a small batch.
-    const int teams = std::max(1, limits.multiprocessors / split.cluster);
-    const int thinnest = min_block_rows(split, limits), warp_rows = std::max(1, limits.warp_size / split.threads);
-    const int fattest = split.cluster > 1 ? 1 : max_backward_threads(split.packs) / split.threads;
-    const int64_t wanted = round_up(ceil_div(a.layout.count(), teams), warp_rows);
-    plan.block_rows = static_cast<int>(std::max<int64_t>(thinnest, std::min<int64_t>(wanted, fattest)));
-    plan.partials = static_cast<int>(std::min<int64_t>(teams, ceil_div(a.layout.count(), plan.block_rows)));
-    const size_t spare = limits.shared_bytes - team_bytes(split, plan.block_rows, limits);
+    // One large block for each SM keeps the partial sums few. A small batch gets smaller blocks, to reach every SM.
+    const int groups = std::max(1, limits.sm_count / split.cluster);
+    const int min_rows = min_block_rows(split, limits), warp_rows = std::max(1, limits.warp_size / split.threads);
+    const int max_rows = split.cluster > 1 ? 1 : max_backward_threads(split.packs) / split.threads;
+    const int64_t wanted = round_up(ceil_div(a.layout.count(), groups), warp_rows);
+    plan.block_rows = static_cast<int>(std::max<int64_t>(min_rows, std::min<int64_t>(wanted, max_rows)));
+    plan.partials = static_cast<int>(std::min<int64_t>(groups, ceil_div(a.layout.count(), plan.block_rows)));
+    const size_t spare = limits.shared_bytes - reduction_bytes(split, plan.block_rows, limits);
     const size_t fitting = spare / stage_bytes(a, split, plan.block_rows);
-    // From norm_launch_sweep on an H100, where rows are sent for ahead: what is in the rings and what has been sent for
-    // must stay in L2 together. That is too much for a cluster with a residual. Where many threads hold nothing, the
-    // instructions set the pace, and sending costs more than it gains.
+    // From norm_launch_sweep on an H100. The rows in the rings and the prefetched rows must fit in L2 together, so with
+    // prefetch one stage is often best, and a cluster with a residual is better without prefetch. So is a split that
+    // leaves a fifth of its packs empty: it is bound by instructions, and prefetching adds to them.
     const bool has_idle_threads = 5 * row_packs(a.C, a.dtype) < 4 * split.threads * split.cluster * split.packs;
-    const bool sends = limits.max_cluster > 1 && !has_idle_threads && !(a.dresidual && split.cluster > 1);
-    const bool is_deep_enough = sends && split.cluster == 1 && (a.dresidual || split.threads > 256);
-    plan.stages = static_cast<int>(std::min<size_t>(is_deep_enough ? 1 : 2, fitting));
-    plan.lookahead = look_ahead(a.C, a.dtype, a.dresidual ? 3 : 2, sends ? 3 << 20 : 0);
+    const bool prefetches = limits.max_cluster > 1 && !has_idle_threads && !(a.dresidual && split.cluster > 1);
+    const bool one_stage = prefetches && split.cluster == 1 && (a.dresidual || split.threads > 256);
+    plan.stages = static_cast<int>(std::min<size_t>(one_stage ? 1 : 2, fitting));
+    plan.prefetch = plan_prefetch(a.C, a.dtype, a.dresidual ? 3 : 2, prefetches ? 3 << 20 : 0);
     plan.packed = plan.stages > 0;
     return plan;
 }

@@ -1,5 +1,9 @@
-// The threads that share one row: part of a warp, some warps of a block, or a cluster of blocks.
-// A block is (threads of a row, rows), and a cluster's blocks are adjacent in a one-dimensional grid.
+// The threads that share one row, and their all-reduce: part of a warp, some warps of a block, or a thread block
+// cluster. A block is (threads of a row, rows), and a cluster's blocks are adjacent in a one-dimensional grid.
+//
+// A sum has up to three steps. A butterfly of shuffles sums each warp. The warps then publish their sums in shared
+// memory and wait at one barrier, and a second butterfly adds those up. In a cluster, each warp writes its sum to every
+// block through distributed shared memory (DSMEM), and each block waits on an mbarrier that counts the bytes.
 #pragma once
 
 #include "llmc/cuda/common/cluster.cuh"
@@ -8,27 +12,30 @@
 
 namespace llmc::cuda::norm {
 
-class RowTeam {
+class RowGroup {
   public:
-    // `shared` is team_bytes() of shared memory: two mailboxes, then two slots per warp. They are used in turn, so
-    // that one barrier is enough for a sum.
-    LLMC_DEVICE RowTeam(void* shared, int cluster)
-        : mailboxes_(static_cast<ClusterBarrier*>(shared)), cluster_(has_clusters() ? cluster : 1) {}
+    // `shared` is reduction_bytes() of shared memory: two mbarriers, then two slots for each warp. Sums alternate
+    // between the two (double buffering), so that a fast warp cannot overwrite a slot that a slow one has yet to read.
+    LLMC_DEVICE RowGroup(void* shared, int cluster)
+        : barriers_(static_cast<ClusterBarrier*>(shared)), cluster_(has_clusters() ? cluster : 1) {}
 
-    // Before the first sum. Every thread of the team's blocks calls this, and then `sum` as often as all the others.
+    // Before the first sum. Every thread of the group's blocks calls this, and then `sum` as often as all the others.
     LLMC_DEVICE void open() {
-        if (cluster_ > 1) init_cluster_barriers(mailboxes_, 2);
+        if (cluster_ > 1) init_cluster_barriers(barriers_, 2);
     }
 
+    // The group's threads, and this one's index among them.
     LLMC_DEVICE int size() const { return static_cast<int>(blockDim.x) * cluster_; }
-    LLMC_DEVICE int member() const { return rank() * static_cast<int>(blockDim.x) + static_cast<int>(threadIdx.x); }
+    LLMC_DEVICE int thread_rank() const {
+        return block_rank() * static_cast<int>(blockDim.x) + static_cast<int>(threadIdx.x);
+    }
 
-    // Blocks and clusters are counted alike.
+    // This cluster's index in the grid, their number, and this block's index in it. A lone block is a cluster of one.
     LLMC_DEVICE unsigned block() const { return blockIdx.x >> (__ffs(cluster_) - 1); }
     LLMC_DEVICE unsigned blocks() const { return gridDim.x >> (__ffs(cluster_) - 1); }
-    LLMC_DEVICE int rank() const { return static_cast<int>(blockIdx.x) & (cluster_ - 1); }
+    LLMC_DEVICE int block_rank() const { return static_cast<int>(blockIdx.x) & (cluster_ - 1); }
 
-    // Every member gets the same bits.
+    // Every thread gets the same bits. Two sums at once share their barrier.
     LLMC_DEVICE float sum(float value) { return reduce<false>({value, 0}).x; }
     LLMC_DEVICE float2 sum(float x, float y) { return reduce<true>({x, y}); }
 
@@ -40,20 +47,23 @@ class RowTeam {
         value = butterfly<kBoth>(value, kWarpSize);
         if (size() == kWarpSize) return value;
 
+        // partials is this round's (warps) of the block's (rows, 2, warps). In a cluster, every block has all of them.
         const int lane = static_cast<int>(threadIdx.x % kWarpSize), warps = size() / kWarpSize;
-        float2* partials = reinterpret_cast<float2*>(mailboxes_ + 2) + (2 * threadIdx.y + (round_ & 1)) * warps;
-        float2* mine = partials + static_cast<unsigned>(member()) / kWarpSize;
+        float2* partials = reinterpret_cast<float2*>(barriers_ + 2) + (2 * threadIdx.y + (round_ & 1)) * warps;
+        float2* mine = partials + static_cast<unsigned>(thread_rank()) / kWarpSize;
         if (cluster_ > 1) {
-            ClusterBarrier* mailbox = mailboxes_ + (round_ & 1);
+            ClusterBarrier* barrier = barriers_ + (round_ & 1);
             if (round_ == 0) await_cluster_barriers();
-            if (lane < cluster_) dsmem_send(lane, mine, value, mailbox);
-            dsmem_wait(mailbox, warps, round_ >> 1);
+            // Lane r sends this warp's sum to block r.
+            if (lane < cluster_) dsmem_send(lane, mine, value, barrier);
+            dsmem_wait(barrier, warps, round_ >> 1);
         } else {
             if (lane == 0) *mine = value;
             __syncthreads();
         }
         round_++;
 
+        // Every warp adds up all the warps' sums, in the fewest lanes that are a power of two and hold them.
         const int lanes = min(kWarpSize, 1 << (32 - __clz(warps - 1)));
         value = {0, 0};
 #pragma unroll 1
@@ -64,7 +74,8 @@ class RowTeam {
         return butterfly<kBoth>(value, lanes);
     }
 
-    // Sums over aligned groups of `lanes`, a power of two that is the same for the whole warp.
+    // Sums over aligned groups of `lanes`, a power of two that is the same for the whole warp. At each step a lane
+    // adds the value of the lane whose index differs in one bit, so all end with the total and none needs a broadcast.
     template <bool kBoth>
     static LLMC_DEVICE float2 butterfly(float2 value, int lanes) {
 #pragma unroll
@@ -76,7 +87,7 @@ class RowTeam {
         return value;
     }
 
-    ClusterBarrier* mailboxes_;
+    ClusterBarrier* barriers_;
     int cluster_;
     unsigned round_ = 0;
 };

@@ -1,5 +1,5 @@
 // The arithmetic of a row. The register kernels and the general ones share it, and so give the same bits.
-// Products that could be contracted into a neighbouring sum are spelt __fmul_rn.
+// A multiplication that the compiler could contract into an FMA in one kernel and not in another is spelt __fmul_rn.
 #pragma once
 
 #include "llmc/cuda/layernorm/row_group.cuh"
@@ -9,8 +9,8 @@
 namespace llmc::cuda::norm {
 
 struct Statistics {
-    float mean, rstd;
-    LLMC_DEVICE float normalise(float x) const { return __fmul_rn(x - mean, rstd); }
+    float mean, rstd;  // rstd = 1 / sqrt(variance + eps)
+    LLMC_DEVICE float normalize(float x) const { return __fmul_rn(x - mean, rstd); }
 };
 
 template <class Arguments>
@@ -23,10 +23,10 @@ LLMC_DEVICE void save_statistics(const NormForward& a, int64_t row, Statistics s
     if (a.rstd) a.rstd[row] = statistics.rstd;
 }
 
-// sum_packs(f) adds up f(values, count), a float2, over this thread's packs of the row, in order. `team` then sums over
-// the threads. `inverse_width` is 1 / C.
-template <class Team, class SumPacks>
-LLMC_DEVICE Statistics rms_statistics(float eps, float inverse_width, Team& team, SumPacks sum_packs) {
+// sum_packs(f) adds up f(values, count), a float2, over this thread's packs of the row, in order. `group` then sums
+// over the threads. `inverse_width` is 1 / C.
+template <class Group, class SumPacks>
+LLMC_DEVICE Statistics rms_statistics(float eps, float inverse_width, Group& group, SumPacks sum_packs) {
     const float2 squares = sum_packs([](const auto& x, int count) {
         float sum = __fmul_rn(x[0], x[0]);
 #pragma unroll
@@ -35,11 +35,13 @@ LLMC_DEVICE Statistics rms_statistics(float eps, float inverse_width, Team& team
         }
         return float2{sum, 0};
     });
-    return {0, rsqrtf(fmaf(team.sum(squares.x), inverse_width, eps))};
+    return {0, rsqrtf(fmaf(group.sum(squares.x), inverse_width, eps))};
 }
 
-template <class Team, class SumPacks>
-LLMC_DEVICE Statistics layer_statistics(float eps, float inverse_width, Team& team, SumPacks sum_packs) {
+// The two-pass variance: the mean first, then squares about it. E[x^2] - mean^2 would save a reduction, but cancels
+// badly where the mean is large, and a second pass over registers costs no memory traffic.
+template <class Group, class SumPacks>
+LLMC_DEVICE Statistics layer_statistics(float eps, float inverse_width, Group& group, SumPacks sum_packs) {
     const float2 total = sum_packs([](const auto& x, int count) {
         float sum = x[0];
 #pragma unroll
@@ -48,7 +50,7 @@ LLMC_DEVICE Statistics layer_statistics(float eps, float inverse_width, Team& te
         }
         return float2{sum, 0};
     });
-    const float centre = __fmul_rn(team.sum(total.x), inverse_width);
+    const float centre = __fmul_rn(group.sum(total.x), inverse_width);
 
     // What the deviations still sum to is the rounding error of `centre`. Taking it out makes a constant row exact.
     const float2 mine = sum_packs([centre](const auto& x, int count) {
@@ -62,28 +64,30 @@ LLMC_DEVICE Statistics layer_statistics(float eps, float inverse_width, Team& te
         }
         return float2{deviations, squares};
     });
-    const float2 sums = team.sum(mine.x, mine.y);
+    const float2 sums = group.sum(mine.x, mine.y);
     const float drift = __fmul_rn(sums.x, inverse_width);
     const float variance = fmaf(-drift, drift, __fmul_rn(sums.y, inverse_width));
     return {centre + drift, rsqrtf((variance < 0 ? 0 : variance) + eps)};  // not fmaxf, which would drop a NaN
 }
 
+// Every thread of the group gets the row's statistics. These branches are uniform over the grid, so none diverges.
 template <class SumPacks>
-LLMC_DEVICE Statistics row_statistics(const NormForward& a, int64_t row, float inverse_width, RowTeam& team,
+LLMC_DEVICE Statistics row_statistics(const NormForward& a, int64_t row, float inverse_width, RowGroup& group,
                                       SumPacks sum_packs) {
     if (a.reuse_statistics) return saved_statistics(a, row);
-    if (a.kind == NormKind::Rms) return rms_statistics(a.eps, inverse_width, team, sum_packs);
-    return layer_statistics(a.eps, inverse_width, team, sum_packs);
+    if (a.kind == NormKind::Rms) return rms_statistics(a.eps, inverse_width, group, sum_packs);
+    return layer_statistics(a.eps, inverse_width, group, sum_packs);
 }
 
 LLMC_DEVICE void operator+=(float2& total, float2 term) { total = {total.x + term.x, total.y + term.y}; }
 
 inline constexpr float kNoWeight = 1.0f, kNoBias = -0.0f;  // adding -0 changes no bit
 
+// x^ * weight + bias, where x^ = (x - mean) * rstd.
 template <int N>
 LLMC_DEVICE Floats<N> affine(const Floats<N>& x, Statistics statistics, const Floats<N>& weight,
                              const Floats<N>& bias) {
-    return floats_from<N>([&](int i) { return fmaf(statistics.normalise(x[i]), weight[i], bias[i]); });
+    return floats_from<N>([&](int i) { return fmaf(statistics.normalize(x[i]), weight[i], bias[i]); });
 }
 
 // N columns of `out` before RoPE, for any parameters.
@@ -95,6 +99,7 @@ LLMC_DEVICE Floats<N> any_affine(const NormForward& a, const Floats<N>& x, Stati
 }
 
 // With g = dout * weight, dinp = rstd * scale * (g - mean(g) - x^ * mean(g * x^)). RMSNorm has no mean(g).
+// A thread calls `add` for each of its elements, `finish` once with its group, and then `dinp` for each element.
 struct GradientMeans {
     float g = 0, g_normal = 0;
 
@@ -102,13 +107,14 @@ struct GradientMeans {
         g += gradient;
         g_normal = fmaf(gradient, normal, g_normal);
     }
-    LLMC_DEVICE void finish(NormKind kind, float inverse_width, RowTeam& team) {
-        const float2 sums = team.sum(g, g_normal);
+    LLMC_DEVICE void finish(NormKind kind, float inverse_width, RowGroup& group) {
+        const float2 sums = group.sum(g, g_normal);
         g = kind == NormKind::Layer ? __fmul_rn(sums.x, inverse_width) : 0;
         g_normal = __fmul_rn(sums.y, inverse_width);
     }
-    LLMC_DEVICE float dinp(float gradient, float normal, float gain, float dresidual) const {
-        return fmaf(fmaf(-normal, g_normal, gradient - g), gain, dresidual);
+    // `factor` is rstd * scale.
+    LLMC_DEVICE float dinp(float gradient, float normal, float factor, float dresidual) const {
+        return fmaf(fmaf(-normal, g_normal, gradient - g), factor, dresidual);
     }
 };
 

@@ -1,4 +1,5 @@
-// How the norm kernels move a row between memory and floats in registers.
+// How the norm kernels move a row between memory and floats in registers. A pack is a Packed128, which is x128 for
+// floatX: the 16 bytes that one vectorised load or store moves, so 8 elements of bf16 or fp16, or 4 of fp32.
 #pragma once
 
 #include "llmc/cuda/common/row_ptx.cuh"
@@ -7,6 +8,7 @@
 
 namespace llmc::cuda::norm {
 
+// Index it only with constants, as in an unrolled loop, or it moves from registers to local memory.
 template <int N>
 struct Floats {
     static constexpr int size = N;
@@ -39,12 +41,13 @@ LLMC_DEVICE Packed128<T> pack_of(const Floats<N>& floats, int first = 0) {
     return Packed128<T>::from([&](int i) { return floats[first + i]; });
 }
 
+// For data that is read once. It bypasses L1, and so leaves that to the weights, which every row reads.
 template <class T>
 LLMC_DEVICE Packed128<T> load_once(const T* global) {
     return as_packed<T>(load16_once(global));
 }
 
-// Rounded to T, two elements at a time where the card can.
+// Rounded to T, two elements at a time where the GPU can.
 template <class T>
 LLMC_DEVICE Packed128<T> add(const Packed128<T>& a, const Packed128<T>& b) {
     const auto by_words = [&](auto add_words) {
@@ -58,7 +61,7 @@ LLMC_DEVICE Packed128<T> add(const Packed128<T>& a, const Packed128<T>& b) {
     return Packed128<T>::from([&](int i) { return a[i] + b[i]; });
 }
 
-// In these two, N is 1 or a whole number of packs.
+// load_floats and store_floats move N elements, which is one scalar access or a whole number of 128-bit ones.
 template <int N, class T>
 LLMC_DEVICE Floats<N> load_floats(const T* from) {
     if constexpr (N == 1) {
@@ -85,7 +88,7 @@ LLMC_DEVICE void store_floats(T* to, const Floats<N>& floats) {
     }
 }
 
-// Of a weight or bias of `type`, which is T or FP32. It may be null.
+// N columns of a weight or bias (C), whose `type` is T or FP32. If it is null, they all have the value `absent`.
 template <class T, int N>
 LLMC_DEVICE Floats<N> load_param(const void* param, DType type, int64_t column, float absent) {
     if (!param) return filled<N>(absent);
@@ -110,14 +113,15 @@ LLMC_DEVICE void with_param_type(DType type, Body body) {
     }
 }
 
-// The kPacks packs of a row that one thread holds in registers.
+// The kPacks packs of a row that one thread holds in registers. Its pack k starts at column first + k * stride, so
+// neighbouring threads hold neighbouring packs, and a warp's accesses coalesce.
 template <class T, int kPacks>
 struct Columns {
     int first, stride, width;
 
-    LLMC_DEVICE Columns(const RowTeam& team, int64_t C)
-        : first(team.member() * Packed128<T>::size),
-          stride(team.size() * Packed128<T>::size),
+    LLMC_DEVICE Columns(const RowGroup& group, int64_t C)
+        : first(group.thread_rank() * Packed128<T>::size),
+          stride(group.size() * Packed128<T>::size),
           width(static_cast<int>(C)) {}
 
     LLMC_DEVICE bool holds(int k) const { return k < certain_packs(kPacks) || first + k * stride < width; }
