@@ -33,14 +33,15 @@ CPU_LAB_NORMS := $(addprefix $(BUILD)/cpu-lab/,layernorm_forward layernorm_backw
 CPU_LAB := $(CPU_LAB_NORMS) $(BUILD)/cpu-lab/matmul_residual_norm
 
 $(CPU_LAB): SERVICE_LIBS :=
-$(CPU_LAB_NORMS): $(BUILD)/cpu-lab/%: $(BUILD)/host/dev/cpu/%.o $(BUILD)/host/dev/cpu/norm_races.o $(CPU_LAB_HARNESS) $(NORM_CPU)
+$(CPU_LAB_NORMS): $(BUILD)/cpu-lab/%: $(BUILD)/host/dev/cpu/%.o $(BUILD)/host/dev/cpu/norm_benchmarks.o $(CPU_LAB_HARNESS) $(NORM_CPU)
 	$(call link,$(OPENMP))
 $(BUILD)/cpu-lab/matmul_residual_norm: $(BUILD)/host/dev/cpu/matmul_residual_norm.o $(CPU_LAB_HARNESS) $(backend_cpu)
 	$(call link,$(CPU_LIBS))
 $(BUILD)/cpu-lab/yardsticks.so: $(BUILD)/cpu/dev/cpu/yardsticks.o $(CPU_LAB_VARIANTS) $(NORM_CPU)
 	$(call link_shared,$(OPENMP))
 
-# Every variant gives right results.
+# Every variant gives right results, and a number with no kernel is an error.
 ci-checks: check-cpu-lab
 check-cpu-lab: $(CPU_LAB) $(BUILD)/cpu-lab/yardsticks.so
 	@for program in $(CPU_LAB); do $$program --shapes 300x250 --threads 2 --repeats 1 --cold-mb 1 > /dev/null || exit; done
+	@for program in $(CPU_LAB); do $$program 99 --shapes 8x8 --cold-mb 1 2>&1 | grep -q 'no variant 99' || exit; done

@@ -1,8 +1,9 @@
 """Times llmx's GPU norms beside a copy, PyTorch eager and torch.compile. Needs `pip install .` or `make python`.
 
-Every contender is a CUDA graph of many calls that rotate over their inputs and outputs. The graphs take turns, and the
-median of 11 replays is shown. The copy is `Tensor.clone` of equal bytes, launched plainly as the rivals are; llmx uses
-dependent launch where the card has it. Several processes compile at once, and then time one at a time.
+Every candidate is a CUDA graph of many calls that rotate over their inputs and outputs. The graphs take turns, and the
+median of 11 replays is shown. The copy is `Tensor.clone` of equal bytes, launched plainly as PyTorch's norms are.
+llmx uses programmatic dependent launch (PDL) where the GPU has it. Several processes compile at once, and then time one
+at a time.
 """
 
 import argparse
@@ -34,7 +35,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 EPS = 1e-5
 REPEATS = 11
 GRAPH_BYTES = 6e9  # two milliseconds on an H100, which hides the start of a replay
-MOST_CALLS = 512  # in a graph; a tiny shape cannot outgrow the cache within that, and is labelled warm
+MAX_CALLS = 512  # in a graph; a tiny shape cannot outgrow the cache within that, and is labelled warm
 
 Form = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, ...]]  # (x, residual, weight, bias)
 Call = Callable[[], Sequence[Tensor]]
@@ -78,7 +79,7 @@ def llmx_add_rms(x: Tensor, residual: Tensor, weight: Tensor, _: Tensor) -> tupl
 class Op:
     title: str
     passes: int  # over N x C elements
-    rival: Form
+    baseline: Form
     ours: Form
     gradients: int = 0  # how many of x, weight and bias a backward op differentiates
 
@@ -111,10 +112,10 @@ class Cell:
 @dataclass(frozen=True)
 class Result:
     cell: Cell
-    card: str
+    gpu: str
     is_cold: bool
     microseconds: dict[str, float]
-    spread: float  # the widest among the contenders, between the quartiles
+    spread: float  # the widest among the candidates, between the quartiles
 
 
 def bind(op: Op, form: Form, x: Tensor, other: Tensor, weight: Tensor, bias: Tensor) -> Call:
@@ -127,15 +128,15 @@ def bind(op: Op, form: Form, x: Tensor, other: Tensor, weight: Tensor, bias: Ten
 
 
 def checked_forms(cell: Cell, with_compile: bool) -> dict[str, Form]:
-    """Runs each contender once, which compiles it, and compares it with PyTorch in double precision."""
+    """Runs each candidate once, which compiles it, and compares it with PyTorch in double precision."""
     op = OPS[cell.op]
-    forms = {"llmx": op.ours, "eager": op.rival}
+    forms = {"llmx": op.ours, "eager": op.baseline}
     if with_compile:
-        forms["compile"] = torch.compile(op.rival, dynamic=False, fullgraph=True)
+        forms["compile"] = torch.compile(op.baseline, dynamic=False, fullgraph=True)
     inputs = [cell.random(cell.rows, cell.width) for _ in range(2)] + [cell.random(cell.width) for _ in range(2)]
     results = {name: bind(op, form, *inputs)() for name, form in forms.items()}
     rows = min(cell.rows, 64)  # column sums need all the rows, so only the first result is compared
-    exact = bind(op, op.rival, *(t[-rows:].double() if t.dim() == 2 else t.double() for t in inputs))()[0]
+    exact = bind(op, op.baseline, *(t[-rows:].double() if t.dim() == 2 else t.double() for t in inputs))()[0]
     for name, (first, *_) in results.items():
         error = float((first[-rows:] - exact).norm() / exact.norm())
         if not error < 0.01:
@@ -176,10 +177,10 @@ def copy_of(source: Tensor) -> Call:
 
 
 def measure(cell: Cell, forms: dict[str, Form]) -> Result:
-    card = torch.cuda.get_device_properties(0)
-    cold_sets = max(2, math.ceil(4 * card.L2_cache_size / cell.bytes))
-    sets = min(cold_sets, MOST_CALLS)
-    count = sets * math.ceil(min(GRAPH_BYTES / cell.bytes, MOST_CALLS) / sets)
+    gpu = torch.cuda.get_device_properties(0)
+    cold_sets = max(2, math.ceil(4 * gpu.L2_cache_size / cell.bytes))
+    sets = min(cold_sets, MAX_CALLS)
+    count = sets * math.ceil(min(GRAPH_BYTES / cell.bytes, MAX_CALLS) / sets)
     weight, bias = cell.random(cell.width), cell.random(cell.width)
     inputs = [(cell.random(cell.rows, cell.width), cell.random(cell.rows, cell.width)) for _ in range(sets)]
     calls = {"copy": [copy_of(cell.random(cell.bytes // 2 // weight.itemsize)) for _ in range(sets)]}
@@ -190,40 +191,40 @@ def measure(cell: Cell, forms: dict[str, Form]) -> Result:
     quartiles = {name: statistics.quantiles(samples, n=4) for name, samples in times.items()}
     return Result(
         cell,
-        card.name,
+        gpu.name,
         sets == cold_sets,
         {name: 1e3 * median / count for name, (_, median, _) in quartiles.items()},
         max((high - low) / median for low, median, high in quartiles.values()),
     )
 
 
-def autotune_alone(card_lock: Lock) -> None:
-    """Inductor picks its launch shapes by timing them, which another process on the card would spoil."""
+def autotune_alone(gpu_lock: Lock) -> None:
+    """Inductor picks its launch shapes by timing them, which another process on the GPU would spoil."""
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
     autotune: Any = CachingAutotuner.autotune_to_one_config
 
     def locked(*args: Any, **kwargs: Any) -> Any:
-        with card_lock:
+        with gpu_lock:
             return autotune(*args, **kwargs)
 
     setattr(CachingAutotuner, "autotune_to_one_config", locked)  # noqa: B010
 
 
-def work(cells: list[Cell], with_compile: bool, compiled: Barrier, card_lock: Lock, results: Any) -> None:
+def work(cells: list[Cell], with_compile: bool, compiled: Barrier, gpu_lock: Lock, results: Any) -> None:
     try:
         torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]  # graphs need a side stream
         if with_compile:
-            autotune_alone(card_lock)
+            autotune_alone(gpu_lock)
             torch._dynamo.config.recompile_limit = 256
             torch._functorch.config.donated_buffer = False  # one forward pass serves many backward ones
         forms = [checked_forms(cell, with_compile) for cell in cells]
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
         compiled.wait()
-        with card_lock:
-            for cell, contenders in zip(cells, forms, strict=True):
-                results.put(measure(cell, contenders))
+        with gpu_lock:
+            for cell, candidates in zip(cells, forms, strict=True):
+                results.put(measure(cell, candidates))
                 torch.cuda.empty_cache()
         compiled.wait()  # a process that ends would disturb the one that is timing
     except Exception:
@@ -232,9 +233,9 @@ def work(cells: list[Cell], with_compile: bool, compiled: Barrier, card_lock: Lo
 
 def run(cells: list[Cell], with_compile: bool, jobs: int) -> list[Result]:
     context = multiprocessing.get_context("fork")
-    compiled, card_lock, results = context.Barrier(jobs), context.Lock(), context.Queue()
+    compiled, gpu_lock, results = context.Barrier(jobs), context.Lock(), context.Queue()
     workers = [
-        context.Process(target=work, args=(cells[i::jobs], with_compile, compiled, card_lock, results), daemon=True)
+        context.Process(target=work, args=(cells[i::jobs], with_compile, compiled, gpu_lock, results), daemon=True)
         for i in range(jobs)
     ]
     for worker in workers:
@@ -261,10 +262,10 @@ def print_table(title: str, results: list[Result]) -> None:
         cell, times = result.cell, result.microseconds
         is_latency = times["copy"] < 4
         figures = [f"{times[name]:.2f}" if is_latency else f"{cell.bytes / times[name] / 1e3:.0f}" for name in names]
-        rival = min(time for name, time in times.items() if name not in ("copy", "llmx"))
+        baseline = min(time for name, time in times.items() if name not in ("copy", "llmx"))
         print(
             f"| {cell.rows}x{cell.width} | {'cold' if result.is_cold else 'warm'} | {'us' if is_latency else 'GB/s'} | "
-            f"{' | '.join(figures)} | {times['copy'] / times['llmx']:.1%} | {rival / times['llmx']:.3f} | "
+            f"{' | '.join(figures)} | {times['copy'] / times['llmx']:.1%} | {baseline / times['llmx']:.3f} | "
             f"{result.spread:.1%} |"
         )
 
@@ -298,7 +299,7 @@ def main() -> None:
         sys.exit("error: backward is timed only on shapes of more than one row")
     jobs = options.jobs or (1 if options.no_compile else min(16, len(os.sched_getaffinity(0))))
     results = run(cells, not options.no_compile, max(1, min(jobs, len(cells))))
-    print(f"{results[0].card}, PyTorch {torch.__version__}, {options.precision}")
+    print(f"{results[0].gpu}, PyTorch {torch.__version__}, {options.precision}")
     for op in options.ops:
         if chosen := [result for result in results if result.cell.op == op]:
             print_table(f"{OPS[op].title}, counted as {OPS[op].passes} N C elements", chosen)

@@ -47,7 +47,7 @@ class Problem:
         self.expected = getattr(torch.nn.functional, name)(self.x.double(), self.shape, *wide, eps=EPS)
 
     def check(self, result: Tensor) -> None:
-        tolerance = max(1e-5, 2 * torch.finfo(self.x.dtype).eps)  # the rivals round more than once
+        tolerance = max(1e-5, 2 * torch.finfo(self.x.dtype).eps)  # the baselines round more than once
         torch.testing.assert_close(result.double(), self.expected, rtol=tolerance, atol=tolerance)
 
 
@@ -123,7 +123,7 @@ def time_in_turn(entrants: dict[str, Repeated], repeats: int, threads: int) -> d
     clock = time.thread_time if threads == 1 else time.perf_counter
 
     def sample(run: Repeated, calls: int) -> float:
-        run(calls)  # wakes its threads and settles the caches
+        run(calls)  # wakes its threads and warms the caches
         start = clock()
         run(calls)
         return (clock() - start) / calls

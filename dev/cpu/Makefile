@@ -1,4 +1,4 @@
-# The CPU kernel lab: `make`, then `./layernorm_forward` to race the variants or `./layernorm_forward 9` for one.
+# The CPU kernel lab: `make`, then `./layernorm_forward` for all the variants, or `./layernorm_forward 9` for one.
 # The root's rules do the compiling, so that the lab times the very objects that ship.
 
 BUILD ?= build

@@ -37,12 +37,12 @@ std::vector<Shape> parse_shapes(const std::string& text, DType dtype) {
 }
 
 // False if only the help was asked for.
-bool parse(const Race& race, int argc, char** argv, Options& options) {
-    std::string shapes = race.shapes;
+bool parse(const Benchmark& benchmark, int argc, char** argv, Options& options) {
+    std::string shapes = benchmark.shapes;
     std::vector<std::string> variant;
     DType dtype = DType::FP32;
     int caches = 3;
-    CommandLine line(format("usage: %s [VARIANT] [flags]\nChecks and times %s.", argv[0], race.title));
+    CommandLine line(format("usage: %s [VARIANT] [flags]\nChecks and times %s.", argv[0], benchmark.title));
     line.positionals(variant, 1);
     line.text("--shapes", "NxC,...", "rows and widths", shapes);
     line.choice("--precision", "the element type", dtype,
@@ -69,7 +69,7 @@ double seconds_now() {
 }
 
 struct Timing {
-    const Entrant* entrant;
+    const Candidate* candidate;
     int64_t calls;  // in a sample
     std::vector<double> seconds;
 
@@ -77,33 +77,33 @@ struct Timing {
     double median() const { return quantile(0.5); }
 };
 
-// Entrants take turns, so that a drifting clock or a busy neighbour meets them all alike.
-std::vector<Timing> time_in_turn(const std::vector<Entrant>& entrants, bool cold, int repeats) {
+// Candidates take turns, so that a drifting clock or a busy neighbour meets them all alike.
+std::vector<Timing> time_in_turn(const std::vector<Candidate>& candidates, bool cold, int repeats) {
     int64_t next = 0;
-    const auto sample = [&](const Entrant& entrant, int64_t calls) {
-        cpu::set_isa(entrant.isa);
-        entrant.run(cold ? next++ : 0);  // leaves the caches as this entrant keeps them
+    const auto sample = [&](const Candidate& candidate, int64_t calls) {
+        cpu::set_isa(candidate.isa);
+        candidate.run(cold ? next++ : 0);  // leaves the caches as this candidate keeps them
         const double start = seconds_now();
-        for (int64_t i = 0; i < calls; i++) entrant.run(cold ? next++ : 0);
+        for (int64_t i = 0; i < calls; i++) candidate.run(cold ? next++ : 0);
         return (seconds_now() - start) / static_cast<double>(calls);
     };
     std::vector<Timing> timings;
-    for (const Entrant& entrant : entrants) {
-        timings.push_back({&entrant, 1 + static_cast<int64_t>(kSampleSeconds / (sample(entrant, 2) + 1e-8)), {}});
+    for (const Candidate& candidate : candidates) {
+        timings.push_back({&candidate, 1 + static_cast<int64_t>(kSampleSeconds / (sample(candidate, 2) + 1e-8)), {}});
     }
     for (int repeat = 0; repeat < repeats; repeat++) {
-        for (Timing& timing : timings) timing.seconds.push_back(sample(*timing.entrant, timing.calls));
+        for (Timing& timing : timings) timing.seconds.push_back(sample(*timing.candidate, timing.calls));
     }
     for (Timing& timing : timings) std::sort(timing.seconds.begin(), timing.seconds.end());
     return timings;
 }
 
 void print(const std::vector<Timing>& timings, const Shape& shape, double bytes, bool cold, bool csv) {
-    const Timing *yardstick = nullptr, *first = nullptr;
+    const Timing *baseline = nullptr, *first = nullptr;
     for (const Timing& timing : timings) {
-        if (timing.entrant->number != 0 && first == nullptr) first = &timing;
-        if (timing.entrant->number == 0 && (yardstick == nullptr || timing.median() < yardstick->median())) {
-            yardstick = &timing;
+        if (timing.candidate->number != 0 && first == nullptr) first = &timing;
+        if (timing.candidate->number == 0 && (baseline == nullptr || timing.median() < baseline->median())) {
+            baseline = &timing;
         }
     }
     const std::string setting =
@@ -111,34 +111,34 @@ void print(const std::vector<Timing>& timings, const Shape& shape, double bytes,
                shape.C, name_of(shape.dtype), cold ? "cold" : "warm", cpu::thread_count());
     if (!csv) std::printf("\n%s\n #  set              us  spread    GB/s   of #0   gain\n", setting.c_str());
     for (const Timing& timing : timings) {
-        if (timing.entrant->number == 0 && &timing != yardstick) continue;
+        if (timing.candidate->number == 0 && &timing != baseline) continue;
         const double median = timing.median(), spread = (timing.quantile(0.75) - timing.quantile(0.25)) / median;
         std::printf(csv ? "%s,%d,%s,%.3f,%.1f,%.1f,%.0f,%.2f,\"%s\"\n"
                         : "%.0s%2d  %-8s %10.3f %6.1f%% %7.1f %6.0f%% %5.2fx  %s\n",
-                    setting.c_str(), timing.entrant->number, cpu::name_of(timing.entrant->isa), median * 1e6,
-                    spread * 100, bytes / median * 1e-9, yardstick->median() / median * 100,
-                    first != nullptr ? first->median() / median : 1, timing.entrant->idea.c_str());
+                    setting.c_str(), timing.candidate->number, cpu::name_of(timing.candidate->isa), median * 1e6,
+                    spread * 100, bytes / median * 1e-9, baseline->median() / median * 100,
+                    first != nullptr ? first->median() / median : 1, timing.candidate->idea.c_str());
     }
 }
 
-// Drops the entrants that were not asked for, cannot run here or are wrong. Returns how many were wrong.
-int qualify(std::vector<Entrant>& entrants, int variant) {
+// Drops the candidates that were not asked for, cannot run here or are wrong. Returns how many were wrong.
+int keep_right_candidates(std::vector<Candidate>& candidates, int variant) {
     int wrong = 0;
-    std::vector<Entrant> kept;
-    for (const Entrant& entrant : entrants) {
-        if (entrant.isa > cpu::best_isa() || (variant != 0 && entrant.number != 0 && entrant.number != variant))
+    std::vector<Candidate> kept;
+    for (const Candidate& candidate : candidates) {
+        if (candidate.isa > cpu::best_isa() || (variant != 0 && candidate.number != 0 && candidate.number != variant))
             continue;
-        cpu::set_isa(entrant.isa);
-        const std::string fault = entrant.number != 0 ? entrant.check() : "";
+        cpu::set_isa(candidate.isa);
+        const std::string fault = candidate.number != 0 ? candidate.check() : "";
         if (fault.empty()) {
-            kept.push_back(entrant);
+            kept.push_back(candidate);
         } else {
-            std::fprintf(stderr, "variant %d is wrong: %s\n", entrant.number, fault.c_str());
+            std::fprintf(stderr, "variant %d is wrong: %s\n", candidate.number, fault.c_str());
             wrong++;
         }
     }
     if (wrong == 0 && kept.back().number == 0) fail("there is no variant %d that this processor runs", variant);
-    entrants = kept;
+    candidates = kept;
     return wrong;
 }
 
@@ -156,33 +156,33 @@ Operand::Operand(const Shape& shape, int64_t copies)
     for (int64_t copy = 1; copy < copies; copy++) std::memcpy(at(copy), at(0), pitch_);
 }
 
-std::vector<Entrant> copies_of_equal_bytes(const Shape& shape, int64_t copies, int tensors) {
+std::vector<Candidate> copies_of_equal_bytes(const Shape& shape, int64_t copies, int tensors) {
     const Shape half{ceil_div(shape.N * shape.C * tensors, 2), 1, shape.dtype};
     const Operand from(half, copies), to(half, copies);
-    std::vector<Entrant> entrants;
+    std::vector<Candidate> candidates;
     for (const Copy how : {Copy::Library, Copy::Cached, Copy::Streamed}) {
-        entrants.push_back({0, cpu::best_isa(), "the fastest copy of equal bytes", nullptr, [=](int64_t call) {
-                                copy_bytes(to.at(call), from.at(call), half.N * size_of(half.dtype), how);
-                            }});
+        candidates.push_back({0, cpu::best_isa(), "the fastest copy of equal bytes", nullptr, [=](int64_t call) {
+                                  copy_bytes(to.at(call), from.at(call), half.N * size_of(half.dtype), how);
+                              }});
     }
-    return entrants;
+    return candidates;
 }
 
-int run_race(const Race& race, int argc, char** argv) {
+int run_benchmark(const Benchmark& benchmark, int argc, char** argv) {
     return report_errors([&] {
         Options options;
-        if (!parse(race, argc, argv, options)) return 0;
+        if (!parse(benchmark, argc, argv, options)) return 0;
         cpu::set_thread_count(options.threads);
         if (options.csv) std::puts("N,C,type,cache,threads,variant,set,us,spread_pct,gb_per_s,pct_of_0,gain,idea");
         int wrong = 0;
         for (const Shape& shape : options.shapes) {
-            const int64_t bytes = race.tensors * shape.N * shape.C * static_cast<int64_t>(size_of(shape.dtype));
+            const int64_t bytes = benchmark.tensors * shape.N * shape.C * static_cast<int64_t>(size_of(shape.dtype));
             const int64_t copies = options.cold ? ceil_div(int64_t{options.cold_mb} << 20, bytes) : 1;
-            std::vector<Entrant> entrants = race.entrants(shape, copies);
-            wrong += qualify(entrants, options.variant);
+            std::vector<Candidate> candidates = benchmark.candidates(shape, copies);
+            wrong += keep_right_candidates(candidates, options.variant);
             for (const bool cold : {false, true}) {
                 if (!(cold ? options.cold : options.warm)) continue;
-                print(time_in_turn(entrants, cold, options.repeats), shape, static_cast<double>(bytes), cold,
+                print(time_in_turn(candidates, cold, options.repeats), shape, static_cast<double>(bytes), cold,
                       options.csv);
             }
         }

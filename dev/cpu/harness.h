@@ -1,4 +1,4 @@
-// The CPU lab's one harness: it reads the flags, checks each variant, and times them in turn beside a yardstick.
+// The CPU lab's one harness: it reads the flags, checks each variant, and times them in turn beside a baseline.
 #pragma once
 
 #include <functional>
@@ -27,25 +27,25 @@ class Operand {
     std::shared_ptr<char> memory_;
 };
 
-struct Entrant {
-    int number;                          // 0: a yardstick, of which the fastest is shown
+struct Candidate {
+    int number;                          // 0: a baseline, of which the fastest is shown
     cpu::Isa isa;                        // it is left out on a processor without this
     std::string idea;                    // what changed
     std::function<std::string()> check;  // what is wrong with its results, if anything
     std::function<void(int64_t call)> run;
 };
 
-struct Race {
+struct Benchmark {
     const char* title;
     int tensors;  // how many (N,C) tensors a call reads or writes
-    std::function<std::vector<Entrant>(const Shape& shape, int64_t copies)> entrants;
+    std::function<std::vector<Candidate>(const Shape& shape, int64_t copies)> candidates;
     const char* shapes = "1x4096,64x768,256x768,8192x768";
 };
 
 // Plain copies that move as many bytes as `tensors` tensors hold, half read and half written.
-std::vector<Entrant> copies_of_equal_bytes(const Shape& shape, int64_t copies, int tensors);
+std::vector<Candidate> copies_of_equal_bytes(const Shape& shape, int64_t copies, int tensors);
 
 // A lab program's main. Fails if any variant gives a wrong result.
-int run_race(const Race& race, int argc, char** argv);
+int run_benchmark(const Benchmark& benchmark, int argc, char** argv);
 
 }  // namespace llmc::lab

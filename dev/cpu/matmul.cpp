@@ -1,5 +1,5 @@
-// Races our matrix products against oneDNN's, which gets each product whole and its own threads.
-// Prints GFLOP/s, the best of several turns, for the three products of a linear layer.
+// Benchmarks our GEMM against oneDNN's, which gets each GEMM whole and its own threads.
+// Prints GFLOP/s, the best of several turns, for the three GEMMs of a linear layer.
 #include <dnnl.h>
 
 #include <algorithm>
@@ -65,7 +65,7 @@ double best_gflops(Next next, Run run) {
 }
 
 template <class Next>
-void race(Next next) {
+void benchmark(Next next) {
     check_agreement(next());
     double ours = 0, theirs = 0;
     for (int turn = 0; turn < 4; turn++) {
@@ -90,9 +90,15 @@ int run() {
         int64_t turn = 0;
         const auto offset = [&] { return turn++ % (kPoolFloats / (l.C * l.OC)) * l.C * l.OC; };
         std::printf("%5d %6d %6d", static_cast<int>(l.N), static_cast<int>(l.C), static_cast<int>(l.OC));
-        race([&] { return Gemm{result.get(), {inp.get(), false}, {pool.get() + offset(), true}, l.N, l.OC, l.C}; });
-        race([&] { return Gemm{result.get(), {out.get(), false}, {pool.get() + offset(), false}, l.N, l.C, l.OC}; });
-        race([&] { return Gemm{gradients.get() + offset(), {out.get(), true}, {inp.get(), false}, l.OC, l.C, l.N}; });
+        benchmark([&] {
+            return Gemm{result.get(), {inp.get(), false}, {pool.get() + offset(), true}, l.N, l.OC, l.C};
+        });
+        benchmark([&] {
+            return Gemm{result.get(), {out.get(), false}, {pool.get() + offset(), false}, l.N, l.C, l.OC};
+        });
+        benchmark([&] {
+            return Gemm{gradients.get() + offset(), {out.get(), true}, {inp.get(), false}, l.OC, l.C, l.N};
+        });
         std::printf("\n");
     }
     return 0;

@@ -11,7 +11,7 @@ namespace {
 // sum = inp * matrix^T + residual, and out = LayerNorm(sum).
 struct Problem {
     Shape shape;
-    Operand inp, residual, sum, out, matrix, gain;
+    Operand inp, residual, sum, out, matrix, weight;
 
     Problem(const Shape& s, int64_t copies)
         : shape(s),
@@ -20,7 +20,7 @@ struct Problem {
           sum(s, copies),
           out(s, copies),
           matrix({s.C, s.C, s.dtype}, 1),
-          gain({1, s.C, s.dtype}, 1) {}
+          weight({1, s.C, s.dtype}, 1) {}
 
     float* row(const Operand& operand, int64_t call, int64_t n) const {
         return static_cast<float*>(operand.at(call)) + n * shape.C;
@@ -43,7 +43,7 @@ struct Problem {
         args.inp = args.out = row(out, call, begin);
         args.residual = row(residual, call, begin);
         args.sum = row(sum, call, begin);
-        args.weight = args.bias = gain.at(0);
+        args.weight = args.bias = weight.at(0);
         return args;
     }
 
@@ -54,7 +54,7 @@ struct Problem {
         });
     }
 
-    // The op suite checks the product itself. Its bits do not depend on the blocks.
+    // The op suite checks the GEMM itself. Its bits do not depend on the blocks.
     std::string check(int64_t block_rows) const {
         project(0, 0, shape.N);
         const norm_test::ForwardReference want = norm_test::reference_forward(norm(0, 0, shape.N));
@@ -64,10 +64,10 @@ struct Problem {
     }
 };
 
-std::vector<Entrant> entrants(const Shape& shape, int64_t copies) {
+std::vector<Candidate> candidates(const Shape& shape, int64_t copies) {
     if (shape.dtype != DType::FP32) fail("--precision: the CPU multiplies matrices in fp32 alone");
     const Problem problem(shape, copies);
-    std::vector<Entrant> all{
+    std::vector<Candidate> all{
         {0, cpu::best_isa(), "the product alone", nullptr, [=](int64_t call) { problem.project(call, 0, shape.N); }}};
     const auto add = [&](int64_t rows, const std::string& idea) {
         all.push_back({static_cast<int>(all.size()), cpu::best_isa(), idea, [=] { return problem.check(rows); },
@@ -84,6 +84,6 @@ std::vector<Entrant> entrants(const Shape& shape, int64_t copies) {
 }  // namespace llmc::lab
 
 int main(int argc, char** argv) {
-    return llmc::lab::run_race({"matmul + residual + LayerNorm", 4, llmc::lab::entrants, "256x768,4096x768,16384x128"},
-                               argc, argv);
+    return llmc::lab::run_benchmark(
+        {"matmul + residual + LayerNorm", 4, llmc::lab::candidates, "256x768,4096x768,16384x128"}, argc, argv);
 }

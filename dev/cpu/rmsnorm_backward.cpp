@@ -1,7 +1,7 @@
-// Races the variants of RMSNorm backward.
-#include "dev/cpu/norm_races.h"
+// Checks and times the variants of RMSNorm backward.
+#include "dev/cpu/norm_benchmarks.h"
 
 int main(int argc, char** argv) {
     using namespace llmc;
-    return lab::run_race(lab::backward_race("RMSNorm backward", NormKind::Rms), argc, argv);
+    return lab::run_benchmark(lab::backward_benchmark("RMSNorm backward", NormKind::Rms), argc, argv);
 }

@@ -74,8 +74,13 @@ int64_t partial_width(const NormBackward& a) { return round_up(a.C, 16); }
 void forward(Step step, const NormForward& a) {
     if (step == Step::Shipped) return cpu::norm_forward(a);
     cpu::parallel_chunks(a.layout.rows, share(a.layout.rows, a.C), [&](int64_t begin, int64_t end) {
-        if (step == Step::ShippedUnstreamed) return LLMC_FOR_ISA(norm_forward_rows)(a, begin, end, cpu::Stores::Cached);
-        if (step != Step::Scalar) return LLMC_FOR_ISA(simple_forward_rows)(a, begin, end, step == Step::FourSums);
+        switch (step) {                  // with no default, so that a step with no kernel does not compile
+            case Step::Shipped: return;  // done above
+            case Step::ShippedUnstreamed: return LLMC_FOR_ISA(norm_forward_rows)(a, begin, end, cpu::Stores::Cached);
+            case Step::OneSum: return LLMC_FOR_ISA(simple_forward_rows)(a, begin, end, false);
+            case Step::FourSums: return LLMC_FOR_ISA(simple_forward_rows)(a, begin, end, true);
+            case Step::Scalar: break;
+        }
         with_dtype(a.dtype, [&](auto tag) {
             using T = decltype(tag);
             (a.kind == NormKind::Layer ? scalar_forward_rows<T, true> : scalar_forward_rows<T, false>)(a, begin, end);
@@ -95,12 +100,15 @@ void backward(Step step, const NormBackward& a) {
     cpu::parallel_chunks(a.layout.rows, rows, [&](int64_t begin, int64_t end) {
         float* own = partials + begin / rows * 2 * width;
         const cpu::ColumnSums sums{own, a.dbias != nullptr ? own + width : nullptr, nullptr};
-        if (step == Step::ShippedUnstreamed) {
-            return LLMC_FOR_ISA(norm_backward_rows)(a, begin, end, sums, cpu::Stores::Cached);
+        if (step != Step::ShippedUnstreamed) std::fill_n(own, 2 * width, 0.0f);  // the shipped kernel clears its own
+        switch (step) {
+            case Step::Shipped: return;  // done above
+            case Step::ShippedUnstreamed:
+                return LLMC_FOR_ISA(norm_backward_rows)(a, begin, end, sums, cpu::Stores::Cached);
+            case Step::OneSum: return LLMC_FOR_ISA(simple_backward_rows)(a, begin, end, sums, false);
+            case Step::FourSums: return LLMC_FOR_ISA(simple_backward_rows)(a, begin, end, sums, true);
+            case Step::Scalar: break;
         }
-        std::fill_n(own, 2 * width, 0.0f);
-        if (step != Step::Scalar)
-            return LLMC_FOR_ISA(simple_backward_rows)(a, begin, end, sums, step == Step::FourSums);
         with_dtype(a.dtype, [&](auto tag) {
             using T = decltype(tag);
             const auto kernel =

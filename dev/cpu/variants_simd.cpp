@@ -1,4 +1,4 @@
-// The scalar loops put into vectors, walk for walk. Compiled once for each instruction set.
+// The scalar loops put into vectors, pass for pass. Compiled once for each instruction set.
 #include "dev/cpu/variants.h"
 #include "llmc/cpu/simd/norm_row.h"
 

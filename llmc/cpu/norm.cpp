@@ -1,4 +1,4 @@
-// Shares a norm's rows out among threads.
+// Checks a norm's arguments, and divides its rows among threads. The kernels themselves are in simd/norm_*.cpp.
 #include "llmc/cpu/norm.h"
 
 #include <algorithm>
@@ -23,14 +23,15 @@ Stores stores_for(int64_t elements, DType dtype) {
 
 // Calls body(begin, end) over `count` items of `elements` elements each, on as many threads as pay.
 template <class Body>
-void share_out(int64_t count, int64_t elements, const Body& body) {
+void parallelize(int64_t count, int64_t elements, const Body& body) {
     const int threads = count > 1 && count * elements >= kNormThreadedElements ? thread_count() : 1;
     if (threads == 1) return body(0, count);
     const int64_t chunk = std::max(ceil_div(kTaskElements, elements), ceil_div(count, threads * kTasksPerThread));
     parallel_chunks(count, chunk, body);
 }
 
-// Backward sums its columns over chunks of rows that the shape alone decides, then adds the chunks up in order.
+// Backward sums its columns over chunks of rows, then adds the chunks up in order. The shape alone decides the chunks,
+// so the bits are the same for any number of threads. The workspace is (chunks, sums that are wanted, width) floats.
 struct Partials {
     static constexpr int64_t kMinRows = 16, kMaxChunks = 128;
 
@@ -58,7 +59,7 @@ struct Partials {
 void add_up_columns(const NormBackward& a, const Partials& partials) {
     const auto add = LLMC_FOR_ISA(norm_add_partials);
     const ColumnSums first = partials.of_chunk(a, 0);
-    share_out(partials.width / kLineFloats, partials.chunks * kLineFloats, [&](int64_t from, int64_t to) {
+    parallelize(partials.width / kLineFloats, partials.chunks * kLineFloats, [&](int64_t from, int64_t to) {
         const int64_t begin = from * kLineFloats, end = std::min(to * kLineFloats, a.C);
         if (a.dweight != nullptr) add(a, a.dweight, first.dweight, partials.chunks, partials.pitch, begin, end);
         if (a.dbias != nullptr) add(a, a.dbias, first.dbias, partials.chunks, partials.pitch, begin, end);
@@ -74,7 +75,7 @@ void norm_forward(const NormForward& args) {
     if (N == 0) return;
     const auto rows = LLMC_FOR_ISA(norm_forward_rows);
     const Stores stores = stores_for(N * args.C, args.dtype);
-    share_out(N, args.C, [&](int64_t begin, int64_t end) { rows(args, begin, end, stores); });
+    parallelize(N, args.C, [&](int64_t begin, int64_t end) { rows(args, begin, end, stores); });
 }
 
 size_t norm_backward_workspace(const NormBackward& args) {
@@ -91,7 +92,7 @@ void norm_backward(const NormBackward& args) {
     const int64_t N = args.layout.count();
     const auto rows = LLMC_FOR_ISA(norm_backward_rows);
     const Stores stores = stores_for(N * args.C, args.dtype);
-    share_out(partials.chunks, partials.rows * args.C, [&](int64_t first, int64_t last) {
+    parallelize(partials.chunks, partials.rows * args.C, [&](int64_t first, int64_t last) {
         for (int64_t chunk = first; chunk < last; chunk++) {
             const int64_t begin = chunk * partials.rows;
             rows(args, begin, std::min(begin + partials.rows, N), partials.of_chunk(args, chunk), stores);

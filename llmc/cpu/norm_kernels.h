@@ -1,4 +1,4 @@
-// The one-thread norm kernels of each instruction set, which norm.cpp shares out among threads.
+// The one-thread norm kernels of each instruction set, which norm.cpp divides among threads.
 #pragma once
 
 #include "llmc/cpu/isa.h"
@@ -9,7 +9,7 @@ namespace llmc::cpu {
 // Below this, waking a thread costs more than it saves. Measured on Zen 5.
 inline constexpr int64_t kNormThreadedElements = 64 << 10;
 
-// Streamed stores go round the caches, which saves reading the lines that they overwrite.
+// Streamed stores are non-temporal: they bypass the caches, which saves reading the lines that they overwrite.
 enum class Stores { Cached, Streamed };
 
 // One chunk of rows' column sums, each (C), or null if it is not wanted.

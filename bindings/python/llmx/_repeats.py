@@ -14,7 +14,7 @@ from llmx._library import CPU, FORWARD, TYPES
 
 _GUARDS: Any = getattr(torch._C._dynamo, "guards", None)
 _allocate: Any = getattr(_GUARDS, "_empty_strided_cpu", None) if hasattr(_GUARDS, "TensorGuards") else None
-_MOST_ELEMENTS = 1 << 20  # beyond this the checks are under 2% of a call
+_MAX_ELEMENTS = 1 << 20  # beyond this the checks are under 2% of a call
 _MOST_KEPT = 256
 
 # FORWARD with the runs of fields that do not change as bytes: those, eps, those, inp, weight, bias, out, those.
@@ -26,7 +26,7 @@ _known: dict[tuple[int, tuple[int, ...], int], Any] = {}  # by kind, normalized_
 
 def remember(kind: int, x: Tensor, shape: tuple[int, ...], weight: Tensor, bias: Tensor | None, width: int) -> None:
     """For a call that has passed every check."""
-    if not x.is_cpu or _allocate is None or x.numel() > _MOST_ELEMENTS:
+    if not x.is_cpu or _allocate is None or x.numel() > _MAX_ELEMENTS:
         return
     tensors = (x, weight) if bias is None else (x, weight, bias)
     if not all(tensor.is_contiguous() for tensor in tensors):

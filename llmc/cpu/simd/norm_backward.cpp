@@ -1,5 +1,5 @@
 // The norms' backward pass. With g = dout * weight, dinp = scale * rstd * (g - mean(g) - x^ * mean(g * x^)), where Rms
-// drops mean(g). One walk along a row finds the two means and adds to dweight and dbias; a second writes dinp.
+// drops mean(g). One pass along a row finds the two means and adds to dweight and dbias; a second writes dinp.
 #include "llmc/cpu/simd/norm_row.h"
 
 namespace llmc::cpu::LLMC_ISA {
@@ -42,15 +42,15 @@ Pair<float> measure(const NormBackward& a, const Row<T, P> row, const ColumnSums
     return {a.kind == NormKind::Layer ? totals.first / width : 0, totals.second / width};
 }
 
-// Meanwhile it asks for the row `ahead`, so that memory is read and written at once.
+// Meanwhile it prefetches the row `ahead`, so that memory is read and written at once.
 template <class T, class P>
 void write(const NormBackward& a, const Row<T, P> row, int64_t index, Pair<float> means, const Row<T, P> ahead,
            float* dinp_sum, Stores stores) {
     const T* dresidual = a.dresidual != nullptr ? static_cast<const T*>(a.dresidual) + index * a.C : nullptr;
     const float factor = row.rstd * a.scale;
     write_row(static_cast<T*>(a.dinp) + index * a.C, a.C, stores, [=](int64_t i, int n) {
-        fetch_soon(ahead.x + i);
-        fetch_soon(ahead.dout + i);
+        prefetch_l2(ahead.x + i);
+        prefetch_l2(ahead.dout + i);
         const Vec g = row.weighted(load(row.dout + i, n), i, n);
         Vec dx = fma(row.normal(i, n), splat(-means.second), g - means.first) * factor;
         if (dresidual != nullptr) dx += load(dresidual + i, n);

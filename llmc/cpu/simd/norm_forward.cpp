@@ -1,5 +1,12 @@
-// The norms' forward pass: one walk along a row for its statistics, and one, from the cache, to write it. In the usual
-// forms a row's second walk is also the next row's first.
+// The norms' forward pass in SIMD, compiled once for each instruction set. A row takes two passes: one from memory for
+// its statistics, and one from the cache to write it. A norm is bound by memory, and a core keeps that busiest when it
+// reads and writes at once, so there are three ways to schedule the passes:
+//
+//   overlapped_rows      software pipelining: the loop that writes row n also sums row n + 1
+//   grouped_rows         the same for wide fp32 rows, with four rows blocked so that the weights stay in L1
+//   rows_in_two_passes   one pass after the other, for a residual, RoPE and the rarer forms
+//
+// All use software prefetch. Large outputs get non-temporal stores, except under RoPE.
 #include "llmc/cpu/simd/norm_row.h"
 
 namespace llmc::cpu::LLMC_ISA {
@@ -43,7 +50,7 @@ LLMC_INLINE Row<T> with_statistics(const NormForward& a, const T* x, int64_t row
     float mean = 0, variance = sums.second / static_cast<float>(a.C);
     if constexpr (kKind == NormKind::Layer) {
         mean = sums.first / static_cast<float>(a.C);
-        // E[x^2] - mean^2 loses under half a bit while the mean is this small. Other rows take a second walk.
+        // E[x^2] - mean^2 loses under half a bit while the mean is this small. Other rows take a second pass.
         if (4 * mean * mean <= variance && variance < __builtin_inff()) {
             variance -= mean * mean;
         } else {
@@ -104,12 +111,12 @@ struct Normalised {
     }
 };
 
-// Meanwhile it asks for `ahead`, so that memory is read and written at once.
+// Meanwhile it prefetches `ahead`, so that memory is read and written at once.
 template <class T, class P, Form kForm>
 void write(const NormForward& a, const Row<T>& row, int64_t index, const T* ahead, Stores stores) {
     const Normalised<T, P, kForm> normalised(a, row);
     write_row(static_cast<T*>(a.out) + index * a.C, a.C, stores, [=](int64_t i, int n) {
-        fetch_soon(ahead + i);
+        prefetch_l2(ahead + i);
         return normalised(i, n);
     });
 }
@@ -151,20 +158,20 @@ LLMC_INLINE const T* input_row(const NormForward& a, int64_t row, int64_t end) {
 template <Form kForm>
 constexpr NormKind kKindOf = kForm == Form::RmsWeight ? NormKind::Rms : NormKind::Layer;
 
-// Writes each row in the walk that sums the next, so that memory is read and written without a pause, as in a copy.
+// Writes each row in the pass that sums the next, so that memory is read and written without a pause, as in a copy.
 // Streamed rows must be whole cache lines.
 template <class T, class P, Form kForm>
 void overlapped_rows(const NormForward& a, int64_t begin, int64_t end, Stores stores) {
     constexpr NormKind kKind = kKindOf<kForm>;
-    const Lookahead<T> lookahead(a.C, stores);
+    const Prefetcher<T> prefetcher(a.C, stores);
     const bool streamed = stores == Stores::Streamed;
     Row<T> row = measure<T, kKind>(a, input_row<T>(a, begin, end), begin);
     for (int64_t index = begin; index + 1 < end; index++) {
         const Normalised<T, P, kForm> normalised(a, row);
-        const T *next = input_row<T>(a, index + 1, end), *ahead = input_row<T>(a, index + 1 + lookahead.rows, end);
+        const T *next = input_row<T>(a, index + 1, end), *ahead = input_row<T>(a, index + 1 + prefetcher.rows, end);
         T* out = static_cast<T*>(a.out) + index * a.C;
         const Pair<float> sums = sum_steps(a.C, [=](int64_t step) {
-            lookahead.fetch_step(ahead, step);
+            prefetcher.prefetch_step(ahead, step);
             return moment_adder<kKind>([=](int64_t i, int n) {
                 streamed ? stream(out + i, normalised(i, n)) : store(out + i, normalised(i, n), n);
                 return load(next + i, n);
@@ -175,19 +182,19 @@ void overlapped_rows(const NormForward& a, int64_t begin, int64_t end, Stores st
     write<T, P, kForm>(a, row, end - 1, row.x, stores);
 }
 
-// Two wide rows and the parameters outgrow the first cache, and refilling it sets the pace. So a group of rows is
-// written a run of columns at a time, which fetches the parameters once for all, while the next group is summed.
+// Two wide rows and the parameters outgrow L1, and refilling it sets the pace. So a group of rows is written a run of
+// columns at a time, which fetches the parameters once for all, while the next group is summed.
 constexpr int64_t kGroupRows = 4, kRunColumns = 128;
 constexpr size_t kGroupedBytes = 10 << 10;  // the narrowest row that gains, on Zen 5
 static_assert(kRunColumns % kStep == 0, "a step must lie within one run");
-static_assert(kGroupedBytes > kAheadBytes, "the lookahead must stay in the row that is summed");
+static_assert(kGroupedBytes > kAheadBytes, "the prefetch must stay in the row that is summed");
 
 // For whole groups and whole runs, with streamed stores.
 template <class T, class P, Form kForm>
 void grouped_rows(const NormForward& a, int64_t begin, int64_t end) {
     constexpr NormKind kKind = kKindOf<kForm>;
     const int64_t C = a.C;
-    const Lookahead<T> lookahead(C, Stores::Streamed);
+    const Prefetcher<T> prefetcher(C, Stores::Streamed);
     Row<T> written[kGroupRows], summed[kGroupRows] = {};
     for (int k = 0; k < kGroupRows; k++) written[k] = measure<T, kKind>(a, input_row<T>(a, begin + k, end), begin + k);
     const Normalised<T, P, kForm> first_row(a, written[0]);
@@ -197,12 +204,13 @@ void grouped_rows(const NormForward& a, int64_t begin, int64_t end) {
             const int64_t index = first + kGroupRows + k;  // after the last group, its sums are dropped
             const T* next = input_row<T>(a, index, end);
             const Pair<float> sums = sum_steps(C, [&](int64_t step) {
-                lookahead.fetch_step(next, step);
-                const uint64_t done = k * C + step, run = done / kRunColumns, member = run % kGroupRows;
+                prefetcher.prefetch_step(next, step);
+                // `next` is summed from left to right, while the writes visit (runs, rows of the group, columns).
+                const uint64_t done = k * C + step, run = done / kRunColumns, in_group = run % kGroupRows;
                 const int64_t shift = run / kGroupRows * kRunColumns + done % kRunColumns - step;
                 Normalised<T, P, kForm> normalised = first_row;
-                normalised.row = written[member];
-                T* to = out + member * C;
+                normalised.row = written[in_group];
+                T* to = out + in_group * C;
                 return moment_adder<kKind>([=](int64_t i, int) {
                     stream(to + i + shift, normalised(i + shift, kLanes));
                     return load(next + i);
@@ -228,11 +236,11 @@ void usual_rows(const NormForward& a, int64_t begin, int64_t end, Stores stores)
 }
 
 // A narrow row is measured a step before it is written, so that its divisions and square root overlap the stores of the
-// row before. Wider rows would push each other out of the first cache: on Zen 5 that costs a quarter at 8 KB.
+// row before. Wider rows would push each other out of L1: on Zen 5 that costs a quarter at 8 KB.
 constexpr size_t kNarrowBytes = 4096;
 
 template <class T, class P>
-void rows_in_two_walks(const NormForward& a, int64_t begin, int64_t end, Stores stores) {
+void rows_in_two_passes(const NormForward& a, int64_t begin, int64_t end, Stores stores) {
     const auto measure_row = a.kind == NormKind::Layer ? measure<T, NormKind::Layer> : measure<T, NormKind::Rms>;
     const auto write_out = choose_writer<T, P>(a);
     const auto input = [&](int64_t row) { return input_row<T>(a, row, end); };
@@ -253,7 +261,7 @@ void forward_rows(const NormForward& a, int64_t begin, int64_t end, Stores store
     switch (overlaps ? form_of(a) : Form::Any) {
         case Form::LayerWeightBias: usual_rows<T, P, Form::LayerWeightBias>(a, begin, end, stores); break;
         case Form::RmsWeight: usual_rows<T, P, Form::RmsWeight>(a, begin, end, stores); break;
-        case Form::Any: rows_in_two_walks<T, P>(a, begin, end, stores);
+        case Form::Any: rows_in_two_passes<T, P>(a, begin, end, stores);
     }
     finish(stores);
 }

@@ -1,4 +1,4 @@
-// The two walks along a row that the norm kernels are made of: summing it, and writing it.
+// The two passes along a row that the norm kernels are made of: summing it, and writing it.
 #pragma once
 
 #include "llmc/cpu/norm_kernels.h"
@@ -19,7 +19,7 @@ LLMC_INLINE Pair<Vec> operator+(const Pair<Vec>& a, const Pair<Vec>& b) {
 inline constexpr int64_t kStep = 4 * kLanes;
 
 // Calls add(sums, i, n) for each vector of a row of C, where n is kLanes in all calls but the last, and `add` is
-// adder_at(the start of i's step). Four pairs of sums take turns, to hide an addition's latency, and are emptied after
+// adder_at(the start of i's step). Four independent accumulators hide an addition's latency. They are emptied after
 // each span, so that wide rows lose no accuracy.
 template <class AdderAt>
 __attribute__((flatten)) LLMC_INLINE Pair<float> sum_steps(int64_t C, AdderAt adder_at) {
@@ -75,7 +75,7 @@ LLMC_INLINE void stream(T* to, Vec x) {
     }
 }
 
-// Makes streamed stores visible to whichever thread next hears from this one.
+// Non-temporal stores are weakly ordered, so a fence must follow them before another thread reads the result.
 LLMC_INLINE void finish(Stores stores) {
     if (stores == Stores::Streamed) _mm_sfence();
 }
@@ -104,8 +104,7 @@ __attribute__((flatten)) LLMC_INLINE void write_row(T* out, int64_t C, Stores st
     }
 }
 
-// Into the second cache.
-LLMC_INLINE void fetch_soon(const void* address) { __builtin_prefetch(address, 0, 2); }
+LLMC_INLINE void prefetch_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 inline constexpr int64_t kAheadBytes = 6144;  // covers memory's latency on Zen 4 and Zen 5
 
@@ -114,30 +113,31 @@ LLMC_INLINE int64_t rows_to_prefetch(int64_t C) {
     return ceil_div(kAheadBytes / sizeof(T), C);
 }
 
-// Asks for the input that lies kAheadBytes on from each step of sum_steps.
+// Prefetches the input that lies kAheadBytes on from each step of sum_steps: in a later row if rows are short, and
+// further along the same row if they are long.
 template <class T>
-class Lookahead {
+class Prefetcher {
   public:
-    LLMC_INLINE Lookahead(int64_t C, Stores stores)
+    LLMC_INLINE Prefetcher(int64_t C, Stores stores)
         : rows(C * sizeof(T) <= kAheadBytes ? rows_to_prefetch<T>(C) : 0),
           bytes_(rows == 0 ? kAheadBytes : 0),
-          into_first_(stores == Stores::Streamed && fetches_into_first_cache()) {}
+          into_l1_(stores == Stores::Streamed && fetches_into_first_cache()) {}
 
     const int64_t rows;
 
     // `row` comes `rows` after the one that is summed.
-    LLMC_INLINE void fetch_step(const T* row, int64_t step) const {
+    LLMC_INLINE void prefetch_step(const T* row, int64_t step) const {
         const char* first = reinterpret_cast<const char*>(row + step) + bytes_;
-        if (into_first_) {
+        if (into_l1_) {
             for (size_t at = 0; at < kStep * sizeof(T); at += 64) __builtin_prefetch(first + at, 0, 3);
         } else {
-            for (size_t at = 0; at < kStep * sizeof(T); at += 64) fetch_soon(first + at);
+            for (size_t at = 0; at < kStep * sizeof(T); at += 64) prefetch_l2(first + at);
         }
     }
 
   private:
     const int64_t bytes_;
-    const bool into_first_;
+    const bool into_l1_;
 };
 
 // Calls body with values of the element type and of the parameters' type, which is the same or float.

@@ -1,5 +1,5 @@
 // Binds each variant to the test suite's checker and to tensors that it can be timed on.
-#include "dev/cpu/norm_races.h"
+#include "dev/cpu/norm_benchmarks.h"
 
 #include "dev/cpu/variants.h"
 #include "dev/test/norm/check.h"
@@ -39,11 +39,11 @@ Args common_arguments(NormKind kind, const Shape& shape) {
 
 Operand floats(int64_t count) { return {{1, count, DType::FP32}, 1}; }
 
-std::vector<Entrant> forward_entrants(NormKind kind, bool fused, const Shape& shape, int64_t copies) {
+std::vector<Candidate> forward_candidates(NormKind kind, bool fused, const Shape& shape, int64_t copies) {
     const Shape row{1, shape.C, shape.dtype}, optional = fused ? shape : row;
     const Operand inp(shape, copies), out(shape, copies), residual(optional, copies), sum(optional, copies);
     const Operand weight(row, 1), bias(row, 1), mean = floats(shape.N), rstd = floats(shape.N);
-    std::vector<Entrant> entrants = copies_of_equal_bytes(shape, copies, fused ? 4 : 2);
+    std::vector<Candidate> candidates = copies_of_equal_bytes(shape, copies, fused ? 4 : 2);
     for (const Variant& variant : kVariants) {
         const auto check = [=] {
             return check_variant(check_forward, variant.step, kind, shape, fused ? kResidual | kSum : 0);
@@ -55,18 +55,18 @@ std::vector<Entrant> forward_entrants(NormKind kind, bool fused, const Shape& sh
             if (fused) args.residual = residual.at(call), args.sum = sum.at(call);
             forward(variant.step, args);
         };
-        entrants.push_back({variant.number, variant.isa, variant.idea, check, run});
+        candidates.push_back({variant.number, variant.isa, variant.idea, check, run});
     }
-    return entrants;
+    return candidates;
 }
 
-std::vector<Entrant> backward_entrants(NormKind kind, const Shape& shape, int64_t copies) {
+std::vector<Candidate> backward_candidates(NormKind kind, const Shape& shape, int64_t copies) {
     const Operand inp(shape, copies), dout(shape, copies), dinp(shape, copies), weight({1, shape.C, shape.dtype}, 1);
     const Operand mean = floats(shape.N), rstd = floats(shape.N), dweight = floats(shape.C), dbias = floats(shape.C);
     auto sized = common_arguments<NormBackward>(kind, shape);
     sized.dweight = sized.dbias = dweight.at(0);
     const Operand workspace = floats(static_cast<int64_t>(backward_workspace(sized) / sizeof(float)));
-    std::vector<Entrant> entrants = copies_of_equal_bytes(shape, copies, 3);
+    std::vector<Candidate> candidates = copies_of_equal_bytes(shape, copies, 3);
     for (const Variant& variant : kVariants) {
         const auto check = [=] { return check_variant(check_backward, variant.step, kind, shape, kFloatGrads); };
         const auto run = [=, args = sized](int64_t call) mutable {
@@ -76,20 +76,20 @@ std::vector<Entrant> backward_entrants(NormKind kind, const Shape& shape, int64_
             args.workspace = workspace.at(0);
             backward(variant.step, args);
         };
-        entrants.push_back({variant.number, variant.isa, variant.idea, check, run});
+        candidates.push_back({variant.number, variant.isa, variant.idea, check, run});
     }
-    return entrants;
+    return candidates;
 }
 
 }  // namespace
 
-Race forward_race(const char* title, NormKind kind, bool with_residual) {
+Benchmark forward_benchmark(const char* title, NormKind kind, bool with_residual) {
     return {title, with_residual ? 4 : 2,
-            [=](const Shape& shape, int64_t copies) { return forward_entrants(kind, with_residual, shape, copies); }};
+            [=](const Shape& shape, int64_t copies) { return forward_candidates(kind, with_residual, shape, copies); }};
 }
 
-Race backward_race(const char* title, NormKind kind) {
-    return {title, 3, [=](const Shape& shape, int64_t copies) { return backward_entrants(kind, shape, copies); }};
+Benchmark backward_benchmark(const char* title, NormKind kind) {
+    return {title, 3, [=](const Shape& shape, int64_t copies) { return backward_candidates(kind, shape, copies); }};
 }
 
 }  // namespace llmc::lab
