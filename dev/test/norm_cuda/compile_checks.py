@@ -115,7 +115,8 @@ NVRTC_HEADERS = {
         }""",
 }
 NVRTC_SOURCE = "#include <cstdint>\n" + "".join(
-    f'#include "llmc/cuda/layernorm/{name}.cuh"\n' for name in ("backward", "column_sums", "few_rows", "forward", "general")
+    f'#include "llmc/cuda/layernorm/{name}.cuh"\n'
+    for name in ("backward", "column_sums", "few_rows", "forward", "general")
 )
 NVRTC_KERNELS = [
     "forward_kernel<llmc::bf16, 3>",
