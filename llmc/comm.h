@@ -1,5 +1,12 @@
-// The processes of one job, called ranks: how they meet, exchange and end together. With one rank nothing is sent.
-// Every rank must make the same exchanges in the same order, from the thread that called `run`.
+// Data-parallel training (PyTorch's DDP). The processes of one job, called ranks, each hold the whole model and take a
+// different part of the batch. Collectives then sum their gradients, so that all make the same update:
+//
+//   all-reduce       every rank gets the whole sum, and updates every weight
+//   reduce-scatter   each rank gets the sum for its own shard, and updates only that (ZeRO-1) ...
+//   all-gather       ... and then every rank gets the other shards' new weights
+//
+// A collective is a call that all ranks make together. Every rank must make the same ones in the same order, from the
+// thread that called `run`. With one rank nothing is sent.
 #pragma once
 
 #include <cstdint>
@@ -12,6 +19,7 @@
 
 namespace llmc::comm {
 
+// How the ranks find one another at the start.
 enum class Rendezvous { FromLauncher, Mpi, Tcp, Folder };
 
 // What the flags say. Whatever they leave out comes from mpirun's, torchrun's or Slurm's environment.
@@ -25,19 +33,19 @@ struct Options {
 };
 
 struct Place {
-    int rank = 0, count = 1;
+    int rank = 0, count = 1;              // count is the world size
     int local_rank = 0, local_count = 1;  // on this node
 };
 
-// By name. Rank 0 turns away a peer that shows others than its own.
+// The flags that all ranks must agree on, by name. In the handshake, rank 0 turns away a peer whose values differ.
 using Settings = std::map<std::string, std::string>;
 
-// What the flags and the launcher say, before the ranks have met.
+// What the flags and the launcher say, before the rendezvous.
 Place expected_place(const Options& options);
 
-// Meets the other ranks, calls open_device and then body, and returns body's exit code once all have finished.
-// If one throws, dies or stalls, the others print why and exit with 1 wherever they are, since a call that waits for a
-// lost rank never returns.
+// Joins the other ranks in a rendezvous, calls open_device and then body, and returns body's exit code once all have
+// finished. If one throws, dies or stalls, the others print why and exit with 1 wherever they are, since a collective
+// that waits for a lost rank never returns.
 int run(const Options& options, const Settings& settings, const std::function<void()>& open_device,
         const std::function<int()>& body);
 
@@ -46,7 +54,7 @@ inline bool leads() { return place().rank == 0; }
 std::string description();  // as in "NCCL 2.28.9, met by tcp"
 
 // While one lives, this rank depends on the others, and the timeout runs. Collectives make their own; make one also
-// around anything that may wait for the device while an exchange is queued there.
+// around anything that may wait for the device while a collective is queued there.
 class Waiting {
   public:
     Waiting();
@@ -55,17 +63,18 @@ class Waiting {
     Waiting& operator=(const Waiting&) = delete;
 };
 
-// ---- Device memory. These are ordered with the ops, and may be part of a device::Graph.
+// ---- Collectives on device memory. These are ordered with the ops, and may be part of a device::Graph.
 
 inline constexpr int kEveryRank = -1;
 
 struct Buffer {
     void* memory;
     int64_t bytes;
-    int owner;
+    int owner;  // the rank whose shard this is, or kEveryRank
 };
 
-// Starts to sum fp32 buffers over the ranks, beside the ops that follow. Nothing may touch them until finish_reduce.
+// Starts to sum fp32 buffers over the ranks, overlapped with the ops that follow. Nothing may touch them until
+// finish_reduce.
 // With kEveryRank that is an all-reduce, which gives all ranks the same bits. Otherwise it is a reduce-scatter: a
 // buffer's owner holds its sum, and other ranks anything.
 void begin_reduce(const std::vector<Buffer>& buffers);
@@ -73,10 +82,10 @@ void finish_reduce();
 // Copies each buffer from its owner to the other ranks.
 void all_gather(const std::vector<Buffer>& buffers);
 
-// Returns once all that is queued on the device has run. Call it before a download that follows an exchange.
+// Returns once all that is queued on the device has run. Call it before a download that follows a collective.
 void wait_for_device();
 
-// ---- Host values. These wait.
+// ---- Collectives on host values. These block, and give every rank the same result.
 
 std::vector<std::string> gather(const std::string& own);  // every rank's, in their order
 std::vector<int64_t> gather(int64_t own);

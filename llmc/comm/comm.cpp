@@ -1,4 +1,4 @@
-// comm.h: the life of a job, and the exchanges in terms of its transport.
+// comm.h: a process group from its rendezvous to its end, and the collectives in terms of its transport.
 #include "llmc/comm.h"
 
 #include <algorithm>
@@ -6,10 +6,9 @@
 #include <cstring>
 #include <utility>
 
-#include "llmc/comm/folder.h"
-#include "llmc/comm/handshake.h"
-#include "llmc/comm/mpi_world.h"
-#include "llmc/comm/socket.h"
+#include "llmc/comm/channel.h"
+#include "llmc/comm/rendezvous.h"
+#include "llmc/comm/transport.h"
 #include "llmc/comm/watchdog.h"
 
 namespace llmc::comm {
@@ -27,40 +26,40 @@ struct Job {
 // Null while there is one rank. A job that fails is never freed, since its transport would wait for the lost rank.
 Job* job = nullptr;
 
-Pipes meet_as_leader(const Launch& launch, const Settings& settings, const std::string& id) {
+Channels accept_peers(const Launch& launch, const Settings& settings, const std::string& id) {
     if (launch.rendezvous == Rendezvous::Folder) {
-        return admit_peers([&] { return accept_from_folder(launch.folder); }, launch, settings, id);
+        return accept_handshakes([&] { return accept_from_folder(launch.folder); }, launch, settings, id);
     }
     if (launch.rendezvous == Rendezvous::Tcp) {
         const SocketListener listener(launch.address, launch.port);
-        return admit_peers([&] { return listener.accept(); }, launch, settings, id);
+        return accept_handshakes([&] { return listener.accept(); }, launch, settings, id);
     }
     int next = 1;
-    return admit_peers([&] { return next < launch.place.count ? mpi::pipe_to(next++) : nullptr; }, launch, settings,
-                       id);
+    return accept_handshakes([&] { return next < launch.place.count ? mpi::channel_to(next++) : nullptr; }, launch,
+                             settings, id);
 }
 
-std::unique_ptr<Pipe> reach_leader(const Launch& launch) {
+std::unique_ptr<Channel> connect_to_rank_0(const Launch& launch) {
     if (launch.rendezvous == Rendezvous::Folder) return connect_through_folder(launch.folder, launch.place.rank);
     if (launch.rendezvous == Rendezvous::Tcp) return Socket::connect(launch.address, launch.port, launch.timeout);
-    return mpi::pipe_to(0);
+    return mpi::channel_to(0);
 }
 
-// Returns the transport's id.
-std::string meet(const Settings& settings) {
+// Returns the transport's id, once every rank has joined.
+std::string rendezvous(const Settings& settings) {
     Launch& launch = job->launch;
     if (launch.rendezvous == Rendezvous::Mpi) launch.place = mpi::start(launch.place.count);
     job->transport = make_transport(launch);
     std::string id;
-    Pipes pipes;
+    Channels channels;
     if (leads()) {
         id = job->transport->make_id();
-        pipes = meet_as_leader(launch, settings, id);
+        channels = accept_peers(launch, settings, id);
     } else {
-        pipes.push_back(reach_leader(launch));
-        id = greet_leader(*pipes[0], launch, settings);
+        channels.push_back(connect_to_rank_0(launch));
+        id = shake_hands(*channels[0], launch, settings);
     }
-    job->watchdog.emplace(std::move(pipes), *job->transport, launch.timeout);
+    job->watchdog.emplace(std::move(channels), *job->transport, launch.timeout);
     return id;
 }
 
@@ -79,7 +78,8 @@ std::vector<Buffer> without_empty(std::vector<Buffer> buffers) {
     return buffers;
 }
 
-// (ranks,bytes), from `bytes` of each rank.
+// An all-gather of host memory: (ranks,bytes), from `bytes` of each rank. It goes through device memory, since NCCL
+// moves nothing else.
 std::string gather_equal(const char* own, int64_t bytes) {
     if (!job) return {own, static_cast<size_t>(bytes)};
     const Waiting waiting;
@@ -118,7 +118,7 @@ int run(const Options& options, const Settings& settings, const std::function<vo
     job = new Job{launch, nullptr, std::nullopt, nullptr};
     int exit_code = 0;
     try {
-        const std::string id = meet(settings);
+        const std::string id = rendezvous(settings);
         open_device();
         job->gathered = device::make_array<char>(launch.place.count * kGatherPiece);
         {

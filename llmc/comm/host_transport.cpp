@@ -1,10 +1,12 @@
-// The transport where device memory is host memory: MPI, or without it TCP, with every sum taken by rank 0.
+// The transport where device memory is host memory: MPI, or without it plain TCP. Over TCP the ranks form a star, not a
+// ring: rank 0 receives every buffer, adds them in the order of the ranks, and sends the sums back. Its traffic grows
+// with the number of ranks, which suits the few processes of one machine.
 #include <algorithm>
 #include <sstream>
 
-#include "llmc/comm/handshake.h"
-#include "llmc/comm/mpi_world.h"
-#include "llmc/comm/socket.h"
+#include "llmc/comm/channel.h"
+#include "llmc/comm/rendezvous.h"
+#include "llmc/comm/transport.h"
 
 namespace llmc::comm {
 namespace {
@@ -19,17 +21,17 @@ class TcpTransport final : public Transport {
     // Where rank 0 listens, and a token that is this transport's alone.
     std::string make_id() override {
         listener_.emplace(launch_.address, 0);
-        return format("%s %d %s", launch_.address.c_str(), listener_->port(), fresh_word().c_str());
+        return format("%s %d %s", launch_.address.c_str(), listener_->port(), make_nonce().c_str());
     }
 
     void connect(const std::string& id) override {
         std::istringstream(id) >> launch_.address >> launch_.port >> launch_.token;
         if (leads()) {
-            sockets_ = admit_peers([&] { return listener_->accept(); }, launch_, {}, "");
+            sockets_ = accept_handshakes([&] { return listener_->accept(); }, launch_, {}, "");
             return listener_.reset();
         }
         sockets_.push_back(Socket::connect(launch_.address, launch_.port, launch_.timeout));
-        greet_leader(*sockets_[0], launch_, {});
+        shake_hands(*sockets_[0], launch_, {});
     }
 
     void begin_reduce(const std::vector<Buffer>& buffers) override {
@@ -79,7 +81,7 @@ class TcpTransport final : public Transport {
 
     Launch launch_;
     std::optional<SocketListener> listener_;
-    Pipes sockets_;
+    Channels sockets_;
     std::vector<float> piece_ = std::vector<float>(1 << 16);
 };
 

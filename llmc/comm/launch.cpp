@@ -1,10 +1,10 @@
-#include "llmc/comm/launch.h"
-
+// Reads a process's rank, the world size and rank 0's address from torchrun's, mpirun's or Slurm's variables.
 #include <algorithm>
 #include <charconv>
 #include <cstring>
 
 #include "llmc/base/error.h"
+#include "llmc/comm/rendezvous.h"
 
 namespace llmc::comm {
 namespace {

@@ -1,14 +1,15 @@
-#include "llmc/comm/mpi_world.h"
-
+// MPI as a rendezvous, as control channels, and as the transport of the CPU's collectives.
 #include <mpi.h>
 
 #include <algorithm>
 #include <deque>
 
+#include "llmc/comm/transport.h"
+
 namespace llmc::comm::mpi {
 namespace {
 
-MPI_Comm messages = MPI_COMM_NULL;  // apart from the exchanges, since the watchdog's thread uses it
+MPI_Comm messages = MPI_COMM_NULL;  // apart from the collectives, since the watchdog's thread uses it
 
 void check(int status, const char* action) {
     if (status == MPI_SUCCESS) return;
@@ -19,9 +20,9 @@ void check(int status, const char* action) {
 }
 
 // It never closes: mpirun itself ends the job when a rank dies.
-class MpiPipe final : public Pipe {
+class MpiChannel final : public Channel {
   public:
-    explicit MpiPipe(int rank) : rank_(rank) {}
+    explicit MpiChannel(int rank) : rank_(rank) {}
 
   private:
     void write(const std::string& bytes) override {
@@ -115,7 +116,7 @@ Place start(int promised_count) {
 }
 
 void finish() { MPI_Finalize(); }
-std::unique_ptr<Pipe> pipe_to(int rank) { return std::make_unique<MpiPipe>(rank); }
+std::unique_ptr<Channel> channel_to(int rank) { return std::make_unique<MpiChannel>(rank); }
 std::unique_ptr<Transport> make_host_transport() { return std::make_unique<HostTransport>(); }
 
 }  // namespace llmc::comm::mpi

@@ -1,5 +1,12 @@
-// The transport between GPUs. Every call goes to a stream of its own, which forks from the ops' stream and joins it
-// again by events, so that a graph records it as a branch.
+// The transport between GPUs. Collectives run on a stream of their own, so that they overlap the ops:
+//
+//   ops' stream   backward of block 11 --+-- backward of block 10 --+-- ... ------------------+-- update
+//                                   fork |                     fork |                         | join
+//   NCCL's stream                        +-- all-reduce of 11 ------+-- all-reduce of 10 ... -+
+//
+// The forks and the join are events, so the host never waits, and a CUDA graph records the whole as two branches.
+// Shards may differ in size, which ncclReduceScatter and ncclAllGather do not allow. So those two collectives are a
+// group of one ncclReduce or ncclBroadcast for each shard.
 #include <nccl.h>
 
 #include <atomic>
@@ -27,7 +34,8 @@ void check(ncclResult_t status, const char* action) {
 
 class NcclTransport final : public Transport {
   public:
-    // Left to itself, NCCL may add in another order from one call to the next. The user's own settings stand.
+    // Left to itself, NCCL may choose a tree or NVLink's in-switch sums (NVLS), and add in another order from one call
+    // to the next. A ring's order is fixed. The user's own settings stand.
     NcclTransport() {
         ::setenv("NCCL_ALGO", "Ring", 0);
         ::setenv("NCCL_NVLS_ENABLE", "0", 0);
@@ -60,7 +68,7 @@ class NcclTransport final : public Transport {
             id.internal[i] = static_cast<char>(std::stoi(text.substr(2 * i, 2), nullptr, 16));
         }
         ops_ = static_cast<cudaStream_t>(device::native_stream());
-        int least = 0, greatest = 0;  // the exchange gets multiprocessors ahead of the ops that are queued
+        int least = 0, greatest = 0;  // a collective gets SMs ahead of the ops that are queued
         check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "read the stream priorities");
         check(cudaStreamCreateWithPriority(&own_, cudaStreamNonBlocking, greatest), "make a stream");
         for (cudaEvent_t* event : {&fork_, &join_}) {
@@ -91,7 +99,7 @@ class NcclTransport final : public Transport {
         order(own_, join_, ops_);
     }
 
-    std::string trouble() const override {
+    std::string async_error() const override {
         ncclResult_t status = ncclSuccess;
         if (communicator_ != nullptr) ncclCommGetAsyncError(communicator_, &status);
         return status == ncclSuccess || status == ncclInProgress ? "" : explain(status, "exchange");

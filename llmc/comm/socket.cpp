@@ -1,5 +1,4 @@
-#include "llmc/comm/socket.h"
-
+// Control channels over TCP.
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -11,6 +10,7 @@
 #include <thread>
 
 #include "llmc/base/error.h"
+#include "llmc/comm/channel.h"
 
 namespace llmc::comm {
 namespace {
@@ -116,7 +116,7 @@ int SocketListener::port() const {
     return ntohs(own.sin6_port);
 }
 
-std::unique_ptr<Pipe> SocketListener::accept() const {
+std::unique_ptr<Channel> SocketListener::accept() const {
     const int descriptor = ::accept4(descriptor_, nullptr, nullptr, SOCK_CLOEXEC);
     return descriptor < 0 ? nullptr : std::make_unique<Socket>(descriptor);
 }

@@ -1,8 +1,8 @@
-// What carries comm.h's exchanges: NCCL between GPUs, and MPI or plain TCP where device memory is host memory.
+// What carries comm.h's collectives: NCCL between GPUs, and MPI or plain TCP where device memory is host memory.
 #pragma once
 
 #include "llmc/base/error.h"
-#include "llmc/comm/launch.h"
+#include "llmc/comm/rendezvous.h"
 
 namespace llmc::comm {
 
@@ -20,16 +20,28 @@ class Transport {
     virtual std::string make_id() { return ""; }
     virtual void connect(const std::string&) {}
 
-    // As in comm.h, but no run is empty.
+    // As in comm.h, but no buffer is empty.
     virtual void begin_reduce(const std::vector<Buffer>& buffers) = 0;
     virtual void finish_reduce() {}
     virtual void all_gather(const std::vector<Buffer>& buffers) = 0;
 
-    // An error that has come up behind the host's back; empty if none has. Any thread may ask.
-    virtual std::string trouble() const { return ""; }
+    // A queued collective fails after its call has returned. This is that error, or empty. Any thread may ask.
+    virtual std::string async_error() const { return ""; }
 };
 
 // The linker chooses among nccl.cpp, without_nccl.cpp and host_transport.cpp.
 std::unique_ptr<Transport> make_transport(const Launch& launch);
 
+// The job that mpirun started. The linker chooses between mpi_world.cpp and without_mpi.cpp.
+namespace mpi {
+
+// An Error unless MPI finds as many ranks as the launcher or the flags promised.
+Place start(int promised_count);
+// Only after all has gone well, since it waits for every rank.
+void finish();
+
+std::unique_ptr<Channel> channel_to(int rank);
+std::unique_ptr<Transport> make_host_transport();
+
+}  // namespace mpi
 }  // namespace llmc::comm

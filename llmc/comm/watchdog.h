@@ -1,5 +1,8 @@
-// A thread that ends this process, with the cause, once another rank has failed, died or stalled. News goes to rank 0,
-// which passes it on.
+// A thread that ends this process, with the cause, once another rank has failed, died or stalled. Without it, a
+// collective would wait for that rank for ever. News goes over the control channels to rank 0, which passes it on.
+//
+// An error arrives as a message, and a death as a closed channel. A stall is harder to place, since every healthy rank
+// times out alike. So rank 0 then asks who is waiting, and blames those that do not answer.
 #pragma once
 
 #include <atomic>
@@ -7,14 +10,14 @@
 #include <mutex>
 #include <thread>
 
-#include "llmc/comm/pipe.h"
+#include "llmc/comm/channel.h"
 #include "llmc/comm/transport.h"
 
 namespace llmc::comm {
 
 class Watchdog {
   public:
-    Watchdog(Pipes pipes, const Transport& transport, double timeout);
+    Watchdog(Channels channels, const Transport& transport, double timeout);
     ~Watchdog();
 
     // The timeout runs from the outermost of these, and anew from each inner one's end.
@@ -33,14 +36,14 @@ class Watchdog {
     void send_to_all(Kind kind, const std::string& text = "");
     [[noreturn]] void end_process(const std::string& cause);
 
-    Pipes pipes_;
+    Channels channels_;
     const Transport& transport_;
     const double timeout_, grace_;
     std::atomic<int> depth_{0};
     std::atomic<uint64_t> waits_ended_{0};
 
     std::vector<bool> left_, also_waiting_;  // by rank
-    std::optional<Deadline> verdict_due_, trouble_due_;
+    std::optional<Deadline> verdict_due_, async_error_due_;
 
     std::mutex mutex_;
     std::condition_variable wake_;

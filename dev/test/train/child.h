@@ -10,7 +10,7 @@
 #include <thread>
 
 #include "dev/test/train/trainer.h"
-#include "llmc/comm/socket.h"
+#include "llmc/comm/channel.h"
 
 namespace llmc::test {
 

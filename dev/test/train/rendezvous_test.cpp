@@ -2,8 +2,8 @@
 #include <map>
 
 #include "dev/test/train/child.h"
-#include "llmc/comm/folder.h"
-#include "llmc/comm/launch.h"
+#include "llmc/comm/channel.h"
+#include "llmc/comm/rendezvous.h"
 #include "llmc/formats/model_file.h"
 #include "llmc/io/notice.h"
 #include "llmc/model/config.h"

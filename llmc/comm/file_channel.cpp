@@ -1,5 +1,4 @@
-#include "llmc/comm/folder.h"
-
+// Control channels through a shared folder, for `-pi fs`: messages are appended to files, which the other end polls.
 #include <fcntl.h>
 #include <sys/file.h>
 #include <unistd.h>
@@ -9,7 +8,8 @@
 #include <filesystem>
 
 #include "llmc/base/error.h"
-#include "llmc/comm/handshake.h"
+#include "llmc/comm/channel.h"
+#include "llmc/comm/rendezvous.h"
 
 namespace llmc::comm {
 namespace {
@@ -20,10 +20,10 @@ constexpr const char *kPrefix = "llmx-rank", *kUp = ".up", *kDown = ".down";
 constexpr int kPlainFile = O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK;  // others may write to the folder
 
 // Files are opened anew for each use, since NFS shows one node another's writes only across a close and an open.
-class FilePipe final : public Pipe {
+class FileChannel final : public Channel {
   public:
     // The lock on the outgoing file ends with the process, which is how the other end learns of a kill.
-    FilePipe(std::string incoming, std::string outgoing)
+    FileChannel(std::string incoming, std::string outgoing)
         : incoming_(std::move(incoming)),
           outgoing_(std::move(outgoing)),
           lock_(::open(outgoing_.c_str(), O_RDWR | kPlainFile)) {
@@ -31,7 +31,7 @@ class FilePipe final : public Pipe {
     }
 
     // Each end deletes what it reads, so that the other can still read its last words.
-    ~FilePipe() override {
+    ~FileChannel() override {
         ::unlink(incoming_.c_str());
         if (consumed_ == 0 || closed()) ::unlink(outgoing_.c_str());
         ::close(lock_);
@@ -75,25 +75,25 @@ void make_folder(const std::string& folder) {
 
 }  // namespace
 
-std::unique_ptr<Pipe> connect_through_folder(const std::string& folder, int rank) {
+std::unique_ptr<Channel> connect_through_folder(const std::string& folder, int rank) {
     make_folder(folder);
-    const std::string stem = format("%s/%s%d-%s", folder.c_str(), kPrefix, rank, fresh_word().c_str());
+    const std::string stem = format("%s/%s%d-%s", folder.c_str(), kPrefix, rank, make_nonce().c_str());
     for (const char* direction : {kUp, kDown}) {
         const int file = ::open((stem + direction).c_str(), O_WRONLY | O_CREAT | O_EXCL | kPlainFile, 0600);
         if (file < 0) fail("-pf: cannot write to %s: %s", folder.c_str(), std::strerror(errno));
         ::close(file);
     }
-    return std::make_unique<FilePipe>(stem + kDown, stem + kUp);
+    return std::make_unique<FileChannel>(stem + kDown, stem + kUp);
 }
 
-std::unique_ptr<Pipe> accept_from_folder(const std::string& folder) {
+std::unique_ptr<Channel> accept_from_folder(const std::string& folder) {
     make_folder(folder);
     for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
         fs::path path = entry.path();
         std::error_code gone;
         if (path.filename().string().rfind(kPrefix, 0) != 0 || path.extension() != kDown) continue;
         if (fs::file_size(path, gone) != 0 || ::access(path.c_str(), W_OK) != 0) continue;
-        return std::make_unique<FilePipe>(path.replace_extension(kUp), entry.path());
+        return std::make_unique<FileChannel>(path.replace_extension(kUp), entry.path());
     }
     return nullptr;
 }

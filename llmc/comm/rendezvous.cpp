@@ -1,4 +1,4 @@
-#include "llmc/comm/handshake.h"
+#include "llmc/comm/rendezvous.h"
 
 #include <algorithm>
 #include <cinttypes>
@@ -14,7 +14,7 @@ namespace {
 
 constexpr size_t kMaxStrangers = 512;  // well within the usual limit of 1,024 open files
 
-// Quick at first, and then gentle on a shared file system.
+// The wait between polls. It starts short, and grows so as to be gentle on a shared file system.
 class Pause {
   public:
     void take() { std::this_thread::sleep_for(std::chrono::milliseconds(std::min(1 + taken_++ / 4, 100))); }
@@ -51,7 +51,7 @@ struct Hello {
 };
 
 // Why that peer may not join; empty if it may. One without the token learns nothing else.
-std::string objection(Hello hello, const std::string& challenge, const Settings& own, const Pipes& joined) {
+std::string objection(Hello hello, const std::string& challenge, const Settings& own, const Channels& joined) {
     if (hello.challenge != challenge) return "it did not answer rank 0's greeting";
     if (hello.credentials["token"] != own.at("token")) return "its LLMX_JOB_TOKEN is not rank 0's";
     for (const auto& [name, value] : own) {
@@ -61,7 +61,7 @@ std::string objection(Hello hello, const std::string& challenge, const Settings&
     return joined[hello.rank] ? format("rank %d has joined already", hello.rank) : "";
 }
 
-std::vector<int> absent_ranks(const Pipes& joined) {
+std::vector<int> absent_ranks(const Channels& joined) {
     std::vector<int> absent;
     for (size_t rank = 1; rank < joined.size(); rank++) {
         if (!joined[rank]) absent.push_back(static_cast<int>(rank));
@@ -69,22 +69,22 @@ std::vector<int> absent_ranks(const Pipes& joined) {
     return absent;
 }
 
-[[noreturn]] void give_up(const Pipes& joined, const std::string& cause) {
-    for (const auto& pipe : joined) {
-        if (pipe) pipe->send(kFailed, cause);
+[[noreturn]] void give_up(const Channels& joined, const std::string& cause) {
+    for (const auto& channel : joined) {
+        if (channel) channel->send(kFailed, cause);
     }
     throw Error(cause);
 }
 
 }  // namespace
 
-Pipes admit_peers(const std::function<std::unique_ptr<Pipe>()>& accept, const Launch& launch, const Settings& settings,
-                  const std::string& id) {
+Channels accept_handshakes(const std::function<std::unique_ptr<Channel>()>& accept, const Launch& launch,
+                           const Settings& settings, const std::string& id) {
     const Settings own = credentials(launch, settings);
-    const std::string challenge = fresh_word();
+    const std::string challenge = make_nonce();
     const Deadline deadline(launch.timeout);
-    Pipes joined(launch.place.count);
-    std::deque<std::unique_ptr<Pipe>> strangers;
+    Channels joined(launch.place.count);
+    std::deque<std::unique_ptr<Channel>> strangers;
     std::string turned_away;
     std::optional<Deadline> patience(10);
     for (Pause pause; !absent_ranks(joined).empty(); pause.take()) {
@@ -98,24 +98,24 @@ Pipes admit_peers(const std::function<std::unique_ptr<Pipe>()>& accept, const La
             patience.reset();
         }
         for (size_t taken = 0; taken < kMaxStrangers / 4; taken++) {
-            std::unique_ptr<Pipe> pipe = accept();
-            if (!pipe) break;
-            pipe->send(kChallenge, challenge);
-            strangers.push_back(std::move(pipe));
+            std::unique_ptr<Channel> channel = accept();
+            if (!channel) break;
+            channel->send(kChallenge, challenge);
+            strangers.push_back(std::move(channel));
             if (strangers.size() > kMaxStrangers) strangers.pop_front();
         }
-        for (std::unique_ptr<Pipe>& pipe : strangers) {
-            const std::optional<Message> message = pipe->receive();
-            if (!message && !pipe->closed()) continue;
+        for (std::unique_ptr<Channel>& channel : strangers) {
+            const std::optional<Message> message = channel->receive();
+            if (!message && !channel->closed()) continue;
             const Hello hello(message && message->kind == kHello ? message->text : "");
             const std::string reason = objection(hello, challenge, own, joined);
             if (reason.empty()) {
-                joined[hello.rank] = std::move(pipe);
+                joined[hello.rank] = std::move(channel);
             } else if (message) {
-                pipe->send(kFailed, "rank 0 turned this process away: " + reason);
+                channel->send(kFailed, "rank 0 turned this process away: " + reason);
                 turned_away = "; a process was turned away because " + reason;
             }
-            pipe = nullptr;
+            channel = nullptr;
         }
         strangers.erase(std::remove(strangers.begin(), strangers.end(), nullptr), strangers.end());
         for (size_t rank = 1; rank < joined.size(); rank++) {
@@ -128,24 +128,24 @@ Pipes admit_peers(const std::function<std::unique_ptr<Pipe>()>& accept, const La
     return joined;
 }
 
-std::string greet_leader(Pipe& pipe, const Launch& launch, const Settings& settings) {
+std::string shake_hands(Channel& channel, const Launch& launch, const Settings& settings) {
     Deadline deadline(launch.timeout);
     for (Pause pause; !deadline.passed(); pause.take()) {
-        const std::optional<Message> message = pipe.receive();
-        if (!message && pipe.closed()) fail("rank 0 ended before all had joined");
+        const std::optional<Message> message = channel.receive();
+        if (!message && channel.closed()) fail("rank 0 ended before all had joined");
         if (!message) continue;
         if (message->kind == kWelcome) return message->text;
         if (message->kind == kFailed) throw Error(message->text);
         if (message->kind != kChallenge) fail("what answered at %s is not llmx", launch.address.c_str());
         std::string hello = format("%s %d", message->text.c_str(), launch.place.rank);
         for (const auto& [name, value] : credentials(launch, settings)) hello += " " + name + " " + value;
-        pipe.send(kHello, hello);
+        channel.send(kHello, hello);
         deadline = Deadline(launch.timeout + 2);  // rank 0 gives up first, and knows who is missing
     }
     fail("rank 0 did not answer within %g s", launch.timeout);
 }
 
-std::string fresh_word() {
+std::string make_nonce() {
     std::random_device source;
     return format("%08x%08x%08x%08x", source(), source(), source(), source());
 }
