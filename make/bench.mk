@@ -4,7 +4,8 @@
 
 # ---- The CPU back end; docs/cpu.md says how to read the results
 
-CPU_BENCHMARKS := $(addprefix $(BUILD)/dev/cpu/,matmul bandwidth)
+# oneDNN is the baseline of the GEMM benchmark.
+CPU_BENCHMARKS := $(addprefix $(BUILD)/dev/cpu/,$(if $(ONEDNN),matmul) bandwidth)
 $(CPU_BENCHMARKS): $(BUILD)/dev/cpu/%: $(BUILD)/cpu/dev/cpu/%.o $(backend_cpu)
 	$(call link,$(CPU_LIBS))
 cpu-benchmarks: $(CPU_BENCHMARKS)

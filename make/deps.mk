@@ -1,10 +1,25 @@
 # The libraries. An optional one is used if it is found, and a stamp rebuilds what depends on that choice.
 
 SERVICE_LIBS := -lz -lzstd -ldl -lcurl
-CPU_LIBS := -ldnnl $(OPENMP)
 
 # The static library if there is one, so that the programs start on a machine without it. $(call find_library,NAME)
 find_library = $(firstword $(filter /%,$(foreach e,a so,$(shell $(CXX) -print-file-name=lib$1.$e))))
+
+# Says yes if a program that makes this call compiles and links. It is in C, as nccl.h takes a second in C++.
+# $(call links,HEADER,CALL,FLAGS)
+links = $(shell echo 'int main() { int n, m; return $2; }' | \
+    $(CXX) $(CPPFLAGS) $(CXXFLAGS) -Wno-error -w -include $1 -x c - $(LDFLAGS) $3 -o /dev/null 2>/dev/null && echo yes)
+library_in = $(foreach d,$(wildcard $1/lib $1/lib64),-L$d -Wl,-rpath,$(abspath $d))
+
+# ---- oneDNN, for the GEMMs of processors without AVX2
+
+ifneq ($(NO_ONEDNN),1)
+  ONEDNN := $(if $(call links,dnnl.h,!dnnl_version(),-ldnnl),-ldnnl)
+endif
+CPU_LIBS := $(ONEDNN) $(OPENMP)
+$(eval $(call stamp,onednn-choice,$(ONEDNN)))
+$(BUILD)/cpu/llmc/cpu/onednn.o: $(BUILD)/onednn-choice
+$(BUILD)/cpu/llmc/cpu/onednn.o: FILE_FLAGS += $(if $(ONEDNN),-DLLMC_HAS_ONEDNN)
 
 # ---- utf8proc, which only tokenizers that normalise to NFC (Qwen2) need
 
@@ -24,13 +39,8 @@ $(eval $(call stamp,libevent-choice,$(LIBEVENT)))
 llmx-cpu llmx-cuda: $(SERVE) $(BUILD)/libevent-choice
 llmx-cpu llmx-cuda: SERVICE_LIBS += $(LIBEVENT)
 
-# ---- MPI and NCCL, for data-parallel training. Each is used if a program that calls it compiles and links.
+# ---- MPI and NCCL, for data-parallel training.
 # An object named here takes the place of the one in the services that does without.
-
-# $(call links,HEADER,CALL,FLAGS)
-links = $(shell echo 'int main() { int n, m; return $2; }' | \
-    $(CXX) $(CPPFLAGS) $(CXXFLAGS) -include $1 -x c++ - $(LDFLAGS) $3 -o /dev/null 2>/dev/null && echo yes)
-library_in = $(foreach d,$(wildcard $1/lib $1/lib64),-L$d -Wl,-rpath,$(abspath $d))
 
 MPICC ?= mpicc
 ifneq ($(NO_USE_MPI),1)
@@ -42,7 +52,7 @@ endif
 ifneq ($(and $(NVCC),$(filter-out 1,$(or $(NO_MULTI_GPU),0))),)
   NCCL_FLAGS := $(NCCL_DIR:%=-isystem %/include) $(CUDA_INCLUDES)
   NCCL_LIBS := $(foreach d,$(NCCL_DIR),$(call library_in,$d)) -l:libnccl.so.2
-  HAS_NCCL := $(call links,nccl.h,ncclGetVersion(&n) + !ncclGetLastError(nullptr),$(NCCL_FLAGS) $(NCCL_LIBS) $(filter -L%,$(CUDA_LIBS)))
+  HAS_NCCL := $(call links,nccl.h,ncclGetVersion(&n) + !ncclGetLastError(0),$(NCCL_FLAGS) $(NCCL_LIBS) $(filter -L%,$(CUDA_LIBS)))
 endif
 
 $(BUILD)/host/llmc/comm/mpi_world.o: FILE_FLAGS += $(MPI_FLAGS)

@@ -37,9 +37,10 @@ GPU_TESTS += $(addprefix $(BUILD)/tests/,ops-cuda-BF16 ops-cuda-FP32)
 $(BUILD)/tests/train_gpt2-emulator-BF16: $(TRAINER) $(call engine,emulator-BF16)
 	$(call link)
 
-# What a build that found neither NCCL nor MPI does, on the CPU's ops.
-$(BUILD)/tests/train_gpt2-alone: $(TRAINER) $(BUILD)/host/llmc/comm/without_nccl.o $(call engine,cpu)
-	$(call link,$(CPU_LIBS))
+# The trainer of a build that found none of NCCL, MPI and oneDNN, on the CPU's ops.
+$(BUILD)/tests/train_gpt2-alone: $(TRAINER) $(call objects,host,llmc/comm/without_nccl.cpp llmc/cpu/onednn.cpp) \
+        $(filter-out %/onednn.o,$(call engine,cpu))
+	$(call link,$(OPENMP))
 
 # Fortified headers would define the same functions inline.
 $(BUILD)/host/dev/test/train/preload/failing_files.o: FILE_FLAGS += -fPIC -U_FORTIFY_SOURCE

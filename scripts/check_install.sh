@@ -86,7 +86,7 @@ END
 
 case $1 in
     unpacked)
-        for library in libdnnl libcurl libzstd zlib1g libc6; do expect $library dpkg-deb --field "$what" Depends; done
+        for library in libcurl libzstd zlib1g libc6; do expect $library dpkg-deb --field "$what" Depends; done
         dpkg-deb --extract "$what" root
         prefix=$scratch/root/usr
         export PATH=$prefix/bin:$PATH PKG_CONFIG_PATH=$prefix/lib/pkgconfig CMAKE_PREFIX_PATH=$prefix LD_LIBRARY_PATH=$prefix/lib

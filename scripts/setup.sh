@@ -1,11 +1,13 @@
 #!/usr/bin/env bash
 # Installs what is missing, on Debian or Ubuntu, as root or through sudo.
 #
-# usage: scripts/setup.sh [test] [demo] [lint] [fuzz] [package] [python] [venv]
+# usage: scripts/setup.sh [onednn] [test] [clients] [demo] [lint] [fuzz] [package] [python] [venv]
 #   (always)  the compiler and the libraries that the programs need; not the CUDA toolkit
-#   test      GoogleTest
+#   onednn    oneDNN, which is installed unasked only on a processor without AVX2
+#   test      GoogleTest, and oneDNN
+#   clients   the other programs that the Python tests drive: zsh, fish and, on Debian, a headless Chromium
 #   demo      the fortunes text
-#   lint      clang-format and clang-tidy
+#   lint      clang-format and clang-tidy, and the headers of all that they parse
 #   fuzz      clang, with libFuzzer and the sanitizers
 #   package   what `make package` and its check need
 #   python    Python, with its venv module and headers
@@ -20,12 +22,14 @@ need() { "${@:2}" > /dev/null 2>&1 || missing+=("$1"); }
 has_header() { "${CXX:-g++}" ${CPPFLAGS:-} -x c++ -E -include "$1" /dev/null; }
 has_libfuzzer() { compgen -G "$(clang++ -print-resource-dir)/lib/*/libclang_rt.fuzzer*"; }
 has_python_headers() { [[ -e $(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]]; }
+has_browser() { command -v chromium-headless-shell || command -v chromium || command -v google-chrome; }
+need_onednn() { [[ ${NO_ONEDNN:-} == 1 ]] || need libdnnl-dev has_header dnnl.h; }
 
 need_build_tools() {
     need g++ command -v "${CXX:-g++}"
     need make command -v make
     need ca-certificates test -s /etc/ssl/certs/ca-certificates.crt
-    need libdnnl-dev has_header dnnl.h
+    grep -qw avx2 /proc/cpuinfo || need_onednn
     need libutf8proc-dev has_header utf8proc.h
     need zlib1g-dev has_header zlib.h
     need libzstd-dev has_header zstd.h
@@ -60,12 +64,23 @@ want_venv=0
 need_build_tools
 for part in "$@"; do
     case $part in
-        test) need libgtest-dev has_header gtest/gtest.h ;;
+        onednn) need_onednn ;;
+        test)
+            need libgtest-dev has_header gtest/gtest.h
+            need_onednn
+            ;;
+        clients)
+            need zsh command -v zsh
+            need fish command -v fish
+            ! grep -qx ID=debian /etc/os-release || need chromium-headless-shell has_browser # Ubuntu's is a snap
+            ;;
         demo) need fortunes test -e /usr/share/games/fortunes/wisdom ;;
         lint)
             need clang-format command -v clang-format
             need clang-tidy command -v clang-tidy
             need git command -v git
+            need libgtest-dev has_header gtest/gtest.h
+            need libdnnl-dev has_header dnnl.h
             ;;
         fuzz)
             need clang command -v clang++

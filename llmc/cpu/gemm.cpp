@@ -2,8 +2,6 @@
 #include "llmc/cpu/gemm.h"
 
 #include <algorithm>
-#include <cstdlib>
-#include <cstring>
 
 #include "llmc/base/error.h"
 #include "llmc/cpu/threads.h"
@@ -45,14 +43,6 @@ Block choose_block(int64_t M, int64_t N, int threads) {
         }
     }
     return best;
-}
-
-bool uses_onednn() {
-    const char* wanted = std::getenv("LLMX_MATMUL");
-    if (wanted == nullptr || *wanted == '\0') return active_isa() == Isa::Portable;
-    if (std::strcmp(wanted, "onednn") == 0) return true;
-    if (std::strcmp(wanted, "llmx") == 0) return false;
-    fail("LLMX_MATMUL=%s is not a matrix library: choose llmx or onednn", wanted);
 }
 
 void run_gemm(const Gemm& gemm, Epilogue epilogue) {

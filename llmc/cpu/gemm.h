@@ -67,7 +67,7 @@ void run_gemm(const Gemm& gemm, Epilogue epilogue = {});
 Block choose_block(int64_t M, int64_t N, int threads);
 
 // Who multiplies matrices that are not packed: our kernels on AVX2 and AVX-512, where they measure faster, and oneDNN
-// elsewhere. LLMX_MATMUL=onednn or =llmx overrides that.
+// elsewhere if the build has it. LLMX_MATMUL=onednn or =llmx overrides that.
 bool uses_onednn();
 std::string onednn_version();
 void onednn_block(const Gemm& gemm, const Block& block);

@@ -1,14 +1,25 @@
-// One block of a matrix product by oneDNN 2 or 3, on the calling thread alone.
+// One block of a GEMM by oneDNN 2 or 3, on the calling thread alone. The library is optional: it serves only processors
+// without AVX2, and in a build that lacks it those use our portable kernels.
 #include <dlfcn.h>
-#include <dnnl.h>
 
 #include <algorithm>
+#include <cstdlib>
+#include <cstring>
 
 #include "llmc/base/error.h"
 #include "llmc/cpu/gemm.h"
 
+#ifdef LLMC_HAS_ONEDNN
+#include <dnnl.h>
+#endif
+
 namespace llmc::cpu {
+
+#ifdef LLMC_HAS_ONEDNN
+
 namespace {
+
+constexpr bool kHasOneDnn = true;
 
 // oneDNN brings its own OpenMP runtime, whether or not we were built with one.
 void keep_onednn_on_this_thread() {
@@ -36,6 +47,30 @@ void onednn_block(const Gemm& gemm, const Block& block) {
                    b.data + block.col * (b.transposed ? gemm.K : 1), b.transposed ? gemm.K : gemm.N,
                    gemm.bias != nullptr || gemm.accumulate ? 1.0f : 0.0f, c, gemm.N);
     if (status != dnnl_success) fail("oneDNN's matrix product failed with status %d", static_cast<int>(status));
+}
+
+#else
+
+namespace {
+
+constexpr bool kHasOneDnn = false;
+
+}  // namespace
+
+std::string onednn_version() { return "none"; }
+void onednn_block(const Gemm&, const Block&) { fail("this build has no oneDNN"); }
+
+#endif
+
+bool uses_onednn() {
+    const char* wanted = std::getenv("LLMX_MATMUL");
+    if (wanted == nullptr || *wanted == '\0') return kHasOneDnn && active_isa() == Isa::Portable;
+    if (std::strcmp(wanted, "llmx") == 0) return false;
+    if (std::strcmp(wanted, "onednn") != 0)
+        fail("LLMX_MATMUL=%s is not a matrix library: choose llmx or onednn", wanted);
+    if (!kHasOneDnn)
+        fail("LLMX_MATMUL=onednn, but this build has no oneDNN. Unset it, or install oneDNN and build again");
+    return true;
 }
 
 }  // namespace llmc::cpu

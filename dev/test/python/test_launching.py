@@ -133,13 +133,14 @@ def test_nccl_and_mpi_are_used_only_if_they_compile_and_link(tmp_path):
         return "libnccl" in line, "-lmpi" in line, f"-rpath,{prefix}/lib" in line
 
     prefix = tmp_path / "private"
-    calls = "int ncclGetVersion(int*) BODY char* ncclGetLastError(void*) BODY int MPI_Get_version(int*, int*) BODY"
+    calls = {"ncclGetVersion": "int* n", "ncclGetLastError": "void* comm", "MPI_Get_version": "int* n, int* m"}
+    text = "".join(f"#define {name} private_{name}\nint {name}({takes}) BODY\n" for name, takes in calls.items())
     for header in ("nccl.h", "mpi.h"):
-        program(prefix / "include" / header, "").write_text("#ifndef BODY\n#define BODY ;\n#endif\n" + calls)
-    assert linked() == (False, False, False)  # no library has these names, which lack C's linkage
+        program(prefix / "include" / header, "").write_text("#ifndef BODY\n#define BODY ;\n#endif\n" + text)
+    assert linked() == (False, False, False)  # no library has the private names
 
     (prefix / "lib").mkdir()
-    compile_library = ["c++", "-shared", "-x", "c++", "-DBODY={ return {}; }", prefix / "include/mpi.h", "-o"]
+    compile_library = ["c++", "-shared", "-x", "c", "-DBODY={ return 0; }", prefix / "include/mpi.h", "-o"]
     subprocess.run([*compile_library, prefix / "lib/libmpi.so"], check=True)
     (prefix / "lib/libnccl.so.2").symlink_to("libmpi.so")
     assert linked() == (True, True, True)

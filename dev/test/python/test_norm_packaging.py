@@ -24,7 +24,7 @@ def test_sdist_builds_a_wheel_that_installs(tmp_path):
     (archive,) = tmp_path.glob("llmx-*.tar.gz")
     pip, offline = (sys.executable, "-m", "pip"), ("--no-deps", "--no-index", "--no-cache-dir")
     # The least a machine can have, with none of the command's libraries, and a quick build.
-    (tmp_path / "dnnl.h").write_text("#error absent")
+    (tmp_path / "zstd.h").write_text("#error absent")
     least = {"NVCC": "", "NO_OMP": "1", "CXXFLAGS": "-O0", "CPPFLAGS": f"-I{tmp_path}"}
     run(*pip, "wheel", *offline, "--no-build-isolation", archive, cwd=tmp_path, **least)
     (wheel,) = tmp_path.glob("llmx-*-py3-none-linux_*.whl")
@@ -36,4 +36,4 @@ def test_sdist_builds_a_wheel_that_installs(tmp_path):
     symbols = run("nm", "-D", "--defined-only", "-j", site / "llmx/libllmx_cpu.so", cwd=tmp_path).split()
     assert symbols and all(symbol.startswith("llmx_cpu_") for symbol in symbols)
     absent = subprocess.run(site / "bin/llmx", capture_output=True, text=True)
-    assert absent.returncode == 1 and "libdnnl-dev" in absent.stderr
+    assert absent.returncode == 1 and "libzstd-dev" in absent.stderr
