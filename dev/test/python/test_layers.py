@@ -1,9 +1,10 @@
-"""The check of the layers must object to each kind of wrong include."""
+"""The checks of the tree must object to each kind of wrong include, and to two types of one name."""
 
 from pathlib import Path
 
 import pytest
 
+from dev.lint import type_names
 from dev.lint.layers import findings, tree_findings
 
 
@@ -47,3 +48,27 @@ def test_a_cycle_within_a_layer_and_a_crowded_root(tmp_path, monkeypatch):
     assert ["21 loose files" in finding for finding in tree_findings(paths)] == [True]
     Path(paths[2]).write_text(f'#include "{paths[0]}"')
     assert ["cycle" in finding for finding in tree_findings(paths[:20])] == [True]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "text", "clash"),
+    [
+        ("llmc/train/a.h", "llmc/serve/b.h", "class Exchange {", True),
+        ("llmc/train/a.h", "tools/b.cpp", "struct alignas(16) Exchange final : Base {", True),
+        ("llmc/train/a.h", "llmc/cpu/b.cpp", "template <class T>\nstruct Exchange {", True),
+        ("llmc/train/a.h", "dev/test/b.cpp", "enum class Exchange : int { One };", True),
+        ("llmc/train/a.h", "llmc/serve/b.h", "namespace http {\n}  // namespace http\nclass Exchange {", True),
+        ("llmc/train/a.h", "llmc/serve/b.h", "namespace http {\nclass Exchange {", False),
+        ("llmc/train/a.h", "llmc/serve/b.cpp", "namespace {\nclass Exchange {", False),
+        ("llmc/train/a.h", "llmc/serve/b.h", "class Exchange;\nstruct Outer {\n    class Exchange {", False),
+        ("llmc/cpu/a.cpp", "llmc/cuda/b.cu", "class Exchange {", False),
+        ("llmc/cuda/a.cuh", "dev/test/emulator/llmc/cuda/a.cuh", "class Exchange {", False),
+        ("llmc/cuda/a.cuh", "dev/test/emulator/llmc/cuda/b.cuh", "class Exchange {", True),
+    ],
+)
+def test_two_types_of_one_name(tmp_path, monkeypatch, first, second, text, clash):
+    monkeypatch.chdir(tmp_path)
+    for name, definition in ((first, "class Exchange {"), (second, text)):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(f"namespace llmc {{\n{definition}\n")
+    assert ["llmc::Exchange" in finding for finding in type_names.findings([first, second])] == [True] * clash
