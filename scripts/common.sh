@@ -13,7 +13,8 @@ JOBS=${JOBS:-$(awk -v cores="$(env -u OMP_NUM_THREADS nproc)" \
 say() { printf '== %s\n' "$*" >&2; }
 die() { printf 'error: %s\n' "$*" >&2; exit 1; }
 
-has_nvcc() { command -v nvcc > /dev/null || [[ -x ${CUDA_HOME:-/usr/local/cuda}/bin/nvcc ]]; }
+# As in make, an empty NVCC means that there is none.
+has_nvcc() { command -v "${NVCC-nvcc}" > /dev/null || [[ ! -v NVCC && -x ${CUDA_HOME:-/usr/local/cuda}/bin/nvcc ]]; }
 has_card() { [[ $(nvidia-smi -L 2> /dev/null) == GPU* ]]; }
 can_use_gpu() { has_nvcc && has_card; }
 

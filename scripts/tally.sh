@@ -1,4 +1,5 @@
 # Runs test programs side by side and sums their results. Source it after common.sh.
+# LLMX_ALLOWED_SKIPS, if set, lists the reasons for which a test may skip, one a line. Any other skip is a failure.
 
 LOGS=$BUILD/test-logs
 rm -rf "$LOGS"
@@ -30,14 +31,35 @@ count_results() {
     echo "$passed $failed $skipped"
 }
 
-# record NAME "PASSED FAILED SKIPPED" NOTE
-record() {
-    echo "$2" > "$LOGS/$1.counts"
-    # Not the words of the last line, which tools look for.
-    printf '%-28s pass %4d  fail %3d  skip %3d  %s\n' "$1" $2 "$3"
+# Prints a line for each test that a log says was skipped, with its reason. pytest needs -rs for that.
+skip_reasons() {
+    awk '/: Skipped$/ { getline; print }
+        /^SKIPPED \[[0-9]+\] / { n = substr($2, 2) + 0; sub(/^[^:]*(:[0-9]+)?: /, ""); while (n--) print }' "$1"
 }
 
-skip_all() { for name in "${@:2}"; do record "$(basename "$name")" "0 0 1" "$1"; done; }
+# record NAME PASSED FAILED SKIPPED NOTE, once NAME.skips holds the reasons.
+record() {
+    local name=$1 passed=$2 failed=$3 skipped=$4 allowed
+    if [[ -v LLMX_ALLOWED_SKIPS ]]; then
+        allowed=$(grep . "$LOGS/$name.skips" | grep -cxFe "$LLMX_ALLOWED_SKIPS" || true)
+        if ((skipped > allowed)); then # which also catches an expected failure, and a skip that gives no reason
+            printf -- '---- %s skipped %d for a reason that is not allowed here:\n' "$name" $((skipped - allowed))
+            grep -vxFe "$LLMX_ALLOWED_SKIPS" "$LOGS/$name.skips" | sort -u || true
+            failed=$((failed + skipped - allowed)) skipped=$allowed
+        fi
+    fi
+    echo "$passed $failed $skipped" > "$LOGS/$name.counts"
+    # Not the words of the last line, which tools look for.
+    printf '%-28s pass %4d  fail %3d  skip %3d  %s\n' "$name" "$passed" "$failed" "$skipped" "$5"
+}
+
+# skip NAME REASON [TESTS]: a whole program. Without the number of its tests, it counts as one.
+skip() {
+    local note=$2
+    [[ -n ${3:-} ]] || note+=" (its tests were not counted)"
+    for _ in $(seq "${3:-1}"); do echo "$2"; done > "$LOGS/$1.skips"
+    record "$1" 0 0 "${3:-1}" "$note"
+}
 
 run_one() {
     local name=$1 log=$LOGS/$1.log status=0 began=$SECONDS counts
@@ -48,7 +70,8 @@ run_one() {
         printf -- '---- %s ended with status %d; from %s:\n%s\n' "$name" "$status" "$log" \
             "$(grep -avE '^$|^\[ *(OK|RUN|SKIPPED|-+) *\]' "$log" | tail -n 60)"
     fi
-    record "$name" "$counts" "$((SECONDS - began)) s"
+    skip_reasons "$log" > "$LOGS/$name.skips"
+    record "$name" $counts "$((SECONDS - began)) s"
 }
 
 # start NAME COMMAND...: once fewer than $JOBS are running.
@@ -59,6 +82,7 @@ start() {
 
 finish() {
     wait
+    sort "$LOGS"/*.skips | uniq -c | sed -E 's/^ *([0-9]+) /skip \1: /' || true
     cat "$LOGS"/*.counts |
         awk '{ p += $1; f += $2; s += $3 } END { print p " passed, " f " failed, " s " skipped"; exit f > 0 || p == 0 }'
 }

@@ -20,22 +20,32 @@ esac
 (($# <= 1)) || die "give one flag at most; see scripts/test.sh --help"
 
 if [[ $python_tests == install ]]; then
-    scripts/setup.sh test python
+    scripts/setup.sh test python clients
     scripts/setup.sh venv &
     downloads=$!
 else
     scripts/setup.sh test
 fi
 
+# Of a GPU's program, which can list them without its GPU. It prints nothing for one that has not been built.
+count_tests() {
+    [[ $1 == */tests/* ]] || { echo 1 && return; }
+    [[ ! -x $1 ]] || "$1" --gtest_list_tests | grep -c '^  '
+}
+
 say "building with $JOBS jobs"
-programs=(./test_gpt2 $(make_here -s list-tests))
-gpu_programs=($(make_here -s list-gpu-tests) ./test_gpt2cu ./test_gpt2fp32cu)
+programs=(./test_gpt2 $(make -s list-tests))
+gpu_programs=($(make -s list-gpu-tests) ./test_gpt2cu ./test_gpt2fp32cu)
 if can_use_gpu; then
     make_here tests gpu-tests >&2
 else
+    # One program needs the toolkit's headers. All else then goes as on a machine that has no toolkit.
+    has_nvcc && { make -s -j"$JOBS" "$BUILD/tests/card-info" >&2 || die "card-info did not build"; }
+    has_nvcc || skip card-info "needs the CUDA toolkit"
+    export NVCC=
     make_here tests >&2
     has_card && say "there is a GPU but no nvcc; install the CUDA toolkit to test on it"
-    skip_all "needs a GPU" "${gpu_programs[@]}"
+    for program in "${gpu_programs[@]}"; do skip "$(basename "$program")" "needs a GPU" "$(count_tests "$program")"; done
     gpu_programs=()
 fi
 
@@ -55,7 +65,7 @@ export OMP_WAIT_POLICY=passive # programs share the cores
 if [[ -n $python ]]; then
     start pytest "$python" -m pytest -q -rfEs --durations=10
 else
-    skip_all "run with --python" pytest
+    skip pytest "run with --python"
 fi
 for program in "${programs[@]}"; do start "$(basename "$program")" "$program"; done
 for program in "${gpu_programs[@]}"; do

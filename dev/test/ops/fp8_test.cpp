@@ -54,7 +54,6 @@ void check_format(float least, uint8_t one) {
 }
 
 void check_cast() {
-    if (skip_if(why_no_fp8())) return;
     std::vector<floatX> every;
     for (uint32_t bits = 0; bits < 1 << 16; bits++) {
         const float value = widen(bf16{static_cast<uint16_t>(bits)});
@@ -162,7 +161,6 @@ void expect_rounded_weights(const Layer& layer) {
 }
 
 void check_products(const Row& row) {
-    if (skip_if(why_no_fp8())) return;
     const Layer layer(row);
     expect_rounded_weights(layer);
     const Tensor<floatX> out(layer.N * row.OC), dinp(layer.N * row.C);
@@ -175,7 +173,6 @@ void check_products(const Row& row) {
 }
 
 void check_residual(const Row& row) {
-    if (skip_if(why_no_fp8())) return;
     const Layer layer(row);
     const Tensor<floatX> residual(uniform(layer.distinct * row.OC, 4), layer.N * row.OC), sum(residual.size());
     run_twice({&sum}, [&] {
@@ -190,7 +187,6 @@ void check_residual(const Row& row) {
 
 // The activations themselves are tested in floatX, so here their floatX ops are the reference.
 void check_mlp_forward(const Row& row) {
-    if (skip_if(why_no_fp8())) return;
     const Layer up(row);
     const int H = row.activation == Activation::Gelu ? row.OC : row.OC / 2;
     Tensor<floatX> pre(up.N * row.OC), act(up.N * H), again(act.size()), wide(act.size());
@@ -205,7 +201,6 @@ void check_mlp_forward(const Row& row) {
 }
 
 void check_mlp_backward(const Row& row) {
-    if (skip_if(why_no_fp8())) return;
     const Layer down({row.kind, row.N, row.OC, row.C});
     const int64_t N = row.N, H = row.OC, width = row.activation == Activation::Gelu ? H : 2 * H;
     const Tensor<floatX> pre(uniform(down.distinct * width, 4), N * width), spare(N * H);
@@ -242,7 +237,6 @@ void check_mlp_backward(const Row& row) {
 }
 
 void check_saved_slope(const Row& row) {
-    if (skip_if(why_no_fp8())) return;
     const int H = row.activation == Activation::Gelu ? row.OC : row.OC / 2;
     const Layer up(row), down({row.kind, row.N, H, row.C});
     const auto results = [&](Saved saved) {
@@ -259,7 +253,6 @@ void check_saved_slope(const Row& row) {
 
 // Rows do not repeat here, or the errors of a long sum would all point one way. Large results repeat their columns.
 void check_backward_weight(const Row& row) {
-    if (skip_if(why_no_fp8())) return;
     const int64_t N = row.N, C = row.C, OC = row.OC, kinds = row.kind == Large ? 23 : std::max(C, OC);
     const std::vector<e4m3> x = in_fp8<e4m3>(uniform(kinds * N, 2));
     const std::vector<e5m2> d = in_fp8<e5m2>(uniform(kinds * N), kGradientScale);
@@ -293,7 +286,6 @@ void check_backward_weight(const Row& row) {
 // ---- Norms and attention, against their own floatX results
 
 void check_norms(const Row& row) {
-    if (skip_if(why_no_fp8())) return;
     const int64_t size = int64_t{row.N} * row.C;
     const Tensor<floatX> inp(uniform(size)), other(uniform(size)), weight(uniform(row.C, 3)), bias(uniform(row.C));
     Tensor<floatX> sum(size), wide(size), out(size), again(size), dinp(size);
@@ -319,7 +311,6 @@ void check_norms(const Row& row) {
 
 // N is the length of the sequences, C the head size and OC their count.
 void check_attention(const Row& row) {
-    if (skip_if(why_no_fp8())) return;
     const Heads heads{1, 1, row.C};
     const int B = row.OC, T = row.N;
     const Tensor<floatX> qkv(uniform(B * T * heads.qkv_width())), dout(uniform(B * T * row.C)), out(dout.size());
@@ -336,19 +327,19 @@ void check_attention(const Row& row) {
 const bool formats = [] {
     add_case("Fp8Format", "E4m3", Small, [] { check_format<e4m3>(0x1p-9f, 0x38); });
     add_case("Fp8Format", "E5m2", Small, [] { check_format<e5m2>(0x1p-16f, 0x3c); });
-    add_case("Fp8Format", "Cast", Small, check_cast);
+    add_case("Fp8Format", "Cast", Small, check_cast, Fp8);
     return true;
 }();
 
 // clang-format off
-const bool products = add_rows("Fp8Products", check_products, {
+const bool products = add_rows("Fp8Products", check_products, Fp8, {
     {Small, 16, 16, 48},
     {Small, 144, 144, 32},
     {Large, 512, 768, 2304},
     {Large, 4096, 768, 2304},
     {Large, 4112, 3072, 784},
 });
-const bool residual = add_rows("Fp8Residual", check_residual, {{Large, 16400, 3072, 784}, {Large, 50000, 3072, 768}});
+const bool residual = add_rows("Fp8Residual", check_residual, Fp8, {{Large, 16400, 3072, 784}, {Large, 50000, 3072, 768}});
 const std::initializer_list<Row> kMlps = {
     {Small, 16, 32, 64},
     {Small, 144, 144, 48},
@@ -357,10 +348,10 @@ const std::initializer_list<Row> kMlps = {
     {Large, 1008, 1600, 6400},
     {Large, 2048, 576, 3072, Activation::SwiGlu},
 };
-const bool mlp_forward = add_rows("Fp8MlpForward", check_mlp_forward, kMlps);
-const bool mlp_backward = add_rows("Fp8MlpBackward", check_mlp_backward, kMlps);
-const bool saved_slope = add_rows("Fp8SavedSlope", check_saved_slope, kMlps);
-const bool backward_weight = add_rows("Fp8BackwardWeight", check_backward_weight, {
+const bool mlp_forward = add_rows("Fp8MlpForward", check_mlp_forward, Fp8, kMlps);
+const bool mlp_backward = add_rows("Fp8MlpBackward", check_mlp_backward, Fp8, kMlps);
+const bool saved_slope = add_rows("Fp8SavedSlope", check_saved_slope, Fp8, kMlps);
+const bool backward_weight = add_rows("Fp8BackwardWeight", check_backward_weight, Fp8, {
     {Small, 16, 32, 48},
     {Small, 528, 16, 144},
     {Small, 528, 48, 32},
@@ -368,8 +359,8 @@ const bool backward_weight = add_rows("Fp8BackwardWeight", check_backward_weight
     {Large, 32768, 768, 3072},
     {Large, 16400, 3088, 784},
 });
-const bool norms = add_rows("Fp8Norms", check_norms, {{Small, 5, 48, 0}, {Large, 4096, 768, 0}, {Large, 304, 8192, 0}});
-const bool attention = add_rows("Fp8Attention", check_attention, {
+const bool norms = add_rows("Fp8Norms", check_norms, Fp8, {{Small, 5, 48, 0}, {Large, 4096, 768, 0}, {Large, 304, 8192, 0}});
+const bool attention = add_rows("Fp8Attention", check_attention, Fp8, {
     {Small, 20, 32, 1},
     {Small, 20, 64, 3},
     {Large, 400, 64, 120},

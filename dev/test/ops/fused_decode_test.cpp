@@ -200,7 +200,6 @@ constexpr double kSlack = kHalf ? 0.08 : 5e-5;
 void check_fused(const Row& row) {
     Network network(row);
     const std::unique_ptr<FusedDecoder> fused = make_fused_decoder(network.net, network.caches);
-    if (!fused && device::info().backend == "cpu") return;
     expect(fused && fused->max_rows() >= row.N, "a GPU has a fused decoder for these shapes");
     if (!fused || fused->max_rows() < row.N) return;
 
@@ -237,7 +236,7 @@ void check_fused(const Row& row) {
 }
 
 // clang-format off
-const bool fused_steps = add_rows("FusedDecode", check_fused, {
+const bool fused_steps = add_rows("FusedDecode", check_fused, CudaKernels, {
     // kind family  N position L  C    H     NH  NKV HS   V
     {Small, Gpt2,   1, 5,    2, 64,   256,   1,  1,  64,  300},
     {Small, Offset, 3, 40,   1, 72,   136,   2,  2,  32,  66},

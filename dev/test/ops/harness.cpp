@@ -8,6 +8,8 @@
 #include <mutex>
 #include <thread>
 
+#include "llmc/ops/fp8.h"
+
 namespace llmc::test {
 namespace {
 
@@ -18,15 +20,45 @@ constexpr char kPoison[2] = {'\xc1', '\xff'};  // NaN as bf16, and twice over as
 // The state of the running case.
 int blocks_made = 0, shifted_block = kShiftNone;
 uint64_t seeds = 1;
+std::atomic<int> checks_made{0};
+
+struct CaseSpec {
+    const char* suite;
+    std::string name;
+    Kind kind;
+    Need need;
+    std::function<void()> body;
+};
+
+// Tables fill this before main, which alone can ask the back end what it is.
+std::vector<CaseSpec>& all_cases() {
+    static std::vector<CaseSpec> cases;
+    return cases;
+}
+
+enum class BackEnd { Cpu, Emulator, Gpu };
+
+BackEnd open_back_end() {
+    device::Options options;
+    options.tf32 = false;
+    device::open(options);
+    const device::Info info = device::info();
+    return info.backend == "cpu" ? BackEnd::Cpu : info.name == "emulator" ? BackEnd::Emulator : BackEnd::Gpu;
+}
+
+bool can_ever_run(const CaseSpec& spec, BackEnd back_end) {
+    if (spec.kind == Large && back_end != BackEnd::Gpu) return false;
+    return spec.need == AnyBackEnd || (back_end != BackEnd::Cpu && (spec.need != Fp8 || kHalf));
+}
 
 class Case : public testing::Test {
   public:
-    Case(Kind kind, std::function<void()> body) : kind_(kind), body_(std::move(body)) {}
+    explicit Case(const CaseSpec& spec) : spec_(spec) {}
 
     void TestBody() override {
-        static const bool on_gpu = open_device();
-        if (kind_ == Large && !on_gpu) GTEST_SKIP() << "needs a GPU";
-        if (kind_ != Misaligned) return run(kShiftNone);
+        [[maybe_unused]] static const BackEnd opened = open_back_end();
+        if (spec_.need == Fp8 && !why_no_fp8().empty()) GTEST_SKIP() << why_no_fp8();
+        if (spec_.kind != Misaligned) return run(kShiftNone);
         run(kShiftAll);
         for (int block = 0, count = blocks_made; block < count && !HasFailure(); block++) {
             SCOPED_TRACE(format("with tensor %d of the case moved by one element", block));
@@ -35,25 +67,33 @@ class Case : public testing::Test {
     }
 
   private:
-    static bool open_device() {
-        device::Options options;
-        options.tf32 = false;
-        device::open(options);
-        const device::Info info = device::info();
-        return info.backend == "cuda" && info.name != "emulator";
-    }
-
     void run(int shift) {
         blocks_made = 0;
         shifted_block = shift;
         seeds = 0x9E3779B97F4A7C15ULL;
-        body_();
+        checks_made = 0;
+        spec_.body();
         shifted_block = kShiftNone;
+        EXPECT_GT(checks_made, 0) << "this case checked nothing";
     }
 
-    Kind kind_;
-    std::function<void()> body_;
+    const CaseSpec& spec_;
 };
+
+void register_cases() {
+    BackEnd back_end = BackEnd::Gpu;
+    try {
+        back_end = open_back_end();
+    } catch (const Error&) {
+        // A GPU's program without its GPU can still list its cases. If they are run, each fails with this error.
+    }
+    for (const CaseSpec& spec : all_cases()) {
+        if (!can_ever_run(spec, back_end)) continue;
+        const char* prefix = spec.kind == Large ? "Large_" : spec.kind == Misaligned ? "Misaligned_" : "";
+        testing::RegisterTest(spec.suite, (prefix + spec.name).c_str(), nullptr, nullptr, __FILE__, __LINE__,
+                              [&spec]() -> Case* { return new Case(spec); });
+    }
+}
 
 std::string poison(size_t bytes) {
     std::string pattern(bytes, '\0');
@@ -99,18 +139,12 @@ void compare(const char* bytes, DType dtype, int64_t offset, int64_t count, cons
 
 }  // namespace
 
-void add_case(const char* suite, const std::string& name, Kind kind, std::function<void()> body) {
-    const char* prefix = kind == Large ? "Large_" : kind == Misaligned ? "Misaligned_" : "";
-    testing::RegisterTest(suite, (prefix + name).c_str(), nullptr, nullptr, __FILE__, __LINE__,
-                          [kind, body = std::move(body)]() -> Case* { return new Case(kind, body); });
-}
-
-bool skip_if(const std::string& reason) {
-    if (!reason.empty()) [&] { GTEST_SKIP() << reason; }();
-    return !reason.empty();
+void add_case(const char* suite, const std::string& name, Kind kind, std::function<void()> body, Need need) {
+    all_cases().push_back({suite, name, kind, need, std::move(body)});
 }
 
 void expect(bool holds, const std::string& claim) {
+    checks_made++;
     if (!holds) ADD_FAILURE() << "Expected: " << claim;
 }
 
@@ -144,8 +178,9 @@ Block::Block(size_t element_bytes, int64_t count) : element_bytes_(element_bytes
 
 Block::~Block() {
     if (count_ == 0 || std::uncaught_exceptions() > 0) return;
-    expect(test::download(memory_.get(), front_) == poison(front_), "nothing is written before a tensor");
-    expect(test::download(address() + bytes(), rear_) == poison(rear_), "nothing is written behind a tensor");
+    // Not through `expect`, since whole guards alone do not make a case one that checks something.
+    EXPECT_TRUE(test::download(memory_.get(), front_) == poison(front_)) << "something was written before a tensor";
+    EXPECT_TRUE(test::download(address() + bytes(), rear_) == poison(rear_)) << "something was written behind a tensor";
 }
 
 std::string Block::download() const { return test::download(address(), bytes()); }
@@ -240,3 +275,9 @@ const bool registered = (add_case("Harness", "FindsFaults", Small, check_harness
 
 }  // namespace
 }  // namespace llmc::test
+
+int main(int argc, char** argv) {
+    testing::InitGoogleTest(&argc, argv);
+    llmc::test::register_cases();
+    return RUN_ALL_TESTS();
+}

@@ -19,23 +19,35 @@ namespace llmc::test {
 enum Kind {
     Small,
     Misaligned,  // runs once with each tensor in turn moved by one element, and once with all moved
-    Large,       // runs only on a real GPU; --gtest_filter='-*Large*' leaves these out
+    Large,       // only in the programs for a real GPU; --gtest_filter='-*Large*' leaves these out
 };
 
-void add_case(const char* suite, const std::string& name, Kind kind, std::function<void()> body);
+// What a case needs of its back end. A program that can never have it does not register the case.
+enum Need {
+    AnyBackEnd,
+    CudaKernels,  // on a GPU or on the emulator
+    Fp8,          // the same, in BF16. A GPU before sm_89 skips these.
+};
+
+void add_case(const char* suite, const std::string& name, Kind kind, std::function<void()> body,
+              Need need = AnyBackEnd);
 
 // Makes a test of each row. A Row has a `kind` and a `name()`.
 template <class Row>
-bool add_rows(const char* suite, void (*check)(const Row&), std::initializer_list<Row> rows) {
-    for (const Row& row : rows) add_case(suite, row.name(), row.kind, [check, row] { check(row); });
+bool add_rows(const char* suite, void (*check)(const Row&), Need need, std::initializer_list<Row> rows) {
+    for (const Row& row : rows)
+        add_case(
+            suite, row.name(), row.kind, [check, row] { check(row); }, need);
     return true;
 }
 
-// Fails the running test unless `holds`.
-void expect(bool holds, const std::string& claim);
+template <class Row>
+bool add_rows(const char* suite, void (*check)(const Row&), std::initializer_list<Row> rows) {
+    return add_rows(suite, check, AnyBackEnd, rows);
+}
 
-// Skips the running test if there is a reason to, and says whether it did.
-bool skip_if(const std::string& reason);
+// Fails the running test unless `holds`. A test that never calls this, itself or through the checks below, fails too.
+void expect(bool holds, const std::string& claim);
 
 // Calls body(first, end) on pieces of [0, count), on all cores if there are more than `grain`.
 void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body);

@@ -7,7 +7,6 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
-import pytest
 import tokenizers
 import torch
 import transformers
@@ -99,8 +98,9 @@ def assert_generates_like(ours, theirs, prompts, tokens, scratch, tolerance):
 
 
 def assert_generates_like_gpt2(ours, theirs, prompts, tokens, scratch):
-    """For OpenAI's 124M and its fine-tunes, whose logits fp32 shifts a row at a time: PyTorch's own are up to 8e-3
-    from float64's. Log-probabilities must be within 1e-3, and logits that are not are reported as an expected failure.
+    """For OpenAI's 124M and its fine-tunes. At a few positions fp32's rounding shifts a whole row of their logits,
+    which changes no probability: PyTorch's own are up to 8e-3 from float64's there. So log-probabilities must be within
+    1e-3, as must the logits of nine rows in ten. The shifted rows may differ by 2e-2, as each side has such an error.
     """
     logits, expected = logits_of_the_same_text(ours, theirs, prompts, tokens, scratch)
     unshifted = (logits.log_softmax(1) - expected.log_softmax(1)).abs().max().item()
@@ -108,8 +108,8 @@ def assert_generates_like_gpt2(ours, theirs, prompts, tokens, scratch):
     print(f"\n{theirs}: the same text; log-probabilities within {unshifted:.1e}, logits within {gaps.max():.1e}")
     print(f"{(gaps < 1e-3).sum()} of {len(gaps)} rows of logits within 1e-3; first rows {gaps[::tokens].max():.1e}")
     assert unshifted < 1e-3
-    if not gaps.max() < 1e-3:
-        pytest.xfail(f"logits differ by {gaps.max():.1e}, above 1e-3")
+    assert (gaps < 1e-3).float().mean() >= 0.9
+    assert gaps.max() < 2e-2
 
 
 def corpus(sentences):

@@ -70,6 +70,6 @@ def test_on_gpu(family, heads, kv_heads, head_size, path, precision, tmp_path):
     ("family", "heads", "kv_heads", "head_size", "precision"),
     [(*FAMILIES[0], 64, "BF16"), (*FAMILIES[1], 128, "FP32"), (*FAMILIES[2], 32, "BF16"), (*FAMILIES[3], 32, "FP32")],
 )
-def test_on_stand_in(family, heads, kv_heads, head_size, precision, path, tmp_path):
+def test_on_emulator(family, heads, kv_heads, head_size, precision, path, tmp_path):
     config = family_config(family, 2, 48, heads, 67, 7, kv_heads=kv_heads, head_size=head_size)
     check(f"emulator-{precision}", config, path, 2, tmp_path)

@@ -54,7 +54,9 @@ def flags_of(program):
 
 @functools.cache
 def make_targets(folder):
-    database = subprocess.run(["make", "-pq", "clean"], cwd=ROOT / folder, capture_output=True, text=True).stdout
+    """Those of a machine with the CUDA toolkit, whether or not this is one. Nothing is compiled."""
+    command = ["make", "-pq", "NVCC=nvcc", "clean"]
+    database = subprocess.run(command, cwd=ROOT / folder, capture_output=True, text=True).stdout
     return set(re.findall(r"^([\w./-]+):", database, re.M))
 
 

@@ -25,6 +25,7 @@ from dev.test.python.inference_support import (
 )
 
 FULL = os.environ.get("LLMX_FULL") == "1"
+REAL_PROMPTS, REAL_TOKENS = (PROMPTS, 64) if FULL else (PROMPTS[3:10:2], 8)
 REAL = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 
 
@@ -51,14 +52,12 @@ def edit_tensors(folder, edit):
 
 @pytest.mark.parametrize("name", REAL)
 def test_real_model_matches_transformers(name, tmp_path):
-    prompts, tokens = (PROMPTS, 64) if FULL else (PROMPTS[3:10:2], 8)
-    worst = assert_generates_like(name, name, prompts, tokens, tmp_path, tolerance=1e-3)
-    print(f"\n{name}: {len(prompts)} prompts, {tokens} greedy tokens the same, logits within {worst:.1e}")
+    worst = assert_generates_like(name, name, REAL_PROMPTS, REAL_TOKENS, tmp_path, tolerance=1e-3)
+    print(f"\n{name}: {len(REAL_PROMPTS)} prompts, {REAL_TOKENS} greedy tokens the same, logits within {worst:.1e}")
 
 
-@pytest.mark.skipif(not FULL, reason="takes a minute; set LLMX_FULL=1")
 def test_real_gpt2_matches_transformers(tmp_path):
-    assert_generates_like_gpt2("openai-community/gpt2", "openai-community/gpt2", PROMPTS, 64, tmp_path)
+    assert_generates_like_gpt2("openai-community/gpt2", "openai-community/gpt2", REAL_PROMPTS, REAL_TOKENS, tmp_path)
 
 
 @pytest.mark.skipif("LLMX_TEST_DATA" not in os.environ, reason="LLMX_TEST_DATA is not set")

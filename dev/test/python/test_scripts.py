@@ -14,6 +14,18 @@ END = "[==========] 2 tests from 1 test suite ran. (1 ms total)\n"
 OK, FAILED, SKIPPED = (f"[{word}] A.B (0 ms)\n" for word in ("       OK ", "  FAILED  ", "  SKIPPED "))
 
 
+def tally(folder, output, ending, **variables):
+    """The lines printed for one program that passes, and one that prints `output`."""
+    script = 'set -euo pipefail; source scripts/common.sh; source scripts/tally.sh; start a true; start b "$@"; finish'
+    variables.update(PATH=os.environ["PATH"], HOME=str(folder), BUILD=str(folder))
+    variables.update(LLMX_TEST_TIMEOUT="2" if "sleep" in ending else "60")
+    command = ["bash", "-c", script, "-", "sh", "-c", f'printf %s "$0"; {ending}', output]
+    result = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+    lines = result.stdout.splitlines()
+    assert (result.returncode == 0) == (" 0 failed" in lines[-1])
+    return lines
+
+
 @pytest.mark.parametrize(
     ("output", "ending", "summary"),
     [
@@ -31,12 +43,32 @@ OK, FAILED, SKIPPED = (f"[{word}] A.B (0 ms)\n" for word in ("       OK ", "  FA
     ids="skip failure crash early-exit hang leak pytest pytest-errors pytest-empty plain".split(),  # noqa: SIM905
 )
 def test_results_are_summed(tmp_path, output, ending, summary):
-    script = 'set -euo pipefail; source scripts/common.sh; source scripts/tally.sh; start a true; start b "$@"; finish'
-    environment = {**os.environ, "BUILD": str(tmp_path), "LLMX_TEST_TIMEOUT": "2" if "sleep" in ending else "60"}
-    command = ["bash", "-c", script, "-", "sh", "-c", f'printf %s "$0"; {ending}', output]
-    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert result.stdout.splitlines()[-1] == summary
-    assert (result.returncode == 0) == (" 0 failed" in summary)
+    assert tally(tmp_path, output, ending)[-1] == summary
+
+
+def gtest_skip(reason):
+    return f"{START}dev/test/a.cpp:7: Skipped\n{reason}\n{SKIPPED}{END}[  SKIPPED ] A.B\n"
+
+
+@pytest.mark.parametrize(
+    ("output", "summary", "named"),
+    [
+        (gtest_skip("needs a GPU"), "1 passed, 0 failed, 1 skipped", "skip 1: needs a GPU"),
+        (gtest_skip("needs a GPU or two"), "1 passed, 1 failed, 0 skipped", "needs a GPU or two"),
+        (gtest_skip(""), "1 passed, 1 failed, 0 skipped", "---- b skipped 1 for a reason that is not allowed here:"),
+        (
+            "SKIPPED [12] a.py:3: needs a GPU\nSKIPPED [1] b.py: it: is late\nSKIPPED [2] c.py:9: no zsh\n"
+            "4 passed, 15 skipped in 1.50s\n",
+            "5 passed, 2 failed, 13 skipped",
+            "no zsh",
+        ),
+        ("4 passed, 1 xfailed in 1.50s\n", "5 passed, 1 failed, 0 skipped", "---- b skipped 1 for a reason"),
+    ],
+    ids=["allowed", "other", "no-reason", "pytest", "expected-failure"],
+)
+def test_a_skip_that_is_not_allowed_fails(tmp_path, output, summary, named):
+    lines = tally(tmp_path, output, "exit 0", LLMX_ALLOWED_SKIPS="needs a GPU\nit: is late\n")
+    assert lines[-1] == summary and any(line.startswith(named) for line in lines)
 
 
 @pytest.mark.skipif(not shutil.which("clang-tidy"), reason="clang-tidy is not installed")

@@ -64,10 +64,7 @@ def shard_ids(folder, split):
 
 
 def download(model, *names):
-    try:
-        return [Path(hf_hub_download(model, name)) for name in names]
-    except OSError as error:
-        pytest.skip(f"cannot download {model}: {error}")
+    return [Path(hf_hub_download(model, name)) for name in names]
 
 
 @pytest.fixture(scope="module")

@@ -17,6 +17,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[3]
 HOSTILE = "</script><img src=x onerror=alert(1)> @RUNS@ **bold** \x1b[31m"
+BROWSER = next(filter(shutil.which, ["chromium-headless-shell", "chromium", "google-chrome"]), None)
 TRAIN = "train --text text.txt --vocab-size 257 --layers 1 --channels 16 -b 2 -t 16 -g 8 --threads 1"
 
 
@@ -152,10 +153,10 @@ def test_plot_refuses_by_name(folder):
         assert words in refusal and "\x1b" not in refusal
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not installed")
+@pytest.mark.skipif(not BROWSER, reason="neither Chromium nor Chrome is installed")
 def test_a_browser_draws_the_page(folder):
     llmx(folder, "plot run run/main.log -d 32")
-    command = ["chromium", "--headless", "--no-sandbox", f"--user-data-dir={folder}/browser", "--dump-dom"]
+    command = [BROWSER, "--headless", "--no-sandbox", f"--user-data-dir={folder}/browser", "--dump-dom"]
     drawn = subprocess.run([*command, folder / "plot.html"], capture_output=True, text=True, timeout=120).stdout
     tags = Page(drawn).tags
     lines = [attributes["points"] for tag, attributes in tags if tag == "polyline"]
