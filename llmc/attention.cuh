@@ -1,4 +1,11 @@
-// Causal attention with no T x T buffer: picks the fastest kernels that can do the job.
+// FlashAttention, forward and backward: out = softmax(Q K^T / sqrt(HS) + mask) V, with no T x T buffer. The scores are
+// made a tile at a time and used at once. The forward pass keeps only each query's log-sum-exp (lse), from which the
+// backward pass makes the probabilities again.
+//
+// This header picks the fastest of three sets of kernels in llmc/cuda/attention that can do the job:
+//   sm90   wgmma and TMA: Hopper, bf16, head sizes 64 and 128
+//   sm80   mma.sync: any GPU from the A100 on, bf16 or TF32, head sizes 32, 64, 80, 96 and 128
+//   simt   no tensor cores: any GPU, head size and alignment. It is the shortest, and the one to read first.
 #pragma once
 
 #include "llmc/cuda/attention/delta.cuh"
@@ -10,13 +17,14 @@
 
 namespace llmc::cuda {
 
-// The fastest kind of kernel that may be used. In fp32, Portable means TF32.
+// The fastest kind of kernel that may be used. In fp32, Sm80 means TF32.
 enum class AttentionKernels { Simt, Sm80, Sm90 };
 
 template <class E>
 void attention_forward(const Attention<E>& job, AttentionKernels best, cudaStream_t stream) {
     if constexpr (dtype_of<E> == DType::BF16) {
-        if (best == AttentionKernels::Sm90 && sm90_attention::can_do(job)) return sm90_attention::forward(job, stream);
+        if (best == AttentionKernels::Sm90 && sm90_attention::supports(job))
+            return sm90_attention::forward(job, stream);
     }
     if (best == AttentionKernels::Simt || !sm80_attention::forward(job, stream)) simt_attention::forward(job, stream);
 }
@@ -33,7 +41,9 @@ struct AttentionWorkspace {
                                      column_sums_workspace(int64_t{B} * T, heads.qkv_width()))) {}
 };
 
-// Returns whether the gradient went to `dqkv8`, in which case job.dqkv was left alone.
+// Also rotates the gradient back through RoPE, and adds its column sums to dbias. Hopper's kernels take those sums and
+// write FP8 themselves, unless a rotation must come first. Returns whether the gradient went to `dqkv8`, in which case
+// job.dqkv was left alone.
 template <class E>
 bool attention_backward(Attention<E> job, float* dbias, const float* rope_table, AttentionKernels best, void* workspace,
                         cudaStream_t stream, Fp8Out<e5m2> dqkv8 = {}) {
@@ -42,7 +52,7 @@ bool attention_backward(Attention<E> job, float* dbias, const float* rope_table,
     const int width = job.heads.qkv_width();
     bool done = false;
     if constexpr (dtype_of<E> == DType::BF16) {
-        done = best == AttentionKernels::Sm90 && sm90_attention::can_do(job);
+        done = best == AttentionKernels::Sm90 && sm90_attention::supports(job);
         if (done && !rope_table) {
             sm90_attention::backward(job, dqkv8, at.sm90, dbias != nullptr, base, stream);
             const auto* warp_sums = reinterpret_cast<const float*>(base + at.sm90.column_sums);

@@ -22,18 +22,20 @@ struct AttentionMask {
     // tile from a query, since two infinities would then be subtracted.
     static constexpr float kInitialMax = -INFINITY;
 
-    // The two ways of being hidden. The first also takes a CPU's vector of distances, and answers for each lane.
-    template <class Distance>
-    static LLMC_HOST_DEVICE auto in_future(Distance key_minus_query) {
-        return key_minus_query > 0;
+    // The two ways of being hidden. The first also takes a CPU's vectors of positions, and answers for each lane.
+    template <class Position>
+    static LLMC_HOST_DEVICE auto in_future(Position query, Position key) {
+        return key > query;
     }
     // Unsigned, so that the compiler knows that no key comes before position 0.
     LLMC_HOST_DEVICE bool too_far_back(int query, int key) const {
         return static_cast<unsigned>(key) < static_cast<unsigned>(first_key(query));
     }
 
-    LLMC_HOST_DEVICE bool visible(int query, int key) const {
-        return !in_future(key - query) && !too_far_back(query, key);
+    // Both positions count from `origin`. A kernel can choose one that makes `query` a compile-time constant, and the
+    // causal test is then a single comparison.
+    LLMC_HOST_DEVICE bool visible(int query, int key, int origin = 0) const {
+        return !in_future(query, key) && !too_far_back(origin + query, origin + key);
     }
 
     // One past the last query that sees this key, in a sequence of T.

@@ -1,4 +1,6 @@
-// The first step of attention's backward pass: each query's dout . out, which softmax's gradient subtracts.
+// The first step of attention's backward pass. With P a query's probabilities and dP their gradients, softmax's
+// gradient is dS = P * (dP - delta), where delta = sum(P * dP) runs over all its keys. That sum equals dout . out, so
+// it can be had beforehand from HS values, and each tile of keys can then be handled alone.
 #pragma once
 
 #include "llmc/cuda/attention/job.cuh"

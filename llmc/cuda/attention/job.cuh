@@ -10,13 +10,13 @@ namespace llmc::cuda {
 // The layouts are those of ops.h. Scores are kept in units of log2, so that a probability is one exp2.
 template <class E>
 struct Attention {
-    const E* qkv;
-    E* out;      // read by the backward pass
-    float* lse;  // likewise
+    const E* qkv;  // (B,T,NH + 2 * NKV,HS)
+    E* out;        // (B,T,NH,HS); the backward pass reads it
+    float* lse;    // (B,NH,T); likewise
     Heads heads;
     int B, T;
-    FastDiv group;
-    float scale;  // 1 / sqrt(HS)
+    FastDiv group;  // query heads to a key head (GQA): a run-time value, divided by with a multiply and a shift
+    float scale;    // 1 / sqrt(HS)
 
     const E* dout = nullptr;
     E* dqkv = nullptr;
@@ -44,11 +44,17 @@ struct Attention {
     LLMC_DEVICE int64_t row_at(int b, int t, int h) const { return (int64_t{b} * heads.NH + h) * T + t; }
 
     LLMC_DEVICE float scale_log2() const { return scale * kLog2E; }
-    LLMC_DEVICE float slope_log2(int h) const { return heads.alibi ? heads.alibi[h] * kLog2E : 0.0f; }
+    LLMC_DEVICE float alibi_log2(int h) const { return heads.alibi ? heads.alibi[h] * kLog2E : 0.0f; }
 };
 
+// Counting in tiles of `keys`, the first tile that any query from this one on can see.
+template <class E>
+LLMC_DEVICE int first_key_tile(const Attention<E>& job, int b, int query, int keys) {
+    return job.heads.mask(b).first_key(query) / keys;
+}
+
 // One block for each tile of positions of each head of each sequence. A head's tiles are neighbours, so that they
-// meet in L2, and those with the most work go first: late tiles of queries, early tiles of keys.
+// share L2, and those with the most work go first: late tiles of queries, early tiles of keys.
 struct HeadTile {
     int b, head, first;
 

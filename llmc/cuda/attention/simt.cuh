@@ -1,5 +1,6 @@
-// Flash attention in plain fp32 arithmetic, for any head size, alignment and card. A block makes 64 columns of its
-// result, so wider heads take several blocks (blockIdx.y), each of which computes the scores again.
+// FlashAttention in SIMT code (fp32 arithmetic, no tensor cores), for any head size, alignment and GPU. A block holds
+// 64 queries or 64 keys, and walks over the other side in tiles of 64. It makes 64 columns of its result, so wider
+// heads take several blocks (blockIdx.y), each of which computes the scores again.
 #pragma once
 
 #include "llmc/cuda/attention/job.cuh"
@@ -54,36 +55,43 @@ LLMC_DEVICE HeadRows<E> qkv_rows(const Attention<E>& job, int64_t offset, int fi
     return {job.qkv + offset, job.heads.qkv_width(), job.T - first};
 }
 
+// A dot product as a score in units of log2, with ALiBi's bias and the mask.
 template <class E>
-LLMC_DEVICE float score(const Attention<E>& job, float dot, float slope, int query, int key) {
-    return key <= query ? fmaf(dot, job.scale_log2(), slope * (key - query)) : -INFINITY;
+LLMC_DEVICE float score(const Attention<E>& job, int b, float dot, float slope, int query, int key) {
+    return job.heads.mask(b).visible(query, key) ? fmaf(dot, job.scale_log2(), slope * (key - query)) : -INFINITY;
 }
 
+// Online softmax: each row keeps the largest score so far, and its sums of exp(score - that), alone and times the
+// values. When a tile raises the maximum, both sums are rescaled to match. One division at the end makes them a
+// softmax.
 template <class E>
 __global__ void __launch_bounds__(SimtTile::kThreads) forward_kernel(Attention<E> job) {
     __shared__ Shared shared;
     const HeadTile mine = HeadTile::of_queries(job.heads.NH, job.T, kSide);
     const int b = mine.b, h = mine.head, kv = job.group.quotient(h), HS = job.heads.HS;
-    const float slope = job.slope_log2(h);
+    const float slope = job.alibi_log2(h);
     const HeadRows<E> queries = qkv_rows(job, job.query_at(b, mine.first, h), mine.first);
     SimtTile out;
-    float top[4] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY}, sum[4] = {};
-    for (int first_key = 0; first_key <= mine.first; first_key += kSide) {
+    float row_max[4], sum[4] = {};
+    for (float& value : row_max) value = AttentionMask::kInitialMax;
+    for (int first_key = first_key_tile(job, b, mine.first, kSide) * kSide; first_key <= mine.first;
+         first_key += kSide) {
         SimtTile p = dots(queries, qkv_rows(job, job.key_at(b, first_key, kv), first_key), HS, shared);
         SimtTile::each([&](int i, int j) {
-            p.at[i][j] = score(job, p.at[i][j], slope, mine.first + SimtTile::row(i), first_key + SimtTile::column(j));
+            p.at[i][j] =
+                score(job, b, p.at[i][j], slope, mine.first + SimtTile::row(i), first_key + SimtTile::column(j));
         });
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            const float own_top = fmaxf(fmaxf(p.at[i][0], p.at[i][1]), fmaxf(p.at[i][2], p.at[i][3]));
-            const float new_top = fmaxf(top[i], warp_reduce<SimtTile::kLanesPerRow>(own_top, Max{}));
-            const float shrink = exp2f(top[i] - new_top);
-            top[i] = new_top;
-            sum[i] *= shrink;
+            const float own_max = fmaxf(fmaxf(p.at[i][0], p.at[i][1]), fmaxf(p.at[i][2], p.at[i][3]));
+            const float new_max = fmaxf(row_max[i], warp_reduce<SimtTile::kLanesPerRow>(own_max, Max{}));
+            const float rescale = exp2f(row_max[i] - new_max);
+            row_max[i] = new_max;
+            sum[i] *= rescale;
 #pragma unroll
             for (int j = 0; j < 4; j++) {
-                sum[i] += p.at[i][j] = exp2f(p.at[i][j] - new_top);
-                out.at[i][j] *= shrink;
+                sum[i] += p.at[i][j] = exp2f(p.at[i][j] - new_max);
+                out.at[i][j] *= rescale;
             }
         }
         add_weighted(out, p, qkv_rows(job, job.value_at(b, first_key, kv), first_key), HS, shared);
@@ -94,7 +102,7 @@ __global__ void __launch_bounds__(SimtTile::kThreads) forward_kernel(Attention<E
 #pragma unroll
         for (int j = 0; j < 4; j++) out.at[i][j] /= total;
         if (blockIdx.y == 0 && SimtTile::column(0) == 0 && SimtTile::row(i) < queries.count) {
-            job.lse[job.row_at(b, mine.first + SimtTile::row(i), h)] = top[i] * kLn2 + logf(total);
+            job.lse[job.row_at(b, mine.first + SimtTile::row(i), h)] = row_max[i] * kLn2 + logf(total);
         }
     }
     store(job.out + job.out_at(b, mine.first, h), job.heads.out_width(), queries.count, HS, out, 1.0f);
@@ -104,10 +112,11 @@ __global__ void __launch_bounds__(SimtTile::kThreads) forward_kernel(Attention<E
 template <class E>
 LLMC_DEVICE void to_gradient(const Attention<E>& job, float& p, float& ds, int b, int h, int query, int key) {
     const int64_t row = job.row_at(b, min(query, job.T - 1), h);
-    p = query < job.T ? exp2f(score(job, p, job.slope_log2(h), query, key) - job.lse[row] * kLog2E) : 0.0f;
+    p = query < job.T ? exp2f(score(job, b, p, job.alibi_log2(h), query, key) - job.lse[row] * kLog2E) : 0.0f;
     ds = p * (ds - job.delta[row]);
 }
 
+// dQ = scale * dS K.
 template <class E>
 __global__ void __launch_bounds__(SimtTile::kThreads) query_backward_kernel(Attention<E> job) {
     __shared__ Shared shared;
@@ -116,7 +125,8 @@ __global__ void __launch_bounds__(SimtTile::kThreads) query_backward_kernel(Atte
     const HeadRows<E> queries = qkv_rows(job, job.query_at(b, mine.first, h), mine.first);
     const HeadRows<E> dout{job.dout + job.out_at(b, mine.first, h), job.heads.out_width(), queries.count};
     SimtTile dq;
-    for (int first_key = 0; first_key <= mine.first; first_key += kSide) {
+    for (int first_key = first_key_tile(job, b, mine.first, kSide) * kSide; first_key <= mine.first;
+         first_key += kSide) {
         const HeadRows<E> keys = qkv_rows(job, job.key_at(b, first_key, kv), first_key);
         SimtTile p = dots(queries, keys, HS, shared);
         SimtTile ds = dots(dout, qkv_rows(job, job.value_at(b, first_key, kv), first_key), HS, shared);
@@ -129,6 +139,7 @@ __global__ void __launch_bounds__(SimtTile::kThreads) query_backward_kernel(Atte
     store(job.dqkv + job.query_at(b, mine.first, h), queries.stride, queries.count, HS, dq, job.scale);
 }
 
+// dV = P^T dout and dK = scale * dS^T Q, summed over the query heads of the key head's group. A row of a tile is a key.
 template <class E>
 __global__ void __launch_bounds__(SimtTile::kThreads) key_value_backward_kernel(Attention<E> job) {
     __shared__ Shared shared;
@@ -136,9 +147,10 @@ __global__ void __launch_bounds__(SimtTile::kThreads) key_value_backward_kernel(
     const int b = mine.b, kv = mine.head, group = job.group.divisor, HS = job.heads.HS;
     const HeadRows<E> keys = qkv_rows(job, job.key_at(b, mine.first, kv), mine.first);
     const HeadRows<E> values = qkv_rows(job, job.value_at(b, mine.first, kv), mine.first);
+    const int end_query = job.heads.mask(b).end_query(mine.first + kSide - 1, job.T);
     SimtTile dk, dv;
     for (int h = kv * group; h < (kv + 1) * group; h++) {
-        for (int first_query = mine.first; first_query < job.T; first_query += kSide) {
+        for (int first_query = mine.first; first_query < end_query; first_query += kSide) {
             const HeadRows<E> queries = qkv_rows(job, job.query_at(b, first_query, h), first_query);
             const HeadRows<E> dout{job.dout + job.out_at(b, first_query, h), job.heads.out_width(), queries.count};
             SimtTile p = dots(keys, queries, HS, shared), ds = dots(values, dout, HS, shared);

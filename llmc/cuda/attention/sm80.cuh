@@ -1,5 +1,13 @@
-// Flash attention on mma.sync, for arch 80 and later. The backward pass is two kernels, one holding queries and one
-// holding keys, so that every gradient is summed by one thread in one order.
+// Attention in the manner of FlashAttention-2, on mma.sync, for arch 80 and later.
+//
+// A block is four warps. It holds one tile of 64 positions (128 in the forward pass, for small heads) in shared memory,
+// and each warp owns 16 or 32 of those rows, so no sum crosses warps. The other side streams past in tiles of 64,
+// double-buffered by cp.async: while one tile is multiplied, the next is on its way. One __syncthreads a tile both
+// publishes the tile that has landed and frees the other buffer. Scores never leave the registers: the online softmax
+// turns them into probabilities there, and they are the next multiplication's left operand.
+//
+// The backward pass is two kernels, one holding queries and one holding keys. Both compute the probabilities, but every
+// gradient is summed by one thread in one order, with no atomics. simt.cuh has the same mathematics in fewer lines.
 #pragma once
 
 #include "llmc/cuda/attention/job.cuh"
@@ -23,11 +31,13 @@ struct KeyStream {
         values[slot].template fetch<kThreads>(job.qkv + job.value_at(b, first, kv), width, job.T - first);
     }
 
-    // Calls use(first key, keys, values) for each tile before `end`. Copies begun earlier are waited for too.
+    // Calls use(first key, keys, values) for each tile before `end` that the queries from `first_query` on can see.
+    // Copies begun earlier are waited for too.
     template <class Use>
-    LLMC_DEVICE void run(const Attention<E>& job, int b, int kv, int end, Use use) {
-        fetch(job, b, kv, 0);
-        for (int first = 0; first < end; first += kSide) {
+    LLMC_DEVICE void run(const Attention<E>& job, int b, int kv, int first_query, int end, Use use) {
+        const int begin = first_key_tile(job, b, first_query, kSide) * kSide;
+        fetch(job, b, kv, begin);
+        for (int first = begin; first < end; first += kSide) {
             commit_copies();
             wait_for_copies<0>();
             __syncthreads();
@@ -37,12 +47,20 @@ struct KeyStream {
     }
 };
 
-// Dot products become scores. distance(r, c) is the key's position less the query's.
-template <class Scores, class Distance>
-LLMC_DEVICE void to_scores(Scores& s, float scale, float slope, bool on_diagonal, Distance distance) {
+// Turns a warp's dot products into scores: scales them, adds ALiBi's bias, and masks them. They start at that query and
+// key, and their rows are queries or, if kTransposed, keys. A tile that is not at an end of the mask skips its test.
+template <bool kTransposed, class Scores>
+LLMC_DEVICE void to_scores(Scores& s, float scale, float slope, AttentionMask mask, bool on_diagonal, int first_query,
+                           int first_key) {
+    const auto query = [&](int r, int c) { return first_query + (kTransposed ? Scores::column(c) : Scores::row(r)); };
+    const auto distance = [&](int r, int c) {
+        return kTransposed ? first_key + Scores::row(r) - first_query - Scores::column(c)
+                           : first_key + Scores::column(c) - first_query - Scores::row(r);
+    };
     Scores::each([&](int r, int c) { s(r, c) *= scale; });
     if (slope != 0.0f) Scores::each([&](int r, int c) { s(r, c) = fmaf(slope, distance(r, c), s(r, c)); });
-    if (on_diagonal) Scores::each([&](int r, int c) { s(r, c) = distance(r, c) > 0 ? -INFINITY : s(r, c); });
+    if (!on_diagonal && !mask.too_far_back(first_query + kSide - 1, first_key)) return;
+    Scores::each([&](int r, int c) { s(r, c) = !mask.visible(0, distance(r, c), query(r, c)) ? -INFINITY : s(r, c); });
 }
 
 // Two bands a warp halve the shared-memory reads of keys and values, where the registers allow it.
@@ -62,40 +80,41 @@ __global__ void __launch_bounds__(kThreads) forward_kernel(Attention<E> job) {
     auto& shared = *dynamic_shared<ForwardShared<E, HS>>();
     const HeadTile mine = HeadTile::of_queries(job.heads.NH, job.T, kQueries);
     const int b = mine.b, h = mine.head, warp_row = threadIdx.x / 32 * 16 * kBands, first_query = mine.first + warp_row;
-    const float slope = job.slope_log2(h);
+    const float slope = job.alibi_log2(h);
     shared.queries.template fetch<kThreads>(job.qkv + job.query_at(b, mine.first, h), job.heads.qkv_width(),
                                             job.T - mine.first);
     WarpTile<kBands, HS> out;
-    float top[Scores::kOwnRows], sum[Scores::kOwnRows] = {};
-    for (float& value : top) value = -INFINITY;
+    float row_max[Scores::kOwnRows], sum[Scores::kOwnRows] = {};
+    for (float& value : row_max) value = AttentionMask::kInitialMax;
 
     const auto attend = [&](int first_key, const Tile<E, HS>& keys, const Tile<E, HS>& values) {
-        if (first_key > first_query) return;
-        Scores p;
+        if (first_key > first_query) return;  // this tile is for the block's later warps
+        Scores p;                             // (16 * kBands,64) = Q K^T
         p.add_dots(shared.queries, warp_row, keys);
-        to_scores(p, job.scale_log2(), slope, first_key + kSide > first_query,
-                  [&](int r, int c) { return first_key + Scores::column(c) - first_query - Scores::row(r); });
-        float shrink[Scores::kOwnRows];
+        to_scores<false>(p, job.scale_log2(), slope, job.heads.mask(b), first_key + kSide > first_query, first_query,
+                         first_key);
+        // The online softmax. A row lies in four lanes, which share its maximum now and its sum only at the end.
+        float rescale[Scores::kOwnRows];
 #pragma unroll
-        for (int r = 0; r < Scores::kOwnRows; r++) shrink[r] = top[r];
-        Scores::each([&](int r, int c) { top[r] = fmaxf(top[r], p(r, c)); });
+        for (int r = 0; r < Scores::kOwnRows; r++) rescale[r] = row_max[r];
+        Scores::each([&](int r, int c) { row_max[r] = fmaxf(row_max[r], p(r, c)); });
 #pragma unroll
         for (int r = 0; r < Scores::kOwnRows; r++) {
-            top[r] = warp_reduce<Scores::kLanesPerRow>(top[r], Max{});
-            shrink[r] = exp2_approx(shrink[r] - top[r]);
-            sum[r] *= shrink[r];
+            row_max[r] = warp_reduce<Scores::kLanesPerRow>(row_max[r], Max{});
+            rescale[r] = exp2_approx(rescale[r] - row_max[r]);
+            sum[r] *= rescale[r];
         }
-        Scores::each([&](int r, int c) { sum[r] += p(r, c) = exp2_approx(p(r, c) - top[r]); });
-        out.each([&](int r, int c) { out(r, c) *= shrink[r]; });
-        out.add_weighted(p, values);
+        Scores::each([&](int r, int c) { sum[r] += p(r, c) = exp2_approx(p(r, c) - row_max[r]); });
+        out.each([&](int r, int c) { out(r, c) *= rescale[r]; });
+        out.add_weighted(p, values);  // (16 * kBands,HS) += P V
     };
-    shared.stream.run(job, b, job.group.quotient(h), min(job.T, mine.first + kQueries), attend);
+    shared.stream.run(job, b, job.group.quotient(h), mine.first, min(job.T, mine.first + kQueries), attend);
 
 #pragma unroll
     for (int r = 0; r < Scores::kOwnRows; r++) {
         const float total = warp_reduce<Scores::kLanesPerRow>(sum[r], Sum{});
         const int query = first_query + Scores::row(r);
-        if (Scores::column(0) == 0 && query < job.T) job.lse[job.row_at(b, query, h)] = top[r] * kLn2 + logf(total);
+        if (Scores::column(0) == 0 && query < job.T) job.lse[job.row_at(b, query, h)] = row_max[r] * kLn2 + logf(total);
         sum[r] = 1.0f / total;
     }
     out.store(job.out + job.out_at(b, first_query, h), job.heads.out_width(), job.T - first_query,
@@ -124,28 +143,29 @@ struct QueryBackwardShared {
     KeyStream<E, HS> stream;
 };
 
+// For each tile of keys: P = exp(Q K^T - lse), dP = dout V^T, dS = P * (dP - delta), and dQ += dS K.
 template <class E, int HS>
 __global__ void __launch_bounds__(kThreads) query_backward_kernel(Attention<E> job) {
     using Scores = WarpTile<1, kSide>;
     auto& shared = *dynamic_shared<QueryBackwardShared<E, HS>>();
     const HeadTile mine = HeadTile::of_queries(job.heads.NH, job.T, kSide);
     const int b = mine.b, h = mine.head, warp_row = threadIdx.x / 32 * 16, first_query = mine.first + warp_row;
-    const float slope = job.slope_log2(h);
+    const float slope = job.alibi_log2(h);
     shared.held.fetch(job, b, h, mine.first);
     WarpTile<1, HS> dq;
     const auto add_tile = [&](int first_key, const Tile<E, HS>& keys, const Tile<E, HS>& values) {
         Scores s, ds;
         s.add_dots(shared.held.queries, warp_row, keys);
         ds.add_dots(shared.held.dout, warp_row, values);
-        to_scores(s, job.scale_log2(), slope, first_key == mine.first,
-                  [&](int r, int c) { return first_key + Scores::column(c) - first_query - Scores::row(r); });
+        to_scores<false>(s, job.scale_log2(), slope, job.heads.mask(b), first_key == mine.first, first_query,
+                         first_key);
         Scores::each([&](int r, int c) {
             const int query = warp_row + Scores::row(r);
             ds(r, c) = exp2_approx(s(r, c) - shared.held.lse[query]) * (ds(r, c) - shared.held.delta[query]);
         });
         dq.add_weighted(ds, keys);
     };
-    shared.stream.run(job, b, job.group.quotient(h), mine.first + 1, add_tile);
+    shared.stream.run(job, b, job.group.quotient(h), mine.first, mine.first + 1, add_tile);
     dq.store(job.dqkv + job.query_at(b, first_query, h), job.heads.qkv_width(), job.T - first_query,
              [&](int) { return job.scale; });
 }
@@ -156,7 +176,8 @@ struct KeyBackwardShared {
     QueryTile<E, HS> stream[2];
 };
 
-// Scores are transposed here: a row is a key. The block visits the queries of every head of its group.
+// dV += P^T dout and dK += dS^T Q. Scores are transposed here, with a key as a row, so that P^T and dS^T come out as
+// left operands. The block visits the queries of every head of its group.
 template <class E, int HS>
 __global__ void __launch_bounds__(kThreads) key_value_backward_kernel(Attention<E> job) {
     using Scores = WarpTile<1, kSide>;
@@ -168,13 +189,15 @@ __global__ void __launch_bounds__(kThreads) key_value_backward_kernel(Attention<
     shared.values.template fetch<kThreads>(job.qkv + job.value_at(b, mine.first, kv), width, job.T - mine.first);
     WarpTile<1, HS> dk, dv;
 
+    // One loop over (head, tile of queries), so that the double buffering carries on from one head to the next.
+    const int end_query = job.heads.mask(b).end_query(mine.first + kSide - 1, job.T);
     int h = kv * job.group.divisor, first_query = mine.first;
     shared.stream[0].fetch(job, b, h, first_query);
     for (int slot = 0; h < end_head; slot ^= 1) {
         commit_copies();
         wait_for_copies<0>();
         __syncthreads();
-        const bool last_of_head = first_query + kSide >= job.T;
+        const bool last_of_head = first_query + kSide >= end_query;
         const int next_head = h + last_of_head, next_query = last_of_head ? mine.first : first_query + kSide;
         if (next_head < end_head) shared.stream[slot ^ 1].fetch(job, b, next_head, next_query);
 
@@ -182,8 +205,8 @@ __global__ void __launch_bounds__(kThreads) key_value_backward_kernel(Attention<
         Scores p, ds;
         p.add_dots(shared.keys, warp_row, tile.queries);
         ds.add_dots(shared.values, warp_row, tile.dout);
-        to_scores(p, job.scale_log2(), job.slope_log2(h), first_query == mine.first,
-                  [&](int r, int c) { return first_key + Scores::row(r) - first_query - Scores::column(c); });
+        to_scores<true>(p, job.scale_log2(), job.alibi_log2(h), job.heads.mask(b), first_query == mine.first,
+                        first_query, first_key);
         Scores::each([&](int r, int c) {
             p(r, c) = exp2_approx(p(r, c) - tile.lse[Scores::column(c)]);
             ds(r, c) = p(r, c) * (ds(r, c) - tile.delta[Scores::column(c)]);
@@ -197,7 +220,7 @@ __global__ void __launch_bounds__(kThreads) key_value_backward_kernel(Attention<
     dv.store(job.dqkv + job.value_at(b, first_key, kv), width, job.T - first_key, [](int) { return 1.0f; });
 }
 
-// Calls body with the head size as a constant, if these kernels can do the job on this card.
+// Calls body with the head size as a constant, if these kernels can do the job on this GPU.
 template <class E, class Body>
 bool with_head_size(const Attention<E>& job, Body body) {
     const DeviceLimits& limits = device_limits();

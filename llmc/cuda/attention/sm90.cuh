@@ -1,4 +1,5 @@
-// Launches the Hopper attention kernels: bf16, head sizes 64 and 128.
+// Launches the Hopper attention kernels: bf16, head sizes 64 and 128. To understand them, read sm90_pipeline.cuh, which
+// is the frame that all three share, and then sm90_forward.cuh and sm90_backward.cuh.
 #pragma once
 
 #include "llmc/cuda/attention/sm90_backward.cuh"
@@ -6,7 +7,7 @@
 
 namespace llmc::cuda::sm90_attention {
 
-inline bool can_do(const Attention<bf16>& job) {
+inline bool supports(const Attention<bf16>& job) {
     return device_limits().arch == 90 && (job.heads.HS == 64 || job.heads.HS == 128) &&
            aligned16(job.qkv, job.out, job.dout, job.dqkv);
 }
@@ -40,6 +41,7 @@ struct Workspace {
           bytes(column_sums + round_up(sum_rows * heads.qkv_width() * sizeof(float), 256)) {}
 };
 
+// The query kernel comes first, since it leaves the statistics that the key kernel reads.
 template <class E>
 void backward(const Attention<E>& attention, Fp8Out<e5m2> dqkv8, const Workspace& at, bool sum_columns, char* workspace,
               cudaStream_t stream) {

@@ -1,6 +1,18 @@
-// Attention backward on Hopper. One kernel holds queries and one holds keys. That is seven products where five would
-// do, but every gradient is summed in one thread's registers: the same bits each time, with nothing to clear or
-// convert.
+// Attention backward on Hopper, deterministic and warp-specialised. sm90_pipeline.cuh explains the frame.
+//
+// For a chunk of 64 queries and a chunk of 64 keys, with delta = dout . out for each query:
+//
+//   P  = exp(scale * Q K^T - lse)      the forward pass's probabilities, computed again
+//   dP = dout V^T
+//   dS = P * (dP - delta)              softmax's gradient
+//   dQ += scale * dS K      dK += scale * dS^T Q      dV += P^T dout
+//
+// That is five GEMMs, but dQ sums over keys while dK and dV sum over queries. FlashAttention holds the keys, and adds
+// to dQ in global memory with atomics. Here one kernel holds queries and a second holds keys, and both compute P and
+// dP. That makes seven GEMMs, but every gradient is summed in one thread's registers: the same bits each time, and no
+// fp32 buffer to clear or convert.
+//
+// Within a step, Q K^T and dout V^T are issued together, and the exponentials of the first overlap the second.
 #pragma once
 
 #include "llmc/cuda/attention/sm90_pipeline.cuh"
@@ -27,7 +39,8 @@ struct QueriesAndGradient {
     }
 };
 
-// dq, and each query's statistics for the key kernel.
+// dQ, and each query's lse and delta for the key kernel. The held chunk goes straight into registers, as left operands,
+// so one held slot is enough: it is released at once, for the next item.
 template <int HS>
 struct QueryBackward {
     static constexpr int kGroups = HS == 64 ? 3 : 2, kHeldSlots = 1, kStreamSlots = HS == 64 ? 8 : 3, kStatsSlots = 1;
@@ -37,7 +50,11 @@ struct QueryBackward {
     using Streamed = KeysAndValues<HS>;
     using Scores = Accumulator<kChunk>;
 
-    static LLMC_DEVICE int streamed_chunks(const Job& job, const Item& item) {
+    // The producer streams every chunk of keys that any of the item's chunks of queries sees.
+    static LLMC_DEVICE int first_streamed(const Job& job, const Item& item) {
+        return first_tile_of(job, item, query_chunk<kGroups>(job, item, 0), kChunk);
+    }
+    static LLMC_DEVICE int end_streamed(const Job& job, const Item& item) {
         return query_chunk<kGroups>(job, item, kGroups);
     }
 
@@ -49,13 +66,14 @@ struct QueryBackward {
 
     static LLMC_DEVICE void stream(const Job& job, const Item& item, Producer<QueryBackward>& producer) {
         const int kv = job.group.quotient(item.head);
-        for (int chunk = 0; chunk < streamed_chunks(job, item); chunk++) {
+        for (int chunk = first_streamed(job, item); chunk < end_streamed(job, item); chunk++) {
             producer.stream(sizeof(Streamed), [&](int slot, Mbarrier& full) {
                 producer.shared.streamed[slot].tma_load(job, item.b, kv, chunk, full);
             });
         }
     }
 
+    // The dot products of a lane's two rows of a with the same rows of b.
     static LLMC_DEVICE void row_dots(float (&dots)[2], const Fragments<HS>& a, const Fragments<HS>& b) {
         dots[0] = dots[1] = 0.0f;
 #pragma unroll
@@ -68,9 +86,11 @@ struct QueryBackward {
 
     static LLMC_DEVICE void compute(const Job& job, const Item& item, Consumer<QueryBackward>& me) {
         const int chunk = query_chunk<kGroups>(job, item, me.place), first_query = chunk * kChunk + me.warp_row();
+        const int first = first_tile_of(job, item, chunk, kChunk);
+        me.skip(first - first_streamed(job, item));
         if (chunk < 0) {
             me.release_held();
-            return me.skip(streamed_chunks(job, item));
+            return me.skip(end_streamed(job, item));
         }
         float lse[2], delta[2];
 #pragma unroll
@@ -88,10 +108,10 @@ struct QueryBackward {
 
         const float slope = slope_per_scale(job, item.head), scale = job.scale_log2();
         Accumulator<HS> dq;
-        for (int key_chunk = 0; key_chunk <= chunk; key_chunk++) {
+        for (int key_chunk = first; key_chunk <= chunk; key_chunk++) {
             const int slot = me.wait_full();
             const Streamed& tile = me.shared.streamed[slot];
-            Scores p, ds;
+            Scores p, ds;  // (16,64) each: a warp's queries by the chunk's keys
             queries.keep_in_loop(job.zero);
             dout.keep_in_loop(job.zero);
             wgmma_fence();
@@ -102,9 +122,9 @@ struct QueryBackward {
             wgmma_wait<1>();
             p.pin_all();
             const int ahead = key_chunk * kChunk - first_query;
-            add_alibi<1>(p, slope, ahead);
+            add_alibi<RowsAre::Queries>(p, slope, ahead);
             Scores::each([&](int r, int c) { p(r, c) = exp2_approx(fmaf(p(r, c), scale, -lse[r])); });
-            if (key_chunk == chunk) mask_future<1>(p, 0.0f, ahead);
+            apply_mask<RowsAre::Queries>(p, job.heads.mask(item.b), 0.0f, key_chunk == chunk, first_query, ahead);
             wgmma_wait<0>();
             ds.pin_all();
             Scores::each([&](int r, int c) { ds(r, c) = p(r, c) * (ds(r, c) - delta[r]); });
@@ -113,7 +133,7 @@ struct QueryBackward {
             rounded.pin_all();
             dq.pin_all();
             wgmma_fence();
-            dq.start_adding(rounded, tile.keys);
+            dq.start_adding(rounded, tile.keys);  // (16,HS) += dS K
             wgmma_commit();
             wgmma_wait<0>();
             dq.pin_all();
@@ -128,7 +148,7 @@ struct QueryBackward {
         }
         dq.each([&](int r, int c) { dq(r, c) *= job.scale * kUnlift; });
         store_gradient(job, me.stage(), item.b, chunk, me.warp % 4, item.head * HS, dq);
-        me.skip(streamed_chunks(job, item) - chunk - 1);
+        me.skip(end_streamed(job, item) - chunk - 1);
     }
 };
 
@@ -138,7 +158,9 @@ LLMC_DEVICE float of_column(const float* values, int c) {
     return c % 2 == 0 ? pair.x : pair.y;
 }
 
-// dk and dv. Scores are transposed: a row is a key. The queries of every head of the group stream past.
+// dK and dV. Scores are transposed, with a key as a row, so that P^T and dS^T come out in registers as left operands.
+// The queries of every head of the key head's group stream past, each chunk with its statistics. Two accumulators leave
+// no registers for the held keys and values, which are read from shared memory.
 template <int HS>
 struct KeyBackward {
     static constexpr int kGroups = HS == 64 ? 3 : 2, kHeldSlots = HS == 64 ? 2 : 1;
@@ -147,6 +169,15 @@ struct KeyBackward {
     using Streamed = QueriesAndGradient<HS>;
     using Scores = Accumulator<kChunk>;
 
+    // One past the last chunk of queries that sees a chunk of keys. The first is the one on its diagonal.
+    static LLMC_DEVICE int end_chunk(const Job& job, int b, int key_chunk) {
+        const int end = job.heads.mask(b).end_query(key_chunk * kChunk + kChunk - 1, job.T);
+        return end < job.T ? (end + kChunk - 1) / kChunk : job.chunks;
+    }
+    static LLMC_DEVICE int end_streamed(const Job& job, const Item& item) {
+        return end_chunk(job, item.b, item.index * kGroups + kGroups - 1);
+    }
+
     static LLMC_DEVICE void load_held(const Job& job, const Item& item, int place, Held& held, Mbarrier& full) {
         held.tma_load(job, item.b, item.head, item.index * kGroups + place, full);
     }
@@ -154,7 +185,7 @@ struct KeyBackward {
     static LLMC_DEVICE void stream(const Job& job, const Item& item, Producer<KeyBackward>& producer) {
         const int group = job.group.divisor;
         for (int h = item.head * group; h < (item.head + 1) * group; h++) {
-            for (int chunk = item.index * kGroups; chunk < job.chunks; chunk++) {
+            for (int chunk = item.index * kGroups; chunk < end_streamed(job, item); chunk++) {
                 producer.stream(sizeof(Streamed) + sizeof(ChunkStats), [&](int slot, Mbarrier& full) {
                     producer.shared.streamed[slot].tma_load(job, item.b, h, chunk, full);
                     tma_load_bytes(&producer.shared.streamed_stats[slot], job.stats_of(item.b, h, chunk),
@@ -164,14 +195,15 @@ struct KeyBackward {
         }
     }
 
-    static LLMC_DEVICE void add_head(const Job& job, int h, int chunk, Accumulator<HS>& dk, Accumulator<HS>& dv,
+    // Adds what query head h gives to the held chunk of keys and values.
+    static LLMC_DEVICE void add_head(const Job& job, int b, int h, int chunk, Accumulator<HS>& dk, Accumulator<HS>& dv,
                                      Consumer<KeyBackward>& me) {
         const float slope = slope_per_scale(job, h), scale = job.scale_log2();
-        for (int query_chunk = chunk; query_chunk < job.chunks; query_chunk++) {
+        for (int query_chunk = chunk; query_chunk < end_chunk(job, b, chunk); query_chunk++) {
             const int slot = me.wait_full();
             const Streamed& tile = me.shared.streamed[slot];
             const ChunkStats& stats = me.shared.streamed_stats[slot];
-            Scores p, ds;
+            Scores p, ds;  // (16,64) each: a warp's keys by the chunk's queries
             wgmma_fence();
             p.start_dots(me.held().keys, tile.queries);
             wgmma_commit();
@@ -180,10 +212,10 @@ struct KeyBackward {
             wgmma_wait<1>();
             p.pin_all();
             const int ahead = (chunk - query_chunk) * kChunk + me.warp_row();
-            add_alibi<-1>(p, slope, ahead);
+            add_alibi<RowsAre::Keys>(p, slope, ahead);
             Scores::each(
                 [&](int r, int c) { p(r, c) = exp2_approx(fmaf(p(r, c), scale, -of_column(stats.lse_log2, c))); });
-            if (query_chunk == chunk) mask_future<-1>(p, 0.0f, ahead);
+            apply_mask<RowsAre::Keys>(p, job.heads.mask(b), 0.0f, query_chunk == chunk, query_chunk * kChunk, ahead);
             wgmma_wait<0>();
             ds.pin_all();
             Scores::each([&](int r, int c) { ds(r, c) = p(r, c) * (ds(r, c) - of_column(stats.delta, c)); });
@@ -195,8 +227,8 @@ struct KeyBackward {
             dk.pin_all();
             dv.pin_all();
             wgmma_fence();
-            dv.start_adding(rounded_p, tile.dout);
-            dk.start_adding(rounded_ds, tile.queries);
+            dv.start_adding(rounded_p, tile.dout);      // (16,HS) += P^T dout
+            dk.start_adding(rounded_ds, tile.queries);  // (16,HS) += dS^T Q
             wgmma_commit();
             wgmma_wait<0>();
             dk.pin_all();
@@ -210,7 +242,8 @@ struct KeyBackward {
         Accumulator<HS> dk, dv;
         for (int h = item.head * group; h < (item.head + 1) * group; h++) {
             me.skip(min(chunk, job.chunks) - item.index * kGroups);  // the queries that come before these keys
-            add_head(job, h, chunk, dk, dv, me);
+            add_head(job, item.b, h, chunk, dk, dv, me);
+            me.skip(end_streamed(job, item) - end_chunk(job, item.b, chunk));
         }
         me.release_held();
         if (chunk >= job.chunks) return;

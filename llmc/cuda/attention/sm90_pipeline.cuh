@@ -1,6 +1,31 @@
-// The frame of the Hopper attention kernels. A persistent block takes one item after another: a few chunks of 64
-// positions of one head. Each consumer warpgroup holds one chunk, while a producer thread streams the other side's
-// tiles past them all. Warpgroups meet only in the rings, so one's exponentials overlap another's products.
+// The pipeline that Hopper's three attention kernels share: FlashAttention-3-style warp specialisation in a persistent
+// kernel, with TMA loads into mbarrier rings and wgmma on the tensor cores.
+//
+// Work. A sequence is cut into chunks of 64 positions, the height of one wgmma. A work item is kGroups neighbouring
+// chunks of one head of one sequence. There is one block for each SM, which takes items from a global counter until
+// none is left. Each kernel keeps one side of attention still and streams the other side past it:
+//
+//                   held, a chunk each     streamed             result, in registers
+//   Forward         Q                      K, V                 out
+//   QueryBackward   Q, dout, out           K, V                 dQ
+//   KeyBackward     K, V                   Q, dout, lse, delta  dK, dV
+//
+// Roles. A block is kGroups + 1 warpgroups of 128 threads. The first is the producer: one of its threads issues every
+// TMA load, and it hands most of its registers to the others (setmaxnreg). Those are the consumers. Each holds one
+// chunk of the item, and all of them read the same streamed tiles, so a tile is loaded once for kGroups chunks.
+//
+// Barriers. Shared memory has two rings of slots, one for held chunks and one for streamed tiles. A slot has two
+// mbarriers. `full` completes when TMA has written the bytes that the producer announced, and `empty` when every
+// consumer warp has released the slot:
+//
+//   producer:   wait empty -> announce the bytes on full -> issue TMA loads -> next slot
+//   consumer:   wait full  -> wgmma reads the slot -> wait for the wgmma -> arrive on empty -> next slot
+//
+// Every consumer passes through every slot in order, even one whose tile its mask hides; `skip` does that. Nothing else
+// synchronises the warpgroups, so they drift apart, and one's exponentials overlap another's wgmmas. The producer runs
+// ahead as far as the rings allow, into the next item too.
+//
+// llmc/cuda/sm90/tiles.cuh has the tile types: Panels in shared memory, and Fragments and Accumulator in registers.
 #pragma once
 
 #include "llmc/cuda/attention/job.cuh"
@@ -12,8 +37,8 @@ using namespace sm90;
 
 inline constexpr int kChunk = 64;
 
-// The backward pass makes its probabilities this much too large, so that exp2_approx flushes none that a float can
-// hold.
+// The backward pass makes its probabilities 2^24 times too large, and takes that out of the finished gradients.
+// exp2_approx flushes subnormal results to 0, and this keeps every probability that a float can hold.
 inline constexpr float kLiftLog2 = 24.0f, kUnlift = 0x1p-24f;
 
 // What the query kernel leaves for the key kernel. Past the end, an infinite lse makes every probability 0.
@@ -21,15 +46,17 @@ struct alignas(16) ChunkStats {
     float lse_log2[kChunk], delta[kChunk];
 };
 
+// A work item: kGroups chunks of one head, which is a query head or, in KeyBackward, a key head.
 struct Item {
     int b, head, index;  // index 0 has the most work of its head; b < 0 ends the block
 };
 
-// Heads go in batches that fit in L2, and within a batch the longest items go first. The ragged batch leads, so
-// that the launch ends on a whole batch of short items.
+// The order of the items. Under a causal mask their lengths differ widely, so the longest go first, and the SMs finish
+// together. That is done within batches of heads, whose streamed tiles then stay in L2: 48 heads of 1,024 keys and
+// values of size 64 are 12 MiB. The ragged batch leads, so that the launch ends on a whole batch of short items.
 struct Schedule {
     static constexpr int kBatch = 48;
-    int heads, sequence_heads, per_head;
+    int heads, sequence_heads, per_head;  // of a sequence; B * heads; and the items of each
 
     LLMC_HOST_DEVICE int count() const { return sequence_heads * per_head; }
     LLMC_DEVICE Item item(int n) const {
@@ -43,13 +70,13 @@ struct Schedule {
 };
 
 struct Job : Attention<bf16> {
-    TensorMap qkv_map, out_map, dout_map;
-    int chunks;  // of a sequence
+    TensorMap qkv_map, out_map, dout_map;  // for TMA, as (B,T,width): rows past T read as zeros
+    int chunks;                            // of a sequence
     Schedule schedule;
     ChunkStats* stats;   // (B,NH,chunks)
     float* column_sums;  // (B,4 * chunks,qkv_width): of each warp's rows of dqkv; or null
     Fp8Out<e5m2> dqkv8;  // takes the place of dqkv
-    uint32_t zero = 0;   // for keep_in_loop
+    uint32_t zero = 0;   // for Fragments::keep_in_loop
 
     explicit Job(const Attention<bf16>& attention) : Attention<bf16>(attention) {}
 
@@ -60,24 +87,32 @@ struct Job : Attention<bf16> {
     }
 };
 
-// Kernel gives kGroups, kHeldSlots, kStreamSlots, and the types Held (one warpgroup's) and Streamed.
+// A block's shared memory. `Kernel` is Forward, QueryBackward or KeyBackward, and gives:
+//   kGroups                     the consumer warpgroups
+//   Held, kHeldSlots            what one warpgroup holds, and the depth of that ring
+//   Streamed, kStreamSlots      a streamed tile, and the depth of that ring, which takes the memory that is left
+//   kStatsSlots                 kStreamSlots if statistics come with each tile, and otherwise 1
+//   load_held, stream           the producer's part of an item
+//   compute                     a consumer's part
 template <class Kernel>
 struct Shared {
     typename Kernel::Held held[Kernel::kHeldSlots][Kernel::kGroups];
     typename Kernel::Streamed streamed[Kernel::kStreamSlots];
-    WarpStage stages[4 * Kernel::kGroups];
+    WarpStage stages[4 * Kernel::kGroups];  // each consumer warp's own, for storing results
     ChunkStats streamed_stats[Kernel::kStatsSlots];
-    Item items[Kernel::kHeldSlots];
+    Item items[Kernel::kHeldSlots];  // tells the consumers which item a held slot belongs to
     RingBarriers<Kernel::kHeldSlots> held_ring;
     RingBarriers<Kernel::kStreamSlots> stream_ring;
 };
 
+// The producer's end of the ring of streamed tiles.
 template <class Kernel>
 struct Producer {
     Shared<Kernel>& shared;
     RingCursor<Kernel::kStreamSlots> cursor;
 
-    // fill(slot, barrier) starts copies of exactly that many bytes.
+    // Waits for the next slot to be empty. fill(slot, its `full` barrier) must start TMA loads of exactly that many
+    // bytes.
     template <class Fill>
     LLMC_DEVICE void stream(int bytes, Fill fill) {
         const int slot = cursor.wait_empty(shared.stream_ring);
@@ -86,6 +121,7 @@ struct Producer {
     }
 };
 
+// A consumer warp's end of both rings.
 template <class Kernel>
 struct Consumer {
     Shared<Kernel>& shared;
@@ -95,10 +131,13 @@ struct Consumer {
     RingCursor<Kernel::kStreamSlots> cursor;
 
     LLMC_DEVICE auto& held() const { return shared.held[held_slot][place]; }
+    // A wgmma gives each of the four warps 16 of the chunk's 64 rows.
     LLMC_DEVICE int warp_row() const { return warp % 4 * 16; }
+    // Waits until the next streamed tile has landed, and returns its slot.
     LLMC_DEVICE int wait_full() { return cursor.wait_full(shared.stream_ring); }
     LLMC_DEVICE void release(int slot) const { arrive_as_warp(shared.stream_ring.empty[slot]); }
     LLMC_DEVICE void release_held() const { arrive_as_warp(shared.held_ring.empty[held_slot]); }
+    // Passes over tiles that only other warpgroups need.
     LLMC_DEVICE void skip(int slots) {
         for (int i = 0; i < slots; i++) release(wait_full());
     }
@@ -106,8 +145,9 @@ struct Consumer {
     LLMC_DEVICE WarpStage& stage() const { return shared.stages[warp]; }
 };
 
-// Stores a warp's first `rows` rows of a result, which are `stride` apart, as bf16 or as e5m2 times `scale`. The rest
-// must be zeros if `column_sums` is given.
+// Stores a warp's first `rows` rows of a result, which are `stride` apart, as bf16 or as e5m2 times `scale`. A lane's
+// accumulators are scattered pairs, so they pass through shared memory to leave as coalesced 128-bit stores. The other
+// rows must be zeros if `column_sums` is given.
 template <int HS, class Out>
 LLMC_DEVICE void store_rows(Out* to, int stride, int rows, const Accumulator<HS>& result, WarpStage& stage,
                             float* column_sums = nullptr, float scale = 1.0f) {
@@ -130,7 +170,8 @@ LLMC_DEVICE void store_rows(Out* to, int stride, int rows, const Accumulator<HS>
     }
 }
 
-// The 16 rows of a chunk that belong to warp 0 to 3.
+// Stores one head's gradient for the 16 rows of a chunk that belong to warp 0 to 3, with their share of the bias
+// gradient.
 template <int HS>
 LLMC_DEVICE void store_gradient(const Job& job, WarpStage& stage, int b, int chunk, int warp, int column,
                                 const Accumulator<HS>& result) {
@@ -143,35 +184,51 @@ LLMC_DEVICE void store_gradient(const Job& job, WarpStage& stage, int b, int chu
     store_rows(job.dqkv + corner, width, job.T - first, result, stage, sums);
 }
 
-// Calls body(score, own, offset). The score's key is own + offset = `ahead` + kSign * (column - row) positions after
-// its query, and `offset` is a constant.
-template <int kSign, class Scores, class Body>
-LLMC_DEVICE void with_distances(Scores& s, int ahead, Body body) {
+// What the rows of a warp's tile of scores are. The columns are the other side.
+enum class RowsAre { Queries, Keys };
+
+// Calls body(r, c, own, offset) for a lane's scores, in a tile whose first key is `ahead` positions after its first
+// query. Score (r, c) has key - query = own + offset. `own` is the lane's alone and `offset` is a compile-time
+// constant, so the distances take one register between them.
+template <RowsAre kRows, class Scores, class Body>
+LLMC_DEVICE void with_distances(int ahead, Body body) {
+    constexpr int kSign = kRows == RowsAre::Queries ? 1 : -1;
     const int own = ahead + kSign * (Scores::column(0) - Scores::row(0));
-    Scores::each([&](int r, int c) { body(s(r, c), own, kSign * (c / 2 * 8 + c % 2 - 8 * r)); });
+    Scores::each([&](int r, int c) { body(r, c, own, kSign * (c / 2 * 8 + c % 2 - 8 * r)); });
 }
 
-template <int kSign, class Scores>
+// ALiBi adds slope * (key - query) to each score.
+template <RowsAre kRows, class Scores>
 LLMC_DEVICE void add_alibi(Scores& s, float slope_per_scale, int ahead) {
     if (slope_per_scale == 0.0f) return;
-    with_distances<kSign>(s, ahead, [&](float& score, int own, int offset) {
-        score = fmaf(slope_per_scale, static_cast<float>(own) + offset, score);
+    with_distances<kRows, Scores>(ahead, [&](int r, int c, int own, int offset) {
+        s(r, c) = fmaf(slope_per_scale, static_cast<float>(own) + offset, s(r, c));
     });
 }
 
-template <int kSign, class Scores>
-LLMC_DEVICE void mask_future(Scores& s, float masked, int ahead) {
-    with_distances<kSign>(s, ahead, [&](float& score, int own, int offset) { score = own > -offset ? masked : score; });
+// Replaces what the mask hides with `hidden`. A tile that is not at an end of the mask skips the test.
+template <RowsAre kRows, class Scores>
+LLMC_DEVICE void apply_mask(Scores& s, AttentionMask mask, float hidden, bool on_diagonal, int first_query, int ahead) {
+    if (!on_diagonal && !mask.too_far_back(first_query + kChunk - 1, first_query + ahead)) return;
+    with_distances<kRows, Scores>(ahead, [&](int r, int c, int own, int offset) {
+        const int query = first_query + (kRows == RowsAre::Queries ? Scores::row(r) : Scores::column(c));
+        s(r, c) = !mask.visible(-offset, own, query + offset) ? hidden : s(r, c);
+    });
 }
 
+// A head's ALiBi slope, or 0. Dot products are scaled only within the exponential's argument, so what is added to them
+// before that must be divided by the scale.
 LLMC_DEVICE float slope_per_scale(const Job& job, int h) {
     return job.heads.alibi ? job.heads.alibi[h] / job.scale : 0.0f;
 }
 
-// Hands out items. Each launch draws as many numbers as it has items, which wraps the count round to 0 for the next.
+// The dynamic scheduler's counter. A block starts with item blockIdx.x, and draws a number after each item. So a launch
+// draws as many numbers as it has items, and atomicInc wraps the counter round to 0 for the next launch.
 template <class Kernel>
 __device__ unsigned items_drawn = 0;
 
+// The producer thread. For each item it loads the held chunks, and then streams the tiles. An item with b < 0 passes
+// through the held ring too, with no bytes, and ends the consumers.
 template <class Kernel>
 LLMC_DEVICE void produce(const Job& job, Shared<Kernel>& shared) {
     Producer<Kernel> producer{shared, {}};
@@ -190,6 +247,8 @@ LLMC_DEVICE void produce(const Job& job, Shared<Kernel>& shared) {
     }
 }
 
+// A consumer warp. Shuffling the item's fields tells the compiler that the warp agrees on them, so that what depends on
+// them may use uniform registers and branches.
 template <class Kernel>
 LLMC_DEVICE void consume(const Job& job, Shared<Kernel>& shared, int warp) {
     Consumer<Kernel> consumer{shared, warp, warp / 4, 0, {}};
@@ -201,7 +260,8 @@ LLMC_DEVICE void consume(const Job& job, Shared<Kernel>& shared, int warp) {
         const Item item{agreed(posted.b), agreed(posted.head), agreed(posted.index)};
         if (item.b < 0) return;
         Kernel::compute(job, item, consumer);
-        consumer.place = Kernel::kGroups - 1 - consumer.place;  // the short chunk and the long one take turns
+        // Under a causal mask an item's chunks have unequal work, so the warpgroups take turns at the longest.
+        consumer.place = Kernel::kGroups - 1 - consumer.place;
     }
 }
 
@@ -212,10 +272,11 @@ __global__ void __launch_bounds__((Kernel::kGroups + 1) * kWarpgroup, 1) kernel(
         shared.held_ring.init(4 * Kernel::kGroups);
         shared.stream_ring.init(4 * Kernel::kGroups);
     }
-    sync_cluster();
+    sync_cluster();  // publishes the barriers; a cluster here is one block
     pdl_wait();
     pdl_launch_dependents();
     const int warp = warp_in_block();
+    // Registers a thread, out of the SM's 65,536: 128 * (32 + 3 * 160) or 128 * (40 + 2 * 232).
     if (warp < 4) {
         shrink_registers<Kernel::kGroups == 3 ? 32 : 40>();
         if (threadIdx.x == 0) produce(job, shared);
@@ -233,11 +294,16 @@ void launch_kernel(Job job, int heads, cudaStream_t stream) {
            job);
 }
 
-// Items of queries are counted from the end of the sequence, so that a short one is also the cheapest. The chunk of an
-// idle warpgroup is negative.
+// The chunk of queries at a place in an item. Items are counted from the end of the sequence, so that index 0 has the
+// most keys to see, and an item with too few chunks is also the cheapest. The chunk of an idle warpgroup is negative.
 template <int kGroups>
 LLMC_DEVICE int query_chunk(const Job& job, const Item& item, int place) {
     return job.chunks - (item.index + 1) * kGroups + place;
+}
+
+// Counting in tiles of `keys`, the first that a chunk of queries sees. An idle warpgroup counts as chunk 0.
+LLMC_DEVICE int first_tile_of(const Job& job, const Item& item, int chunk, int keys) {
+    return first_key_tile(job, item.b, max(chunk, 0) * kChunk, keys);
 }
 
 }  // namespace llmc::cuda::sm90_attention

@@ -1,4 +1,6 @@
-// Hopper's barriers in shared memory, its copy engine and its register pool. The emulator has a twin of this file.
+// Hopper's asynchronous instructions but wgmma: mbarriers, TMA loads, and the register pool (setmaxnreg). TMA, the
+// Tensor Memory Accelerator, copies a whole tile to shared memory on the word of one thread, and reports to an
+// mbarrier. The emulator replaces this file.
 #pragma once
 
 #include "llmc/cuda/common/ptx.cuh"
@@ -13,7 +15,8 @@
 
 namespace llmc::cuda::sm90 {
 
-// A phase ends when `arrivals` threads have arrived and all the bytes that they announced have landed.
+// A barrier in shared memory, at which arriving and waiting are separate acts. A phase ends when `arrivals` threads
+// have arrived and all the bytes that they announced have landed, and then the next phase begins.
 struct Mbarrier {
     uint64_t state;
 
@@ -27,10 +30,10 @@ struct Mbarrier {
         LLMC_SM90A("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                    : "memory");
     }
-    // At this barrier's twin in another block of the cluster.
+    // At the barrier with the same address in another block of the cluster.
     LLMC_DEVICE void arrive_in_block(int rank) {
         LLMC_SM90A(
-            "{.reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [twin];}" ::
+            "{.reg .b32 peer; mapa.shared::cluster.u32 peer, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [peer];}" ::
                 "r"(shared_address(this)),
             "r"(rank)
             : "memory");
@@ -50,7 +53,7 @@ LLMC_DEVICE void sync_cluster() {
     LLMC_SM90A("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
-// Starts copying the panel whose corner is there. Its bytes count towards `landed`.
+// Starts copying the panel whose corner is there. Its bytes count towards `full`.
 LLMC_DEVICE void tma_load_panel(void* shared, const TensorMap& map, int column, int row, int plane, Mbarrier& full) {
     LLMC_SM90A(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
@@ -59,7 +62,7 @@ LLMC_DEVICE void tma_load_panel(void* shared, const TensorMap& map, int column, 
         : "memory");
 }
 
-// The same into both blocks of a cluster of two, counting towards each one's own barrier.
+// TMA multicast: one read of L2 fills both blocks of a cluster of two, and counts towards each one's own barrier.
 LLMC_DEVICE void tma_multicast_panel(void* shared, const TensorMap& map, int column, int row, Mbarrier& full) {
     LLMC_SM90A(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
@@ -68,7 +71,7 @@ LLMC_DEVICE void tma_multicast_panel(void* shared, const TensorMap& map, int col
         : "memory");
 }
 
-// Both addresses and the size are multiples of 16.
+// A run of bytes, with no tensor map. Both addresses and the size are multiples of 16.
 LLMC_DEVICE void tma_load_bytes(void* shared, const void* global, int bytes, Mbarrier& full) {
     LLMC_SM90A("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                    shared_address(shared)),
@@ -100,7 +103,8 @@ LLMC_DEVICE void store_bits_if(bool wanted, void* global, uint2 bits) {
                "l"(global), "r"(bits.x), "r"(bits.y));
 }
 
-// A whole warpgroup gives registers back to the block's pool, or takes them from it.
+// A whole warpgroup gives registers back to the block's pool, or takes them from it. That is how a producer, which
+// needs few, pays for the consumers' accumulators.
 template <int kPerThread>
 LLMC_DEVICE void shrink_registers() {
     LLMC_SM90A("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kPerThread));
@@ -110,7 +114,7 @@ LLMC_DEVICE void grow_registers() {
     LLMC_SM90A("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kPerThread));
 }
 
-// The inverse of load_matrices.
+// stmatrix, the inverse of load_matrices.
 LLMC_DEVICE void store_matrices(void* shared_row, uint32_t m0, uint32_t m1, uint32_t m2, uint32_t m3) {
     LLMC_SM90A("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(shared_row)),
                "r"(m0), "r"(m1), "r"(m2), "r"(m3)

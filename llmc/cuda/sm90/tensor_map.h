@@ -1,11 +1,12 @@
-// Describes a tensor to Hopper's copy engine (TMA).
+// Describes a tensor in global memory to TMA, Hopper's Tensor Memory Accelerator.
 #pragma once
 
 #include <cstdint>
 
 namespace llmc::cuda {
 
-// Every copy moves one panel: 64 rows of 128 bytes, whose 16-byte packet c of row r lands at packet c ^ (r % 8).
+// Every TMA load moves one panel: 64 rows of 128 bytes, whose 16-byte packet c of row r lands at packet c ^ (r % 8).
+// That is the 128-byte swizzle, which wgmma reads, and which puts a column's packets on different banks.
 inline constexpr int kPanelRows = 64, kPanelRowBytes = 128, kPanelBytes = kPanelRows * kPanelRowBytes;
 
 struct alignas(64) TensorMap {

@@ -1,4 +1,9 @@
-// Typed bf16 tiles for Hopper: panels that the copy engine fills, and the products of a warpgroup over them.
+// Typed bf16 tiles for Hopper, so that a kernel reads like its mathematics, and the mbarrier ring that feeds them.
+//
+//   Panels        an operand in shared memory, which TMA fills
+//   Fragments     a left operand in registers
+//   Accumulator   an fp32 result in registers; its start_ members issue wgmmas
+//   WarpStage     shared memory through which a result becomes coalesced stores
 #pragma once
 
 #include "llmc/cuda/common/warp_tiles.cuh"
@@ -18,16 +23,18 @@ LLMC_DEVICE void store128_if(bool wanted, bf16* to, const Packed128<bf16>& packe
     store_bits_if<kStreaming>(wanted, to, as_bits(packet));
 }
 
-// A row of a panel, as eight packets.
+// A row of a panel, as eight packets. packet_in finds one through the swizzle of tensor_map.h.
 struct PanelRow {
     uint4 packets[8];
 };
 LLMC_DEVICE uint4* packet_in(PanelRow* rows, int row, int packet) { return &rows[row].packets[packet ^ row % 8]; }
 
+// A (kRows,kColumns) tile, as panels of 64 columns.
 template <int kRows, int kColumns>
 struct alignas(1024) Panels {
     PanelRow at[kColumns / kPanelColumns][kRows];
 
+    // Starts loading the tile whose corner is there. Its bytes count towards `full`.
     LLMC_DEVICE void tma_load(const TensorMap& map, int column, int row, int plane, Mbarrier& full) {
 #pragma unroll
         for (int p = 0; p < kColumns / kPanelColumns; p++) {
@@ -38,7 +45,7 @@ struct alignas(1024) Panels {
         }
     }
 
-    // The operand made of columns, or of rows, 16k to 16k + 15.
+    // wgmma's descriptor of the operand made of columns, or of rows, 16k to 16k + 15.
     LLMC_DEVICE uint64_t columns16(int k) const {
         return matrix_descriptor(at, 16) + (k / 4 * sizeof at[0] + k % 4 * 32) / 16;
     }
@@ -60,6 +67,7 @@ struct Fragments {
         }
     }
 
+    // Rounds an accumulator to bf16. The two have the same layout, so no value changes lanes.
     LLMC_DEVICE void round(const WarpTile<1, kColumns>& from) {
 #pragma unroll
         for (int i = 0; i < kColumns / 4; i++) {
@@ -82,7 +90,7 @@ struct Fragments {
     }
 };
 
-// A warp's 16 rows of a product. It may be read only after wgmma_wait and pin_all.
+// A warp's 16 rows of a result. It may be read only after wgmma_wait and pin_all.
 template <int kColumns>
 struct Accumulator : WarpTile<1, kColumns> {
     using WarpTile<1, kColumns>::at;
@@ -148,7 +156,8 @@ struct alignas(128) WarpStage {
     LLMC_DEVICE uint4* place_of(int j) { return packet_in(rows, row(j), lane() % 8); }
     LLMC_DEVICE Packed128<bf16> packet(int j) { return as_packed<bf16>(*place_of(j)); }
 
-    // The sums of all 16 rows, as the transpose times ones. A lane gets those of summed_column() and of 8 columns on.
+    // The sums of all 16 rows, on the tensor cores: the transpose times a column of ones. A lane gets those of
+    // summed_column() and of the column 8 further on.
     static LLMC_DEVICE int summed_column() { return lane() % 4 * 16 + lane() / 4; }
     LLMC_DEVICE float2 column_sums() {
         float sums[4] = {};
@@ -168,13 +177,14 @@ struct alignas(128) WarpStage {
     }
 };
 
+// One arrival for a whole warp, once all its lanes are done.
 LLMC_DEVICE void arrive_as_warp(Mbarrier& barrier) {
     __syncwarp();
     if (lane() == 0) barrier.arrive();
 }
 
-// A ring of slots that producers fill, most often one thread by the copy engine, and that every consumer warp reads and
-// releases in turn.
+// The mbarriers of a ring of slots in shared memory. The producer waits on `empty`, and its one arrival on `full`
+// announces the bytes that TMA will bring. Every consumer warp waits on `full`, reads the slot, and arrives on `empty`.
 template <int kSlots>
 struct RingBarriers {
     Mbarrier full[kSlots], empty[kSlots];
@@ -187,7 +197,9 @@ struct RingBarriers {
     }
 };
 
-// One thread's place in a ring. Each call moves on by one slot and returns it.
+// One thread's place in a ring. Each call waits for the next slot, moves on, and returns that slot. A barrier goes
+// through one phase in each lap, so the lap's parity says which phase to wait for. The producer waits for the previous
+// lap's release, which a new barrier counts as done.
 template <int kSlots>
 class RingCursor {
   public:

@@ -1,22 +1,28 @@
-// A warpgroup's tensor-core product, which runs behind its threads. The emulator has a twin of this file.
-// Warp w holds rows 16w to 16w + 15 of the 64xN result, and of an `a` in registers, laid out as for mma.sync.
+// wgmma: the four warps of a warpgroup multiply a 64x16 operand by an Nx16 one on the tensor cores, asynchronously. The
+// right operand is in shared memory, and the left is there too or in registers. Warp w holds rows 16w to 16w + 15 of
+// the 64xN result, and of a left operand in registers, laid out as for mma.sync. The emulator replaces this file.
+//
+// The order of use is wgmma_fence, any number of wgmmas, wgmma_commit, other work, and wgmma_wait. Until that wait,
+// their registers must not be touched, nor their shared memory refilled.
 #pragma once
 
 #include "llmc/cuda/sm90/async_ptx.cuh"
 
 namespace llmc::cuda::sm90 {
 
-// Names an operand that starts at `shared` in swizzled panels, which are `panel_stride` bytes apart.
+// How a wgmma is told of an operand that starts at `shared` in swizzled panels, which are `panel_stride` bytes apart.
+// Addresses are in units of 16 bytes.
 LLMC_DEVICE uint64_t matrix_descriptor(const void* shared, int panel_stride) {
     constexpr uint64_t kSwizzle128 = uint64_t{1} << 62, kEightRows = uint64_t{8 * kPanelRowBytes / 16} << 32;
     return kSwizzle128 | kEightRows | ((shared_address(shared) & 0x3ffff) / 16 | panel_stride / 16 << 16);
 }
 
-// Before the first product of a batch, since ordinary code has touched its registers.
+// A fence comes before the first wgmma of a group, since ordinary code has touched its registers. A commit ends the
+// group.
 LLMC_DEVICE void wgmma_fence() { LLMC_SM90A("wgmma.fence.sync.aligned;" ::: "memory"); }
 LLMC_DEVICE void wgmma_commit() { LLMC_SM90A("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Until at most kPending batches are unfinished.
+// Until at most kPending groups are unfinished. They finish in order.
 template <int kPending>
 LLMC_DEVICE void wgmma_wait() {
     LLMC_SM90A("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
