@@ -1,4 +1,5 @@
-// GELU and SwiGLU, forward and backward, as passes of their own.
+// The MLP's activations: one functor for each, and the elementwise passes that apply any of them, forward and backward.
+// Hopper's GEMM epilogues and the fused decoder inline the same functors. llmc/ops/activation.h says how to add one.
 #pragma once
 
 #include "llmc/cuda/common/column_sums.cuh"
@@ -6,74 +7,95 @@
 
 namespace llmc::cuda {
 
-// ---- The functions, as exact as results of type E need. Every rounding is spelled out, so that each kernel that
-// inlines one gets the same bits.
+// ---- The functors
 
+// value(x) is f(x) and derivative(x) is f'(x), as exact as results of type E need. An ungated one spells out every
+// rounding, with __fmul_rn and fmaf. Otherwise the compiler could contract them differently in each kernel that inlines
+// it, and an activation that is computed again would not have the bits of the first.
+template <Activation kKind, class E>
+struct ActivationFunctor;
+
+// GELU's tanh form: x / 2 * (1 + tanh(u)), where u = sqrt(2 / pi) * (x + 0.044715 x^3).
 template <class E>
-LLMC_DEVICE float tanh_for(float x) {
-    return dtype_of<E> == DType::FP32 ? tanhf(x) : tanh_approx(x);
-}
+struct ActivationFunctor<Activation::Gelu, E> : ActivationTraits<Activation::Gelu> {
+    static constexpr float kLinear = 0.7978845608028654f, kCubic = 0.044715f * kLinear;
 
-inline constexpr float kGeluLinear = 0.7978845608028654f, kGeluCubic = 0.044715f * kGeluLinear;
+    static LLMC_DEVICE float tanh_of(float u) { return dtype_of<E> == DType::FP32 ? tanhf(u) : tanh_approx(u); }
 
+    static LLMC_DEVICE float value(float x) {
+        const float t = tanh_of(__fmul_rn(x, fmaf(__fmul_rn(x, x), kCubic, kLinear)));
+        const float half = __fmul_rn(0.5f, x);
+        return fmaf(half, t, half);
+    }
+
+    // x / 2 * du/dx * (1 - tanh(u)^2) + (1 + tanh(u)) / 2
+    static LLMC_DEVICE float derivative(float x) {
+        const float square = __fmul_rn(x, x);
+        const float t = tanh_of(__fmul_rn(x, fmaf(square, kCubic, kLinear)));
+        const float half_x_du = __fmul_rn(x, fmaf(square, 1.5f * kCubic, 0.5f * kLinear));
+        return fmaf(half_x_du, fmaf(-t, t, 1.0f), fmaf(0.5f, t, 0.5f));
+    }
+};
+
+// SwiGLU's gate is SiLU: x * sigmoid(x).
 template <class E>
-LLMC_DEVICE float gelu(float x) {
-    const float t = tanh_for<E>(__fmul_rn(x, fmaf(__fmul_rn(x, x), kGeluCubic, kGeluLinear)));
-    const float half = __fmul_rn(0.5f, x);
-    return fmaf(half, t, half);
-}
+struct ActivationFunctor<Activation::SwiGlu, E> : ActivationTraits<Activation::SwiGlu> {
+    static LLMC_DEVICE float sigmoid(float x) { return __frcp_rn(__fadd_rn(1.0f, exp2_approx(__fmul_rn(x, -kLog2E)))); }
 
+    static LLMC_DEVICE float value(float x) { return x * sigmoid(x); }
+    static LLMC_DEVICE float derivative(float x) { return sigmoid(x) + value(x) * (1.0f - sigmoid(x)); }
+};
+
+// An ungated activation's derivative is rounded to this type, whether it is saved or computed again, so that both give
+// the same bits. fp16 has three more bits than bf16, and a derivative must stay within its range of 65,504.
 template <class E>
-LLMC_DEVICE float gelu_slope(float x) {
-    const float square = __fmul_rn(x, x);
-    const float t = tanh_for<E>(__fmul_rn(x, fmaf(square, kGeluCubic, kGeluLinear)));
-    const float half_x_du = __fmul_rn(x, fmaf(square, 1.5f * kGeluCubic, 0.5f * kGeluLinear));
-    return fmaf(half_x_du, fmaf(-t, t, 1.0f), fmaf(0.5f, t, 0.5f));
-}
+using DerivativeOf = std::conditional_t<sizeof(E) == 2, fp16, float>;
 
-// A slope is small, so fp16 holds three more of its bits than bf16 would. It is rounded to this type, saved or not.
-template <class E>
-using SlopeOf = std::conditional_t<sizeof(E) == 2, fp16, float>;
+// ---- Forward. A thread takes W adjacent outputs, of `count` = N * H.
 
-LLMC_DEVICE float sigmoid(float x) { return __frcp_rn(__fadd_rn(1.0f, exp2_approx(__fmul_rn(x, -kLog2E)))); }
-
-// ---- Forward
-
-template <int W, class Act, class E>
-__global__ void gelu_forward_kernel(Act* act, SlopeOf<E>* slopes, const E* pre, int64_t count) {
+template <class F, int W, class Act, class E>
+__global__ void activation_forward_kernel(Act* act, DerivativeOf<E>* derivatives, const E* pre, int64_t count) {
     const int64_t at = global_thread() * W;
     if (at >= count) return;
-    Span<W> x = load_span<W>(pre + at), slope;
+    Span<W> x = load_span<W>(pre + at), derivative;
 #pragma unroll
     for (int i = 0; i < W; i++) {
-        slope[i] = gelu_slope<E>(x[i]);
-        x[i] = gelu<E>(x[i]);
+        derivative[i] = F::derivative(x[i]);
+        x[i] = F::value(x[i]);
     }
     store_span(act + at, x);
-    if (slopes) store_span(slopes + at, slope);
+    if (derivatives) store_span(derivatives + at, derivative);
 }
 
-template <int W, class Act, class E>
-__global__ void swiglu_forward_kernel(Act* act, const E* pre, int64_t count, int H) {
+// act (N,H) = f(gate) * up, where a row of pre (N,2H) is H gates and then H ups.
+template <class F, int W, class Act, class E>
+__global__ void gated_forward_kernel(Act* act, const E* pre, int64_t count, int H) {
     const int64_t at = global_thread() * W;
     if (at >= count) return;
     const E* gates = pre + at + at / H * H;
     Span<W> gate = load_span<W>(gates);
     const Span<W> up = load_span<W>(gates + H);
 #pragma unroll
-    for (int i = 0; i < W; i++) gate[i] = gate[i] * sigmoid(gate[i]) * up[i];
+    for (int i = 0; i < W; i++) gate[i] = F::value(gate[i]) * up[i];
     store_span(act + at, gate);
 }
 
-// Act is E, or e4m3 if everything is packed. GELU also fills any `slopes`, which may be `pre` itself.
+// Act is E, or e4m3 if everything is aligned to packets. An ungated activation also fills any `derivatives`, which may
+// be `pre` itself.
 template <class Act, class E>
 void activation_forward(Act* act, const E* pre, Activation activation, int64_t N, int H, cudaStream_t stream,
-                        SlopeOf<E>* slopes = nullptr) {
-    const auto run = [&](auto W) {
-        const Launch how = thread_per_item(N * H / W(), stream);
-        if (activation == Activation::Gelu)
-            return launch(gelu_forward_kernel<W(), Act, E>, how, act, slopes, pre, N * H);
-        launch(swiglu_forward_kernel<W(), Act, E>, how, act, pre, N * H, H);
+                        DerivativeOf<E>* derivatives = nullptr) {
+    const auto run = [&](auto width) {
+        constexpr int W = decltype(width)::value;
+        const Launch how = thread_per_item(N * H / W, stream);
+        with_activation(activation, [&](auto traits) {
+            using F = ActivationFunctor<decltype(traits)::kind, E>;
+            if constexpr (F::gated) {
+                launch(gated_forward_kernel<F, W, Act, E>, how, act, pre, N * H, H);
+            } else {
+                launch(activation_forward_kernel<F, W, Act, E>, how, act, derivatives, pre, N * H);
+            }
+        });
     };
     if constexpr (sizeof(Act) == 1) {
         run(std::integral_constant<int, 8>{});
@@ -82,7 +104,7 @@ void activation_forward(Act* act, const E* pre, Activation activation, int64_t N
     }
 }
 
-// ---- Backward: `pre` is replaced by its gradient, or that goes to `dpre8` if everything is packed
+// ---- Backward: `pre` is replaced by its gradient, or that goes to `dpre8` if everything is aligned to packets
 
 template <int W, class E>
 LLMC_DEVICE void store_gradient(E* pre, Fp8Out<e5m2> dpre8, int64_t index, const Span<W>& gradient) {
@@ -92,35 +114,37 @@ LLMC_DEVICE void store_gradient(E* pre, Fp8Out<e5m2> dpre8, int64_t index, const
     if (pre) store_span(pre + index, gradient);
 }
 
-template <class E>
-struct GeluGradient {
+// dpre = dact * f'(pre), as a source of values for add_column_sums, so that one pass also gives the bias gradient.
+template <class F, class E>
+struct ActivationGradient {
     E* pre;
     const E* dact;
     Fp8Out<e5m2> dpre8;
     Saved saved;
 
     template <int W>
-    LLMC_DEVICE Span<W> slopes(int64_t index) const {
-        if (saved == Saved::Derivative) return load_span<W>(reinterpret_cast<const SlopeOf<E>*>(pre) + index);
+    LLMC_DEVICE Span<W> derivatives(int64_t index) const {
+        if (saved == Saved::Derivative) return load_span<W>(reinterpret_cast<const DerivativeOf<E>*>(pre) + index);
         Span<W> x = load_span<W>(pre + index);
 #pragma unroll
-        for (int i = 0; i < W; i++) x[i] = to_float(from_float<SlopeOf<E>>(gelu_slope<E>(x[i])));
+        for (int i = 0; i < W; i++) x[i] = to_float(from_float<DerivativeOf<E>>(F::derivative(x[i])));
         return x;
     }
 
     template <int W>
     LLMC_DEVICE Span<W> at(int64_t index) const {
         Span<W> gradient = load_span<W>(dact + index);
-        const Span<W> slope = slopes<W>(index);
+        const Span<W> derivative = derivatives<W>(index);
 #pragma unroll
-        for (int i = 0; i < W; i++) gradient[i] *= slope[i];
+        for (int i = 0; i < W; i++) gradient[i] *= derivative[i];
         store_gradient(dpre8.data ? nullptr : pre, dpre8, index, gradient);
         return gradient;
     }
 };
 
-template <int W, class E>
-__global__ void swiglu_backward_kernel(E* dpre, Fp8Out<e5m2> dpre8, const E* pre, const E* dact, int64_t count, int H) {
+// dgate = dact * up * f'(gate), and dup = dact * f(gate).
+template <class F, int W, class E>
+__global__ void gated_backward_kernel(E* dpre, Fp8Out<e5m2> dpre8, const E* pre, const E* dact, int64_t count, int H) {
     const int64_t at = global_thread() * W;
     if (at >= count) return;
     const int64_t gates = at + at / H * H;
@@ -128,9 +152,9 @@ __global__ void swiglu_backward_kernel(E* dpre, Fp8Out<e5m2> dpre8, const E* pre
     const Span<W> dout = load_span<W>(dact + at);
 #pragma unroll
     for (int i = 0; i < W; i++) {
-        const float open = sigmoid(gate[i]), silu = gate[i] * open;
-        gate[i] = dout[i] * up[i] * (open + silu * (1.0f - open));
-        up[i] = dout[i] * silu;
+        const float x = gate[i], value = F::value(x);
+        gate[i] = dout[i] * up[i] * F::derivative(x);
+        up[i] = dout[i] * value;
     }
     store_gradient(dpre, dpre8, gates, gate);
     store_gradient(dpre, dpre8, gates + H, up);
@@ -138,17 +162,23 @@ __global__ void swiglu_backward_kernel(E* dpre, Fp8Out<e5m2> dpre8, const E* pre
 
 inline size_t activation_backward_workspace(int64_t N, int H) { return column_sums_workspace(N, 2 * H); }
 
-// Adds the gradient's column sums to dbias, if there is one.
+// Adds the gradient's column sums to dbias, if there is one. A gated activation always saves its input.
 template <class E>
 void activation_backward(E* pre, float* dbias, const E* dact, Activation activation, int64_t N, int H, void* workspace,
                          cudaStream_t stream, Fp8Out<e5m2> dpre8 = {}, Saved saved = Saved::Input) {
-    const auto run = [&](auto W) {
-        if (activation == Activation::Gelu) {
-            return add_column_sums<W()>(dbias, GeluGradient<E>{pre, dact, dpre8, saved}, N, H, workspace, stream);
-        }
-        E* dpre = dpre8.data && !dbias ? nullptr : pre;
-        launch(swiglu_backward_kernel<W(), E>, thread_per_item(N * H / W(), stream), dpre, dpre8, pre, dact, N * H, H);
-        if (dbias) bias_backward(dbias, pre, N, 2 * H, workspace, stream);
+    const auto run = [&](auto width) {
+        constexpr int W = decltype(width)::value;
+        with_activation(activation, [&](auto traits) {
+            using F = ActivationFunctor<decltype(traits)::kind, E>;
+            if constexpr (F::gated) {
+                E* dpre = dpre8.data && !dbias ? nullptr : pre;
+                launch(gated_backward_kernel<F, W, E>, thread_per_item(N * H / W, stream), dpre, dpre8, pre, dact,
+                       N * H, H);
+                if (dbias) bias_backward(dbias, pre, N, 2 * H, workspace, stream);
+            } else {
+                add_column_sums<W>(dbias, ActivationGradient<F, E>{pre, dact, dpre8, saved}, N, H, workspace, stream);
+            }
+        });
     };
     with_span_width<E>(run, H, pre, dact);
 }

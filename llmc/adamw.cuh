@@ -1,4 +1,9 @@
-// Clipping, AdamW and the rounding of the working weights, in one sweep over all parameter groups.
+// Gradient clipping, AdamW and the rounding of the working weights, fused into one multi-tensor kernel.
+//
+// It is bound by memory: a parameter costs 30 bytes in bf16, for its gradient, both moments, its fp32 master weight and
+// its working weight. So there is one sweep over all the parameter groups, in which a thread takes four parameters by
+// 128-bit accesses. It needs no shared memory and no barrier. The learning rate and the gradient norm are read from
+// device memory, so the host never waits for them, and a replayed CUDA graph sees each step's own.
 #pragma once
 
 #include "llmc/base/noise.h"
@@ -9,7 +14,7 @@ namespace llmc::cuda {
 
 inline constexpr int kAdamThreads = 256;
 
-// A block works within one group.
+// A block works within one group, which it finds in this table. That spares a launch for each group.
 struct GroupTable {
     ParamGroup groups[kMaxParamGroups];
     unsigned first_block[kMaxParamGroups + 1];
@@ -29,6 +34,7 @@ __global__ void __launch_bounds__(kAdamThreads)
     while (blockIdx.x >= table.first_block[g + 1]) g++;
     const int64_t within = (int64_t{blockIdx.x - table.first_block[g]} * kAdamThreads + threadIdx.x) * W;
     if (within >= table.groups[g].size) return;
+    // `held` indexes the optimizer's state, of which a rank may keep only its shard (ZeRO-1).
     const int64_t at = table.groups[g].offset + within, held = at - vectors.first;
 
     auto* working = reinterpret_cast<WeightSpan<W, floatX>*>(vectors.params + at);
@@ -45,17 +51,20 @@ __global__ void __launch_bounds__(kAdamThreads)
     const UpdateState step = *state;
     const UpdateRule& rule = step.rule;
     const float norm = totals->grad_norm;
-    if (!isfinite(norm) || !isfinite(totals->loss)) return;
+    if (!isfinite(norm) || !isfinite(totals->loss)) return;  // one bad batch must not spoil the weights
     const float clipping = rule.clipping(norm);
     const float decay = table.groups[g].decay ? rule.weight_decay : 0.0f;
     const float unbias1 = 1.0f / step.correction1, unbias2 = 1.0f / step.correction2;
     WeightSpan<W, floatX> rounded;
 #pragma unroll
     for (int i = 0; i < W; i++) {
+        // m and v are running means of the gradient and of its square. They start at 0, which `unbias` corrects for.
+        // Weight decay is applied to the weight and not through the gradient, which is the W of AdamW.
         const float grad = grads[i] * clipping;
         m[i] = rule.beta1 * m[i] + (1.0f - rule.beta1) * grad;
         v[i] = rule.beta2 * v[i] + (1.0f - rule.beta2) * grad * grad;
         weights[i] -= rule.learning_rate * (m[i] * unbias1 / (sqrtf(v[i] * unbias2) + rule.eps) + decay * weights[i]);
+        // Stochastic rounding keeps, on average, a step that is smaller than bf16's last place.
         rounded.values[i] = round_stochastically<floatX>(weights[i], step.rounding_seed, at + i);
     }
     store_span(vectors.m + held, m);
@@ -78,7 +87,7 @@ void launch_adamw(const OptimizerVectors& vectors, const std::vector<ParamGroup>
 
 inline void adamw_update(const OptimizerVectors& vectors, const std::vector<ParamGroup>& groups,
                          const UpdateState* state, const StepTotals* totals, cudaStream_t stream) {
-    int64_t edges = vectors.first;
+    int64_t edges = vectors.first;  // a multiple of 4 only if every offset and size is
     for (const ParamGroup& group : groups) edges |= group.offset | group.size;
     const auto run = [&](auto W) { launch_adamw<W()>(vectors, groups, state, totals, stream); };
     with_span_width<float>(run, edges, vectors.params, vectors.master, vectors.m, vectors.v, vectors.grads);

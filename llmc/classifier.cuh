@@ -1,5 +1,10 @@
-// Softmax, cross entropy and their gradient in one kernel. Where a row of logits fits in shared memory it is read once
-// and written once: a thread fetches a packet of the next row as soon as it has written that packet's gradient.
+// The fused classifier: softmax, cross entropy and their gradient in one kernel, in place on the logits.
+//
+// The logits are a step's largest tensor, so the aim is one read and one write of them. A persistent block takes a row
+// at a time, and makes three passes over it: for its maximum, for its sum of exponentials, and for the gradient. Where
+// the row fits in shared memory, all three read it there. A thread starts the cp.async of a packet of the next row as
+// soon as it has written that packet's gradient, so the loads overlap the stores. On Hopper, training does without this
+// kernel (llmc/cuda/matmul/sm90_softmax.cuh).
 #pragma once
 
 #include "llmc/cuda/common/spans.cuh"
@@ -41,29 +46,30 @@ __global__ void __launch_bounds__(1024) classifier_kernel(Classification<E> job)
         commit_copies();
         wait_for_copies<0>();
 
-        float top = -INFINITY;
+        float row_max = -INFINITY;
         for (int column = first; column < job.V; column += stride) {
             const Span<W> x = read(column);
 #pragma unroll
-            for (int i = 0; i < W; i++) top = fmaxf(top, x[i]);
+            for (int i = 0; i < W; i++) row_max = fmaxf(row_max, x[i]);
         }
-        top = block_max(top);
+        row_max = block_max(row_max);
 
         float sum = 0.0f;
         for (int column = first; column < job.V; column += stride) {
             const Span<W> x = read(column);
 #pragma unroll
-            for (int i = 0; i < W; i++) sum += exp2_approx((x[i] - top) * kLog2E);
+            for (int i = 0; i < W; i++) sum += exp2_approx((x[i] - row_max) * kLog2E);
         }
         sum = block_sum(sum);
-        if (threadIdx.x == 0) job.losses[n] = target >= 0 ? (top - target_logit) + logf(sum) : 0.0f;
+        if (threadIdx.x == 0) job.losses[n] = target >= 0 ? (row_max - target_logit) + logf(sum) : 0.0f;
 
+        // dlogits = dloss * (softmax - one-hot). The padding reads as -infinity, and so gets zeros.
         const float scale = target >= 0 ? job.dloss / sum : 0.0f;
         for (int column = first; column < job.Vp; column += stride) {
             if (job.dloss != 0.0f) {
                 Span<W> x = read(column);
 #pragma unroll
-                for (int i = 0; i < W; i++) x[i] = exp2_approx((x[i] - top) * kLog2E) * scale;
+                for (int i = 0; i < W; i++) x[i] = exp2_approx((x[i] - row_max) * kLog2E) * scale;
                 if (target >= column && target < column + W) {
 #pragma unroll
                     for (int i = 0; i < W; i++) x[i] -= column + i == target ? job.dloss : 0.0f;
@@ -75,7 +81,7 @@ __global__ void __launch_bounds__(1024) classifier_kernel(Classification<E> job)
     }
 }
 
-// About twelve packets a thread, which leaves room for a second block on a multiprocessor at GPT-2's vocabulary.
+// About twelve packets a thread, which leaves room for a second block on an SM at GPT-2's vocabulary.
 inline int classifier_threads(int64_t row_bytes) {
     return static_cast<int>(std::min<int64_t>(1024, round_up(ceil_div(row_bytes, 16 * 13), 128)));
 }

@@ -1,4 +1,4 @@
-// Dropout, as a source of values for the column sums.
+// Dropout, as a source of values for add_column_sums, so that its backward pass also gives the bias gradient.
 #pragma once
 
 #include "llmc/cuda/common/column_sums.cuh"

@@ -1,11 +1,22 @@
-// Token and position embeddings. The backward pass sorts the rows by token, so that each token's gradient is summed
-// in a fixed order with no atomics.
+// Token and position embeddings, forward and backward.
+//
+// The backward pass is a scatter-add: row n of dout (N,C) is added to row tokens[n] of dwte (V,C). Atomics would add a
+// token's rows in a different order each time. So it is a sort and a segmented reduction, all on the device:
+//
+//   1. sort_tiles_kernel sorts each 2,048 rows by token, with a bitonic network in shared memory.
+//   2. merge_tiles_kernel merges the tiles, by a binary search in each.
+//   3. sum_pieces_kernel cuts the sorted rows into equal pieces, and sums each token's rows within a piece.
+//   4. add_carried_kernel adds up the sums of a token that spans several pieces.
+//
+// In steps 3 and 4 a thread owns W columns of one piece, and no element of dwte has two writers, so they need no
+// barrier.
 #pragma once
 
 #include "llmc/cuda/common/spans.cuh"
 
 namespace llmc::cuda {
 
+// out (N,C) = wte[token] + wpe[position], with a thread for each W columns of a row.
 template <int W, class E>
 __global__ void encoder_forward_kernel(E* out, const int* tokens, const int* positions, const E* wte, const E* wpe,
                                        int64_t N, int T, int C) {
@@ -82,6 +93,7 @@ struct TokenPieces {
     LLMC_DEVICE int token_at(int64_t i) const { return i >= 0 && i < N ? token_of(sorted[i]) : -1; }
 };
 
+// A token that begins in this piece is added to dwte. One that began earlier goes to `carried`.
 template <int W, class E>
 __global__ void sum_pieces_kernel(float* dwte, const E* dout, TokenPieces pieces) {
     const int64_t C = pieces.C, piece = global_thread() * W / C, c = global_thread() * W - piece * C;
@@ -102,7 +114,7 @@ __global__ void sum_pieces_kernel(float* dwte, const E* dout, TokenPieces pieces
     }
 }
 
-// The piece in which a token begins collects what later pieces carried for it.
+// The piece in which a token begins collects what later pieces carried for it. A binary search finds the last of them.
 template <int W>
 __global__ void add_carried_kernel(float* dwte, TokenPieces pieces) {
     const int64_t C = pieces.C, piece = global_thread() * W / C, c = global_thread() * W - piece * C;
@@ -119,6 +131,7 @@ __global__ void add_carried_kernel(float* dwte, TokenPieces pieces) {
     add_span(dwte + token * C + c, sum);
 }
 
+// dwpe (T,C) += dout (B,T,C), summed over the batch. Positions need no sorting.
 template <int W, class E>
 __global__ void position_backward_kernel(float* dwpe, const E* dout, int B, int64_t TC) {
     const int64_t at = global_thread() * W;

@@ -27,6 +27,7 @@ inline void add_sum(float* total, const float* values, float scale, int64_t coun
     launch(total_kernel<AddScaled>, {1, 1024, 0, stream}, total, values, count, AddScaled{scale});
 }
 
+// A grid-stride loop that leaves one partial sum for each block, which total_kernel then adds up.
 template <int W>
 __global__ void sum_squares_kernel(float* partial, const float* values, int64_t count) {
     Span<W> sums{};
@@ -42,7 +43,7 @@ __global__ void sum_squares_kernel(float* partial, const float* values, int64_t 
     if (threadIdx.x == 0) partial[blockIdx.x] = sum;
 }
 
-// Not tied to the card, so that the norm has the same bits on any. 1056 is eight for each of an H100's 132.
+// Not tied to the GPU, so that the norm has the same bits on any. 1056 is eight blocks for each of an H100's 132 SMs.
 inline constexpr int kMaxNormBlocks = 1056;
 inline constexpr size_t kGlobalNormWorkspace = kMaxNormBlocks * sizeof(float);
 

@@ -1,4 +1,5 @@
-// The matrix product for shapes and cards that nothing faster serves, and what cuBLASLt's products need beside them.
+// The SIMT GEMM, for shapes and GPUs that nothing faster serves, and the small kernels that cuBLASLt's GEMMs need
+// beside them. llmc/cuda/matmul.cu chooses among this, cuBLASLt, and the Hopper kernels in llmc/cuda/matmul.
 #pragma once
 
 #include "llmc/base/noise.h"
@@ -14,7 +15,7 @@ LLMC_DEVICE SimtTile::Strided<E> tile_of(Operand operand, int64_t first_row, int
             operand.transposed ? rows : 1, rows - first_row};
 }
 
-// E is the type of the bias.
+// A block for each 64x64 tile of the result, and blockIdx.y for the batch. E is the type of the bias.
 template <class Out, class E, class A = E, class B = E>
 __global__ void __launch_bounds__(SimtTile::kThreads) simt_gemm_kernel(Gemm p) {
     __shared__ SimtTile::Staging staging;
@@ -48,6 +49,8 @@ void simt_gemm(const Gemm& p, cudaStream_t stream) {
     launch(kernel, {{tiles, static_cast<unsigned>(p.batch)}, SimtTile::kThreads, 0, stream}, p);
 }
 
+// A hash of an output, by which autotuning tells whether two algorithms give the same bits. Integer atomics are exact
+// in any order.
 template <class Word>
 __global__ void fingerprint_kernel(unsigned long long* total, const Word* words, int64_t count) {
     unsigned long long sum = 0;

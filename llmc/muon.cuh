@@ -1,4 +1,14 @@
-// Muon on batches of equally shaped matrices: three sweeps of our own around fifteen batched products.
+// Muon: momentum, made nearly orthogonal by a Newton-Schulz iteration. llmc/ops/muon.h has the formulas.
+//
+// One weight matrix is too small to fill a GPU, so those of the same shape are taken together, as a batch in `spare`:
+//
+//   1. muon_momentum_kernel updates the momentum, and writes the direction X with partial sums of its squares.
+//   2. muon_normalise_kernel divides X by its Frobenius norm, which brings every singular value to 1 or below.
+//   3. Five rounds of three strided-batched GEMMs move the singular values towards 1.
+//   4. muon_apply_kernel takes the step, with weight decay, and rounds the working weights.
+//
+// The three kernels are memory-bound sweeps with 128-bit accesses. The norm passes from the first to the second as a
+// partial sum for each block, which needs neither atomics nor a grid barrier.
 #pragma once
 
 #include <algorithm>
@@ -102,8 +112,9 @@ struct MuonSpare {
     int64_t size() const { return 2 * (matrices + grams); }
 };
 
-// The iteration on the `count` matrices at the start of `spare`. Returns where the results are.
-// A tall matrix is multiplied from the right, which spares transposing it. Both squares are symmetric.
+// The iteration on the `count` matrices at the start of `spare`. Returns where the results are. A round is A = X X^T,
+// then P = kQuintic A A + kCubic A, then X = P X + kLinear X, with the additions done by each GEMM's alpha and beta. A
+// tall matrix is multiplied from the right, which spares transposing it. A and P are symmetric.
 template <class RunGemm>
 const floatX* orthogonalise(floatX* spare, const MatrixGroup& group, int count, RunGemm run_gemm) {
     const MuonSpare sizes(group);

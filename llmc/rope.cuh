@@ -1,4 +1,6 @@
-// Rotary positions, in place on the query and key heads of qkv.
+// Rotary position embeddings (RoPE), in place on the query and key heads of qkv. Each pair (i, i + HS/2) of a head is
+// rotated by an angle that grows with the position, so a query's dot product with a key depends on their distance
+// alone.
 #pragma once
 
 #include "llmc/cuda/common/spans.cuh"
@@ -6,7 +8,7 @@
 
 namespace llmc::cuda {
 
-// `direction` is 1, or -1 to turn a gradient back.
+// A thread for each W pairs. `direction` is 1, or -1 for the backward pass: a rotation's transpose is its inverse.
 template <int W, class E>
 __global__ void rope_kernel(E* qkv, const float* table, const int* positions, Heads heads, int64_t N, int T,
                             float direction) {

@@ -1,5 +1,15 @@
-// Draws a row's next token with one team of threads, as SamplingRule describes, without sorting. The top-k and top-p
-// limits come from a radix search over integer histograms, so no result depends on the order in which threads arrive.
+// Top-k, top-p and temperature sampling without a sort, as SamplingRule describes. One thread group draws a row's
+// token.
+//
+// Both filters come down to a threshold, the least logit that is kept, and a radix select finds it. The logits are
+// mapped to unsigned keys in the same order, and three passes settle the threshold's key 11 bits at a time, from the
+// top. A pass fills a histogram in shared memory, and a prefix sum over the bins shows in which one the goal is
+// reached. Top-k counts tokens, and top-p adds their probabilities as integers, so no result depends on the order of
+// the atomics. The token is then drawn by inverting the cumulative distribution, with prefix sums over ever narrower
+// ranges of ids.
+//
+// The logits are read from global memory again in each pass. The only barrier is the thread group's own, so the fused
+// decoder can run this within its kernel.
 #pragma once
 
 #include <cfloat>
@@ -44,7 +54,7 @@ struct SamplerSpace {
     uint32_t bins[kBins];
 };
 
-// Every thread of the team calls the same members, and gets the same results.
+// Every thread of the group calls the same members, and gets the same results.
 template <class Threads>
 class Sampler {
   public:
@@ -100,14 +110,15 @@ class Sampler {
     LLMC_DEVICE void keep_top_p(float p) {
         float own_mass = 0.0f;
         for_each([&](int, float logit) { own_mass += weight(logit); });
+        // Probabilities become integers that add up to about 2^31.
         const float to_units = 0x1p31f / Threads::reduce(own_mass, Sum{});
         const auto units = [&](float logit) { return static_cast<uint32_t>(fmaf(weight(logit), to_units, 0.5f)); };
         raise_least([&](auto add) { for_each([&](int, float logit) { add(logit, [&] { return units(logit); }); }); },
                     [p](uint32_t total) { return static_cast<uint32_t>(ceilf(p * static_cast<float>(total))); });
     }
 
-    // Raises least_ to the highest logit at and above which the amounts still add up to goal_of(their total).
-    // offer(add) calls add(logit, function that gives its amount) for this thread's logits.
+    // The radix select. Raises least_ to the highest logit at and above which the amounts still add up to goal_of(their
+    // total). offer(add) calls add(logit, function that gives its amount) for this thread's logits.
     template <class Offer, class Goal>
     LLMC_DEVICE void raise_least(Offer offer, Goal goal_of) {
         constexpr int kBins = SamplerSpace::kBins, kOwnBins = kBins / Threads::kThreads;
@@ -143,7 +154,9 @@ class Sampler {
         least_ = from_ordered_key(low);
     }
 
-    // Narrows the ids to one warp's piece at a time, then to one thread's token. -1 if no token has any weight.
+    // The first token whose cumulative weight exceeds coin * the total. Each round gives every warp a piece of the ids,
+    // and goes on within the piece that holds the target, until there is a thread for each token. -1 if no token has
+    // any weight.
     LLMC_DEVICE int find_by_coin(float coin) const {
         float target = 0.0f;
         for (int first = 0, end = V_;;) {
@@ -178,6 +191,7 @@ class Sampler {
     float scale_ = 0.0f;
 };
 
+// Makes a drawn token the row's next input, on the device, so that the next step need not wait for the host.
 LLMC_DEVICE void record_token(const DecodeRows& rows, int row, int slot, int position, int token,
                               const SamplingRule& rule) {
     rows.drawn[int64_t{slot} * rows.capacity + position] = rows.tokens[row] = token;

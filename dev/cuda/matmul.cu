@@ -1,5 +1,5 @@
-// The matrix products of a block, through cuBLASLt with a pass for what follows, and by our own Hopper kernels.
-// N rows of C channels become OC. The FP8 variants read copies that were rounded beforehand, as a step's kernels do.
+// The GEMMs of a block, through cuBLASLt with a pass for what follows, and by our own Hopper kernels. N rows of C
+// channels become OC. The FP8 variants read copies that were rounded beforehand, as a step's kernels do.
 #include "dev/cuda/harness/lab.h"
 #include "llmc/cuda/fp8/casts.cuh"
 #include "llmc/cuda/matmul/sm90_activation.cuh"
@@ -10,6 +10,7 @@ namespace {
 
 using namespace cuda;
 namespace own = sm90_gemm;
+using GeluFunctor = ActivationFunctor<Activation::Gelu, bf16>;
 
 enum class Op { Forward, Gelu, GeluBackward, WeightGradient };
 enum VariantId { kLibrary = 1, kOwn, kLibraryFp8, kOwnFp8 };
@@ -19,7 +20,7 @@ __global__ void round_kernel(F* to, const bf16* from, int64_t count) {
     if (global_thread() * 8 < count) store_span(to + global_thread() * 8, load_span<8>(from + global_thread() * 8));
 }
 
-// A factor in bf16, and in FP8 as it is and transposed.
+// An operand in bf16, and in FP8 as it is and transposed.
 template <class F>
 struct Matrix {
     Matrix(const Array& values, int64_t rows, int columns)
@@ -68,8 +69,9 @@ class MatmulProblem : public Problem {
           act_(arrays.output("act", DType::BF16, kGelu ? M_ * N_ : 1)),
           dpre8_(arrays.output("dpre8", DType::BF16, kBackward ? M_ * N_ / 2 : 1)),
           workspace_(arrays.workspace(
-              kOfWeights ? std::max(split<bf16, bf16>().workspace_bytes(), split<e5m2, e4m3>().workspace_bytes())
-                         : std::max(own::gelu_backward_workspace(M_, N_), activation_backward_workspace(M_, N_)))) {}
+              kOfWeights
+                  ? std::max(split<bf16, bf16>().workspace_bytes(), split<e5m2, e4m3>().workspace_bytes())
+                  : std::max(own::activation_epilogue_workspace(M_, N_), activation_backward_workspace(M_, N_)))) {}
 
     bool supports(int variant, int) const override {
         const int arch = device_limits().arch;
@@ -95,8 +97,8 @@ class MatmulProblem : public Problem {
                            (kOfWeights || kBackward ? b_.at(k, n, in_fp8) : b_.at(n, k, in_fp8));
                 }
                 const double x = pre ? widen(pre[sample(i)]) : 0,
-                             slope = (exact_gelu(x + 1e-5) - exact_gelu(x - 1e-5)) / 2e-5;
-                want_[in_fp8].push_back(kOp == Op::Gelu ? exact_gelu(sum) : kBackward ? sum * slope : sum);
+                             derivative = (exact_gelu(x + 1e-5) - exact_gelu(x - 1e-5)) / 2e-5;
+                want_[in_fp8].push_back(kOp == Op::Gelu ? exact_gelu(sum) : kBackward ? sum * derivative : sum);
             }
         }
     }
@@ -174,10 +176,10 @@ class MatmulProblem : public Problem {
             fp8::transpose(b_.transposed, b_.rounded.get(), K_, N_, stream);
             split<e5m2, e4m3>().run(out, false, false, 1, a_.rounded.get(), b_.transposed, workspace_.at(0), stream);
         } else if constexpr (kBackward) {
-            own::gelu_backward<Saved::Input>(p, out_.at<bf16>(set), {dpre8_.at<e5m2>(set)}, dbias_.at<float>(0),
-                                             workspace_.at(0), stream);
+            own::run_with_activation_backward<GeluFunctor, Saved::Input>(p, out_.at<bf16>(set), {dpre8_.at<e5m2>(set)},
+                                                                         dbias_.at<float>(0), workspace_.at(0), stream);
         } else if constexpr (kGelu) {
-            own::gelu_forward<Saved::Input>(p, act_.at<bf16>(set), stream);
+            own::run_with_activation<GeluFunctor, Saved::Input>(p, act_.at<bf16>(set), stream);
         } else {
             own::run_without_epilogue<bf16>(p, stream);
         }
@@ -189,7 +191,7 @@ class MatmulProblem : public Problem {
     Matrix<Left> a_;
     Matrix<e4m3> b_;
     Array &bias_, &one_, &dbias_, &out_, &act_, &dpre8_, &workspace_;
-    std::vector<double> want_[2];  // from the bf16 factors, and from the FP8 ones
+    std::vector<double> want_[2];  // from the bf16 operands, and from the FP8 ones
     bool in_fp8_ = false;
 };
 

@@ -1,4 +1,4 @@
-// What the card is and how it is doing: device::info and device::telemetry.
+// What the GPU is and how it is doing: device::info and device::telemetry.
 #include <cublasLt.h>
 #include <dlfcn.h>
 
@@ -25,8 +25,8 @@ double attribute(cudaDeviceAttr which) {
     return value;
 }
 
-// Dense bf16 with fp32 sums. Datasheet figures for the cards that llm.c lists, so that MFU compares with its own;
-// for the others, an estimate from the multiprocessors and the clock.
+// Dense bf16 with fp32 sums. Datasheet figures for the GPUs that llm.c lists, so that MFU compares with its own;
+// for the others, an estimate from the SMs and the clock.
 double peak_bf16_flops(const cudaDeviceProp& card) {
     const std::pair<const char*, double> datasheet_tflops[] = {{"A100", 312},        {"H100 PCIe", 756},
                                                                {"H100 80GB", 988.8}, {"H200", 988.8},
@@ -46,7 +46,7 @@ double peak_bf16_flops(const cudaDeviceProp& card) {
 class Nvml {
   public:
     Nvml() : library_(dlopen("libnvidia-ml.so.1", RTLD_NOW)) {
-        char bus_id[32];  // NVML numbers cards its own way
+        char bus_id[32];  // NVML numbers GPUs its own way
         check(cudaDeviceGetPCIBusId(bus_id, sizeof bus_id, current_gpu()), "read the GPU's address");
         if (!call("nvmlInit_v2") || !call("nvmlDeviceGetHandleByPciBusId_v2", &bus_id[0], &card_)) card_ = nullptr;
     }

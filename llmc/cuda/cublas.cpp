@@ -1,4 +1,4 @@
-// Matrix products through cuBLASLt. It is column-major, so it is asked for out^T = b * a^T.
+// GEMMs through cuBLASLt, with autotuning. It is column-major, so it is asked for out^T = b * a^T.
 #include <cublasLt.h>
 
 #include <algorithm>
@@ -45,7 +45,8 @@ struct Call {
     cudaStream_t stream;
 };
 
-// The bits are always those of the heuristic's first algorithm, so reruns and resumes do not depend on any timing.
+// One shape's descriptors and algorithm. The bits are always those of the heuristic's first algorithm, so reruns and
+// resumes do not depend on any timing.
 class Plan {
   public:
     Plan(cublasLtHandle_t handle, const Gemm& p, bool tf32) {
@@ -57,7 +58,7 @@ class Plan {
             set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
             set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
         }
-        // Fast sums keep about 14 bits: enough for a bf16 result, and not for a weight gradient.
+        // Fast accumulation keeps about 14 bits: enough for a bf16 result, and not for a weight gradient.
         if (p.is_fp8()) set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{p.out_type != DType::FP32});
         if (p.unscale) set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, p.unscale);
         describe(b_, cublas_type(p.b, p.type), p.b.transposed ? p.N : p.K, p.b.transposed ? p.K : p.N, p.batch);
@@ -90,7 +91,7 @@ class Plan {
         return !candidates_.empty();
     }
 
-    // Leaves one candidate. A rival must sum each element in one piece, as the first does, and have given its bits.
+    // Leaves one candidate: the fastest of those that use no split-K and have given the very bits of the first.
     void autotune(const Call& call, Fingerprint fingerprint) {
         if (candidates_.size() < 2) return;
         const std::optional<uint64_t> bits = bits_of(candidates_[0], call, fingerprint);
@@ -119,7 +120,7 @@ class Plan {
         return true;
     }
 
-    // None if the candidate splits its sums, or cannot run.
+    // A hash of the candidate's result. None if it uses split-K, or cannot run.
     std::optional<uint64_t> bits_of(const Candidate& candidate, const Call& call, Fingerprint fingerprint) {
         int32_t splits = 0;
         size_t written = 0;

@@ -62,7 +62,7 @@ struct Memory {
     size_t free = 0, total = 0;
 };
 
-Memory card_memory() {
+Memory gpu_memory() {
     runtime();
     Memory memory;
     check(cudaMemGetInfo(&memory.free, &memory.total), "read the free memory");
@@ -110,10 +110,10 @@ void open(const Options& options) {
     opened->tf32 = options.tf32;
 }
 
-size_t free_bytes() { return card_memory().free; }
+size_t free_bytes() { return gpu_memory().free; }
 
 size_t used_bytes() {
-    const Memory memory = card_memory();
+    const Memory memory = gpu_memory();
     return memory.total - memory.free;
 }
 
@@ -157,7 +157,7 @@ struct Graph::Recording {
     }
 };
 
-// The first run is plain, so that ops can make their plans and grow the scratch memory. It is recorded straight
+// The first run is a warm-up, so that ops can make their plans and grow the scratch memory. It is recorded straight
 // afterwards, while the GPU is busy with it.
 void Graph::run(const std::function<void()>& body) {
     Runtime& r = runtime();

@@ -1,4 +1,4 @@
-// The ops of fp8_ops.h.
+// The ops of llmc/ops/fp8.h.
 #include "llmc/cuda/common/runtime.h"
 #include "llmc/cuda/fp8/casts.cuh"
 #include "llmc/ops/fp8.h"

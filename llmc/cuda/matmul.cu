@@ -1,4 +1,5 @@
-// The matrix products and the MLP's ops for floatX.
+// The GEMM, MLP and head ops for floatX. Each takes our Hopper kernel where that can do the job and is faster, and
+// otherwise cuBLASLt, with the SIMT kernel as the last resort.
 #include "llmc/activation.cuh"
 #include "llmc/cuda/common/runtime.h"
 #include "llmc/cuda/matmul/sm90_activation.cuh"
@@ -11,7 +12,8 @@ namespace llmc {
 
 void cuda::run_gemm(const Gemm& gemm) {
     if (cublas_gemm(gemm, tf32_allowed(), stream(), warming_up() ? fingerprint : nullptr)) return;
-    // On rows that are not whole packets it rounds before it adds a bias, but not before it adds to what is there.
+    // On rows that are not whole packets, cuBLASLt rounds before it adds a bias, but not before it adds to what is
+    // there. So the bias goes into the output first.
     if (gemm.bias && gemm.out_type == gemm.type && !gemm.has_packed_rows()) {
         Gemm onto_bias = gemm;
         onto_bias.bias = nullptr, onto_bias.accumulate = true;
@@ -29,6 +31,7 @@ constexpr DType kType = dtype_of<floatX>;
 
 using cuda::Fp8Format;
 
+// out (N,OC) = inp (N,C) * weight (OC,C)^T + bias.
 template <class Out>
 cuda::Gemm forward_gemm(Out* out, const floatX* inp, const Linear& linear, int64_t N) {
     cuda::Gemm p{out, dtype_of<Out>, {inp, false}, {linear.weight, false}, kType, N, linear.OC, linear.C, linear.bias};
@@ -39,6 +42,7 @@ cuda::Gemm forward_gemm(Out* out, const floatX* inp, const Linear& linear, int64
     return p;
 }
 
+// dinp (N,C) = dout (N,OC) * weight (OC,C). FP8 tensor cores cannot transpose, so they read a transposed copy.
 cuda::Gemm input_gradient_gemm(floatX* dinp, const floatX* dout, const Linear& linear, int64_t N) {
     cuda::Gemm p{dinp, kType, {dout, false}, {linear.weight, true}, kType, N, linear.C, linear.OC};
     if (!linear.fp8.weight) return p;
@@ -49,14 +53,15 @@ cuda::Gemm input_gradient_gemm(floatX* dinp, const floatX* dout, const Linear& l
     return p;
 }
 
-// ---- Hopper's fused products, which exist in bf16. Each returns false, having done nothing, if it cannot do the job.
+// ---- Hopper's GEMM and its epilogues. These are templates so that only a bf16 build compiles the kernels. Each that
+// returns false has done nothing.
 
-namespace fused = cuda::sm90_gemm;
+namespace sm90_gemm = cuda::sm90_gemm;
 
 template <class E>
 void run_fastest(const cuda::Gemm& gemm) {
     if constexpr (dtype_of<E> == DType::BF16) {
-        if (fused::wins_without_epilogue(gemm)) return fused::run_without_epilogue<E>(gemm, cuda::stream());
+        if (sm90_gemm::wins_without_epilogue(gemm)) return sm90_gemm::run_without_epilogue<E>(gemm, cuda::stream());
     }
     run_gemm(gemm);
 }
@@ -64,48 +69,61 @@ void run_fastest(const cuda::Gemm& gemm) {
 template <class E>
 bool fused_residual(const cuda::Gemm& gemm, const E* residual) {
     if constexpr (dtype_of<E> == DType::BF16) {
-        if (!fused::wins_with_residual(gemm)) return false;
-        fused::run_with_residual(gemm, residual, cuda::stream());
+        if (!sm90_gemm::wins_with_residual(gemm)) return false;
+        sm90_gemm::run_with_residual(gemm, residual, cuda::stream());
     }
     return dtype_of<E> == DType::BF16;
 }
 
 template <class E>
-bool fused_gelu_forward(const cuda::Gemm& gemm, E* act, Saved saved) {
-    if constexpr (dtype_of<E> == DType::BF16) {
-        if (!fused::suits(gemm) || !cuda::aligned16(act)) return false;
-        profile::mark_gemm("product + GELU", gemm.M, gemm.K, gemm.N, gemm.is_fp8());
-        const auto run = saved == Saved::Derivative ? fused::gelu_forward<Saved::Derivative, E>
-                                                    : fused::gelu_forward<Saved::Input, E>;
-        run(gemm, act, cuda::stream());
-    }
-    return dtype_of<E> == DType::BF16;
+bool fused_activation_forward(const cuda::Gemm& gemm, E* act, Activation activation, Saved saved) {
+    return with_activation(activation, [&](auto traits) {
+        using F = cuda::ActivationFunctor<decltype(traits)::kind, E>;
+        constexpr bool kHasEpilogue = dtype_of<E> == DType::BF16 && !F::gated;
+        if constexpr (kHasEpilogue) {
+            if (!sm90_gemm::supports(gemm) || !cuda::aligned16(act)) return false;
+            static const std::string name = format("product + %s", F::name);
+            profile::mark_gemm(name.c_str(), gemm.M, gemm.K, gemm.N, gemm.is_fp8());
+            const auto run = saved == Saved::Derivative ? sm90_gemm::run_with_activation<F, Saved::Derivative, E>
+                                                        : sm90_gemm::run_with_activation<F, Saved::Input, E>;
+            run(gemm, act, cuda::stream());
+        }
+        return kHasEpilogue;
+    });
 }
 
 template <class E>
-bool fused_gelu_backward(const cuda::Gemm& gemm, E* pre, Fp8Out<e5m2> dpre8, float* dbias, Saved saved) {
-    if constexpr (dtype_of<E> == DType::BF16) {
-        if (!fused::suits(gemm)) return false;
-        profile::mark_gemm("input gradient + GELU", gemm.M, gemm.N, gemm.K, gemm.is_fp8());
-        void* workspace = cuda::scratch(fused::gelu_backward_workspace(gemm.M, gemm.N));
-        const auto run = saved == Saved::Derivative ? fused::gelu_backward<Saved::Derivative, E>
-                                                    : fused::gelu_backward<Saved::Input, E>;
-        run(gemm, pre, dpre8, dbias, workspace, cuda::stream());
-    }
-    return dtype_of<E> == DType::BF16;
+bool fused_activation_backward(const cuda::Gemm& gemm, E* pre, Fp8Out<e5m2> dpre8, float* dbias, Activation activation,
+                               Saved saved) {
+    return with_activation(activation, [&](auto traits) {
+        using F = cuda::ActivationFunctor<decltype(traits)::kind, E>;
+        constexpr bool kHasEpilogue = dtype_of<E> == DType::BF16 && !F::gated;
+        if constexpr (kHasEpilogue) {
+            if (!sm90_gemm::supports(gemm)) return false;
+            static const std::string name = format("input gradient + %s", F::name);
+            profile::mark_gemm(name.c_str(), gemm.M, gemm.N, gemm.K, gemm.is_fp8());
+            void* workspace = cuda::scratch(sm90_gemm::activation_epilogue_workspace(gemm.M, gemm.N));
+            const auto run = saved == Saved::Derivative
+                                 ? sm90_gemm::run_with_activation_backward<F, Saved::Derivative, E>
+                                 : sm90_gemm::run_with_activation_backward<F, Saved::Input, E>;
+            run(gemm, pre, dpre8, dbias, workspace, cuda::stream());
+        }
+        return kHasEpilogue;
+    });
 }
 
+// sm90_softmax.cuh explains why `inp` and `dinp` are scaled by rows.
 template <class E, class Job>
 bool fused_head_backward(const Job& job) {
     if constexpr (dtype_of<E> == DType::BF16) {
         const cuda::Gemm logits = forward_gemm(job.spare, job.inp, job.head, job.N);
-        if (!fused::suits(logits) || !cuda::aligned16(job.dinp)) return false;
-        fused::Softmax softmax{job.spare,  job.inp,    job.head.weight,         job.targets,
-                               job.losses, job.dloss,  static_cast<int>(job.N), job.head.C,
-                               job.V,      job.head.OC};
+        if (!sm90_gemm::supports(logits) || !cuda::aligned16(job.dinp)) return false;
+        sm90_gemm::Softmax softmax{job.spare,  job.inp,    job.head.weight,         job.targets,
+                                   job.losses, job.dloss,  static_cast<int>(job.N), job.head.C,
+                                   job.V,      job.head.OC};
         softmax.use_workspace(cuda::scratch(softmax.workspace_bytes()));
         profile::mark_gemm("product + softmax", job.N, job.head.C, job.head.OC);
-        fused::softmax_forward(logits, softmax, cuda::stream());
+        sm90_gemm::softmax_forward(logits, softmax, cuda::stream());
         // Not matmul_backward_weight, which may want the scratch memory too.
         profile::mark_gemm("weight gradient", job.N, job.head.C, job.head.OC);
         run_gemm({job.dweight,
@@ -119,25 +137,34 @@ bool fused_head_backward(const Job& job) {
                   nullptr,
                   job.accumulate});
         matmul_backward_input(job.dinp, job.spare, job.head, job.N);
-        fused::scale_rows(job.dinp, softmax, cuda::stream());
+        sm90_gemm::scale_rows(job.dinp, softmax, cuda::stream());
     }
     return dtype_of<E> == DType::BF16;
 }
 
-void activation_pass(floatX* act, cuda::SlopeOf<floatX>* slopes, const floatX* pre, Activation activation, int64_t N,
-                     int H, bool e4m3_out) {
-    profile::mark_pass("activation", (activation == Activation::Gelu && !slopes ? 2 : 3) * N * H);
+void activation_pass(floatX* act, cuda::DerivativeOf<floatX>* derivatives, const floatX* pre, Activation activation,
+                     int64_t N, int H, bool e4m3_out) {
+    profile::mark_pass("activation", (is_gated(activation) || derivatives ? 3 : 2) * N * H);
     if (e4m3_out)
-        return cuda::activation_forward(reinterpret_cast<e4m3*>(act), pre, activation, N, H, cuda::stream(), slopes);
-    cuda::activation_forward(act, pre, activation, N, H, cuda::stream(), slopes);
+        return cuda::activation_forward(reinterpret_cast<e4m3*>(act), pre, activation, N, H, cuda::stream(),
+                                        derivatives);
+    cuda::activation_forward(act, pre, activation, N, H, cuda::stream(), derivatives);
 }
 
 }  // namespace
 
 std::shared_ptr<const PackedMatrix> pack_matrix(const floatX*, int, int, WeightFormat format) {
-    if (format == WeightFormat::Native || (format == WeightFormat::BF16 && kType == DType::BF16)) return nullptr;
-    fail("this CUDA build holds weights as %s only; %s weights need --device cpu", name_of(kType),
-         format == WeightFormat::Int8 ? "int8" : "bf16");
+    const auto refuse = [](const char* name) {
+        fail("this CUDA build holds weights as %s only; %s weights need --device cpu", name_of(kType), name);
+    };
+    switch (format) {
+        case WeightFormat::Native: break;
+        case WeightFormat::BF16:
+            if (kType != DType::BF16) refuse("bf16");
+            break;
+        case WeightFormat::Int8: refuse("int8");
+    }
+    return nullptr;
 }
 
 void matmul_forward(floatX* out, const floatX* inp, const Linear& linear, int64_t N) {
@@ -172,20 +199,19 @@ void activation_forward(floatX* act, const floatX* pre, Activation activation, i
 
 void matmul_activation_forward(floatX* act, floatX* pre, const floatX* inp, const Linear& up, Activation activation,
                                int64_t N, Saved saved) {
-    const bool is_gelu = activation == Activation::Gelu;
-    if (is_gelu && fused_gelu_forward(forward_gemm(pre, inp, up, N), act, saved)) return;
+    if (fused_activation_forward(forward_gemm(pre, inp, up, N), act, activation, saved)) return;
     matmul_forward(pre, inp, up, N);
-    auto* slopes = saved == Saved::Derivative ? reinterpret_cast<cuda::SlopeOf<floatX>*>(pre) : nullptr;
-    activation_pass(act, slopes, pre, activation, N, is_gelu ? up.OC : up.OC / 2, up.fp8.weight != nullptr);
+    auto* derivatives = saved == Saved::Derivative ? reinterpret_cast<cuda::DerivativeOf<floatX>*>(pre) : nullptr;
+    activation_pass(act, derivatives, pre, activation, N, is_gated(activation) ? up.OC / 2 : up.OC,
+                    up.fp8.weight != nullptr);
 }
 
 void matmul_activation_backward(floatX* pre, float* dbias, floatX* spare, const floatX* dout, const Linear& down,
                                 Activation activation, int64_t N, Fp8Out<e5m2> dpre8, Saved saved) {
-    if (activation == Activation::Gelu &&
-        fused_gelu_backward(input_gradient_gemm(pre, dout, down, N), pre, dpre8, dbias, saved))
+    if (fused_activation_backward(input_gradient_gemm(pre, dout, down, N), pre, dpre8, dbias, activation, saved))
         return;
     matmul_backward_input(spare, dout, down, N);
-    profile::mark_pass("activation backward", (activation == Activation::Gelu ? 3 : 5) * N * down.C);
+    profile::mark_pass("activation backward", (is_gated(activation) ? 5 : 3) * N * down.C);
     void* workspace = cuda::scratch(cuda::activation_backward_workspace(N, down.C));
     cuda::activation_backward(pre, dbias, spare, activation, N, down.C, workspace, cuda::stream(), dpre8, saved);
 }

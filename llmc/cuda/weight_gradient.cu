@@ -1,4 +1,4 @@
-// The weight gradient for floatX and for FP8: by our own kernel where it pays, and otherwise as any other product.
+// The weight gradient for floatX and for FP8: by our stream-K kernel where it pays, and otherwise as any other GEMM.
 #include "llmc/cuda/common/runtime.h"
 #include "llmc/cuda/fp8/casts.cuh"
 #include "llmc/cuda/matmul/sm90_weight_gradient.cuh"
@@ -8,7 +8,7 @@
 namespace llmc {
 namespace {
 
-namespace split = cuda::sm90_gemm::weight_gradient;
+namespace stream_k = cuda::sm90_gemm::weight_gradient;
 
 struct WeightGradient {
     float* dweight;
@@ -18,8 +18,8 @@ struct WeightGradient {
     float scale;
 
     template <class Wide, class Narrow>
-    void split_in_fp8(const Wide* wide, int rows, const Narrow* narrow, int columns, bool out_transposed) const {
-        const split::Launcher<Wide, Narrow> launcher(N, rows, columns);
+    void stream_k_in_fp8(const Wide* wide, int rows, const Narrow* narrow, int columns, bool out_transposed) const {
+        const stream_k::Launcher<Wide, Narrow> launcher(N, rows, columns);
         char* workspace = static_cast<char*>(cuda::scratch(launcher.workspace_bytes() + N * columns));
         auto* narrow_t = reinterpret_cast<Narrow*>(workspace + launcher.workspace_bytes());
         cuda::fp8::transpose(narrow_t, narrow, N, columns, cuda::stream());
@@ -28,8 +28,8 @@ struct WeightGradient {
 
     template <class Gradient>
     void in_fp8(const Gradient* dout, const e4m3* inp) const {
-        if (split::pays(N, OC, C))
-            return OC >= C ? split_in_fp8(dout, OC, inp, C, false) : split_in_fp8(inp, C, dout, OC, true);
+        if (stream_k::pays(N, OC, C))
+            return OC >= C ? stream_k_in_fp8(dout, OC, inp, C, false) : stream_k_in_fp8(inp, C, dout, OC, true);
         auto* dout_t = static_cast<Gradient*>(cuda::scratch(N * (OC + C)));
         auto* inp_t = reinterpret_cast<e4m3*>(dout_t + N * OC);
         cuda::fp8::transpose(dout_t, dout, N, OC, cuda::stream());
@@ -53,11 +53,12 @@ struct WeightGradient {
         if constexpr (dtype_of<E> == DType::BF16) {
             if (dout8) return in_fp8(dout8, reinterpret_cast<const e4m3*>(inp));
             // On an H100, cuBLASLt is as good with few tiles (768x768), and better where they overhang (1600x1600).
-            const int64_t padded = round_up(OC, split::kSide) * round_up(C, split::kSide);
-            const bool is_large = 10 * padded >= int64_t{split::kSide} * split::kSide * cuda::device_limits().sm_count;
+            const int64_t padded = round_up(OC, stream_k::kSide) * round_up(C, stream_k::kSide);
+            const bool is_large =
+                10 * padded >= int64_t{stream_k::kSide} * stream_k::kSide * cuda::device_limits().sm_count;
             const bool suits = is_large && 10 * padded <= 11 * int64_t{OC} * C && (OC | C) % 8 == 0;
-            if (suits && split::pays(N, OC, C) && cuda::aligned16(dweight, dout, inp)) {
-                const split::Launcher<E, E> launcher(N, OC, C);
+            if (suits && stream_k::pays(N, OC, C) && cuda::aligned16(dweight, dout, inp)) {
+                const stream_k::Launcher<E, E> launcher(N, OC, C);
                 return launcher.run(dweight, false, accumulate, 1.0f, dout, inp,
                                     cuda::scratch(launcher.workspace_bytes()), cuda::stream());
             }

@@ -1,5 +1,5 @@
-// The passes that FP8 training cannot leave to a neighbour: rounding the weights, and turning a matrix of bytes.
-// Rows and columns are multiples of 16, and addresses of 16 bytes.
+// The passes of FP8 training that cannot be fused into another kernel: casting a gradient, transposing an FP8 matrix,
+// and quantising the weights. Rows and columns are multiples of 16, and addresses of 16 bytes.
 #pragma once
 
 #include "llmc/cuda/common/spans.cuh"
@@ -18,11 +18,12 @@ void cast(Fp8Out<e5m2> to, const E* from, int64_t count, cudaStream_t stream) {
     launch(cast_kernel<E>, thread_per_item(count / 8, stream), to, from, count);
 }
 
-// ---- Transposing. A block turns 128x128 bytes, so that it reads and writes whole lines.
+// ---- Transposing. A block takes 128x128 bytes through shared memory, so that it reads and writes whole cache lines.
 
 inline constexpr int kTransposeSide = 128, kTransposeThreads = 256;
 
-// to (columns,rows) = from (rows,columns)^T, for each matrix blockIdx.y. A thread turns 16x4 bytes in registers.
+// to (columns,rows) = from (rows,columns)^T, for each matrix blockIdx.y. A thread transposes 16x4 bytes in registers,
+// by byte permutations. The XOR swizzle keeps both the writes and the reads of shared memory free of bank conflicts.
 template <class Byte>
 __global__ void __launch_bounds__(kTransposeThreads)
     transpose_kernel(Byte* to, const Byte* from, int64_t rows, int columns) {
@@ -70,6 +71,7 @@ void transpose(F* to, const F* from, int64_t rows, int columns, cudaStream_t str
 
 inline constexpr int kWeightBlocks = 64;
 
+// Each block's share of a matrix's absolute maximum (amax).
 template <class E>
 __global__ void largest_kernel(float* largest, const E* weights, int64_t size) {
     float own = 0.0f;

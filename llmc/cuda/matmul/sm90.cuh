@@ -1,6 +1,20 @@
-// A matrix product on Hopper, in bf16 or FP8, whose epilogue costs no tensor-core time. A block works through 128x256
-// tiles, and a cluster of two shares each tile of `b`. One thread feeds the ring, and two warpgroups multiply. While a
-// step of theirs is in the tensor cores, they run a piece of the last tile's epilogue.
+// A persistent, warp-specialised GEMM for Hopper, in bf16 or FP8, whose epilogue overlaps the next tile's main loop.
+//
+// Tiles. There is one block for each SM, and it works through 128x256 tiles of the result. A step of the main loop adds
+// 64 terms (128 in FP8) from one stage of shared memory: 128 rows of `a` and 256 of `b`, 48 KiB in all. Blocks come in
+// clusters of two, one tile above the other, so both need the same `b`. Each loads half of it and sends it to both by
+// TMA multicast, which saves a third of the reads from L2.
+//
+// Roles. One thread of the first warpgroup is the producer, and issues every TMA load. The other two warpgroups are the
+// consumers. Each multiplies 64x256 of the tile by wgmma, into 128 accumulator registers a thread.
+//
+// Barriers. The four stages form an mbarrier ring. A stage's `full` completes when its bytes have landed, from either
+// block. Its `empty` takes an arrival from each consumer warp of both blocks, since a multicast overwrites the stage in
+// both. The bias has one buffer, which lands with a tile's first stage and has an `empty` barrier of its own.
+//
+// Epilogue. A finished tile is rounded to bf16 and stays in 64 more registers, and the next tile starts at once. While
+// a step of that one is in the tensor cores, the warp does a sixteenth of the old tile's epilogue. So the tensor cores
+// do not stand idle for it. sm90_epilogue.cuh has the interface.
 #pragma once
 
 #include "llmc/cuda/common/gemm.h"
@@ -8,7 +22,7 @@
 
 namespace llmc::cuda::sm90_gemm {
 
-// A step is one panel deep: 64 values in bf16, and 128 in FP8, which the copy engine moves as 64 pairs.
+// A step is one panel deep: 64 values in bf16, and 128 in FP8, which TMA moves as 64 pairs.
 inline constexpr int kStages = 4, kConsumerWarps = 8;
 
 // The type of `a`. With FP8, `b` is e4m3 and not transposed.
@@ -18,7 +32,8 @@ struct OperandTypes {
     static constexpr bool kFp8 = sizeof(A) == 1, kTransposedB = kTransposed;
 };
 
-// Tiles go down a band of rows and then across, so that the tiles in flight share their operands in L2.
+// The order of the tiles, also called rasterisation or a swizzle. They go down a band of rows and then across, so that
+// the tiles in flight share their operands in L2. It counts pairs of tiles, one for each block of a cluster.
 struct TileOrder {
     int pairs_down, across, band;
 
@@ -30,35 +45,36 @@ struct TileOrder {
     }
 };
 
-template <class Finish>
+template <class Epilogue>
 struct Job {
     TensorMap a, b;
     int M, N, steps;
     TileOrder order;
     const bf16* bias;
-    const float* unscale;  // FP8: the product's factor is *unscale * scale, a power of two
+    const float* unscale;  // FP8: the result is multiplied by *unscale * scale, a power of two
     float scale;
-    Finish epilogue;
+    Epilogue epilogue;
 };
 
 template <class Types>
 struct Shared {
     struct Stage {
-        Panels<64, 64> a[2];
+        Panels<64, 64> a[2];  // one for each consumer warpgroup
         std::conditional_t<Types::kTransposedB, Panels<64, kTileColumns>, Panels<kTileColumns, 64>> b;
     } stages[kStages];
     WarpStage warp_stages[kConsumerWarps][2];
     uint4 bias[kTileColumns / 8];  // lands with a tile's first stage
-    Mbarrier bias_read;
+    Mbarrier bias_empty;
     RingBarriers<kStages> ring;
 };
 
 // Sums in bf16 start from the bias, so that they are rounded once. FP8 sums keep too few bits for that.
-template <class Types, class Finish>
-inline constexpr bool kStartsFromBias = Finish::kBiased && !Types::kFp8 && !Types::kTransposedB;
+template <class Types, class Epilogue>
+inline constexpr bool kStartsFromBias = Epilogue::kBiased && !Types::kFp8 && !Types::kTransposedB;
 
-template <class Types, class Finish>
-LLMC_DEVICE void produce(const Job<Finish>& job, Shared<Types>& shared) {
+// The producer thread. In each step it loads both halves of this block's `a`, and two of the four panels of `b`.
+template <class Types, class Epilogue>
+LLMC_DEVICE void produce(const Job<Epilogue>& job, Shared<Types>& shared) {
     RingCursor<kStages> cursor;
     for (int n = blockIdx.x / 2, lap = 1; n < job.order.count(); n += gridDim.x / 2, lap ^= 1) {
         const int2 corner = job.order.corner(n);
@@ -66,7 +82,7 @@ LLMC_DEVICE void produce(const Job<Finish>& job, Shared<Types>& shared) {
             const int slot = cursor.wait_empty(shared.ring);
             auto& stage = shared.stages[slot];
             Mbarrier& full = shared.ring.full[slot];
-            const bool with_bias = kStartsFromBias<Types, Finish> && k == 0 && job.bias;
+            const bool with_bias = kStartsFromBias<Types, Epilogue> && k == 0 && job.bias;
             const int bias_bytes = with_bias ? 2 * min(+kTileColumns, job.N - corner.y) : 0;
             full.arrive_expecting(sizeof stage + bias_bytes);
 #pragma unroll
@@ -77,18 +93,20 @@ LLMC_DEVICE void produce(const Job<Finish>& job, Shared<Types>& shared) {
                                     Types::kTransposedB ? column : k, Types::kTransposedB ? k : column, full);
             }
             if (!with_bias) continue;
-            shared.bias_read.wait(lap);
+            shared.bias_empty.wait(lap);
             tma_load_bytes(shared.bias, job.bias + corner.y, bias_bytes, full);
         }
     }
 }
 
-// In both blocks of the pair, since either's copies fill the slot.
+// Frees a slot in both blocks of the cluster, since either's multicast fills it.
 template <int kSlots>
 LLMC_DEVICE void release_in_pair(RingBarriers<kSlots>& ring, int slot) {
     if (lane() < 2) ring.empty[slot].arrive_in_block(lane());
 }
 
+// Issues one step: four wgmmas, each 32 bytes deep. Unless kAdd, the first overwrites the sums, so they need no
+// clearing.
 template <class Types, bool kAdd>
 LLMC_DEVICE void start_step(Accumulator<kTileColumns>& sums, const typename Shared<Types>::Stage& stage, int group) {
     wgmma_fence();
@@ -108,6 +126,7 @@ LLMC_DEVICE void start_step(Accumulator<kTileColumns>& sums, const typename Shar
     wgmma_commit();
 }
 
+// Sets every row of the sums to the bias.
 LLMC_DEVICE void start_from_bias(Accumulator<kTileColumns>& sums, const uint4* bias) {
 #pragma unroll
     for (int first = 0; first < kTileColumns / 8; first += 4) {
@@ -121,13 +140,13 @@ LLMC_DEVICE void start_from_bias(Accumulator<kTileColumns>& sums, const uint4* b
     }
 }
 
-// The strip that a warp has multiplied and not yet stored.
-template <class Types, class Finish>
+// The strip that a warp has multiplied and not yet stored. In FP8 it is still to be scaled, and to get its bias.
+template <class Types, class Epilogue>
 struct HeldStrip {
-    const Job<Finish>& job;
-    Finisher me;
+    const Job<Epilogue>& job;
+    EpilogueWarp me;
     Fragments<kTileColumns> words{};
-    typename Finish::State state{};
+    typename Epilogue::State state{};
     uint32_t scale = 0;     // FP8: twice, as bf16
     uint32_t bias[4] = {};  // FP8: lane (g, t) has columns 2t and the next of groups 4g to 4g + 3, of 8 columns each
 
@@ -135,7 +154,7 @@ struct HeldStrip {
         me.held = me.next;
         job.epilogue.begin(state, me.held);
 #pragma unroll
-        for (int i = 0; i < 4 && Types::kFp8 && Finish::kBiased; i++) {
+        for (int i = 0; i < 4 && Types::kFp8 && Epilogue::kBiased; i++) {
             const int column = me.held.tile_column + lane() / 4 * 32 + 8 * i + lane() % 4 * 2;
             if (job.bias && column < job.N) bias[i] = *reinterpret_cast<const uint32_t*>(job.bias + column);
         }
@@ -146,7 +165,7 @@ struct HeldStrip {
         for (int w = 0; w < 4 && Types::kFp8; w += 2) {
             const int group = 2 * piece + w / 2;
             const uint32_t pair =
-                Finish::kBiased ? __shfl_sync(kAllLanes, bias[group % 4], group / 4 * 4 + lane() % 4) : 0;
+                Epilogue::kBiased ? __shfl_sync(kAllLanes, bias[group % 4], group / 4 * 4 + lane() % 4) : 0;
             words.at[piece][w] = fma_bf16x2(words.at[piece][w], scale, pair);
             words.at[piece][w + 1] = fma_bf16x2(words.at[piece][w + 1], scale, pair);
         }
@@ -159,11 +178,13 @@ struct HeldStrip {
     }
 };
 
-template <class Types, class Finish>
-LLMC_DEVICE void consume(const Job<Finish>& job, Shared<Types>& shared, int warp) {
-    constexpr bool kFromBias = kStartsFromBias<Types, Finish>;
+// A consumer warp. `last` starts as a strip below the matrix, whose stores are all masked, so that the first tile needs
+// no code of its own.
+template <class Types, class Epilogue>
+LLMC_DEVICE void consume(const Job<Epilogue>& job, Shared<Types>& shared, int warp) {
+    constexpr bool kFromBias = kStartsFromBias<Types, Epilogue>;
     const Strip below{job.M, 0, job.M, job.N};
-    HeldStrip<Types, Finish> last{job, {shared.warp_stages[warp], below, below}};
+    HeldStrip<Types, Epilogue> last{job, {shared.warp_stages[warp], below, below}};
     if (Types::kFp8) last.scale = pack_bf16x2(*job.unscale * job.scale, *job.unscale * job.scale);
     RingCursor<kStages> cursor;
     for (int n = blockIdx.x / 2; n < job.order.count(); n += gridDim.x / 2) {
@@ -174,7 +195,7 @@ LLMC_DEVICE void consume(const Job<Finish>& job, Shared<Types>& shared, int warp
             sums.pin_all();
         }
         start_step<Types, kFromBias>(sums, shared.stages[slot], warp / 4);
-        if (kFromBias) arrive_as_warp(shared.bias_read);
+        if (kFromBias) arrive_as_warp(shared.bias_empty);
         const int2 corner = job.order.corner(n);
         last.me.next = {corner.x + kStripRows * warp, corner.y, job.M, job.N};
         // One step at a time frees its slot soonest, and the other warpgroup keeps the tensor cores busy meanwhile.
@@ -187,6 +208,8 @@ LLMC_DEVICE void consume(const Job<Finish>& job, Shared<Types>& shared, int warp
                 start_step<Types, true>(sums, shared.stages[slot], warp / 4);
             }
         };
+// The main loop, cut into kPieces runs of steps with a piece of the last tile's epilogue before each. It is
+// unrolled because a piece's registers must be indexed by a constant.
 #pragma unroll
         for (int piece = 0; piece < kPieces; piece++) {
             last.finish(piece);
@@ -199,22 +222,24 @@ LLMC_DEVICE void consume(const Job<Finish>& job, Shared<Types>& shared, int warp
         last.words.round(sums);
         last.words.pin_all();
     }
+    // The block's last tile has nothing to hide behind.
     last.me.next = below;
 #pragma unroll
     for (int piece = 0; piece < kPieces; piece++) last.finish(piece);
     wait_for_copies<0>();
 }
 
-template <class Types, class Finish>
-__global__ void __launch_bounds__(3 * kWarpgroup, 1) kernel(const __grid_constant__ Job<Finish> job) {
+template <class Types, class Epilogue>
+__global__ void __launch_bounds__(3 * kWarpgroup, 1) kernel(const __grid_constant__ Job<Epilogue> job) {
     auto& shared = aligned_shared<Shared<Types>>();
     if (threadIdx.x == 0) {
         shared.ring.init(2 * kConsumerWarps);
-        shared.bias_read.init(kConsumerWarps);
+        shared.bias_empty.init(kConsumerWarps);
     }
     sync_cluster();
     pdl_wait();
     pdl_launch_dependents();
+    // No block may exit while the other can still arrive at its barriers, so both roles end with sync_cluster.
     const int warp = warp_in_block() - 4;
     if (warp < 0) {
         shrink_registers<40>();
@@ -230,8 +255,8 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) kernel(const __grid_constan
 
 inline int64_t row_bytes(const Gemm& p) { return p.K * (p.is_fp8() ? 1 : 2); }
 
-// Whether this kernel can do a product, and has the tiles to fill the card. The epilogue takes the place of `out`.
-inline bool suits(const Gemm& p) {
+// Whether this kernel can do a GEMM, and has tiles for at least half of the SMs. The epilogue takes the place of `out`.
+inline bool supports(const Gemm& p) {
     const DeviceLimits& limits = device_limits();
     return limits.arch == 90 && p.type == DType::BF16 && !p.a.transposed && !(p.b.transposed && p.bias) &&
            p.N % (p.is_fp8() ? 16 : 8) == 0 && row_bytes(p) % 16 == 0 && p.M < (1 << 30) && p.N < (1 << 26) &&
@@ -242,10 +267,10 @@ inline bool suits(const Gemm& p) {
 // A `b` that does not stay in L2 should serve more rows each time it is read. The best of 1 to 32 on an H100.
 inline int choose_band(const Gemm& p) { return p.N * row_bytes(p) > device_limits().l2_bytes / 4 ? 8 : 4; }
 
-template <class Types, class Finish>
-void run_gemm(const Gemm& p, const Finish& epilogue, cudaStream_t stream) {
+template <class Types, class Epilogue>
+void run_gemm(const Gemm& p, const Epilogue& epilogue, cudaStream_t stream) {
     const int64_t pairs = row_bytes(p) / 2;
-    const Job<Finish> job{
+    const Job<Epilogue> job{
         make_tensor_map(p.a.data, pairs, p.M),
         Types::kTransposedB ? make_tensor_map(p.b.data, p.N, p.K) : make_tensor_map(p.b.data, pairs, p.N),
         static_cast<int>(p.M),
@@ -257,24 +282,25 @@ void run_gemm(const Gemm& p, const Finish& epilogue, cudaStream_t stream) {
         p.alpha_beta.alpha,
         epilogue};
     const auto blocks = static_cast<unsigned>(2 * std::min(job.order.count(), device_limits().sm_count / 2));
-    launch(kernel<Types, Finish>, {blocks, 3 * kWarpgroup, kSharedBytes<Shared<Types>>, stream, true, 2}, job);
+    launch(kernel<Types, Epilogue>, {blocks, 3 * kWarpgroup, kSharedBytes<Shared<Types>>, stream, true, 2}, job);
 }
 
-// Whether the tiles overhang the result by at most one part in `parts`, and fill the card at least `rounds` times.
-inline bool tiles_well(const Gemm& p, int parts, int rounds) {
+// Whether the tiles overhang the result by at most one part in `parts`, and fill the GPU at least `waves` times.
+inline bool tiles_well(const Gemm& p, int parts, int waves) {
     const int64_t across = ceil_div(p.N, kTileColumns);
     return parts * (across * kTileColumns - p.N) <= p.N &&
-           ceil_div(p.M, kTileRows) * across >= rounds * device_limits().sm_count;
+           ceil_div(p.M, kTileRows) * across >= waves * device_limits().sm_count;
 }
 
-// Whether it also beats cuBLASLt with no epilogue to save. On an H100 it does in FP8, and in bf16 on short sums, where
+// Whether it also beats cuBLASLt with no epilogue to save. On an H100 it does in FP8, and in bf16 with a small K, where
 // storing a tile takes much of the time.
 inline bool wins_without_epilogue(const Gemm& p) {
-    return suits(p) && p.out_type == DType::BF16 && (p.is_fp8() || (tiles_well(p, 50, 8) && p.K <= 2048));
+    return supports(p) && p.out_type == DType::BF16 && (p.is_fp8() || (tiles_well(p, 50, 8) && p.K <= 2048));
 }
 
-// cuBLASLt waits for a residual where this kernel does not, which on an H100 pays for a worse fit: d48's 1,600 columns.
-inline bool wins_with_residual(const Gemm& p) { return suits(p) && tiles_well(p, 8, 4) && p.K <= 8192; }
+// cuBLASLt stalls to read a residual, which this kernel prefetches. On an H100 that pays even for tiles that fit worse,
+// such as on GPT-2 1558M's 1,600 columns.
+inline bool wins_with_residual(const Gemm& p) { return supports(p) && tiles_well(p, 8, 4) && p.K <= 8192; }
 
 template <class E>
 void run_without_epilogue(const Gemm& p, cudaStream_t stream) {
@@ -284,7 +310,7 @@ void run_without_epilogue(const Gemm& p, cudaStream_t stream) {
     p.b.transposed ? run_gemm<OperandTypes<E, true>>(p, store, stream) : run_gemm<OperandTypes<E>>(p, store, stream);
 }
 
-// out = residual + the product, whose `b` is not transposed.
+// out = residual + the GEMM, whose `b` is not transposed.
 template <class E>
 void run_with_residual(const Gemm& p, const E* residual, cudaStream_t stream) {
     const AddResidual add{{}, static_cast<E*>(p.out), residual};

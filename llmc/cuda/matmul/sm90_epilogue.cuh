@@ -1,5 +1,12 @@
-// What becomes of a finished tile of the Hopper matrix product. Each warp holds its strip of the tile in registers, as
-// bf16, and works it off in pieces between the steps of the next tile.
+// The epilogues of the Hopper GEMM: what becomes of a finished tile. They run in pieces, between the next tile's steps.
+//
+//   tile    128x256, a block's
+//   strip   16x256 of the tile, one warp's, which it holds in registers as bf16
+//   panel   16x64 of the strip, which fills one WarpStage and leaves it as coalesced 128-bit stores
+//   piece   16x16 of the panel, four registers a lane, which is what runs between two runs of steps
+//
+// An epilogue's `piece` computes on the registers and puts them in a stage, and its `flush` stores a whole stage. A
+// warp has two stages of its own, so nothing here waits for another warp.
 #pragma once
 
 #include "llmc/cuda/sm90/tiles.cuh"
@@ -26,8 +33,8 @@ struct Strip {
     }
 };
 
-// A warp's place in the epilogue.
-struct Finisher {
+// What an epilogue is told about its warp, and how it reads and writes the strip.
+struct EpilogueWarp {
     WarpStage* stages;  // two
     Strip held, next;   // `next` is being multiplied
 
@@ -38,7 +45,8 @@ struct Finisher {
             store128_if<kStreaming>(held.has(panel, j), out + held.index(panel, j), stage.packet(j));
     }
 
-    // An epilogue with a second input turns that into its result in place, with the two stages taking turns.
+    // An epilogue with a second (M,N) input, such as a residual, double-buffers it by cp.async, two panels ahead. It
+    // turns each panel of the input into its result in place, with the two stages taking turns.
     LLMC_DEVICE WarpStage& stage_of(int panel) const { return stages[panel % 2]; }
     LLMC_DEVICE void read_input(Piece& words, int piece) const {
         if (piece % kPanelPieces == 0) {
@@ -47,7 +55,8 @@ struct Finisher {
         }
         stage_of(piece / kPanelPieces).get(words, piece % kPanelPieces);
     }
-    // Once this lane has read its packets of `panel`. Outside the matrix the input is zeros.
+    // Starts loading the panel two ahead, which may be the next strip's, once this lane has read its packets of
+    // `panel`. Outside the matrix the input is zeros.
     LLMC_DEVICE void refill(const bf16* input, int panel) const {
         const Strip& strip = panel + 2 < kTilePanels ? held : next;
         const int ahead = (panel + 2) % kTilePanels;
@@ -61,8 +70,8 @@ struct Finisher {
 };
 
 // An epilogue's calls for one strip: `begin`; `piece` for each in order, and `flush` after each panel's last; `end`.
-// The first strip lies below the matrix. Only one that says kBiased may be given a product with a bias.
-struct Epilogue {
+// The first strip lies below the matrix. Only one that says kBiased may be given a GEMM with a bias.
+struct EpilogueBase {
     static constexpr bool kBiased = true;
     struct State {};
 
@@ -72,28 +81,30 @@ struct Epilogue {
     LLMC_DEVICE void end(State&, const Strip&) const {}
 };
 
-struct Store : Epilogue {
+struct Store : EpilogueBase {
     bf16* out;
 
-    LLMC_DEVICE void piece(State&, const Finisher& me, int piece, Piece& words) const {
+    LLMC_DEVICE void piece(State&, const EpilogueWarp& me, int piece, Piece& words) const {
         me.stages[0].put(words, piece % kPanelPieces);
     }
-    LLMC_DEVICE void flush(State&, const Finisher& me, int panel) const { me.store_panel(out, me.stages[0], panel); }
+    LLMC_DEVICE void flush(State&, const EpilogueWarp& me, int panel) const {
+        me.store_panel(out, me.stages[0], panel);
+    }
 };
 
-// Rounds the product and then the sum, as a separate pass would.
-struct AddResidual : Epilogue {
+// Rounds the GEMM's result and then the sum, as a separate pass would.
+struct AddResidual : EpilogueBase {
     bf16* out;
     const bf16* residual;
 
-    LLMC_DEVICE void piece(State&, const Finisher& me, int piece, Piece& words) const {
+    LLMC_DEVICE void piece(State&, const EpilogueWarp& me, int piece, Piece& words) const {
         Piece before;
         me.read_input(before, piece);
 #pragma unroll
         for (int w = 0; w < 4; w++) words[w] = fma_bf16x2(words[w], kTwoOnes, before[w]);
         me.stage_of(piece / kPanelPieces).put(words, piece % kPanelPieces);
     }
-    LLMC_DEVICE void flush(State&, const Finisher& me, int panel) const {
+    LLMC_DEVICE void flush(State&, const EpilogueWarp& me, int panel) const {
         me.store_panel(out, me.stage_of(panel), panel);
         me.refill(residual, panel);
     }

@@ -1,7 +1,15 @@
-// The classifier with no pass over the logits. The head's product stores e = exp(logit - the target's logit) and
-// sums of it. With S the sum of a row, the loss is log S, and once S is taken off the target's entry the row is the
-// gradient of the logits times S / dloss. That factor is per row, so it is undone on the narrow side of both gradient
-// products: in a copy of the input before one, and in the result after the other.
+// Softmax and cross entropy fused into the head's GEMM, so that there is no pass over the (N,Vp) logits.
+//
+// Softmax usually subtracts a row's maximum, which is not known until the whole row is. Any shift gives the same
+// softmax, so this takes the target's logit, which one dot product gives beforehand:
+//
+//   1. target_logits_kernel finds each row's shift.
+//   2. The GEMM's epilogue stores e = exp(logit - shift) in place of the logits, and each tile's sums of it.
+//   3. finish_rows_kernel adds those up to S. The loss is log S. It takes S off the target's entry of e,
+//      and the row is then the gradient of the logits, times S / dloss.
+//
+// That factor is one number a row, so it is undone on tensors of (N,C), not (N,Vp): in a copy of the input before the
+// weight gradient's GEMM, and in the result of the input gradient's. A row in which e overflows is done again.
 #pragma once
 
 #include "llmc/cuda/common/spans.cuh"
@@ -32,7 +40,7 @@ struct Softmax {
         scaled_inp = reinterpret_cast<bf16*>(static_cast<char*>(workspace) + workspace_bytes()) - int64_t{N} * C;
     }
 
-    // By a whole warp, rounded as the product rounds it.
+    // By a whole warp, rounded as the GEMM rounds it.
     LLMC_DEVICE float logit(int64_t n, int64_t token) const {
         float dot = 0.0f;
         for (int c = 8 * lane(); c < C; c += 8 * 32) {
@@ -44,7 +52,8 @@ struct Softmax {
     }
 };
 
-struct Exponentials : Epilogue {
+// Step 2. The padding's logits become -infinity, and so add nothing.
+struct Exponentials : EpilogueBase {
     static constexpr bool kBiased = false;
     struct State {
         float shifts[2], sums[2];  // of a lane's two rows
@@ -59,7 +68,7 @@ struct Exponentials : Epilogue {
         }
     }
 
-    LLMC_DEVICE void piece(State& state, const Finisher& me, int piece, Piece& words) const {
+    LLMC_DEVICE void piece(State& state, const EpilogueWarp& me, int piece, Piece& words) const {
         const int real_columns = job.V - me.held.tile_column - 16 * piece;
         if (real_columns < 16) {
 #pragma unroll
@@ -80,7 +89,7 @@ struct Exponentials : Epilogue {
         me.stages[0].put(words, piece % kPanelPieces);
     }
 
-    LLMC_DEVICE void flush(State&, const Finisher& me, int panel) const {
+    LLMC_DEVICE void flush(State&, const EpilogueWarp& me, int panel) const {
         me.store_panel<true>(job.weights, me.stages[0], panel);
     }
 
@@ -106,24 +115,24 @@ __global__ void target_logits_kernel(Job job) {
     if (lane() == 0) job.shifts[n] = shift;
 }
 
-// For a row whose loss is above 41, where e may have overflowed: the slow way, measured from the largest logit.
-// Returns the new sum, and sets the loss.
+// For a row whose sum is above 2^60, which is a loss above 41, so that e may have overflowed: the slow way, measured
+// from the largest logit. Returns the new sum, and sets the loss.
 LLMC_DEVICE float redo_row(const Softmax& job, int64_t n, float& loss) {
     bf16* row = job.weights + n * job.Vp;
-    float top = -INFINITY, sum = 0.0f;
+    float row_max = -INFINITY, sum = 0.0f;
     for (int token = 0; token < job.V; token++) {
         const float logit = job.logit(n, token);
-        top = fmaxf(top, logit);
+        row_max = fmaxf(row_max, logit);
         if (token % 32 == lane()) row[token] = from_float<bf16>(logit);
     }
     for (int token = lane(); token < job.V; token += 32) {
-        const float e = exp2_approx((to_float(row[token]) - top) * kLog2E);
+        const float e = exp2_approx((to_float(row[token]) - row_max) * kLog2E);
         row[token] = from_float<bf16>(e);
         sum += e;
     }
     sum = warp_sum(sum);
     __syncwarp();
-    loss = (top - job.logit(n, job.targets[n])) + logf(sum);
+    loss = (row_max - job.logit(n, job.targets[n])) + logf(sum);
     return sum;
 }
 
@@ -165,7 +174,7 @@ __global__ void scale_rows_kernel(E* rows, const float* scales, int N, int C) {
     store128(rows + at, Packed128<E>::from([&](int i) { return x[i] * scales[n]; }));
 }
 
-// Leaves the losses, and `weights`, `scales` and `scaled_inp` for the gradient products.
+// Leaves the losses, and `weights`, `scales` and `scaled_inp` for the gradients' GEMMs.
 template <class Job>
 void softmax_forward(const Gemm& logits, const Job& job, cudaStream_t stream) {
     const Launch warp_per_row = with_pdl(thread_per_item(int64_t{job.N} * 32, stream));

@@ -1,6 +1,16 @@
-// Weight gradients on Hopper: wide^T * narrow, summed over tokens. There are too few tiles to fill the card, so pairs
-// of blocks take pieces of 256x256 tiles, as split_plan.h deals them, and a second kernel adds the pieces in order. FP8
-// products cannot transpose an operand. The wide one is turned in registers, and the narrow one comes turned.
+// The weight gradient on Hopper, as a deterministic stream-K GEMM: out = wide^T * narrow, summed over the tokens.
+//
+// K is the number of tokens, which is huge, and the result is a weight matrix, which has too few tiles to fill the GPU.
+// So the sum is split. A cluster of two blocks is one worker of stream_k.h, and takes runs of steps of 256x256 tiles,
+// 128 rows to a block. It writes each partial sum to a workspace, in fp32 and in the order that its threads hold it. A
+// second kernel adds a tile's partial sums in a fixed order, where atomics would not.
+//
+// The pipeline is that of sm90.cuh: a producer thread, two consumer warpgroups, an mbarrier ring of four 48 KiB stages,
+// and TMA multicast of the operand that both blocks need. A step is 64 tokens, or 128 in FP8.
+//
+// Both operands are stored with a token as a row, so both need transposing. bf16 wgmma does that itself, and FP8 wgmma
+// cannot. So in FP8 the left operand is transposed on its way into registers, and the right one by a pass beforehand.
+// The caller makes the operand with fewer columns the right one, to keep that pass short: hence `wide` and `narrow`.
 #pragma once
 
 #include "llmc/cuda/matmul/sm90.cuh"
@@ -18,7 +28,7 @@ struct Job {
     TensorMap wide, narrow;
     StreamKPlan plan;
     int rows, columns, across;  // of the result, whose rows are the wide operand's columns; and its tiles in a row
-    float4* partials;           // (plan.pieces, 2, kBlockSums), as the threads hold them
+    float4* partials;           // (plan.partials, 2, kBlockSums), as the threads hold them
     float* out;
     bool out_transposed, accumulate;
     float scale;
@@ -32,7 +42,7 @@ struct Shared {
     RingBarriers<kSlots> ring;
 };
 
-// Calls body(piece, tile, first step, end step) for each piece of this pair of blocks.
+// Calls body(partial, tile, first step, end step) for each partial sum of this pair of blocks.
 template <class Body>
 LLMC_DEVICE void for_each_partial(const StreamKPlan& plan, Body body) {
     for (int c = 0; c < plan.count; c++) {
@@ -85,8 +95,9 @@ LLMC_DEVICE void load_transposed(Fragments<64>& transposed, Shared::Stage& stage
     }
 }
 
-// FP8 products keep about 14 bits of their sums, which would lose small terms. So the leading bits are moved out now
-// and then, exactly: the whole sum is sums + leading.
+// FP8 wgmma keeps about 14 bits of its sums, so a large sum would lose small terms. The usual cure, promotion to a
+// second fp32 accumulator, needs more registers than there are. So the leading bits are moved out to bf16 now and then,
+// exactly, which leaves `sums` small: the whole sum is sums + leading.
 LLMC_DEVICE void move_leading_bits(Accumulator<kSide>& sums, Fragments<kSide>& leading) {
 #pragma unroll
     for (int i = 0; i < kSide / 4; i++) {
@@ -128,6 +139,7 @@ LLMC_DEVICE void add_fp8(Accumulator<kSide>& sums, int steps, Shared& shared, Ri
     }
 }
 
+// One step's wgmmas stay in flight while the next are issued, so a stage is released one step late.
 LLMC_DEVICE void add_bf16(Accumulator<kSide>& sums, int steps, Shared& shared, RingCursor<kSlots>& cursor, int warp) {
     int slot = -1;
     sums.pin_all();
@@ -179,7 +191,8 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) stream_k_kernel(const __gri
     sync_cluster();
 }
 
-// A thread for each float4 of each tile.
+// The fix-up: a thread for each float4 of each tile adds its partial sums, and works out where in the result they
+// belong.
 template <bool kFp8>
 __global__ void reduce_partials_kernel(const __grid_constant__ Job job) {
     const int tile = global_thread() / (2 * kBlockSums), at = global_thread() % (2 * kBlockSums), g = lane() / 4;
@@ -260,7 +273,7 @@ class Launcher {
 };
 
 // Whether each pair of blocks gets enough of the sum to pay for the second kernel, and there are few enough tiles that
-// whole ones would leave much of the card idle.
+// whole ones would leave much of the GPU idle.
 inline bool pays(int64_t tokens, int rows, int columns) {
     const int64_t tiles = ceil_div(rows, kSide) * ceil_div(columns, kSide), sm_count = device_limits().sm_count;
     return device_limits().arch == 90 && tokens < (1 << 24) && tiles <= sm_count / 2 && tokens >= 120 * sm_count;

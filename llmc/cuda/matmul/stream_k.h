@@ -1,13 +1,25 @@
-// Shares a product that has few tiles and very many steps equally among workers: a pure host function.
-// Tiles by steps is a rectangle, which is cut up as Euclid's algorithm would. The workers of one cut move through the
-// same steps together, so they share their operands in L2, and few tiles are left in more than three pieces.
+// A stream-K schedule: shares a GEMM with few tiles and a very large K equally among workers. It is a pure host
+// function.
+//
+// The work is a rectangle of tiles by steps of K, which is cut into regions. If there are at least as many tiles as
+// workers, a region deals out whole rounds of tiles. If there are fewer, it is a split-K: each tile gets the same
+// number of workers, who take their fair share of the steps and leave the rest to the workers left over. The rule then
+// repeats on what remains. With 27 tiles and 66 workers:
+//
+//   54 workers, two to a tile, take the first 54/66 of the steps of all 27 tiles
+//   12 workers take the remaining steps of 24 tiles, two tiles each
+//   the same 12, four to a tile, take those of the last 3
+//
+// The usual stream-K gives each worker one run of the flattened work, so that all are at different steps. Here the
+// workers of a region move through the same steps together, and share their operands in L2.
 #pragma once
 
 #include "llmc/base/dtype.h"
 
 namespace llmc::cuda {
 
-// Piece u of a cut is split u / tiles of tile u % tiles, and falls to worker u % workers.
+// One region. It makes tiles * splits partial sums: partial u is split u / tiles of tile u % tiles, and falls to worker
+// u % workers.
 struct SplitK {
     int first_tile, tiles;
     int first_step, steps, splits;
@@ -19,7 +31,7 @@ struct SplitK {
 };
 
 struct StreamKPlan {
-    static constexpr int kMaxRegions = 12;  // enough for 232 workers
+    static constexpr int kMaxRegions = 12;  // enough for 232 workers: the remainders shrink as in Euclid's algorithm
     SplitK regions[kMaxRegions];
     int count = 0, partials = 0;
 
