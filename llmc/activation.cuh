@@ -9,9 +9,10 @@ namespace llmc::cuda {
 
 // ---- The functors
 
-// value(x) is f(x) and derivative(x) is f'(x), as exact as results of type E need. An ungated one spells out every
-// rounding, with __fmul_rn and fmaf. Otherwise the compiler could contract them differently in each kernel that inlines
-// it, and an activation that is computed again would not have the bits of the first.
+// value(x) is f(x) and derivative(x) is f'(x), as exact as results of type E need. They spell out every rounding, with
+// __fmul_rn and fmaf. Otherwise the compiler could contract them differently in each kernel that inlines them, and an
+// activation that is computed again would not have the bits of the first. A gated activation has two inputs, so in
+// place of `derivative` it has `backward`, which replaces both with their gradients.
 template <Activation kKind, class E>
 struct ActivationFunctor;
 
@@ -43,7 +44,13 @@ struct ActivationFunctor<Activation::SwiGlu, E> : ActivationTraits<Activation::S
     static LLMC_DEVICE float sigmoid(float x) { return __frcp_rn(__fadd_rn(1.0f, exp2_approx(__fmul_rn(x, -kLog2E)))); }
 
     static LLMC_DEVICE float value(float x) { return x * sigmoid(x); }
-    static LLMC_DEVICE float derivative(float x) { return sigmoid(x) + value(x) * (1.0f - sigmoid(x)); }
+
+    // dgate = dact * up * f'(gate), and dup = dact * f(gate).
+    static LLMC_DEVICE void backward(float dact, float& gate, float& up) {
+        const float open = sigmoid(gate), silu = gate * open;
+        gate = dact * up * (open + silu * (1.0f - open));
+        up = dact * silu;
+    }
 };
 
 // An ungated activation's derivative is rounded to this type, whether it is saved or computed again, so that both give
@@ -142,7 +149,6 @@ struct ActivationGradient {
     }
 };
 
-// dgate = dact * up * f'(gate), and dup = dact * f(gate).
 template <class F, int W, class E>
 __global__ void gated_backward_kernel(E* dpre, Fp8Out<e5m2> dpre8, const E* pre, const E* dact, int64_t count, int H) {
     const int64_t at = global_thread() * W;
@@ -151,11 +157,7 @@ __global__ void gated_backward_kernel(E* dpre, Fp8Out<e5m2> dpre8, const E* pre,
     Span<W> gate = load_span<W>(pre + gates), up = load_span<W>(pre + gates + H);
     const Span<W> dout = load_span<W>(dact + at);
 #pragma unroll
-    for (int i = 0; i < W; i++) {
-        const float x = gate[i], value = F::value(x);
-        gate[i] = dout[i] * up[i] * F::derivative(x);
-        up[i] = dout[i] * value;
-    }
+    for (int i = 0; i < W; i++) F::backward(dout[i], gate[i], up[i]);
     store_gradient(dpre, dpre8, gates, gate);
     store_gradient(dpre, dpre8, gates + H, up);
 }

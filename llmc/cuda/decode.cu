@@ -1,6 +1,7 @@
-// The plain ops of decode_ops.h.
+// The ops of llmc/ops/decode.h for floatX.
 #include "llmc/cuda/common/runtime.h"
 #include "llmc/cuda/decode/attention.cuh"
+#include "llmc/cuda/decode/persistent_decoder.cuh"
 #include "llmc/sampler.cuh"
 
 namespace llmc {
@@ -23,6 +24,13 @@ void attention_decode(floatX* out, const floatX* qkv, const KvCache& cache, cons
 void sample_next(const DecodeRows& rows, const float* logits, int V, int Vp) {
     using Threads = ThreadGroup<512>;
     launch(sample_kernel<Threads>, {dim3(rows.N), dim3(Threads::kThreads), 0, stream(), true}, rows, logits, V, Vp);
+}
+
+std::unique_ptr<FusedDecoder> make_fused_decoder(const NetworkWeights& network, const std::vector<KvCache>& caches) {
+    if (!fusable(network, caches, device_limits())) return nullptr;
+    auto decoder = std::make_unique<PersistentDecoder<>>(network, caches);
+    if (decoder->max_rows() == 0) return nullptr;
+    return decoder;
 }
 
 }  // namespace llmc

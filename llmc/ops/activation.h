@@ -1,8 +1,9 @@
 // The MLP's activations, as the model and both back ends know them. It holds no floatX, so services may use it too.
 //
-// To add one, give it a value here. The compiler then asks for the rest: its traits and its case below, and one functor
-// with `value` and `derivative` in each back end (llmc/activation.cuh and llmc/cpu/simd/elementwise.cpp). The separate
-// passes, the GEMM epilogues and the fused decoder are all written against those functors.
+// To add one, give it a value here. The compiler then asks for the rest: its traits and its case below, and one
+// ActivationFunctor in each back end (llmc/activation.cuh and llmc/cpu/simd/elementwise.cpp). For an ungated one that
+// is `value` and `derivative`. The separate passes, the GEMM epilogues and the fused decoder are all written against
+// those.
 #pragma once
 
 #include "llmc/base/dtype.h"

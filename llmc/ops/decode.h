@@ -17,7 +17,7 @@ struct KvCache {
 class KvView {
   public:
     LLMC_HOST_DEVICE KvView(const KvCache& cache, const Heads& heads, int slot, int kv_head) : HS_(heads.HS) {
-        const int64_t start = (int64_t{slot} * heads.NKV + kv_head) * cache.capacity * heads.HS;
+        const int64_t start = (int64_t{slot} * heads.NKV + kv_head) * (int64_t{cache.capacity} * heads.HS);
         keys_ = cache.keys + start, values_ = cache.values + start;
     }
 

@@ -1,5 +1,12 @@
-// Split-KV attention of one new token per row. A block takes one split of one key head, and its warps serve the query
-// heads of that head's group together, so the keys leave memory once. The group size is a run-time value.
+// Decoding attention as a kernel of its own: split-KV, as in Flash-Decoding, for one new token in each row.
+//
+// A few rows and heads would leave most SMs idle, so a sequence's keys are cut into splits of up to 320, or into 16
+// splits if there are more. A block takes one split of one key head. Its warps serve all the query heads of that head's
+// group (GQA), so the keys leave memory once, and up to four warps share each query head's keys. Each warp runs
+// warp_attention.cuh's online softmax straight from global memory. After one __syncthreads, their partial results are
+// merged from shared memory. A second kernel merges the splits of the rows that have several.
+//
+// The same launch stores the new token's key and value in the cache. The group size is a run-time value.
 #pragma once
 
 #include <algorithm>
@@ -19,7 +26,7 @@ constexpr int heads_per_block(int group) {
     return heads;
 }
 
-// Divisor is FastDiv in the product. dev/cuda/attention_decode.cu races it against other ways to divide.
+// Divisor divides by the group size. The trainer's is FastDiv, and dev/cuda/attention_decode.cu benchmarks others.
 template <class Divisor>
 struct DecodeAttention {
     floatX* out;
@@ -32,7 +39,10 @@ struct DecodeAttention {
     int max_splits;
     float* partials;  // (N, NH, max_splits) partial results, of the rows that have more than one split
 
-    LLMC_DEVICE KeySplits splits(int position) const { return {position, kDecodeKeysPerSplit, max_splits}; }
+    LLMC_DEVICE KeySplits splits(int64_t row) const {
+        const int position = positions[row];
+        return {heads.mask(slots[row]).first_key(position), position, kDecodeKeysPerSplit, max_splits};
+    }
     LLMC_DEVICE float* partials_of(int64_t row, int head) const {
         return partials + (row * heads.NH + head) * max_splits * shape.partial_floats();
     }
@@ -50,26 +60,25 @@ __global__ void __launch_bounds__(kDecodeMaxWarps* kWarpSize) attention_decode_k
     pdl_wait();
 
     const int position = op.positions[row];
-    const int64_t start = cache_offset(op.cache, op.heads, op.slots[row], kv_head);
-    const KeySplits splits = op.splits(position);
-    if (split >= splits.count) return;
-    floatX *keys = op.cache.keys + start, *values = op.cache.values + start;
+    const KvView cache(op.cache, op.heads, op.slots[row], kv_head);
+    const KeySplits splits = op.splits(row);
+    if (split >= splits.count) return;  // the grid is sized for a full cache
     const floatX* token = op.qkv + row * op.heads.qkv_width();
 
     WarpAttention<kPacked> attention(op.shape, position, op.heads.alibi ? op.heads.alibi[head] : 0.0f);
     attention.set_query(token + head * HS);
+    // One warp of each head takes the new token, and one of each group stores it.
     if (split == 0 && slice == slices - 1) {
         const floatX *key = token + (op.heads.NH + kv_head) * HS, *value = key + op.heads.NKV * HS;
         attention.absorb_newest(key, value);
         const bool first_of_group = head == kv_head * static_cast<int>(op.group.divisor);
         for (int c = lane_index(); first_of_group && c < HS; c += kWarpSize) {
-            keys[int64_t{position} * HS + c] = key[c];
-            values[int64_t{position} * HS + c] = value[c];
+            *cache.key(position, c) = key[c];
+            *cache.value(position, c) = value[c];
         }
     }
-    const int per_load = op.shape.keys_per_load(), first = split * splits.length;
-    attention.absorb_run(keys, values, first + slice * per_load, slices * per_load,
-                         min(first + splits.length, position));
+    const int per_load = op.shape.keys_per_load(), first = splits.start(split);
+    attention.absorb_run(cache, first + slice * per_load, slices * per_load, min(first + splits.length, position));
     float* head_partials = dynamic_shared<float>() + member * slices * floats;
     attention.store_partial(head_partials + slice * floats);
     __syncthreads();
@@ -80,8 +89,8 @@ __global__ void __launch_bounds__(kDecodeMaxWarps* kWarpSize) attention_decode_k
             op.out[(row * op.heads.NH + head) * HS + c] = merged.output();
         } else {
             float* partial = op.partials_of(row, head) + split * floats;
-            partial[c] = merged.blend;
-            if (c == 0) partial[HS] = merged.top, partial[HS + 1] = merged.mass;
+            partial[c] = merged.weighted;
+            if (c == 0) partial[HS] = merged.row_max, partial[HS + 1] = merged.sum;
         }
     }
 }
@@ -92,16 +101,18 @@ __global__ void merge_splits_kernel(DecodeAttention<Divisor> op) {
     pdl_launch_dependents();
     pdl_wait();
     const int64_t row = blockIdx.x;
-    const int head = blockIdx.y, column = threadIdx.x, splits = op.splits(op.positions[row]).count;
+    const int head = blockIdx.y, column = threadIdx.x, splits = op.splits(row).count;
     if (splits == 1) return;
     const MergedColumn merged(op.partials_of(row, head), splits, op.shape, column);
     op.out[(row * op.heads.NH + head) * op.shape.HS + column] = merged.output();
 }
 
-inline int most_splits(int capacity) { return KeySplits(capacity - 1, kDecodeKeysPerSplit, kDecodeMaxSplits).count; }
+inline int max_decode_splits(int capacity) {
+    return KeySplits(0, capacity - 1, kDecodeKeysPerSplit, kDecodeMaxSplits).count;
+}
 
 inline size_t attention_decode_workspace(int N, const Heads& heads, int capacity) {
-    const int splits = most_splits(capacity);
+    const int splits = max_decode_splits(capacity);
     return splits == 1 ? 0 : sizeof(float) * N * heads.NH * splits * HeadShape(heads.HS).partial_floats();
 }
 
@@ -112,7 +123,7 @@ void launch_attention_decode(floatX* out, const floatX* qkv, const KvCache& cach
         fail("decoding on a GPU takes head sizes up to %d, not %d; use the CPU", kMaxDecodeHeadSize, heads.HS);
     }
     const HeadShape shape(heads.HS);
-    const int splits = most_splits(cache.capacity), block_heads = heads_per_block(heads.group());
+    const int splits = max_decode_splits(cache.capacity), block_heads = heads_per_block(heads.group());
     const int slices = std::min(kDecodeMaxWarps / block_heads, kDecodeMaxWarpsPerHead);
     const DecodeAttention<Divisor> op{out,        qkv,
                                       cache,      rows.positions,
@@ -130,7 +141,7 @@ void launch_attention_decode(floatX* out, const floatX* qkv, const KvCache& cach
     launch(merge_splits_kernel<Divisor>, {dim3(rows.N, heads.NH), dim3(heads.HS), 0, stream, true}, op);
 }
 
-// A thread for each of the (T, NKV, HS) elements, in units of Piece.
+// Prefill. A thread for each of the (T, NKV, HS) elements, in units of Piece.
 template <class Piece>
 __global__ void cache_prompt_kernel(KvCache cache, int slot, const floatX* qkv, Heads heads, int T) {
     const int64_t index = global_thread() * (sizeof(Piece) / sizeof(floatX));
@@ -138,9 +149,10 @@ __global__ void cache_prompt_kernel(KvCache cache, int slot, const floatX* qkv, 
     if (t >= T) return;
     const int column = static_cast<int>(index - int64_t{t} * width), kv_head = column / heads.HS;
     const floatX* key = qkv + int64_t{t} * heads.qkv_width() + heads.out_width() + column;
-    const int64_t to = cache_offset(cache, heads, slot, kv_head) + int64_t{t - kv_head} * heads.HS + column;
-    *reinterpret_cast<Piece*>(cache.keys + to) = *reinterpret_cast<const Piece*>(key);
-    *reinterpret_cast<Piece*>(cache.values + to) = *reinterpret_cast<const Piece*>(key + width);
+    const KvView to(cache, heads, slot, kv_head);
+    const int c = column - kv_head * heads.HS;
+    *reinterpret_cast<Piece*>(to.key(t, c)) = *reinterpret_cast<const Piece*>(key);
+    *reinterpret_cast<Piece*>(to.value(t, c)) = *reinterpret_cast<const Piece*>(key + width);
 }
 
 }  // namespace llmc::cuda

@@ -1,6 +1,7 @@
-// Attention within the fused decoder. A task is one split of one query head of one sequence, and takes a whole block.
-// A head's last split also takes the new token, and merges the others. Tasks are dealt to the blocks in order, so a
-// task waits only for earlier ones.
+// Split-KV attention within the fused decoder, with RoPE before it. A task is one split of one query head of one
+// sequence, and takes a whole block, whose warps share its keys. A head's last split also takes the new token, and
+// merges the others. Tasks are dealt to the blocks in order, so a task waits only for earlier ones, and none can
+// deadlock.
 #pragma once
 
 #include "llmc/cuda/decode/fused_job.cuh"
@@ -11,44 +12,45 @@ class AttentionTask {
     static constexpr int kEarlyLoads = 2 * kKeyLoads;  // of keys that are fetched before the query comes
 
   public:
-    LLMC_DEVICE AttentionTask(const FusedJob& job, const StepPlaces& places, int row, KeySplits splits, int task)
+    LLMC_DEVICE AttentionTask(const FusedJob& job, const SequenceStates& states, int row, KeySplits splits, int task)
         : job_(job),
           HS_(job.heads.HS),
           row_(row),
-          position_(places.positions[row]),
-          slot_(places.slots[row]),
+          position_(states.positions[row]),
+          slot_(states.slots[row]),
           split_(job.head_count.quotient(task)),
           head_(task - split_ * job.heads.NH),
           kv_head_(job.group.quotient(head_)),
           last_(split_ + 1 == splits.count),
-          first_key_(split_ * splits.length),
+          first_key_(splits.start(split_)),
           end_key_(min(first_key_ + splits.length, position_)) {}
 
-    // Reads mail tagged tag - 1, and posts with `tag`.
+    // Receives values tagged tag - 1, and sends with `tag`.
     template <class Stopwatch>
     LLMC_DEVICE void run(int layer, uint32_t tag, Stopwatch& stopwatch) const {
-        const KvCache cache = own_head(layer);
+        const KvView cache = own_head(layer);
         const HeadShape& shape = job_.head_shape;
         const int stride = Workers::kWarps * shape.keys_per_load();
         const int first = first_key_ + warp_index() * shape.keys_per_load();
         WarpAttention<true> attention(shape, position_, job_.heads.alibi ? job_.heads.alibi[head_] : 0.0f);
-        const auto early = attention.fetch<kEarlyLoads>(cache.keys, cache.values, first, stride, end_key_);
+        // The cache's latency is hidden behind the wait for the query.
+        const auto early = attention.fetch<kEarlyLoads>(cache, first, stride, end_key_);
         receive_token(tag - 1);
         stopwatch.lap(kAttention, Stage::Wait);
         if (job_.rope_table) rotate_token();
 
         attention.set_query(token());
         if (first < end_key_) attention.absorb(early);
-        attention.absorb_run(cache.keys, cache.values, first + kEarlyLoads * stride, stride, end_key_);
+        attention.absorb_run(cache, first + kEarlyLoads * stride, stride, end_key_);
         if (last_ && warp_index() == Workers::kWarps - 1) attention.absorb_newest(token() + HS_, token() + 2 * HS_);
         attention.store_partial(partial(warp_index()));
         if (last_ && split_ > 0) receive_partials(tag);
         Workers::sync();
         stopwatch.lap(kAttention, Stage::Compute);
 
-        if (Workers::rank() < HS_) post_column(Workers::rank(), tag);
+        if (Workers::rank() < HS_) send_column(Workers::rank(), tag);
         stopwatch.lap(kAttention, Stage::Finish);
-        if (head_ == kv_head_ * static_cast<int>(job_.group.divisor)) tend_cache(cache, layer);
+        if (head_ == kv_head_ * static_cast<int>(job_.group.divisor)) store_and_prefetch(cache, layer);
         Workers::sync();
     }
 
@@ -59,31 +61,28 @@ class AttentionTask {
         return reinterpret_cast<float*>(token() + 3 * HS_) + index * job_.head_shape.partial_floats();
     }
 
-    LLMC_DEVICE KvCache own_head(int layer) const {
-        const KvCache cache = job_.caches[layer];
-        const int64_t start = cache_offset(cache, job_.heads, slot_, kv_head_);
-        return {cache.keys + start, cache.values + start, cache.capacity};
-    }
+    LLMC_DEVICE KvView own_head(int layer) const { return {job_.caches[layer], job_.heads, slot_, kv_head_}; }
 
-    LLMC_DEVICE Mailbox<float> split_mail(int split) const {
+    LLMC_DEVICE LLBuffer<float> split_buffer(int split) const {
         const int index = (row_ * job_.heads.NH + head_) * job_.plan.max_splits + split;
         return job_.split_partials.from(index * job_.head_shape.partial_floats());
     }
 
+    // Picks this head's query, key and value out of the QKV GEMV's output.
     LLMC_DEVICE void receive_token(uint32_t tag) const {
-        const int pieces = HS_ / Piece<floatX>::size;
+        const int payloads = HS_ / Payload<floatX>::size;
         const auto locate = [&](int p) {
-            const int part = (p >= pieces) + (p >= 2 * pieces);
-            return p + ((part == 0 ? head_ : job_.heads.NH + (part - 1) * job_.heads.NKV + kv_head_) - part) * pieces;
+            const int part = (p >= payloads) + (p >= 2 * payloads);
+            return p + ((part == 0 ? head_ : job_.heads.NH + (part - 1) * job_.heads.NKV + kv_head_) - part) * payloads;
         };
         job_.outputs[kQkv]
             .from(row_ * job_.heads.qkv_width())
-            .collect(3 * pieces, Workers::rank(), Workers::kThreads, tag, locate,
-                     [&](int p, Piece<floatX> piece) { reinterpret_cast<Piece<floatX>*>(token())[p] = piece; });
+            .receive(3 * payloads, Workers::rank(), Workers::kThreads, tag, locate,
+                     [&](int p, Payload<floatX> payload) { reinterpret_cast<Payload<floatX>*>(token())[p] = payload; });
         Workers::sync();
     }
 
-    // A worker for each pair of the query, and then of the key.
+    // RoPE, with a worker for each pair of the query, and then of the key.
     LLMC_DEVICE void rotate_token() const {
         if (Workers::rank() < HS_) {
             const int half = HS_ / 2, of_key = Workers::rank() >= half, i = Workers::rank() - of_key * half;
@@ -97,32 +96,33 @@ class AttentionTask {
     }
 
     LLMC_DEVICE void receive_partials(uint32_t tag) const {
-        auto* to = reinterpret_cast<Piece<float>*>(partial(Workers::kWarps));
-        split_mail(0).collect(split_ * job_.head_shape.partial_floats() / Piece<float>::size, Workers::rank(),
-                              Workers::kThreads, tag, [&](int p, Piece<float> piece) { to[p] = piece; });
+        auto* to = reinterpret_cast<Payload<float>*>(partial(Workers::kWarps));
+        split_buffer(0).receive(split_ * job_.head_shape.partial_floats() / Payload<float>::size, Workers::rank(),
+                                Workers::kThreads, tag, [&](int p, Payload<float> payload) { to[p] = payload; });
     }
 
-    LLMC_DEVICE void post_column(int column, uint32_t tag) const {
+    LLMC_DEVICE void send_column(int column, uint32_t tag) const {
         const MergedColumn merged(partial(0), Workers::kWarps + (last_ ? split_ : 0), job_.head_shape, column);
         if (last_)
-            return job_.inputs[kAttProj].post((row_ * job_.heads.NH + head_) * HS_ + column, merged.output(), tag);
-        const Mailbox<float> mail = split_mail(split_);
-        mail.post(column, merged.blend, tag);
-        if (column < 2) mail.post(HS_ + column, column == 0 ? merged.top : merged.mass, tag);
+            return job_.inputs[kAttProj].send((row_ * job_.heads.NH + head_) * HS_ + column, merged.output(), tag);
+        const LLBuffer<float> buffer = split_buffer(split_);
+        buffer.send(column, merged.weighted, tag);
+        if (column < 2) buffer.send(HS_ + column, column == 0 ? merged.row_max : merged.sum, tag);
     }
 
-    // The last warp, which merges nothing, stores the new key and value, and sends for the next layer's earlier ones.
-    LLMC_DEVICE void tend_cache(const KvCache& cache, int layer) const {
+    // The last warp, which merges nothing, stores the new key and value. It then prefetches the next layer's keys and
+    // values of this split into L2.
+    LLMC_DEVICE void store_and_prefetch(const KvView& cache, int layer) const {
         constexpr int kMaxBytes = 64 << 10;
         if (warp_index() != Workers::kWarps - 1) return;
         for (int c = lane_index() * x128::size; last_ && c < HS_; c += kWarpSize * x128::size) {
-            store128(cache.keys + int64_t{position_} * HS_ + c, load128(token() + HS_ + c));
-            store128(cache.values + int64_t{position_} * HS_ + c, load128(token() + 2 * HS_ + c));
+            store128(cache.key(position_, c), load128(token() + HS_ + c));
+            store128(cache.value(position_, c), load128(token() + 2 * HS_ + c));
         }
-        const KvCache next = own_head(layer + 1 < job_.L ? layer + 1 : 0);
+        const KvView next = own_head(layer + 1 < job_.L ? layer + 1 : 0);
         const int bytes = min((end_key_ - first_key_) * HS_ * static_cast<int>(sizeof(floatX)), kMaxBytes);
-        prefetch_to_l2(next.keys + int64_t{first_key_} * HS_, bytes);
-        prefetch_to_l2(next.values + int64_t{first_key_} * HS_, bytes);
+        prefetch_to_l2(next.key(first_key_), bytes);
+        prefetch_to_l2(next.value(first_key_), bytes);
     }
 
     const FusedJob& job_;
@@ -132,13 +132,15 @@ class AttentionTask {
 };
 
 template <class Stopwatch>
-LLMC_DEVICE void attend(const FusedJob& job, const StepPlaces& places, int layer, uint32_t tag, Stopwatch& stopwatch) {
+LLMC_DEVICE void attend(const FusedJob& job, const SequenceStates& states, int layer, uint32_t tag,
+                        Stopwatch& stopwatch) {
     int task = static_cast<int>(blockIdx.x);
     for (int row = 0; row < job.rows.N; row++) {
-        const KeySplits splits(places.positions[row], job.plan.keys_per_split, job.plan.max_splits);
+        const int position = states.positions[row], first_key = job.heads.mask(states.slots[row]).first_key(position);
+        const KeySplits splits(first_key, position, job.plan.keys_per_split, job.plan.max_splits);
         const int tasks = splits.count * job.heads.NH;
         for (; task < tasks; task += static_cast<int>(gridDim.x)) {
-            AttentionTask(job, places, row, splits, task).run(layer, tag, stopwatch);
+            AttentionTask(job, states, row, splits, task).run(layer, tag, stopwatch);
         }
         task -= tasks;
     }

@@ -2,13 +2,13 @@
 #pragma once
 
 #include "llmc/cuda/decode/fused_plan.cuh"
-#include "llmc/cuda/decode/mailbox.cuh"
+#include "llmc/cuda/decode/ll_buffer.cuh"
 
 namespace llmc::cuda {
 
-// A product's input is normed first if it has a gain. bias and shift may be null.
-struct alignas(16) ProductTensors {
-    const floatX *weight, *bias, *gain, *shift;
+// A GEMV's input is normed first if it has a norm_weight. Either bias may be null.
+struct alignas(16) GemvTensors {
+    const floatX *weight, *bias, *norm_weight, *norm_bias;
 };
 
 // Of a piece of a row's logits. `mass` is the sum of their weights, where `top` has weight 1.
@@ -18,7 +18,7 @@ struct alignas(16) LogitSummary {
 };
 
 // Where the sequences stand during one step. It lives in shared memory, where nothing may have a constructor.
-struct StepPlaces {
+struct SequenceStates {
     int tokens[kFusedMaxRows], positions[kFusedMaxRows], slots[kFusedMaxRows];
     alignas(SamplingRule) char rules[kFusedMaxRows][sizeof(SamplingRule)];
 
@@ -33,39 +33,42 @@ struct FusedJob {
 
     int L, C, V;
     NormSpec norm;
+    Activation activation;
     float per_channel;  // 1 / C
     Heads heads;
     HeadShape head_shape;
     FastDiv group, head_count;
     const float* rope_table;
     const floatX *wte, *wpe;
-    const ProductTensors* tensors;  // (products()) in the order that they run
-    const KvCache* caches;          // (L)
+    const GemvTensors* tensors;  // (gemvs()) in the order that they run
+    const KvCache* caches;       // (L)
 
-    Mailbox<floatX> inputs[kProductIds], outputs[kProductIds];  // (N, width)
-    Mailbox<float> split_partials;                              // (N, NH, max_splits) partial results
-    LogitSummary* summaries;                                    // (N, kMaxRun)
-    Milestone<Workers> logits_written, tokens_drawn;            // arrivals of blocks, and of rows
+    LLBuffer<floatX> inputs[kGemvIds], outputs[kGemvIds];  // (N, width); most outputs are another GEMV's input
+    LLBuffer<float> split_partials;                        // (N, NH, max_splits) partial results
+    LogitSummary* summaries;                               // (N, kMaxRun)
+    ArrivalCounter<Workers> logits_written, tokens_drawn;  // arrivals of blocks, and of rows
 
-    LLMC_DEVICE int products() const { return L * kProductsPerLayer + 1; }
-    LLMC_DEVICE int id_of(int product) const { return product + 1 == products() ? kHead : product % kProductsPerLayer; }
+    LLMC_DEVICE int gemvs() const { return L * kGemvsPerLayer + 1; }
+    LLMC_DEVICE int id_of(int gemv) const { return gemv + 1 == gemvs() ? kHead : gemv % kGemvsPerLayer; }
 };
 
+// The outputs of a GEMV that this block owns.
 struct OutputRange {
     int first, end;
 
-    LLMC_DEVICE explicit OutputRange(const ProductShape& shape)
+    LLMC_DEVICE explicit OutputRange(const GemvShape& shape)
         : first(static_cast<int>(blockIdx.x) * shape.block_outputs),
           end(min(first + shape.block_outputs, shape.outputs)) {}
     LLMC_DEVICE bool empty() const { return first >= end; }
 };
 
-// The workers are dealt out to the sequences in equal crews of whole warps. Spare crews have no sequence.
-struct Crew {
+// The workers are dealt out to the sequences in equal groups of whole warps. This is a worker's group: the sequence
+// that it serves, and its rank there. Spare groups have no sequence, and are not `active`.
+struct SequenceThreads {
     int row, rank, size;
     bool active;
 
-    LLMC_DEVICE explicit Crew(const FusedJob& job)
+    LLMC_DEVICE explicit SequenceThreads(const FusedJob& job)
         : row(Workers::rank() >> job.plan.row_bits),
           rank(Workers::rank() - (row << job.plan.row_bits)),
           size(1 << job.plan.row_bits),
@@ -80,12 +83,13 @@ LLMC_DEVICE T* shared_at(int bytes) {
 
 // The columns of a row's residual stream that this block owns, which never leave it.
 LLMC_DEVICE float* own_stream(const FusedJob& job, int row) {
-    return shared_at<float>(job.plan.stream_at) + row * job.plan.products[kAttProj].block_outputs;
+    return shared_at<float>(job.plan.stream_at) + row * job.plan.gemvs[kAttProj].block_outputs;
 }
 
-// A step is timed by handing its kernel a stopwatch, which is told as each stage ends. The product runs without one.
+// dev/bench/fused_timeline.cu times a step by handing the kernel a stopwatch, which is told as each stage of a phase
+// ends. NoStopwatch compiles to nothing.
 enum class Stage { Wait, Prepare, Compute, Finish };
-enum PhaseId { kAttention = kProductIds, kEmbed, kSample, kPhaseIds };
+enum PhaseId { kAttention = kGemvIds, kEmbed, kSample, kPhaseIds };
 struct NoStopwatch {
     LLMC_DEVICE void start() {}
     LLMC_DEVICE void lap(int /*phase*/, Stage) {}

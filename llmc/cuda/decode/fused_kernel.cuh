@@ -1,4 +1,21 @@
-// Whole decoding steps in one kernel, with one resident block on each multiprocessor. docs/gpu-decoding.md explains it.
+// The fused decoder: a megakernel that runs whole decoding steps, from the embedding to the next token, for up to eight
+// sequences. At that size every matrix multiplication is a GEMV, and a kernel for each would spend most of its time
+// starting and draining. It is a second forward pass: `fusable`, in fused_plan.cuh, says which networks it takes.
+//
+// Roles. The launch is cooperative and persistent, with one block on each SM. A block is warp-specialised: one warp
+// loads weights, and 256 workers compute. Each block owns a run of every matrix's outputs, and so of its weight rows.
+//
+// Phases. A layer is five, and a step ends with the head's GEMV and sampling:
+//
+//   norm, QKV GEMV -> RoPE, attention -> GEMV, residual -> norm, GEMV, activation -> GEMV, residual
+//
+// Pipeline. Weights depend on no activation, so the loading warp streams them into an mbarrier ring that fills most of
+// shared memory, and runs ahead across phases, layers and tokens (weight_ring.cuh). A slot is 8 weight rows by up to 2
+// KiB, which one warpgroup multiplies on the tensor cores (tile_gemv.cuh).
+//
+// Barriers. A phase needs all of the last one's outputs, yet there is no grid barrier between them. Each value is
+// written to global memory in one word with the phase's number, its tag, and readers poll until they see that tag
+// (ll_buffer.cuh). The blocks wait for each other by a counter only for sampling (sample_phase.cuh).
 #pragma once
 
 #include "llmc/cuda/decode/attention_phase.cuh"
@@ -11,23 +28,23 @@ template <class Stopwatch>
 __global__ void __launch_bounds__(kFusedThreads, 1)
     fused_decode_kernel(const __grid_constant__ FusedJob job, Stopwatch stopwatch) {
     __shared__ RingBarriers barriers;
-    __shared__ StepPlaces places;
+    __shared__ SequenceStates states;
     barriers.init();
     if (warp_index() == Workers::kWarps) return RingLoader(job, barriers).run();
 
     RingReader ring(barriers);
     uint32_t tag = 0;  // counts the phases
-    load_places(job, places);
-    const bool quick = can_sample_quickly(job, places);
+    load_states(job, states);
+    const bool quick = can_sample_quickly(job, states);
     stopwatch.start();
     for (int step = 0; step < job.steps; step++) {
-        embed(job, places, ++tag);
+        embed(job, states, ++tag);
         stopwatch.lap(kEmbed, Stage::Compute);
-        for (int product = 0; product < job.products(); product++) {
-            ProductPhase(job, product).run(ring, ++tag, stopwatch);
-            if (job.id_of(product) == kQkv) attend(job, places, product / kProductsPerLayer, ++tag, stopwatch);
+        for (int gemv = 0; gemv < job.gemvs(); gemv++) {
+            GemvPhase(job, gemv).run(ring, ++tag, stopwatch);
+            if (job.id_of(gemv) == kQkv) attend(job, states, gemv / kGemvsPerLayer, ++tag, stopwatch);
         }
-        quick ? sample_quickly(job, places, step, stopwatch) : sample_by_one_block(job, places, step, stopwatch);
+        quick ? sample_quickly(job, states, step, stopwatch) : sample_by_one_block(job, states, step, stopwatch);
     }
     stopwatch.stop();
 }

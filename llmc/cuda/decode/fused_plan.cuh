@@ -1,8 +1,8 @@
-// How the fused decoder shares a network among blocks and lays out their shared memory: a pure function of the shapes
-// and the device's limits.
+// Which networks the fused decoder takes, how it shares one among its blocks, and how it lays out their shared memory.
+// These are pure host functions of the shapes and the device's limits.
 //
-// A block owns a run of each matrix's outputs. It takes them in tiles of kTileRows weight rows, and a tile in chunks
-// of columns. A chunk of a tile fills one slot of the block's ring, and is multiplied by one squad of warps.
+// A block owns a run of each matrix's outputs. It takes them in tiles of kTileRows weight rows, and a tile in chunks of
+// columns. A chunk of a tile fills one slot of the block's ring, and is multiplied by one warpgroup.
 #pragma once
 
 #include <algorithm>
@@ -17,17 +17,26 @@ namespace llmc::cuda {
 // All of a block but the warp that loads weights. On an H100, 384 and 512 were 3 and 4% slower at 124M.
 using Workers = ThreadGroup<256>;
 inline constexpr int kFusedThreads = Workers::kThreads + kWarpSize;
-inline constexpr int kFusedMaxRows = 8, kTileRows = 8;  // the sides of a tensor-core product
-inline constexpr int kSquadWarps = 4, kSquads = Workers::kWarps / kSquadWarps;
+inline constexpr int kFusedMaxRows = 8, kTileRows = 8;  // what fits one mma.sync
+inline constexpr int kWarpgroupWarps = 4, kWarpgroups = Workers::kWarps / kWarpgroupWarps;
 inline constexpr int kMaxSlots = 32, kMaxChunkPackets = 128;
 inline constexpr int kFusedMaxSplits = 16;
 inline constexpr int kMaxRun = 512;  // of logits, or of their summaries, that one warp samples from
 
-enum ProductId { kQkv, kAttProj, kFc, kFcProj, kHead, kProductIds };
-inline constexpr int kProductsPerLayer = kHead;
+enum GemvId { kQkv, kAttProj, kFc, kFcProj, kHead, kGemvIds };
+inline constexpr int kGemvsPerLayer = kHead;
 
-// What becomes of a product's results.
-enum class Finish { Post, AddToStream, Gelu, SwiGlu, Logits };
+// What becomes of a GEMV's results.
+enum class GemvEpilogue { Send, AddResidual, Activate, ActivateGated, Logits };
+
+// All that the decoder's norm tells apart. A kind that differs in more must be taught to input_phase.cuh.
+LLMC_HOST_DEVICE bool subtracts_mean(NormKind kind) {
+    switch (kind) {
+        case NormKind::Layer: return true;
+        case NormKind::Rms: return false;
+    }
+    __builtin_unreachable();
+}
 
 // In packets. Each half of a slot is dense, so that one copy can fill it, and the two are on different banks.
 LLMC_HOST_DEVICE int row_in_slot(int row, int chunk_packets) { return row * chunk_packets + row / 4 * 4; }
@@ -35,25 +44,30 @@ LLMC_HOST_DEVICE int row_in_slot(int row, int chunk_packets) { return row * chun
 // Inputs this far apart are on different banks.
 constexpr int padded_packets(int packets) { return static_cast<int>(round_up(packets + 4, 8)) - 4; }
 
-struct ProductShape {
-    Finish finish;
+struct GemvShape {
+    GemvEpilogue epilogue;
     int packets;        // of a weight row, and of the input
     int input_stride;   // in packets, between the inputs of two sequences in shared memory
-    int outputs;        // half the weight rows for SwiGlu, where a tile is four gate rows and their four partners
+    int outputs;        // half the weight rows if gated, when a tile is four gate rows and their four `up` rows
     int block_outputs;  // the most that a block owns
     int tile_bits;      // log2 of a tile's outputs
     int round_outputs;  // that are summed and finished together
     FastDiv chunks;     // of a tile
+
+    LLMC_HOST_DEVICE bool gated() const { return epilogue == GemvEpilogue::ActivateGated; }
 };
 
+// Chosen on an H100. dev/bench/fused_timeline.cu sweeps each.
 struct FusedTuning {
-    int bytes_in_flight = 48 << 10;  // of one block's weights; more only lengthens the queues that mail waits in
+    // Of one block's weights. This many already keep memory busy. More would lengthen the memory system's queues, and
+    // the activations that blocks are waiting for pass through the same queues.
+    int bytes_in_flight = 48 << 10;
     int keys_per_split = 320;
-    float cache_share = 0.35f;  // of L2, that holds part of the head from one token to the next
+    float cache_share = 0.35f;  // of L2, that holds part of the head's weights from one token to the next
 };
 
 struct FusedPlan {
-    ProductShape products[kProductIds];
+    GemvShape gemvs[kGemvIds];
     int row_bits;  // log2 of the workers that look after each sequence
     int chunk_packets, slot_packets;
     int slots, slots_in_flight;
@@ -63,37 +77,66 @@ struct FusedPlan {
     int workspace_at, sums_at, stream_at, shared_bytes;  // byte offsets in shared memory, which starts with the ring
 };
 
-inline ProductShape shape_product(const Linear& linear, Finish finish, int chunk_packets, int blocks, int crew) {
+// A round has about kRoundChunks slots, and no more outputs than a sequence has `threads` to finish them.
+inline GemvShape shape_gemv(const Linear& linear, GemvEpilogue epilogue, int chunk_packets, int blocks, int threads) {
     constexpr int kRoundChunks = 24;
-    const bool gated = finish == Finish::SwiGlu;
+    const bool gated = epilogue == GemvEpilogue::ActivateGated;
     const int packets = linear.C / x128::size, outputs = gated ? linear.OC / 2 : linear.OC, tile_bits = gated ? 2 : 3;
     const int chunks = static_cast<int>(ceil_div(packets, chunk_packets));
-    return {finish,
+    return {epilogue,
             packets,
             padded_packets(packets),
             outputs,
             static_cast<int>(ceil_div(outputs, blocks)),
             tile_bits,
-            std::clamp(kRoundChunks / chunks, 1, crew / kTileRows) << tile_bits,
+            std::clamp(kRoundChunks / chunks, 1, threads / kTileRows) << tile_bits,
             FastDiv(chunks)};
 }
 
-// Whether the kernel's 16-byte accesses and tensor cores suit the network and the card.
-inline bool fusable(const NetworkWeights& net, const std::vector<KvCache>& caches, const DeviceLimits& limits) {
-    const auto whole = [](const Linear& m) { return m.C % kLaneColumns == 0 && aligned16(m.weight, m.bias); };
-    const auto like_last = [&](const NormWeights& norm) {
-        return norm.weight != nullptr && aligned16(norm.weight, norm.bias) && norm.spec.kind == net.lnf.spec.kind &&
-               norm.spec.eps == net.lnf.spec.eps;
-    };
-    const auto suits = [&](const BlockWeights& b) {
-        return whole(b.qkv) && whole(b.attproj) && whole(b.fc) && whole(b.fcproj) && like_last(b.ln1) &&
-               like_last(b.ln2) && b.fc.OC == net.blocks[0].fc.OC;
-    };
-    return limits.arch >= 80 && kWarpSize == 32 && !net.blocks.empty() && net.heads.HS % kLaneColumns == 0 &&
-           net.heads.HS <= kMaxDecodeHeadSize && whole(net.head) && like_last(net.lnf) &&
-           std::all_of(net.blocks.begin(), net.blocks.end(), suits) &&
-           std::all_of(caches.begin(), caches.end(), [](const KvCache& c) { return aligned16(c.keys, c.values); });
+// ---- What the kernel implements
+//
+// It must never run a network as if something new in it were not there. So each of these unpacks its struct whole, and
+// stops compiling when that gains a member, until the member is either implemented or declined here. Activations need
+// no test, since the kernel takes any that has a functor. The sizes and alignments are those of its 16-byte accesses.
+
+inline bool implements(const Linear& linear) {
+    const auto& [weight, bias, OC, C, packed, fp8] = linear;
+    return !packed && !fp8.weight && C % kLaneColumns == 0 && aligned16(weight, bias);
 }
+
+// The job has one NormSpec for all norms.
+inline bool implements(const NormWeights& norm, const NormSpec& common) {
+    const auto& [spec, weight, bias, e4m3_out] = norm;
+    const auto& [kind, eps] = spec;
+    return kind == common.kind && eps == common.eps && weight != nullptr && !e4m3_out && aligned16(weight, bias);
+}
+
+inline bool implements(const Heads& heads) {
+    const auto& [NH, NKV, HS, alibi] = heads;
+    return HS % kLaneColumns == 0 && HS <= kMaxDecodeHeadSize;
+}
+
+inline bool implements(const KvCache& cache) {
+    const auto& [keys, values, capacity] = cache;
+    return aligned16(keys, values);
+}
+
+// The plan has one shape for all layers.
+inline bool implements(const BlockWeights& block, const NetworkWeights& net) {
+    const auto& [ln1, qkv, attproj, ln2, fc, fcproj] = block;
+    return implements(ln1, net.lnf.spec) && implements(qkv) && implements(attproj) && implements(ln2, net.lnf.spec) &&
+           implements(fc) && implements(fcproj) && fc.OC == net.blocks[0].fc.OC;
+}
+
+inline bool fusable(const NetworkWeights& net, const std::vector<KvCache>& caches, const DeviceLimits& limits) {
+    const auto& [C, V, heads, activation, rope_table, wte, wpe, blocks, lnf, head] = net;
+    return limits.arch >= 80 && kWarpSize == 32 && !blocks.empty() && implements(heads) && implements(lnf, lnf.spec) &&
+           implements(head) &&
+           std::all_of(blocks.begin(), blocks.end(), [&](const BlockWeights& b) { return implements(b, net); }) &&
+           std::all_of(caches.begin(), caches.end(), [](const KvCache& cache) { return implements(cache); });
+}
+
+// ---- The plan
 
 // For a fusable network and N sequences. None if their activations leave too little shared memory for the ring.
 inline std::optional<FusedPlan> plan_fused(const NetworkWeights& net, int N, const DeviceLimits& limits,
@@ -110,15 +153,15 @@ inline std::optional<FusedPlan> plan_fused(const NetworkWeights& net, int N, con
     plan.slot_packets = row_in_slot(kTileRows, plan.chunk_packets);
 
     const BlockWeights& block = net.blocks[0];
-    const auto shape = [&](ProductId id, const Linear& linear, Finish finish) {
-        plan.products[id] = shape_product(linear, finish, plan.chunk_packets, limits.sm_count, 1 << plan.row_bits);
+    const auto shape = [&](GemvId id, const Linear& linear, GemvEpilogue epilogue) {
+        plan.gemvs[id] = shape_gemv(linear, epilogue, plan.chunk_packets, limits.sm_count, 1 << plan.row_bits);
     };
-    shape(kQkv, block.qkv, Finish::Post);
-    shape(kAttProj, block.attproj, Finish::AddToStream);
-    shape(kFc, block.fc, net.activation == Activation::SwiGlu ? Finish::SwiGlu : Finish::Gelu);
-    shape(kFcProj, block.fcproj, Finish::AddToStream);
-    shape(kHead, net.head, Finish::Logits);
-    int& block_logits = plan.products[kHead].block_outputs;
+    shape(kQkv, block.qkv, GemvEpilogue::Send);
+    shape(kAttProj, block.attproj, GemvEpilogue::AddResidual);
+    shape(kFc, block.fc, is_gated(net.activation) ? GemvEpilogue::ActivateGated : GemvEpilogue::Activate);
+    shape(kFcProj, block.fcproj, GemvEpilogue::AddResidual);
+    shape(kHead, net.head, GemvEpilogue::Logits);
+    int& block_logits = plan.gemvs[kHead].block_outputs;
     plan.block_pieces = static_cast<int>(ceil_div(block_logits, kMaxRun));
     plan.piece_logits = static_cast<int>(ceil_div(block_logits, plan.block_pieces));
     block_logits = plan.block_pieces * plan.piece_logits;
@@ -128,18 +171,18 @@ inline std::optional<FusedPlan> plan_fused(const NetworkWeights& net, int N, con
     int workspace = std::max<int>({partials * kFloat + 3 * net.heads.HS * static_cast<int>(sizeof(floatX)),
                                    sizeof(SamplerSpace), (N + 2) * padded_packets(packets) * kPacket});
     int round_chunks = 0;
-    for (const ProductShape& product : plan.products) {
-        workspace = std::max(workspace, N * product.input_stride * kPacket);
-        round_chunks =
-            std::max<int>(round_chunks, (product.round_outputs >> product.tile_bits) * product.chunks.divisor);
+    for (const GemvShape& gemv : plan.gemvs) {
+        workspace = std::max(workspace, N * gemv.input_stride * kPacket);
+        round_chunks = std::max<int>(round_chunks, (gemv.round_outputs >> gemv.tile_bits) * gemv.chunks.divisor);
     }
     workspace = static_cast<int>(round_up(workspace, kPacket));
-    const int sums = round_chunks * N * kTileRows * kSquadWarps * kFloat;
-    const int stream = N * plan.products[kAttProj].block_outputs * kFloat;
+    const int sums = round_chunks * N * kTileRows * kWarpgroupWarps * kFloat;
+    const int stream = N * plan.gemvs[kAttProj].block_outputs * kFloat;
 
+    // The ring takes what is left, in whole turns of the warpgroups.
     const int slot_bytes = plan.slot_packets * kPacket;
     const int room = limits.shared_per_block - kStaticShared - workspace - sums - stream;
-    plan.slots = std::min(room / slot_bytes, kMaxSlots) / kSquads * kSquads;
+    plan.slots = std::min(room / slot_bytes, kMaxSlots) / kWarpgroups * kWarpgroups;
     if (plan.slots <= 0) return std::nullopt;
     plan.slots_in_flight = std::clamp((tuning.bytes_in_flight + slot_bytes / 2) / slot_bytes, 1, plan.slots);
     plan.workspace_at = plan.slots * slot_bytes;

@@ -1,5 +1,6 @@
-// A block's share of one matrix product, with the norm before it and the bias, activation or residual after it.
-// Values are rounded to floatX wherever the plain forward pass stores them.
+// A block's share of one GEMV in the fused decoder, with the norm before it and the bias, activation or residual after
+// it. Outputs are taken in rounds: the warps leave partial sums in shared memory, and after a barrier one worker
+// finishes each output. Values are rounded to floatX wherever the unfused forward pass stores them.
 #pragma once
 
 #include "llmc/activation.cuh"
@@ -11,18 +12,18 @@ namespace llmc::cuda {
 
 LLMC_DEVICE float as_stored(float x) { return to_float(from_float<floatX>(x)); }
 
-class ProductPhase {
+class GemvPhase {
   public:
-    LLMC_DEVICE ProductPhase(const FusedJob& job, int product)
+    LLMC_DEVICE GemvPhase(const FusedJob& job, int gemv)
         : job_(job),
-          id_(job.id_of(product)),
-          shape_(job.plan.products[id_]),
-          tensors_(job.tensors[product]),
+          id_(job.id_of(gemv)),
+          shape_(job.plan.gemvs[id_]),
+          tensors_(job.tensors[gemv]),
           own_(shape_),
-          crew_(job),
+          threads_(job),
           input_(job, id_) {}
 
-    // Reads mail tagged tag - 1, and posts with `tag`.
+    // Receives values tagged tag - 1, and sends with `tag`.
     template <class Stopwatch>
     LLMC_DEVICE void run(RingReader& ring, uint32_t tag, Stopwatch& stopwatch) const {
         if (own_.empty()) return;
@@ -32,7 +33,7 @@ class ProductPhase {
             multiply(ring, min(shape_.round_outputs, own_.end - first));
             Workers::sync();
             stopwatch.lap(id_, Stage::Compute);
-            if (finishes_one(first)) finish(first + crew_.rank, biases, tag);
+            if (finishes_one(first)) finish(first + threads_.rank, biases, tag);
             stopwatch.lap(id_, Stage::Finish);
             first += shape_.round_outputs;
             if (first >= own_.end) return;
@@ -43,25 +44,25 @@ class ProductPhase {
 
   private:
     struct Biases {
-        floatX own, partner;
+        floatX own, up;  // if gated, `own` is the gate's
     };
 
-    // Each output of a round is finished by the worker of that rank in each sequence's crew.
+    // Each output of a round is finished by the worker of that rank among each sequence's threads.
     LLMC_DEVICE bool finishes_one(int first) const {
-        return crew_.active && crew_.rank < min(shape_.round_outputs, own_.end - first);
+        return threads_.active && threads_.rank < min(shape_.round_outputs, own_.end - first);
     }
 
     LLMC_DEVICE Biases load_biases(int first) const {
         Biases biases{};
         if (!tensors_.bias || !finishes_one(first)) return biases;
-        biases.own = tensors_.bias[first + crew_.rank];
-        if (shape_.finish == Finish::SwiGlu) biases.partner = tensors_.bias[shape_.outputs + first + crew_.rank];
+        biases.own = tensors_.bias[first + threads_.rank];
+        if (shape_.gated()) biases.up = tensors_.bias[shape_.outputs + first + threads_.rank];
         return biases;
     }
 
-    // (N, kTileRows, kSquadWarps) for each slot of the round.
+    // (N, kTileRows, kWarpgroupWarps) for each slot of the round.
     LLMC_DEVICE float* sums_of(int slot) const {
-        return shared_at<float>(job_.plan.sums_at) + slot * job_.rows.N * kTileRows * kSquadWarps;
+        return shared_at<float>(job_.plan.sums_at) + slot * job_.rows.N * kTileRows * kWarpgroupWarps;
     }
 
     LLMC_DEVICE void multiply(RingReader& ring, int outputs) const {
@@ -75,47 +76,56 @@ class ProductPhase {
         });
     }
 
-    // Of the round's weight row `index`, for this crew's sequence.
+    // Of the round's weight row `index`, for this worker's sequence.
     LLMC_DEVICE float total(int index) const {
-        static_assert(kSquadWarps == f128::size);
+        static_assert(kWarpgroupWarps == f128::size);
         const int chunks = shape_.chunks.divisor, first = index / kTileRows * chunks;
         float sum = 0.0f;
 #pragma unroll 4
         for (int chunk = 0; chunk < chunks; chunk++) {
             const f128 parts =
-                load128(sums_of(first + chunk) + (crew_.row * kTileRows + index % kTileRows) * kSquadWarps);
+                load128(sums_of(first + chunk) + (threads_.row * kTileRows + index % kTileRows) * kWarpgroupWarps);
             sum += (parts[0] + parts[1]) + (parts[2] + parts[3]);
         }
         return sum;
     }
 
+    // A gate's weight row is followed in the round by that of its `up`.
+    LLMC_DEVICE float activate(float x, Biases biases) const {
+        return with_activation(job_.activation, [&](auto traits) {
+            using F = ActivationFunctor<decltype(traits)::kind, floatX>;
+            if constexpr (F::gated) {
+                return F::value(x) * as_stored(total(2 * threads_.rank + 1) + to_float(biases.up));
+            } else {
+                return F::value(x);
+            }
+        });
+    }
+
     LLMC_DEVICE void finish(int output, Biases biases, uint32_t tag) const {
-        const bool gated = shape_.finish == Finish::SwiGlu;
-        const int at = crew_.row * shape_.outputs + output;
-        float value = total(crew_.rank << gated) + to_float(biases.own);
-        if (shape_.finish == Finish::Logits) {
+        const int at = threads_.row * shape_.outputs + output;
+        float value = total(threads_.rank << shape_.gated()) + to_float(biases.own);
+        if (shape_.epilogue == GemvEpilogue::Logits) {
             job_.logits[at] = value;
             return;
         }
         value = as_stored(value);
-        if (shape_.finish == Finish::AddToStream) {
-            float& stream = own_stream(job_, crew_.row)[output - own_.first];
+        if (shape_.epilogue == GemvEpilogue::AddResidual) {
+            float& stream = own_stream(job_, threads_.row)[output - own_.first];
             value = stream = as_stored(stream + value);
-        } else if (shape_.finish == Finish::Gelu) {
-            value = gelu<floatX>(value);
-        } else if (gated) {
-            value = value * sigmoid(value) * as_stored(total(2 * crew_.rank + 1) + to_float(biases.partner));
+        } else if (shape_.epilogue != GemvEpilogue::Send) {
+            value = activate(value, biases);
         }
-        job_.outputs[id_].post(at, from_float<floatX>(value), tag);
+        job_.outputs[id_].send(at, from_float<floatX>(value), tag);
     }
 
     const FusedJob& job_;
     const int id_;
-    const ProductShape& shape_;
-    const ProductTensors tensors_;
+    const GemvShape& shape_;
+    const GemvTensors tensors_;
     const OutputRange own_;
-    const Crew crew_;
-    const ProductInput input_;
+    const SequenceThreads threads_;
+    const GemvInput input_;
 };
 
 }  // namespace llmc::cuda

@@ -1,4 +1,4 @@
-// The host's side of the fused decoder: its tables, its mailboxes and its launches.
+// The host's side of the fused decoder: its tables, the buffers between its phases, and its launches.
 #pragma once
 
 #include "llmc/cuda/common/runtime.h"
@@ -21,8 +21,8 @@ class PersistentDecoder : public FusedDecoder {
         }
         if (plans_.empty()) return;
         describe(net, caches);
-        mail_bytes_ = Arena::measure([&](Arena& arena) { lay_out_mail(arena); });
-        mail_.allocate([&](Arena& arena) { lay_out_mail(arena); });
+        buffer_bytes_ = Arena::measure([&](Arena& arena) { lay_out_buffers(arena); });
+        buffers_.allocate([&](Arena& arena) { lay_out_buffers(arena); });
     }
 
     int max_rows() const override { return static_cast<int>(plans_.size()); }
@@ -38,7 +38,7 @@ class PersistentDecoder : public FusedDecoder {
         how.cooperative = true;
         for (int done = 0; done < steps; done += kStepsPerLaunch) {
             job_.steps = std::min(kStepsPerLaunch, steps - done);
-            device::zero(job_.logits_written.count, mail_bytes_);
+            device::zero(job_.logits_written.count, buffer_bytes_);
             launch(fused_decode_kernel<Stopwatch>, how, job_, stopwatch_);
         }
     }
@@ -52,7 +52,7 @@ class PersistentDecoder : public FusedDecoder {
     }
 
     void describe(const NetworkWeights& net, const std::vector<KvCache>& caches) {
-        std::vector<ProductTensors> tensors;
+        std::vector<GemvTensors> tensors;
         const auto add = [&](const Linear& linear, const NormWeights& norm) {
             tensors.push_back({linear.weight, linear.bias, norm.weight, norm.bias});
         };
@@ -69,6 +69,7 @@ class PersistentDecoder : public FusedDecoder {
         job_.C = net.C;
         job_.V = net.V;
         job_.norm = net.lnf.spec;
+        job_.activation = net.activation;
         job_.per_channel = 1.0f / static_cast<float>(net.C);
         job_.heads = net.heads;
         job_.head_shape = HeadShape(net.heads.HS);
@@ -79,11 +80,12 @@ class PersistentDecoder : public FusedDecoder {
         job_.wpe = net.wpe;
     }
 
-    // logits_written comes first, and so marks the start of all that a launch clears.
-    void lay_out_mail(Arena& arena) {
+    // Connects the phases. The residual stream has one buffer, which the two GEMVs that add to it fill and the three
+    // that norm it read. logits_written comes first, and so marks the start of all that a launch clears.
+    void lay_out_buffers(Arena& arena) {
         const FusedPlan& plan = plans_[0];
         const auto vectors = [&](int64_t width) {
-            return Mailbox<floatX>{arena.take<Mailbox<floatX>::Word>(max_rows() * width)};
+            return LLBuffer<floatX>{arena.take<LLBuffer<floatX>::Word>(max_rows() * width)};
         };
         job_.logits_written = {arena.take<uint32_t>(1)};
         job_.tokens_drawn = {arena.take<uint32_t>(1)};
@@ -92,18 +94,18 @@ class PersistentDecoder : public FusedDecoder {
         job_.outputs[kAttProj] = job_.outputs[kFcProj] = job_.inputs[kQkv];
         job_.outputs[kQkv] = vectors(job_.heads.qkv_width());
         job_.inputs[kAttProj] = vectors(job_.heads.out_width());
-        job_.inputs[kFcProj] = job_.outputs[kFc] = vectors(plan.products[kFc].outputs);
+        job_.inputs[kFcProj] = job_.outputs[kFc] = vectors(plan.gemvs[kFc].outputs);
         const int64_t partials = int64_t{max_rows()} * job_.heads.NH * plan.max_splits;
-        job_.split_partials = {arena.take<Mailbox<float>::Word>(partials * job_.head_shape.partial_floats())};
+        job_.split_partials = {arena.take<LLBuffer<float>::Word>(partials * job_.head_shape.partial_floats())};
     }
 
     std::vector<FusedPlan> plans_;  // for 1, 2, ... rows
     FusedJob job_{};
     Stopwatch stopwatch_;
-    device::Array<ProductTensors> tensors_;
+    device::Array<GemvTensors> tensors_;
     device::Array<KvCache> caches_;
-    Arena mail_;
-    size_t mail_bytes_ = 0;
+    Arena buffers_;
+    size_t buffer_bytes_ = 0;
 };
 
 }  // namespace llmc::cuda

@@ -1,6 +1,9 @@
-// The end of a fused step and the start of the next. Without top-k or top-p, each block sums up the logits that it
-// made, and then every block draws the same token for itself from those summaries: one meeting instead of two, and no
-// pass by one block over all the logits.
+// The end of a fused step and the start of the next: sampling, and the embedding.
+//
+// Without top-k or top-p, each block summarises the logits that it made, by their maximum and their sum of
+// exponentials. After one grid barrier, every block draws the same token for itself: first a summary, by its share of
+// the whole, and then a token within that. Top-k and top-p need all the logits, so one block runs llmc/sampler.cuh over
+// them, and the others wait for its token at a second barrier.
 #pragma once
 
 #include "llmc/cuda/decode/fused_job.cuh"
@@ -52,7 +55,7 @@ class QuickSampler {
   public:
     LLMC_DEVICE QuickSampler(const FusedJob& job, int row, const SamplingRule& rule)
         : job_(job),
-          logits_(job.logits + row * job.plan.products[kHead].outputs),
+          logits_(job.logits + row * job.plan.gemvs[kHead].outputs),
           summaries_(job.summaries + row * kMaxRun),
           scale_(fminf(kLog2E / rule.temperature, FLT_MAX)) {}
 
@@ -119,45 +122,45 @@ class QuickSampler {
     float scale_;
 };
 
-LLMC_DEVICE void load_places(const FusedJob& job, StepPlaces& places) {
+LLMC_DEVICE void load_states(const FusedJob& job, SequenceStates& states) {
     const int row = Workers::rank();
     if (row < job.rows.N) {
-        places.tokens[row] = job.rows.tokens[row];
-        places.positions[row] = job.rows.positions[row];
-        places.slots[row] = job.rows.slots[row];
-        places.rule(row) = job.rows.rules[row];
+        states.tokens[row] = job.rows.tokens[row];
+        states.positions[row] = job.rows.positions[row];
+        states.slots[row] = job.rows.slots[row];
+        states.rule(row) = job.rows.rules[row];
     }
     Workers::sync();
 }
 
-LLMC_DEVICE bool can_sample_quickly(const FusedJob& job, StepPlaces& places) {
+LLMC_DEVICE bool can_sample_quickly(const FusedJob& job, SequenceStates& states) {
     bool can = static_cast<int>(gridDim.x) * job.plan.block_pieces <= kMaxRun;
     for (int row = 0; row < job.rows.N; row++) {
-        const SamplingRule& rule = places.rule(row);
+        const SamplingRule& rule = states.rule(row);
         can &= rule.temperature == 0.0f || ((rule.top_k <= 0 || rule.top_k >= job.V) && rule.top_p >= 1.0f);
     }
     return can;
 }
 
-// In both ways of sampling, the milestones also make the step's new keys and values visible to the next.
+// In both ways of sampling, the arrival counters also make the step's new keys and values visible to the next.
 template <class Stopwatch>
-LLMC_DEVICE void sample_quickly(const FusedJob& job, StepPlaces& places, int step, Stopwatch& stopwatch) {
-    const Crew crew(job);
+LLMC_DEVICE void sample_quickly(const FusedJob& job, SequenceStates& states, int step, Stopwatch& stopwatch) {
+    const SequenceThreads threads(job);
     Workers::sync();
-    for (int j = crew.rank / kWarpSize; crew.active && j < job.plan.block_pieces; j += crew.size / kWarpSize) {
-        QuickSampler(job, crew.row, places.rule(crew.row)).summarise(blockIdx.x * job.plan.block_pieces + j);
+    for (int j = threads.rank / kWarpSize; threads.active && j < job.plan.block_pieces; j += threads.size / kWarpSize) {
+        QuickSampler(job, threads.row, states.rule(threads.row)).summarise(blockIdx.x * job.plan.block_pieces + j);
     }
     stopwatch.lap(kSample, Stage::Prepare);
     job.logits_written.arrive();
     job.logits_written.wait_for((step + 1) * gridDim.x);
     stopwatch.lap(kSample, Stage::Wait);
     if (const int row = warp_index(); row < job.rows.N) {
-        SamplingRule rule = places.rule(row);
-        const int token = QuickSampler(job, row, rule).draw(rule), position = places.positions[row];
+        SamplingRule rule = states.rule(row);
+        const int token = QuickSampler(job, row, rule).draw(rule), position = states.positions[row];
         __syncwarp();
         if (lane_index() == 0) {
-            places.tokens[row] = token, places.positions[row] = position + 1, places.rule(row).rng = rule.rng;
-            if (blockIdx.x == 0) record_token(job.rows, row, places.slots[row], position, token, rule);
+            states.tokens[row] = token, states.positions[row] = position + 1, states.rule(row).rng = rule.rng;
+            if (blockIdx.x == 0) record_token(job.rows, row, states.slots[row], position, token, rule);
         }
     }
     Workers::sync();
@@ -165,32 +168,32 @@ LLMC_DEVICE void sample_quickly(const FusedJob& job, StepPlaces& places, int ste
 }
 
 template <class Stopwatch>
-LLMC_DEVICE void sample_by_one_block(const FusedJob& job, StepPlaces& places, int step, Stopwatch& stopwatch) {
+LLMC_DEVICE void sample_by_one_block(const FusedJob& job, SequenceStates& states, int step, Stopwatch& stopwatch) {
     job.logits_written.arrive();
     for (int row = static_cast<int>(blockIdx.x); row < job.rows.N; row += static_cast<int>(gridDim.x)) {
         job.logits_written.wait_for((step + 1) * gridDim.x);
         stopwatch.lap(kSample, Stage::Wait);
-        sample_row<Workers>(job.rows, row, job.logits + row * job.plan.products[kHead].outputs, job.V,
+        sample_row<Workers>(job.rows, row, job.logits + row * job.plan.gemvs[kHead].outputs, job.V,
                             *shared_at<SamplerSpace>(job.plan.workspace_at));
         job.tokens_drawn.arrive();
         stopwatch.lap(kSample, Stage::Compute);
     }
     job.tokens_drawn.wait_for((step + 1) * job.rows.N);
-    load_places(job, places);
+    load_states(job, states);
     stopwatch.lap(kSample, Stage::Finish);
 }
 
 // Each block starts the columns of the residual stream that it owns.
-LLMC_DEVICE void embed(const FusedJob& job, const StepPlaces& places, uint32_t tag) {
-    const Crew crew(job);
-    if (!crew.active) return;
-    const int64_t token = places.tokens[crew.row], position = places.positions[crew.row];
-    const OutputRange own(job.plan.products[kAttProj]);
-    for (int c = own.first + crew.rank; c < own.end; c += crew.size) {
+LLMC_DEVICE void embed(const FusedJob& job, const SequenceStates& states, uint32_t tag) {
+    const SequenceThreads threads(job);
+    if (!threads.active) return;
+    const int64_t token = states.tokens[threads.row], position = states.positions[threads.row];
+    const OutputRange own(job.plan.gemvs[kAttProj]);
+    for (int c = own.first + threads.rank; c < own.end; c += threads.size) {
         const float place = job.wpe ? to_float(job.wpe[position * job.C + c]) : 0.0f;
         const floatX value = from_float<floatX>(to_float(job.wte[token * job.C + c]) + place);
-        own_stream(job, crew.row)[c - own.first] = to_float(value);
-        job.inputs[kQkv].post(crew.row * job.C + c, value, tag);
+        own_stream(job, threads.row)[c - own.first] = to_float(value);
+        job.inputs[kQkv].send(threads.row * job.C + c, value, tag);
     }
 }
 

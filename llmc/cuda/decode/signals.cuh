@@ -1,12 +1,12 @@
-// The instructions by which the fused decoder's threads signal to each other, and its weight copies. They need arch 80.
-// The emulator has a twin of this file.
+// The PTX by which the fused decoder's threads signal to each other, and its weight copies: TMA on Hopper, and cp.async
+// on arch 80 and later. The emulator replaces this file.
 #pragma once
 
 #include "llmc/cuda/common/row_ptx.cuh"
 
 namespace llmc::cuda {
 
-// ---- Between blocks. These pass by the L1 cache. Each 4-byte word, or aligned 8-byte word, arrives whole.
+// ---- Between blocks. These bypass L1. Each 4-byte word, or aligned 8-byte word, arrives whole.
 
 LLMC_DEVICE void store_relaxed(uint32_t* address, uint32_t word) {
     asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(address), "r"(word) : "memory");
@@ -33,8 +33,9 @@ LLMC_DEVICE uint32_t load_acquire(const uint32_t* counter) {
 
 // ---- Within a block
 
-// A barrier in shared memory that completes a lap each time enough arrivals have come. Waiting is not arriving.
-struct LapBarrier {
+// An mbarrier that arch 80 has too, whose wait is a poll. It completes a lap, which PTX calls a phase, each time enough
+// arrivals have come. Waiting is not arriving.
+struct PolledMbarrier {
     uint64_t state;
 
     // A block barrier must follow.
@@ -71,11 +72,11 @@ struct LapBarrier {
     }
 };
 
-// What a LapBarrier must expect for one copy_runs_async to complete a lap.
+// What a barrier must expect for one copy_runs_async to complete a lap.
 LLMC_DEVICE int arrivals_per_copy() { return LLMC_HAS_HOPPER ? 1 : kWarpSize; }
 
 // A run of 16-byte packets on its way to shared memory.
-struct Run {
+struct CopyRun {
     uint4* to;
     const uint4* from;
     int packets;
@@ -83,10 +84,10 @@ struct Run {
 
 // A whole warp starts copying the runs of its first `runs` lanes, which are `packets` in all. Unless they are to be
 // kept, they are the first to leave the L2 cache.
-LLMC_DEVICE void copy_runs_async(const Run& own, int runs, int packets, bool keep, LapBarrier& landed) {
+LLMC_DEVICE void copy_runs_async(const CopyRun& own, int runs, int packets, bool keep, PolledMbarrier& full) {
 #if LLMC_HAS_AMPERE
     const int lane = threadIdx.x % kWarpSize;
-    const uint32_t barrier = shared_address(&landed);
+    const uint32_t barrier = shared_address(&full);
     uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     if (keep) asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
@@ -117,7 +118,7 @@ LLMC_DEVICE void copy_runs_async(const Run& own, int runs, int packets, bool kee
 #endif
 }
 
-// A whole warp asks for bytes to be brought into the L2 cache. `from` is a multiple of 16.
+// An L2 prefetch, by a whole warp. `from` is a multiple of 16.
 LLMC_DEVICE void prefetch_to_l2(const void* from, int bytes) {
     const int lane = threadIdx.x % kWarpSize;
 #if LLMC_HAS_HOPPER

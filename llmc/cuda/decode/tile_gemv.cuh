@@ -1,7 +1,10 @@
-// One warp's part of multiplying a slot's kTileRows weight rows by the inputs of N sequences.
-// Lane (g, t) = (lane / 4, lane % 4) reads every 16th packet of one weight row. The order of columns within a sum is
-// free, so a packet goes into the tensor cores as it is: its even words as row g of the left operand, and its odd
-// words as row g + 8. Each sequence has a column of the right operand for either kind.
+// The fused decoder's inner loop: one warp's part of multiplying a slot's 8 weight rows by the inputs of N sequences.
+//
+// Lane (g, t) = (lane / 4, lane % 4) reads every 16th packet of one weight row. mma.sync wants its operands in a layout
+// of its own, but the order of columns within a sum is free, so a packet goes in as it is, with no ldmatrix: its even
+// words as row g of the left operand, and its odd words as row g + 8. Each of four sequences has two columns of the
+// right operand, one with its even words and one with its odd. Even times even, plus odd times odd, is the dot product,
+// and the two mixed results are dropped. FP32 builds use ordinary multiply-adds.
 #pragma once
 
 #include "llmc/cuda/common/mma.cuh"
@@ -14,22 +17,22 @@ struct TileOperands {
     int chunk_packets, input_stride, packets, N;
 };
 
-inline constexpr int kSquadPackets = 4 * kSquadWarps;  // of each row, that a squad takes at once
+inline constexpr int kWarpgroupPackets = 4 * kWarpgroupWarps;  // of each row, that a warpgroup takes at once
 
 // Four sequences. `weights` and `words` are at this lane's first packet.
-class QuadProduct {
+class QuadGemv {
   public:
-    LLMC_DEVICE QuadProduct(const uint4* weights, const uint32_t* words) : weights_(weights), words_(words) {}
+    LLMC_DEVICE QuadGemv(const uint4* weights, const uint32_t* words) : weights_(weights), words_(words) {}
 
     template <int kCount>
     LLMC_DEVICE void add(bool inside = true) {
 #pragma unroll
         for (int i = 0; i < kCount; i++) {
-            const uint4 w = inside ? weights_[i * kSquadPackets] : uint4{};
-            const uint32_t* x = words_ + 4 * i * kSquadPackets;
+            const uint4 w = inside ? weights_[i * kWarpgroupPackets] : uint4{};
+            const uint32_t* x = words_ + 4 * i * kWarpgroupPackets;
             mma_bf16(sums_[i % 2], {w.x, w.y, w.z, w.w}, inside ? x[0] : 0, inside ? x[2] : 0);
         }
-        weights_ += kCount * kSquadPackets, words_ += 4 * kCount * kSquadPackets;
+        weights_ += kCount * kWarpgroupPackets, words_ += 4 * kCount * kWarpgroupPackets;
     }
 
     // Of this lane's weight row, for sequence t.
@@ -41,31 +44,31 @@ class QuadProduct {
     float sums_[2][4] = {};
 };
 
-// sums is (N, kTileRows, kSquadWarps), of which this warp writes its own last index.
+// sums is (N, kTileRows, kWarpgroupWarps), of which this warp writes its own last index.
 template <class T>
 LLMC_DEVICE void multiply_tile(float* sums, const TileOperands& tile) {
-    const int g = lane_index() / 4, t = lane_index() % 4, member = warp_index() % kSquadWarps;
+    const int g = lane_index() / 4, t = lane_index() % 4, member = warp_index() % kWarpgroupWarps;
     const int row = g % 2 * 4 + g / 2, first = 4 * member + t;
     const uint4* weights = tile.weights + row_in_slot(row, tile.chunk_packets);
-    const auto sum_at = [&](int n) -> float& { return sums[(n * kTileRows + row) * kSquadWarps + member]; };
+    const auto sum_at = [&](int n) -> float& { return sums[(n * kTileRows + row) * kWarpgroupWarps + member]; };
     if constexpr (dtype_of<T> == DType::BF16) {
 #pragma unroll 1
         for (int n = 0; n < tile.N; n += 4) {
             const uint4* input = tile.inputs + min(n + g / 2, tile.N - 1) * tile.input_stride;
-            QuadProduct product(weights + first, reinterpret_cast<const uint32_t*>(input + first) + g % 2);
+            QuadGemv gemv(weights + first, reinterpret_cast<const uint32_t*>(input + first) + g % 2);
             int left = tile.packets;
-            if (left >= 6 * kSquadPackets) product.add<6>(), left -= 6 * kSquadPackets;
+            if (left >= 6 * kWarpgroupPackets) gemv.add<6>(), left -= 6 * kWarpgroupPackets;
 #pragma unroll 1
-            for (; left >= 2 * kSquadPackets; left -= 2 * kSquadPackets) product.add<2>();
+            for (; left >= 2 * kWarpgroupPackets; left -= 2 * kWarpgroupPackets) gemv.add<2>();
 #pragma unroll 1
-            for (; left > 0; left -= kSquadPackets) product.add<1>(first < left);
-            if (n + t < tile.N) sum_at(n + t) = product.sum();
+            for (; left > 0; left -= kWarpgroupPackets) gemv.add<1>(first < left);
+            if (n + t < tile.N) sum_at(n + t) = gemv.sum();
         }
     } else {
         for (int n = 0; n < tile.N; n++) {
             float sum = 0.0f;
 #pragma unroll 4
-            for (int p = first; p < tile.packets; p += kSquadPackets) {
+            for (int p = first; p < tile.packets; p += kWarpgroupPackets) {
                 const f128 w = as_packed<float>(weights[p]),
                            x = as_packed<float>(tile.inputs[n * tile.input_stride + p]);
 #pragma unroll

@@ -1,5 +1,10 @@
-// One query against a run of cached keys, by one warp: the core of both the plain and the fused decoding attention.
-// A few adjacent lanes share a key, eight columns each, so one load instruction covers several keys.
+// One query against a run of cached keys, by one warp, with an online softmax: the core of decoding attention, both as
+// a kernel of its own and in the fused decoder.
+//
+// A single query is too little for the tensor cores, and the work is bound by reading the cache. A few adjacent lanes
+// share a key, eight columns each, so one coalesced load covers several keys: four, at head size 64. Each such set of
+// lanes runs an online softmax of its own, in registers, and the sets are merged by shuffles only at the end. That
+// gives a partial result, and MergedColumn combines those of several warps or blocks.
 #pragma once
 
 #include <cfloat>
@@ -27,23 +32,32 @@ struct HeadShape {
     LLMC_HOST_DEVICE int partial_floats() const { return HS + 2; }
 };
 
-// How a sequence's keys are shared out. It depends on the position alone, so other rows cannot change a result.
+// How the cached keys that a query sees, from `first_key` to just before its position, are cut into equal splits. It
+// depends on that sequence alone, so other rows cannot change a result.
 struct KeySplits {
-    int count, length;
+    int first, count, length;
 
-    LLMC_HOST_DEVICE KeySplits(int position, int keys_per_split, int most) : count(1), length(position) {
-        if (position <= keys_per_split) return;
-        count = (position - 1) / keys_per_split + 1;
-        if (count > most) count = most;
-        length = (position - 1) / count + 1;
+    LLMC_HOST_DEVICE KeySplits(int first_key, int position, int keys_per_split, int max_splits)
+        : first(first_key), count(1), length(position - first_key) {
+        const int keys = length;
+        if (keys <= keys_per_split) return;
+        count = (keys - 1) / keys_per_split + 1;
+        if (count > max_splits) count = max_splits;
+        length = (keys - 1) / count + 1;
     }
+
+    LLMC_HOST_DEVICE int start(int split) const { return first + split * length; }
 };
 
-// The index in a cache of a head's key or value at position 0.
-LLMC_HOST_DEVICE int64_t cache_offset(const KvCache& cache, const Heads& heads, int slot, int kv_head) {
-    return (int64_t{slot} * heads.NKV + kv_head) * cache.capacity * heads.HS;
-}
+// The new token's own key and value, read as a KvView is. They are not in the cache yet.
+struct NewestToken {
+    const floatX *own_key, *own_value;
 
+    LLMC_DEVICE const floatX* key(int /*position*/, int column) const { return own_key + column; }
+    LLMC_DEVICE const floatX* value(int /*position*/, int column) const { return own_value + column; }
+};
+
+// A lane's columns of one query, key or value.
 struct LaneColumns {
     static constexpr int kPackets = kLaneColumns / x128::size;
     x128 packets[kPackets];
@@ -74,7 +88,7 @@ struct KeyBatch {
     int first, stride, end;
 };
 
-// 32 registers of keys and values.
+// The loads that a lane has in flight at once: 32 registers of keys and values.
 inline constexpr int kKeyLoads = 4 / LaneColumns::kPackets;
 
 template <bool kPacked>
@@ -93,25 +107,26 @@ class WarpAttention {
         for (int i = 0; i < kLaneColumns; i++) query_[i] = columns[i] * shape_.scale;
     }
 
-    // The warp's loads start at `first`, first + stride, ...; `keys` and `values` are those of position `origin`.
-    template <int kLoads>
-    LLMC_DEVICE KeyBatch<kLoads> fetch(const floatX* keys, const floatX* values, int first, int stride, int end,
-                                       int origin = 0) const {
+    // The warp's loads start at the positions first, first + stride, and so on. They need no query, so they may be
+    // issued before it is known. `from` is a KvView or a NewestToken.
+    template <int kLoads, class View>
+    LLMC_DEVICE KeyBatch<kLoads> fetch(const View& from, int first, int stride, int end) const {
         KeyBatch<kLoads> batch;
         batch.first = first + (lane_index() >> shape_.lane_bits), batch.stride = stride, batch.end = end;
 #pragma unroll
         for (int u = 0; u < kLoads; u++) {
             const int at = batch.first + u * stride, count = at < end ? shape_.HS - column_ : 0;
-            const int64_t offset = int64_t{at - origin} * shape_.HS + column_;
-            batch.keys[u] = LaneColumns::load<kPacked>(keys + offset, count);
-            batch.values[u] = LaneColumns::load<kPacked>(values + offset, count);
+            batch.keys[u] = LaneColumns::load<kPacked>(from.key(at, column_), count);
+            batch.values[u] = LaneColumns::load<kPacked>(from.value(at, column_), count);
         }
         return batch;
     }
 
+    // One step of the online softmax: the scores, summed over the lanes of each key, then the new maximum, then the
+    // values.
     template <int kLoads>
     LLMC_DEVICE void absorb(const KeyBatch<kLoads>& batch) {
-        float scores[kLoads] = {}, top = top_;
+        float scores[kLoads] = {}, row_max = row_max_;
 #pragma unroll
         for (int u = 0; u < kLoads; u++) {
 #pragma unroll
@@ -126,80 +141,83 @@ class WarpAttention {
         for (int u = 0; u < kLoads; u++) {
             const int at = batch.first + u * batch.stride;
             scores[u] = at < batch.end ? fmaf(slope_, static_cast<float>(at - position_), scores[u]) : -INFINITY;
-            top = fmaxf(top, scores[u]);
+            row_max = fmaxf(row_max, scores[u]);
         }
-        rebase(top);
+        rescale_to(row_max);
 #pragma unroll
         for (int u = 0; u < kLoads; u++) {
-            const float weight = exp2_approx(scores[u] - top);
-            mass_ += weight;
+            const float weight = exp2_approx(scores[u] - row_max);
+            sum_ += weight;
 #pragma unroll
-            for (int i = 0; i < kLaneColumns; i++) blend_[i] = fmaf(weight, batch.values[u][i], blend_[i]);
+            for (int i = 0; i < kLaneColumns; i++) weighted_[i] = fmaf(weight, batch.values[u][i], weighted_[i]);
         }
     }
 
-    LLMC_DEVICE void absorb_run(const floatX* keys, const floatX* values, int first, int stride, int end) {
-        for (; first < end; first += kKeyLoads * stride) absorb(fetch<kKeyLoads>(keys, values, first, stride, end));
+    LLMC_DEVICE void absorb_run(const KvView& cache, int first, int stride, int end) {
+        for (; first < end; first += kKeyLoads * stride) absorb(fetch<kKeyLoads>(cache, first, stride, end));
     }
 
     // The query's own position, which is not read from the cache.
     LLMC_DEVICE void absorb_newest(const floatX* key, const floatX* value) {
-        absorb(fetch<1>(key, value, position_, 0, position_ + 1, position_));
+        absorb(fetch<1>(NewestToken{key, value}, position_, 0, position_ + 1));
     }
 
+    // Merges the warp's sets of lanes, and writes partial_floats() floats.
     LLMC_DEVICE void store_partial(float* partial) {
         const int lanes = 1 << shape_.lane_bits;
-        float top = top_;
+        float row_max = row_max_;
 #pragma unroll 1
-        for (int step = lanes; step < kWarpSize; step *= 2) top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, step));
-        rebase(top);
+        for (int step = lanes; step < kWarpSize; step *= 2)
+            row_max = fmaxf(row_max, __shfl_xor_sync(kAllLanes, row_max, step));
+        rescale_to(row_max);
 #pragma unroll 1
         for (int step = lanes; step < kWarpSize; step *= 2) {
-            mass_ += __shfl_xor_sync(kAllLanes, mass_, step);
+            sum_ += __shfl_xor_sync(kAllLanes, sum_, step);
 #pragma unroll
-            for (int i = 0; i < kLaneColumns; i++) blend_[i] += __shfl_xor_sync(kAllLanes, blend_[i], step);
+            for (int i = 0; i < kLaneColumns; i++) weighted_[i] += __shfl_xor_sync(kAllLanes, weighted_[i], step);
         }
 #pragma unroll
         for (int i = 0; i < kLaneColumns; i++) {
-            if (lane_index() < lanes && column_ + i < shape_.HS) partial[column_ + i] = blend_[i];
+            if (lane_index() < lanes && column_ + i < shape_.HS) partial[column_ + i] = weighted_[i];
         }
-        if (lane_index() == 0) partial[shape_.HS] = top_, partial[shape_.HS + 1] = mass_;
+        if (lane_index() == 0) partial[shape_.HS] = row_max_, partial[shape_.HS + 1] = sum_;
     }
 
   private:
-    LLMC_DEVICE void rebase(float top) {
-        const float factor = exp2_approx(top_ - top);
-        top_ = top;
-        mass_ *= factor;
+    LLMC_DEVICE void rescale_to(float row_max) {
+        const float factor = exp2_approx(row_max_ - row_max);
+        row_max_ = row_max;
+        sum_ *= factor;
 #pragma unroll
-        for (int i = 0; i < kLaneColumns; i++) blend_[i] *= factor;
+        for (int i = 0; i < kLaneColumns; i++) weighted_[i] *= factor;
     }
 
     const HeadShape shape_;
     const int column_, position_;
     const float slope_;
     float query_[kLaneColumns];
-    float top_ = -FLT_MAX, mass_ = 0.0f, blend_[kLaneColumns] = {};  // top_ is finite, so that top_ - top_ is 0
+    // The maximum starts finite, so that lanes with no key subtract no infinities.
+    float row_max_ = -FLT_MAX, sum_ = 0.0f, weighted_[kLaneColumns] = {};
 };
 
-// One column of several partial results taken together.
+// One column of several partial results taken together: each is rescaled to the largest of their maxima, and added.
 struct MergedColumn {
-    float top = -FLT_MAX, mass = 0.0f, blend = 0.0f;
+    float row_max = -FLT_MAX, sum = 0.0f, weighted = 0.0f;
 
     LLMC_DEVICE MergedColumn(const float* partials, int count, const HeadShape& shape, int column) {
         const int stride = shape.partial_floats();
 #pragma unroll 4
-        for (int p = 0; p < count; p++) top = fmaxf(top, partials[p * stride + shape.HS]);
+        for (int p = 0; p < count; p++) row_max = fmaxf(row_max, partials[p * stride + shape.HS]);
 #pragma unroll 4
         for (int p = 0; p < count; p++) {
             const float* partial = partials + p * stride;
-            const float factor = exp2_approx(partial[shape.HS] - top);
-            mass = fmaf(factor, partial[shape.HS + 1], mass);
-            blend = fmaf(factor, partial[column], blend);
+            const float factor = exp2_approx(partial[shape.HS] - row_max);
+            sum = fmaf(factor, partial[shape.HS + 1], sum);
+            weighted = fmaf(factor, partial[column], weighted);
         }
     }
 
-    LLMC_DEVICE floatX output() const { return from_float<floatX>(__fdividef(blend, mass)); }
+    LLMC_DEVICE floatX output() const { return from_float<floatX>(__fdividef(weighted, sum)); }
 };
 
 }  // namespace llmc::cuda

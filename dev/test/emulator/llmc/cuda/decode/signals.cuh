@@ -20,7 +20,7 @@ inline uint4 load128_relaxed(const void* address) {
 inline void increment_release(uint32_t* counter) { __atomic_fetch_add(counter, 1, __ATOMIC_RELEASE); }
 inline uint32_t load_acquire(const uint32_t* counter) { return __atomic_load_n(counter, __ATOMIC_ACQUIRE); }
 
-struct LapBarrier {
+struct PolledMbarrier {
     int16_t expected, arrived;
     uint32_t lap;
 
@@ -33,14 +33,14 @@ struct LapBarrier {
 
 inline int arrivals_per_copy() { return kWarpSize; }
 
-struct Run {
+struct CopyRun {
     uint4* to;
     const uint4* from;
     int packets;
 };
 
 // The bytes land at once, which shows a slot that is refilled too early. Other warps run before the lap completes.
-inline void copy_runs_async(const Run& own, int runs, int packets, bool, LapBarrier& landed) {
+inline void copy_runs_async(const CopyRun& own, int runs, int packets, bool, PolledMbarrier& full) {
     for (int run = 0; run < runs; run++) packets -= __shfl_sync(~0u, own.packets, run);
     if (packets != 0) emulator::stop("the runs do not add up");
     if (emulator::current->lane < runs) {
@@ -48,7 +48,7 @@ inline void copy_runs_async(const Run& own, int runs, int packets, bool, LapBarr
                     own.packets * sizeof(uint4));
     }
     __syncwarp();
-    landed.arrive();
+    full.arrive();
     __syncwarp();
 }
 
