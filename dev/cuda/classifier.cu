@@ -1,5 +1,5 @@
 // Softmax, the loss and their gradient in place, as a pass of its own. On Hopper a training step has no such pass:
-// llmc/cuda/matmul/sm90_softmax.cuh does this within the head's products.
+// llmc/cuda/matmul/sm90_softmax.cuh does this within the head's GEMMs.
 #include "dev/cuda/harness/lab.h"
 #include "llmc/classifier.cuh"
 

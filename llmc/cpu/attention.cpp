@@ -21,15 +21,11 @@ void rotate(float* qkv, const float* table, const int* positions, const Heads& h
     });
 }
 
-int64_t cache_offset(const KvCache& cache, const Heads& heads, int slot, int kv, int64_t position) {
-    return ((int64_t{slot} * heads.NKV + kv) * cache.capacity + position) * heads.HS;
-}
-
-void cache_token(const KvCache& cache, const Heads& heads, int slot, int64_t position, const float* qkv) {
+void cache_token(const KvCache& cache, const Heads& heads, int slot, int position, const float* qkv) {
     for (int kv = 0; kv < heads.NKV; kv++) {
-        const int64_t at = cache_offset(cache, heads, slot, kv, position);
-        std::copy_n(qkv + (heads.NH + kv) * heads.HS, heads.HS, cache.keys + at);
-        std::copy_n(qkv + (heads.NH + heads.NKV + kv) * heads.HS, heads.HS, cache.values + at);
+        const KvView head(cache, heads, slot, kv);
+        std::copy_n(qkv + (heads.NH + kv) * heads.HS, heads.HS, head.key(position));
+        std::copy_n(qkv + (heads.NH + heads.NKV + kv) * heads.HS, heads.HS, head.value(position));
     }
 }
 
@@ -44,9 +40,9 @@ void attention_forward(floatX* out, float* lse, const floatX* qkv, const Heads& 
     profile::mark_attention("attention", 2, heads, B, T);
     const int64_t blocks = ceil_div(T, kQueryBlock);
     parallel_for(blocks * B * heads.NH, [&](int64_t task) {
-        const int64_t head = task / blocks, row = head / heads.NH * T;
+        const int64_t head = task / blocks, b = head / heads.NH, row = b * T;
         const int first = static_cast<int>(blocks - 1 - task % blocks) * kQueryBlock;  // the longest first
-        const AttentionInputs inputs{qkv + row * heads.qkv_width(), heads, T};
+        const AttentionInputs inputs{qkv + row * heads.qkv_width(), heads, heads.mask(static_cast<int>(b)), T};
         const auto kernel = LLMC_FOR_ISA(attend);
         kernel(out + row * heads.out_width(), lse + row * heads.NH, inputs, static_cast<int>(head % heads.NH), first);
     });
@@ -56,9 +52,11 @@ void attention_backward(floatX* dqkv, float* dbias, const floatX* dout, const fl
                         const float* lse, const float* rope_table, const Heads& heads, int B, int T, Fp8Out<e5m2>) {
     profile::mark_attention("attention backward", 5, heads, B, T);
     parallel_for(int64_t{B} * heads.NKV, [&](int64_t task) {
-        const int64_t row = task / heads.NKV * T, wide = row * heads.qkv_width(), narrow = row * heads.out_width();
+        const int64_t b = task / heads.NKV, row = b * T, wide = row * heads.qkv_width(),
+                      narrow = row * heads.out_width();
+        const AttentionInputs inputs{qkv + wide, heads, heads.mask(static_cast<int>(b)), T};
         const auto kernel = LLMC_FOR_ISA(attend_backward);
-        kernel(dqkv + wide, dout + narrow, out + narrow, lse + row * heads.NH, {qkv + wide, heads, T},
+        kernel(dqkv + wide, dout + narrow, out + narrow, lse + row * heads.NH, inputs,
                static_cast<int>(task % heads.NKV));
     });
     if (rope_table) rotate(dqkv, rope_table, nullptr, heads, int64_t{B} * T, T, -1);
@@ -66,8 +64,9 @@ void attention_backward(floatX* dqkv, float* dbias, const floatX* dout, const fl
 }
 
 void cache_prompt(const KvCache& cache, int slot, const floatX* qkv, const Heads& heads, int T) {
-    parallel_rows(T, heads.qkv_width(),
-                  [&](int64_t t) { cache_token(cache, heads, slot, t, qkv + t * heads.qkv_width()); });
+    parallel_rows(T, heads.qkv_width(), [&](int64_t t) {
+        cache_token(cache, heads, slot, static_cast<int>(t), qkv + t * heads.qkv_width());
+    });
 }
 
 void attention_decode(floatX* out, const floatX* qkv, const KvCache& cache, const DecodeRows& rows,
@@ -77,10 +76,11 @@ void attention_decode(floatX* out, const floatX* qkv, const KvCache& cache, cons
                   [&](int64_t n) { cache_token(cache, heads, rows.slots[n], rows.positions[n], qkv + n * width); });
     parallel_for(int64_t{rows.N} * heads.NH, [&](int64_t task) {
         const int n = static_cast<int>(task / heads.NH), h = static_cast<int>(task % heads.NH);
-        const int64_t at = cache_offset(cache, heads, rows.slots[n], h / heads.group(), 0);
+        const KvView head(cache, heads, rows.slots[n], h / heads.group());
+        const int position = rows.positions[n], first = heads.mask(rows.slots[n]).first_key(position);
         const auto kernel = LLMC_FOR_ISA(attend_cached);
-        kernel(out + task * heads.HS, qkv + n * width + h * heads.HS, cache.keys + at, cache.values + at,
-               rows.positions[n] + 1, heads.HS, heads.alibi ? heads.alibi[h] : 0);
+        kernel(out + task * heads.HS, qkv + n * width + h * heads.HS, head.key(first), head.value(first),
+               position + 1 - first, heads.HS, heads.alibi ? heads.alibi[h] : 0);
     });
 }
 

@@ -12,6 +12,7 @@ inline constexpr int kQueryBlock = 64;
 struct AttentionInputs {
     const float* qkv;
     Heads heads;
+    AttentionMask mask;
     int T;
 };
 

@@ -32,6 +32,9 @@ void classifier(floatX* logits, float* losses, const int* targets, float dloss, 
     });
 }
 
+// The CPU has no fused form of the head and its loss.
+void head_backward(const HeadBackward& job) { head_backward_in_passes(job); }
+
 void add_sum(float* total, const float* values, float scale, int64_t count) {
     *total += static_cast<float>(scale * std::accumulate(values, values + count, 0.0));
 }

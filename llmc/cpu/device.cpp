@@ -1,4 +1,4 @@
-// The processor as a device: its threads and its description. Ops finish before they return.
+// The processor as a device: its threads, its description and the clock of --profile. Ops finish before they return.
 #include "llmc/device.h"
 
 #include <algorithm>
@@ -9,6 +9,7 @@
 #include "llmc/base/error.h"
 #include "llmc/cpu/gemm.h"
 #include "llmc/cpu/threads.h"
+#include "llmc/ops/profile.h"
 
 namespace llmc::device {
 namespace {
@@ -63,3 +64,7 @@ void synchronize() {}
 void Graph::run(const std::function<void()>& body) { body(); }
 
 }  // namespace llmc::device
+
+void llmc::profile::stamp(Clock* clock, int slot, const char*) {
+    clock->turn(slot, std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count());
+}

@@ -1,11 +1,14 @@
-// Column sums in an order that does not depend on the threads.
+// Bias gradients, as column sums in an order that does not depend on the threads, and dropout.
 #include "llmc/cpu/elementwise.h"
 
 #include <vector>
 
-namespace llmc::cpu {
+#include "llmc/ops/dropout.h"
+#include "llmc/ops/profile.h"
 
-void add_column_sums(float* sums, const float* values, int64_t N, int C) {
+namespace llmc {
+
+void cpu::add_column_sums(float* sums, const float* values, int64_t N, int C) {
     if (sums == nullptr || N == 0) return;
     constexpr int64_t kRows = 64;
     const int64_t chunks = ceil_div(N, kRows);
@@ -18,4 +21,13 @@ void add_column_sums(float* sums, const float* values, int64_t N, int C) {
     for (int64_t chunk = 0; chunk < chunks; chunk++) LLMC_FOR_ISA(add)(sums, sums, partials + chunk * C, C);
 }
 
-}  // namespace llmc::cpu
+void dropout(floatX* out, float* dbias, const floatX* inp, const DropoutMask& mask, int64_t N, int C) {
+    profile::mark_pass("dropout", 2 * N * C);
+    cpu::parallel_chunks(N * C, cpu::kTaskElements, [=](int64_t begin, int64_t end) {
+        const uint32_t seed = mask.own_seed();
+        for (int64_t i = begin; i < end; i++) out[i] = inp[i] * mask.factor(seed, i);
+    });
+    cpu::add_column_sums(dbias, out, N, C);
+}
+
+}  // namespace llmc

@@ -3,6 +3,7 @@
 
 #include "llmc/cpu/isa.h"
 #include "llmc/cpu/threads.h"
+#include "llmc/ops/activation.h"
 
 namespace llmc::cpu {
 
@@ -39,10 +40,10 @@ LLMC_PER_ISA(
     float sum_of_exp(float* out, const float* values, float shift, float scale, int64_t count);
     void scale_by(float* values, float factor, int64_t count);
 
-    void gelu(float* act, const float* pre, int64_t count);
-    void gelu_backward(float* pre, const float* dact, int64_t count);
-    void swiglu(float* act, const float* gate, const float* up, int64_t count);
-    void swiglu_backward(float* gate, float* up, const float* dact, int64_t count);
+    // Of `count` adjacent hidden units in a row of H. If the activation is gated, `pre` has their gates, and their
+    // `up` inputs lie H further on. The backward pass replaces `pre` with its gradient.
+    void activate(Activation activation, float* act, const float* pre, int H, int64_t count);
+    void activate_backward(Activation activation, float* pre, const float* dact, int H, int64_t count);
     // Rotates adjacent heads by one row of a RoPE table: forwards if `direction` is 1, back if it is -1.
     void rotate_heads(float* heads, int count, int HS, const float* angles, float direction);
 

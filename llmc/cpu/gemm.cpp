@@ -1,4 +1,4 @@
-// Cuts a matrix product into blocks and hands them to the threads.
+// Cuts a GEMM into blocks and hands them to the threads.
 #include "llmc/cpu/gemm.h"
 
 #include <algorithm>
@@ -11,7 +11,7 @@ namespace {
 
 // kDepth columns of this many rows of a stay in a 512 KB L2 while the panels pass.
 constexpr int kMaxBlockRows = 44 * kTileRows, kMaxBlockPanels = 12;
-// Copying an element of a factor takes as long as this many multiply-adds.
+// Copying an element of an operand takes as long as this many multiply-adds.
 constexpr double kCopyCost = 8;
 // oneDNN orders its sums by the shape it is given, so its blocks must not depend on the threads.
 constexpr Block kOneDnnBlock{0, 0, 256, 6 * kPanel};

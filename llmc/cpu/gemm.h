@@ -1,5 +1,5 @@
-// Matrix products on all threads. On our own kernels an element of the result is summed in an order that depends on
-// K alone, so neither the blocks nor the other rows change its bits.
+// GEMMs on all threads. On our own kernels an element of the result is summed in an order that depends on K alone, so
+// neither the blocks nor the other rows change its bits.
 #pragma once
 
 #include <string>
@@ -9,7 +9,7 @@
 
 namespace llmc::cpu {
 
-inline constexpr int kPanel = 64;    // columns of the right factor that are laid out together
+inline constexpr int kPanel = 64;    // columns of the right operand that are laid out together
 inline constexpr int kDepth = 256;   // terms of a sum that are added in registers
 inline constexpr int kTileRows = 6;  // rows of the result in registers
 
@@ -18,11 +18,12 @@ struct Operand {
     bool transposed;  // stored with rows and columns swapped
 };
 
-// A right factor (K,N) cut into panels (K,kPanel), the last padded with zeros.
+// A right operand (K,N), packed into panels (K,kPanel), the last padded with zeros.
 //
-// An Int8 weight is means[k] + spreads[k] * scales[k / kDepth][n] * values[k][n]. Trained models have a few inputs
-// that are a hundred times the rest, whose weights hardly differ between outputs; without their own mean and spread,
-// rounding those weights costs GPT-2 over 1% of its perplexity.
+// An Int8 weight is means[k] + spreads[k] * scales[k / kDepth][n] * values[k][n], where means[k] and spreads[k] are the
+// mean and standard deviation of the weights of input k. Trained models have a few inputs that are a hundred times the
+// rest, whose weights hardly differ between outputs. Unless those are standardised so, rounding them costs GPT-2 over
+// 1% of its perplexity.
 struct Panels {
     WeightFormat format;
     Isa isa;  // that laid them out

@@ -1,10 +1,12 @@
-// The matrix and MLP ops of ops.h, as calls of run_gemm.
+// The GEMM and MLP ops of ops.h, as calls of run_gemm. None of them has an FP8 form.
 #include <algorithm>
 
+#include "llmc/base/error.h"
 #include "llmc/cpu/elementwise.h"
 #include "llmc/cpu/gemm.h"
 #include "llmc/device.h"
 #include "llmc/ops.h"
+#include "llmc/ops/fp8.h"
 #include "llmc/ops/profile.h"
 
 namespace llmc {
@@ -15,12 +17,15 @@ class PackedMatrix {
   public:
     PackedMatrix(const float* weight, int OC, int C, WeightFormat format) {
         const int64_t width = round_up(OC, kPanel);
-        const int bytes = format == WeightFormat::Native ? 4 : format == WeightFormat::BF16 ? 2 : 1;
-        values_ = device::make_array<char>(width * C * bytes);
-        if (format == WeightFormat::Int8) {
-            scales_ = device::make_array<float>(width * ceil_div(C, kDepth));
-            means_ = device::make_array<float>(C);
-            spreads_ = device::make_array<float>(C);
+        switch (format) {
+            case WeightFormat::Native: values_ = device::make_array<char>(width * C * sizeof(float)); break;
+            case WeightFormat::BF16: values_ = device::make_array<char>(width * C * sizeof(bf16)); break;
+            case WeightFormat::Int8:
+                values_ = device::make_array<char>(width * C);
+                scales_ = device::make_array<float>(width * ceil_div(C, kDepth));
+                means_ = device::make_array<float>(C);
+                spreads_ = device::make_array<float>(C);
+                break;
         }
         panels_ = {format, active_isa(), values_.get(), scales_.get(), means_.get(), spreads_.get()};
         parallel_chunks(means_ ? C : 0, kPanel, [&](int64_t first, int64_t) {
@@ -32,7 +37,7 @@ class PackedMatrix {
     // Makes `gemm` read this matrix. It must run before the calling thread prepares another.
     void prepare(Gemm& gemm) const {
         gemm.panels = &panels_;
-        if (panels_.format != WeightFormat::Int8) return;
+        if (!means_) return;  // otherwise the inputs are standardised too, as Panels describes
         thread_local std::vector<float> storage;
         storage.resize(std::max<size_t>(storage.size(), gemm.M * (gemm.K + 1)));
         float *a = storage.data(), *offsets = a + gemm.M * gemm.K;
@@ -91,46 +96,47 @@ void matmul_backward_weight(float* dweight, const floatX* dout, const floatX* in
 
 void matmul_activation_forward(floatX* act, floatX* pre, const floatX* inp, const Linear& up, Activation activation,
                                int64_t N, Saved) {
-    if (activation == Activation::SwiGlu) {  // its two halves lie in different blocks
+    if (is_gated(activation)) {  // no epilogue, since a gate and its `up` lie in different blocks
         matmul_forward(pre, inp, up, N);
         return activation_forward(act, pre, activation, N, up.OC / 2);
     }
-    profile::mark_gemm("product + GELU", N, up.C, up.OC);
-    const auto activate = [&](const Block& block) {
+    with_activation(activation, [&](auto traits) {
+        static const std::string name = format("product + %s", decltype(traits)::name);
+        profile::mark_gemm(name.c_str(), N, up.C, up.OC);
+    });
+    const auto activate_block = [&](const Block& block) {
         for (int64_t row = block.row; row < block.row + block.rows; row++) {
             const int64_t at = row * up.OC + block.col;
-            LLMC_FOR_ISA(gelu)(act + at, pre + at, block.cols);
+            LLMC_FOR_ISA(activate)(activation, act + at, pre + at, up.OC, block.cols);
         }
     };
-    run_gemm(forward_gemm(pre, inp, up, N), Epilogue(&activate));
+    run_gemm(forward_gemm(pre, inp, up, N), Epilogue(&activate_block));
 }
 
 void activation_forward(floatX* act, const floatX* pre, Activation activation, int64_t N, int H, bool) {
-    profile::mark_pass("activation", (activation == Activation::Gelu ? 2 : 3) * N * H);
+    const int width = is_gated(activation) ? 2 * H : H;
+    profile::mark_pass("activation", N * (width + H));
     parallel_rows(N, H, [&](int64_t row) {
-        if (activation == Activation::Gelu) return LLMC_FOR_ISA(gelu)(act + row * H, pre + row * H, H);
-        const float* gate = pre + row * 2 * H;
-        LLMC_FOR_ISA(swiglu)(act + row * H, gate, gate + H, H);
+        LLMC_FOR_ISA(activate)(activation, act + row * H, pre + row * width, H, H);
     });
 }
 
 void matmul_activation_backward(floatX* pre, float* dbias, floatX* spare, const floatX* dout, const Linear& down,
                                 Activation activation, int64_t N, Fp8Out<e5m2>, Saved) {
     profile::mark_gemm("input gradient + activation", N, down.C, down.OC);
-    const int H = down.C, width = activation == Activation::Gelu ? H : 2 * H;
+    const int H = down.C, width = is_gated(activation) ? 2 * H : H;
     const auto differentiate = [&](const Block& block) {
         for (int64_t row = block.row; row < block.row + block.rows; row++) {
-            float* x = pre + row * width + block.col;
             const float* dact = spare + row * H + block.col;
-            if (activation == Activation::Gelu) {
-                LLMC_FOR_ISA(gelu_backward)(x, dact, block.cols);
-            } else {
-                LLMC_FOR_ISA(swiglu_backward)(x, x + H, dact, block.cols);
-            }
+            LLMC_FOR_ISA(activate_backward)(activation, pre + row * width + block.col, dact, H, block.cols);
         }
     };
     run_gemm(input_gradient_gemm(spare, dout, down, N), Epilogue(&differentiate));
     add_column_sums(dbias, pre, N, width);
 }
+
+std::string why_no_fp8() { return "a CPU has no FP8 matrix units"; }
+void round_to_e4m3(e4m3*, e4m3*, float*, const floatX*, int, int, int) { fail("%s", why_no_fp8().c_str()); }
+void cast_gradient(Fp8Out<e5m2>, const floatX*, int64_t) { fail("%s", why_no_fp8().c_str()); }
 
 }  // namespace llmc

@@ -14,7 +14,8 @@ using namespace cpu;
 
 namespace {
 
-// Returns where the result is. `spare` holds another (rows,cols), and two squares of the short side.
+// The Newton-Schulz iteration of llmc/ops/muon.h. Returns where the result is. `spare` holds another (rows,cols), and
+// two squares of the short side.
 const float* orthogonalise(float* x, float* spare, int64_t rows, int64_t cols) {
     const bool tall = rows > cols;
     const int64_t side = std::min(rows, cols);

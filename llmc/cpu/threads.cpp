@@ -1,5 +1,5 @@
-// The thread pool. A loop ends when its tasks are done, not when every thread has passed a barrier as in OpenMP, so
-// a worker that the system is not running delays nobody unless it holds a task.
+// The work-stealing thread pool. A loop ends when its tasks are done, not when every thread has passed a barrier as in
+// OpenMP, so a worker that the system is not running delays nobody unless it holds a task.
 #include "llmc/cpu/threads.h"
 
 #include <sched.h>

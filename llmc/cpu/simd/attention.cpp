@@ -1,4 +1,4 @@
-// Causal attention in blocks, with a running softmax and no T x T buffer.
+// FlashAttention for a CPU: blocks of 64 queries against blocks of keys, with an online softmax and no T x T buffer.
 // Scores are held as (keys, queries), so a lane is one query: the softmax never sums across lanes, and keys and values
 // of any size are read where they lie.
 #include "llmc/cpu/attention.h"
@@ -37,11 +37,12 @@ struct Step {
 // One query head of one sequence, at one block of queries.
 struct QueryBlock {
     Rows<const float> q, k, v;  // from position 0
+    AttentionMask mask;
     int HS, first, count;
     float scale, slope;
 
     QueryBlock(const AttentionInputs& inputs, int h, int first_query)
-        : HS(inputs.heads.HS), first(first_query), count(min(kQueryBlock, inputs.T - first)) {
+        : mask(inputs.mask), HS(inputs.heads.HS), first(first_query), count(min(kQueryBlock, inputs.T - first)) {
         const Heads& heads = inputs.heads;
         q = {inputs.qkv + h * HS, heads.qkv_width()};
         k = {inputs.qkv + (heads.NH + h / heads.group()) * HS, heads.qkv_width()};
@@ -52,9 +53,11 @@ struct QueryBlock {
 
     int padded_count() const { return static_cast<int>(round_up(count, kLanes)); }
 
+    // Whole blocks of keys from the first that these queries see, and then the diagonal.
     template <class Body>
     void for_each_step(Body body) const {
-        for (int key = 0; key < first; key += kKeyBlock) body(Step{key, kKeyBlock, 0, padded_count()});
+        for (int key = mask.first_key(first) / kKeyBlock * kKeyBlock; key < first; key += kKeyBlock)
+            body(Step{key, kKeyBlock, 0, padded_count()});
         for (int col = 0; col < count; col += kDiagonalKeys) {
             body(Step{first + col, min(kDiagonalKeys, count - col), col, padded_count() - col});
         }
@@ -64,6 +67,16 @@ struct QueryBlock {
     void dot(Rows<float> out, Rows<const float> rows, Rows<const float> transposed, const Step& step) const {
         multiply({out.from(0, step.col), kNoAddend, rows.from(step.key, 0), 1, transposed.from(0, step.col), step.keys,
                   step.cols, HS});
+    }
+
+    // The step's keys . queries. Those that are too far back are masked here, and `score` masks the future.
+    void dot_keys(Rows<float> out, Rows<const float> transposed_queries, const Step& step) const {
+        dot(out, k, transposed_queries, step);
+        for (int key = 0; key < step.keys && mask.too_far_back(first + count - 1, step.key + key); key++) {
+            for (int col = step.col; col < count; col++) {
+                if (mask.too_far_back(first + col, step.key + key)) out[key][col] = kMasked;
+            }
+        }
     }
 
     // sums (HS, queries) += the step's rows of `rows`, transposed, * weights (keys, queries). They go through `dense`,
@@ -79,7 +92,7 @@ struct QueryBlock {
     Vec distance(const Step& step, int col) const { return to_float(step.key - first - col - lane_index()); }
 
     Vec score(Vec dot, Vec distance) const {
-        return distance > 0.0f ? splat(kMasked) : fma(dot, splat(scale), distance * slope);
+        return AttentionMask::in_future(Vec{}, distance) ? splat(kMasked) : fma(dot, splat(scale), distance * slope);
     }
 };
 
@@ -98,26 +111,26 @@ void store_transposed(Rows<float> to, Rows<const float> from, Rows<float> dense,
 // Each query's largest score so far, and its sums of exp(score - that) alone and times the values.
 struct OnlineSoftmax {
     Rows<float> weighted;
-    float peak[kQueryBlock], total[kQueryBlock];
+    float row_max[kQueryBlock], total[kQueryBlock];
 
     // Turns one vector of queries' dot products into weights.
     void absorb(const QueryBlock block, Rows<float> dots, const Step step, int col) {
-        const Vec old_peak = load(peak + col);
-        Vec new_peak = old_peak, distance = block.distance(step, col), sum{};
+        const Vec old_max = load(row_max + col);
+        Vec new_max = old_max, distance = block.distance(step, col), sum{};
         for (int key = 0; key < step.keys; key++, distance += 1.0f) {
             const Vec score = block.score(load(dots[key] + col), distance);
             store(dots[key] + col, score);
-            new_peak = max(score, new_peak);
+            new_max = max(score, new_max);
         }
         for (int key = 0; key < step.keys; key++) {
-            const Vec weight = exp(load(dots[key] + col) - new_peak);
+            const Vec weight = exp(load(dots[key] + col) - new_max);
             store(dots[key] + col, weight);
             sum += weight;
         }
-        const Vec shrink = exp(old_peak - new_peak);
-        store(peak + col, new_peak);
-        store(total + col, fma(load(total + col), shrink, sum));
-        rescale(col, shrink, block.HS);
+        const Vec factor = exp(old_max - new_max);
+        store(row_max + col, new_max);
+        store(total + col, fma(load(total + col), factor, sum));
+        rescale(col, factor, block.HS);
     }
 
     void rescale(int col, Vec factor, int HS) const {
@@ -170,7 +183,7 @@ void block_backward(const HeadGradients& d, const QueryBlock& block, Rows<const 
     for (int i = 0; i < count; i++) expected[i] = dot_product(dout_dense[i], out[i], HS);
 
     block.for_each_step([&](const Step& step) {
-        block.dot(probabilities, block.k, q_t, step);
+        block.dot_keys(probabilities, q_t, step);
         block.dot(grads, block.v, dout_t, step);
         softmax_backward(block, probabilities, grads, lse, expected, step);
         const Rows<float> dk = d.k.from(step.key, 0), dv = d.v.from(step.key, 0);
@@ -194,12 +207,12 @@ void attend(float* out, float* lse, const AttentionInputs& inputs, int h, int fi
     const Rows<float> q_t = scratch.take(HS, kQueryBlock), dense = scratch.take(kKeyBlock, width),
                       dots = scratch.take(kKeyBlock, kQueryBlock);
     OnlineSoftmax softmax{scratch.take(HS, kQueryBlock), {}, {}};
-    for (float& peak : softmax.peak) peak = kMasked;
+    for (float& row_max : softmax.row_max) row_max = AttentionMask::kInitialMax;
     clear(softmax.weighted, 1, HS * kQueryBlock);
     transpose(q_t, block.q.from(first, 0), block.count, HS);
 
     block.for_each_step([&](const Step& step) {
-        block.dot(dots, block.k, q_t, step);
+        block.dot_keys(dots, q_t, step);
         for (int col = step.col; col < step.col + step.cols; col += kLanes) softmax.absorb(block, dots, step, col);
         block.add_weighted(softmax.weighted, block.v, dots, dense, step);
     });
@@ -207,7 +220,7 @@ void attend(float* out, float* lse, const AttentionInputs& inputs, int h, int fi
     const Rows<float> rows{out + h * HS, inputs.heads.out_width()};
     store_transposed(rows.from(first, 0), softmax.weighted, dense, block.count, HS);
     lse += int64_t{h} * inputs.T + first;
-    for (int i = 0; i < block.count; i++) lse[i] = softmax.peak[i] + __builtin_logf(softmax.total[i]);
+    for (int i = 0; i < block.count; i++) lse[i] = softmax.row_max[i] + __builtin_logf(softmax.total[i]);
 }
 
 void attend_backward(float* dqkv, const float* dout, const float* out, const float* lse, const AttentionInputs& inputs,

@@ -24,10 +24,61 @@ __attribute__((flatten)) LLMC_INLINE float fold(int64_t count, float start, Term
 
 constexpr auto kPlus = [](auto a, auto b) { return a + b; };
 
-// GELU's tanh form is x * sigmoid(kGeluLinear * x + kGeluCubic * x^3).
-constexpr float kGeluLinear = 2 * 0.7978845608028654, kGeluCubic = 2 * 0.7978845608028654 * 0.044715;
+// ---- The activations
 
-LLMC_INLINE Vec gelu_gate(Vec x) { return sigmoid(x * fma(x * x, splat(kGeluCubic), splat(kGeluLinear))); }
+// value(x) is f(x) and derivative(x) is f'(x). A gated activation has two inputs, so in place of `derivative` it has
+// `backward`, which replaces both with their gradients. llmc/ops/activation.h says how to add one.
+template <Activation kKind>
+struct ActivationFunctor;
+
+// GELU's tanh form is x * sigmoid(u), where u = kLinear * x + kCubic * x^3.
+template <>
+struct ActivationFunctor<Activation::Gelu> : ActivationTraits<Activation::Gelu> {
+    static constexpr float kLinear = 2 * 0.7978845608028654, kCubic = 2 * 0.7978845608028654 * 0.044715;
+
+    static LLMC_INLINE Vec sigmoid_of_u(Vec x) { return sigmoid(x * fma(x * x, splat(kCubic), splat(kLinear))); }
+
+    static LLMC_INLINE Vec value(Vec x) { return x * sigmoid_of_u(x); }
+    static LLMC_INLINE Vec derivative(Vec x) {
+        const Vec s = sigmoid_of_u(x), du = fma(x * x, splat(3 * kCubic), splat(kLinear));
+        return fma(x * s * (1.0f - s), du, s);
+    }
+};
+
+// SwiGLU's gate is SiLU: x * sigmoid(x).
+template <>
+struct ActivationFunctor<Activation::SwiGlu> : ActivationTraits<Activation::SwiGlu> {
+    static LLMC_INLINE Vec value(Vec x) { return x * sigmoid(x); }
+
+    // dgate = dact * up * f'(gate), and dup = dact * f(gate).
+    static LLMC_INLINE void backward(Vec dact, Vec& gate, Vec& up) {
+        const Vec x = gate, s = sigmoid(x);
+        gate = dact * up * fma(x * s, 1.0f - s, s);
+        up = dact * x * s;
+    }
+};
+
+template <class F>
+void activate_with(float* act, const float* pre, int H, int64_t count) {
+    for_each_vector(count, [&](int64_t i, int n) {
+        const Vec value = F::value(load(pre + i, n));
+        store(act + i, F::gated ? value * load(pre + H + i, n) : value, n);
+    });
+}
+
+template <class F>
+void activate_backward_with(float* pre, const float* dact, int H, int64_t count) {
+    for_each_vector(count, [&](int64_t i, int n) {
+        if constexpr (F::gated) {
+            Vec gate = load(pre + i, n), up = load(pre + H + i, n);
+            F::backward(load(dact + i, n), gate, up);
+            store(pre + i, gate, n);
+            store(pre + H + i, up, n);
+        } else {
+            store(pre + i, load(dact + i, n) * F::derivative(load(pre + i, n)), n);
+        }
+    });
+}
 
 }  // namespace
 
@@ -65,33 +116,14 @@ void scale_by(float* values, float factor, int64_t count) {
     for_each_vector(count, [&](int64_t i, int n) { store(values + i, load(values + i, n) * factor, n); });
 }
 
-void gelu(float* act, const float* pre, int64_t count) {
-    for_each_vector(count, [&](int64_t i, int n) {
-        const Vec x = load(pre + i, n);
-        store(act + i, x * gelu_gate(x), n);
-    });
+void activate(Activation activation, float* act, const float* pre, int H, int64_t count) {
+    with_activation(activation,
+                    [&](auto traits) { activate_with<ActivationFunctor<decltype(traits)::kind>>(act, pre, H, count); });
 }
 
-void gelu_backward(float* pre, const float* dact, int64_t count) {
-    for_each_vector(count, [&](int64_t i, int n) {
-        const Vec x = load(pre + i, n), gate = gelu_gate(x);
-        const Vec inner_slope = fma(x * x, splat(3 * kGeluCubic), splat(kGeluLinear));
-        store(pre + i, load(dact + i, n) * fma(x * gate * (1.0f - gate), inner_slope, gate), n);
-    });
-}
-
-void swiglu(float* act, const float* gate, const float* up, int64_t count) {
-    for_each_vector(count, [&](int64_t i, int n) {
-        const Vec x = load(gate + i, n);
-        store(act + i, x * sigmoid(x) * load(up + i, n), n);
-    });
-}
-
-void swiglu_backward(float* gate, float* up, const float* dact, int64_t count) {
-    for_each_vector(count, [&](int64_t i, int n) {
-        const Vec x = load(gate + i, n), s = sigmoid(x), d = load(dact + i, n);
-        store(gate + i, d * load(up + i, n) * fma(x * s, 1.0f - s, s), n);
-        store(up + i, d * x * s, n);
+void activate_backward(Activation activation, float* pre, const float* dact, int H, int64_t count) {
+    with_activation(activation, [&](auto traits) {
+        activate_backward_with<ActivationFunctor<decltype(traits)::kind>>(pre, dact, H, count);
     });
 }
 

@@ -1,4 +1,5 @@
-// Matrix products in fp32. The right factor is copied piece by piece into the panels that the tile reads.
+// GEMMs in fp32, blocked for the caches. The right operand is packed piece by piece into the panels that the
+// microkernel of tile.h reads, and the next piece is prefetched while this one is multiplied.
 #include <utility>
 
 #include "llmc/cpu/simd/subnormals.h"
@@ -69,7 +70,7 @@ class RunDealer {
     int row_ = 0, col_ = 0;
 };
 
-// rows x cols from (row, col) of a factor of that height and width.
+// rows x cols from (row, col) of an operand of that height and width.
 Piece piece_of(const Operand& operand, int64_t height, int64_t width, int64_t row, int64_t col, int rows, int cols) {
     if (operand.transposed) return {{operand.data + col * height + row, height}, cols, rows};
     return {{operand.data + row * width + col, width}, rows, cols};

@@ -1,4 +1,5 @@
-// The register tile under every matrix product and attention, and the copies that lay out its factors.
+// The microkernel under every GEMM and attention: a tile of the result that is summed in registers. Also the copies
+// that pack its operands.
 #pragma once
 
 #include "llmc/cpu/gemm.h"
@@ -52,7 +53,7 @@ struct Piece {
 };
 
 void multiply(const MicroGemm<float>& p);
-// The same for one panel of b, while fetching each tile of c and two pieces that will be needed next.
+// The same for one panel of b, while prefetching each tile of c and two pieces that will be needed next.
 void multiply_and_prefetch(const MicroGemm<float>& p, const Piece& first, const Piece& second = {});
 
 // These pad each row of `to` with zeros to a whole vector. `rows` and `cols` are those of `from`.

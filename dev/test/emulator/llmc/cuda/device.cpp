@@ -27,7 +27,7 @@ namespace device {
 
 void open(const Options& wanted) {
     options = wanted;
-    emulator::limits.arch = 90;  // the portable kernels still get the shapes and types that Hopper's do not take
+    emulator::limits.arch = 90;  // the sm80 kernels still get the shapes and types that Hopper's do not take
 }
 size_t free_bytes() { return size_t{8} << 30; }
 size_t used_bytes() { return 0; }
