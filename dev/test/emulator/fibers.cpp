@@ -83,7 +83,7 @@ struct Warp {
 };
 
 // Blocks that are resident together.
-struct ThreadGroup {
+struct ResidentBlocks {
     const Grid& grid;
     const std::function<void()>& kernel;
     std::vector<void*> shared;
@@ -91,7 +91,7 @@ struct ThreadGroup {
 };
 
 struct Block {
-    ThreadGroup* team = nullptr;
+    ResidentBlocks* resident = nullptr;
     int member = 0, alive = 0;
     bool paused = false;  // the fiber that ran last is polling
     Context scheduler;
@@ -113,7 +113,7 @@ void sleep_until_released(const Barrier& barrier) {
 
 void fiber_main() {
     for (;;) {
-        block->team->kernel();
+        block->resident->kernel();
         fiber().finished = true;
         Barrier& all = block->barriers[0];  // threads that have returned no longer count
         if (--block->alive > 0 && all.arrived == block->alive) all.release();
@@ -184,11 +184,11 @@ void run_warp(int first, int end, Activity& activity) {
     }
 }
 
-void run_block(ThreadGroup& team, int member, uint64_t block_index, bool backwards) {
-    const Grid& grid = team.grid;
+void run_block(ResidentBlocks& resident, int member, uint64_t block_index, bool backwards) {
+    const Grid& grid = resident.grid;
     const int threads = static_cast<int>(grid.block.x * grid.block.y * grid.block.z);
     block = block_for(member);
-    block->team = &team;
+    block->resident = &resident;
     block->member = member;
     start_fibers(grid, block_index, threads);
     const int warps = static_cast<int>(block->warps.size());
@@ -216,23 +216,23 @@ void run_grid(const Grid& grid, const std::function<void()>& kernel) {
         stop("a GPU would refuse this grid or block size");
     }
     const int members = grid.cooperative ? static_cast<int>(blocks) : grid.cluster;
-    ThreadGroup team{grid, kernel, std::vector<void*>(members), std::vector<std::atomic<uint64_t>>(members)};
-    for (void*& shared : team.shared) {
+    ResidentBlocks resident{grid, kernel, std::vector<void*>(members), std::vector<std::atomic<uint64_t>>(members)};
+    for (void*& shared : resident.shared) {
         if (posix_memalign(&shared, 1024, std::max<size_t>(grid.shared_bytes, 1)) != 0) stop("no shared memory");
     }
     for (uint64_t first = 0; first < blocks; first += members) {
         const bool backwards = first / members % 2 == 1;  // of the warps: a race may need either order to show
-        for (void* shared : team.shared) std::memset(shared, 0xff, grid.shared_bytes);
+        for (void* shared : resident.shared) std::memset(shared, 0xff, grid.shared_bytes);
         std::vector<std::thread> others;
-        for (int m = 1; m < members; m++) others.emplace_back(run_block, std::ref(team), m, first + m, m % 2 == 1);
-        run_block(team, 0, first, backwards);
+        for (int m = 1; m < members; m++) others.emplace_back(run_block, std::ref(resident), m, first + m, m % 2 == 1);
+        run_block(resident, 0, first, backwards);
         for (std::thread& other : others) other.join();
     }
-    for (void* shared : team.shared) std::free(shared);
+    for (void* shared : resident.shared) std::free(shared);
 }
 
 const Offer* warp_exchange(const void* mine, size_t bytes) {
-    const int warp_size = block->team->grid.warp_size;
+    const int warp_size = block->resident->grid.warp_size;
     Warp& warp = block->warps[fiber().index / warp_size];
     Offer* offers = warp.offers[warp.barrier.generation % 2];
     if (bytes > 0) std::memcpy(offers[current->lane].bytes, mine, bytes);
@@ -257,9 +257,9 @@ int block_barrier(int id, int threads, bool wait, bool vote) {
 }
 
 void cluster_barrier() {
-    const Grid& grid = block->team->grid;
+    const Grid& grid = block->resident->grid;
     const uint64_t threads = uint64_t{grid.block.x} * grid.block.y * grid.block.z * grid.cluster;
-    std::atomic<uint64_t>& arrivals = block->team->cluster_arrivals[block->member / grid.cluster];
+    std::atomic<uint64_t>& arrivals = block->resident->cluster_arrivals[block->member / grid.cluster];
     const uint64_t goal = (arrivals++ / threads + 1) * threads;
     while (arrivals < goal) pause();
 }
@@ -270,8 +270,8 @@ void pause() {
 }
 
 void* shared_memory(int cluster_rank) {
-    const int cluster = block->team->grid.cluster;
-    return block->team->shared[cluster_rank < 0 ? block->member : block->member / cluster * cluster + cluster_rank];
+    const int cluster = block->resident->grid.cluster;
+    return block->resident->shared[cluster_rank < 0 ? block->member : block->member / cluster * cluster + cluster_rank];
 }
 
 void stop(const char* reason) {

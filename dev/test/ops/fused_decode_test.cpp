@@ -235,6 +235,24 @@ void check_fused(const Row& row) {
     expect(last_logits.download() == logits.download(), "and leave the same logits");
 }
 
+// Each of these networks would get wrong logits from the kernel, so the ops must be left to run it.
+void check_declines(const Row& row) {
+    const Network network(row);
+    expect(make_fused_decoder(network.net, network.caches) != nullptr, "it takes the network as it is");
+    const auto expect_declined = [&](const char* what, auto change) {
+        NetworkWeights net = network.net;
+        change(net.blocks.back());
+        expect(!make_fused_decoder(net, network.caches), format("it declines a block with %s", what));
+    };
+    const e4m3 weight{};
+    expect_declined("FP8 weights", [&](BlockWeights& block) { block.fc.fp8.weight = &weight; });
+    expect_declined("a norm that writes FP8", [](BlockWeights& block) { block.ln1.e4m3_out = true; });
+    expect_declined("another kind of norm", [](BlockWeights& block) { block.ln2.spec.kind = NormKind::Rms; });
+    expect_declined("another epsilon", [](BlockWeights& block) { block.ln2.spec.eps *= 2; });
+    expect_declined("a norm with no weight", [](BlockWeights& block) { block.ln1.weight = nullptr; });
+    expect_declined("another width", [](BlockWeights& block) { block.fc.OC = block.fcproj.C = 8; });
+}
+
 // clang-format off
 const bool fused_steps = add_rows("FusedDecode", check_fused, CudaKernels, {
     // kind family  N position L  C    H     NH  NKV HS   V
@@ -254,6 +272,9 @@ const bool fused_steps = add_rows("FusedDecode", check_fused, CudaKernels, {
     {Large, Qwen2,  4, 700,  2, 896,  4864,  14, 2,  64,  1000},
     {Large, Alibi,  3, 400,  2, 256,  1024,  144, 12, 32, 259},
     {Large, Alibi,  1, 100,  2, 512,  2048,  2,  1,  256, 259},
+});
+const bool fused_declines = add_rows("FusedDeclines", check_declines, CudaKernels, {
+    {Small, Gpt2,   1, 5,    2, 64,   256,   1,  1,  64,  300},
 });
 // clang-format on
 

@@ -26,8 +26,8 @@ struct Rows {
     LLMC_INLINE operator Rows<const T>() const { return {data, stride}; }
 };
 
-// Runs of kPanel floats that will be needed soon. A tile asks for one every kPrefetchSpacing terms: asked for all at
-// once, they would fill the processor's queue of misses and stall it.
+// Runs of kPanel floats that will be needed soon. A tile prefetches one every kPrefetchSpacing terms. All at once, they
+// would fill the processor's queue of cache misses and stall it.
 struct Prefetches {
     const float* const* next = nullptr;
     const float* const* end = nullptr;

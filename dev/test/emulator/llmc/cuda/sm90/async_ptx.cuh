@@ -1,5 +1,5 @@
-// Replaces llmc/cuda/sm90/async_ptx.cuh in the emulator. A copy lands at once, which shows a slot that is refilled too
-// soon.
+// Replaces llmc/cuda/sm90/async_ptx.cuh in the emulator. A TMA load lands at once, which shows a slot that is refilled
+// too soon.
 #pragma once
 
 #include <mutex>

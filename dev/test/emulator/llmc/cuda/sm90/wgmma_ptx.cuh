@@ -1,5 +1,5 @@
-// Replaces llmc/cuda/sm90/wgmma_ptx.cuh in the emulator. A product reads shared memory and writes its result only when
-// it is waited for, which shows a result used, or a slot released, too soon.
+// Replaces llmc/cuda/sm90/wgmma_ptx.cuh in the emulator. A wgmma reads shared memory and writes its result only when it
+// is waited for, which shows a result used, or a slot released, too soon.
 #pragma once
 
 #include <array>
@@ -24,7 +24,7 @@ void wgmma_wait() {
 template <class T>
 void pin(T&) {}
 
-// What one row of an operand brings to one product: 32 bytes of T.
+// What one row of an operand brings to one wgmma: 32 bytes of T.
 template <class T>
 using Terms = std::array<float, 32 / sizeof(T)>;
 
