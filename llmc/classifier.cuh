@@ -41,6 +41,7 @@ __global__ void __launch_bounds__(1024) classifier_kernel(Classification<E> job)
             }
             return x;
         };
+        // The target's logit is read now, before the gradient overwrites it.
         const int target = job.targets[n];
         const float target_logit = threadIdx.x == 0 && target >= 0 ? to_float(row[target]) : 0.0f;
         commit_copies();
@@ -54,6 +55,7 @@ __global__ void __launch_bounds__(1024) classifier_kernel(Classification<E> job)
         }
         row_max = block_max(row_max);
 
+        // The maximum is subtracted so that no exponential overflows.
         float sum = 0.0f;
         for (int column = first; column < job.V; column += stride) {
             const Span<W> x = read(column);
@@ -95,6 +97,7 @@ void launch_classifier(const Classification<E>& job, int threads, cudaStream_t s
            job);
 }
 
+// Takes the first that can do the job: unaligned rows, rows too long for shared memory, or the staged kernel.
 template <class E>
 void classifier(const Classification<E>& job, cudaStream_t stream) {
     const int64_t row_bytes = int64_t{job.Vp} * sizeof(E);

@@ -55,6 +55,7 @@ __global__ void sort_tiles_kernel(RowKey* tiles, const int* tokens, int64_t N) {
     for (int run = 2; run <= kTile; run *= 2) {
         for (int gap = run / 2; gap > 0; gap /= 2) {
             __syncthreads();
+            // A thread orders one pair that is `gap` apart. Runs alternate between rising and falling.
             const int low = 2 * threadIdx.x - (threadIdx.x & (gap - 1));
             const RowKey a = keys[low], b = keys[low + gap];
             if ((a > b) == ((low & run) == 0)) keys[low] = b, keys[low + gap] = a;

@@ -19,7 +19,8 @@
 
 namespace llmc::cuda {
 
-// blockIdx.y is the matrix, and the blocks along x stride over it.
+// Up to 64 matrices of one shape, by their offsets in the flat parameter vector. blockIdx.y is the matrix, and the
+// blocks along x stride over it.
 struct MuonBatch {
     static constexpr int kThreads = 256, kMaxMatrices = 64, kMaxBlocks = 256;
     static constexpr int64_t kMaxElements = 32 << 20;  // enough for each of GPT-2 124M's three shapes to be one batch
@@ -67,6 +68,7 @@ __global__ void __launch_bounds__(MuonBatch::kThreads)
     if (threadIdx.x == 0) squares[blockIdx.y * gridDim.x + blockIdx.x] = sum;
 }
 
+// Every block adds up its matrix's partial sums for itself.
 template <int W>
 __global__ void __launch_bounds__(MuonBatch::kThreads)
     muon_normalise_kernel(floatX* x, const float* squares, const __grid_constant__ MuonBatch batch) {
@@ -81,6 +83,7 @@ __global__ void __launch_bounds__(MuonBatch::kThreads)
     });
 }
 
+// w -= lr * (stretch * X + decay * w), on the master weights if there are any.
 template <int W>
 __global__ void __launch_bounds__(MuonBatch::kThreads)
     muon_apply_kernel(OptimizerVectors vectors, const floatX* x, const __grid_constant__ MuonBatch batch,

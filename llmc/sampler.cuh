@@ -20,14 +20,16 @@
 
 namespace llmc::cuda {
 
-// Unsigned keys in the order of the floats, with -0 equal to 0.
+// Unsigned keys in the order of the floats, with -0 equal to 0: a negative float's bits are inverted, and a positive
+// one gets its sign bit set.
 LLMC_DEVICE uint32_t ordered_key(float x) {
     const uint32_t bits = __float_as_uint(x + 0.0f);
     return bits >> 31 ? ~bits : bits | 0x80000000u;
 }
 LLMC_DEVICE float from_ordered_key(uint32_t key) { return __uint_as_float(key >> 31 ? key & 0x7fffffffu : ~key); }
 
-// Calls visit(id, logit) for this thread's share of [first, end), in rising order. It is `rank` of kReaders.
+// Calls visit(id, logit) for this thread's share of [first, end), in rising order. It is `rank` of kReaders. One block
+// reads a whole row, so each thread keeps eight 128-bit loads in flight to hide their latency.
 template <int kReaders, class Visit>
 LLMC_DEVICE void for_each_logit(const float* logits, int first, int end, int rank, Visit visit) {
     constexpr int kInFlight = 8, kStride = kReaders * f128::size;
@@ -90,6 +92,7 @@ class Sampler {
         return logit >= least_ ? exp2_approx((logit - top_) * scale_) : 0.0f;
     }
 
+    // The argmax, with the lowest id on a tie. It also sets top_ and own_top_.
     LLMC_DEVICE int find_likeliest() {
         int own_id = 0;
         for_each([&](int id, float logit) {
@@ -136,6 +139,7 @@ class Sampler {
                 if (const uint32_t units = amount()) atomicAdd(&space_.bins[above >> shift], units);
             });
             Threads::sync();
+            // Threads own the bins from the top down, so a prefix sum gives the amount above each thread's.
             uint32_t own = 0;
             for (int b = 0; b < kOwnBins; b++) own += space_.bins[highest_own - b];
             Prefix<uint32_t> higher = Threads::prefix(own);
@@ -147,6 +151,7 @@ class Sampler {
                 higher.before += space_.bins[highest_own - b];
             }
             const uint2 last_short = largest(bin, left);  // the lowest bin above which the goal is not yet met
+            // The next pass looks within that bin, for what is left of the goal.
             low += (kBins - last_short.x) << shift;
             span = (1u << shift) - 1;
             goal = last_short.y;

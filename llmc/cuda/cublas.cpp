@@ -195,6 +195,7 @@ bool cublas_gemm(const Gemm& p, bool tf32, cudaStream_t stream, Fingerprint fing
     tf32 = tf32 && p.type == DType::FP32;
     static Library* const library = new Library;  // outlives CUDA itself
     if (library->plans.size() > kMaxPlans) library->plans.clear();
+    // All that the heuristic's choice depends on. Asking it for every call would slow the host.
     const std::array<int64_t, 17> key = {p.M,
                                          p.N,
                                          p.K,
@@ -214,6 +215,7 @@ bool cublas_gemm(const Gemm& p, bool tf32, cudaStream_t stream, Fingerprint fing
                                          p.bias ? alignment(p.bias) : 0};
     Plan& plan = library->plans.try_emplace(key, library->handle, p, tf32).first->second;
     const Call call{p, library->handle, library->workspace, stream};
+    // Autotuning runs a GEMM many times, so it must not be one that adds to its own output.
     const bool repeatable = p.batch == 1 && p.applied_alpha_beta().addend != p.out && alignment(p.out) >= 4;
     if (fingerprint && repeatable && p.M * p.N * p.K >= kMinTunedTerms) plan.autotune(call, fingerprint);
     return plan.run(call);

@@ -10,6 +10,7 @@ namespace llmc::cuda::simt_attention {
 
 inline constexpr int kSide = SimtTile::kSide;
 
+// `weights` is where a tile of probabilities becomes the next GEMM's left operand. Its padding avoids bank conflicts.
 struct Shared {
     SimtTile::Staging staging;
     float weights[kSide][kSide + 1];
@@ -40,6 +41,7 @@ LLMC_DEVICE void add_weighted(SimtTile& sum, const SimtTile& weights, HeadRows<E
                            min(rows.count, kSide), shared.staging);
 }
 
+// Stores this block's 64 columns of the first `rows` rows, times `scale`.
 template <class E>
 LLMC_DEVICE void store(E* to, int64_t stride, int rows, int HS, const SimtTile& tile, float scale) {
     SimtTile::each([&](int i, int j) {
@@ -76,6 +78,7 @@ __global__ void __launch_bounds__(SimtTile::kThreads) forward_kernel(Attention<E
     for (float& value : row_max) value = AttentionMask::kInitialMax;
     for (int first_key = first_key_tile(job, b, mine.first, kSide) * kSide; first_key <= mine.first;
          first_key += kSide) {
+        // p (64,64) = Q K^T, as scores. A thread has 4x4 of them, and 16 adjacent lanes share a row.
         SimtTile p = dots(queries, qkv_rows(job, job.key_at(b, first_key, kv), first_key), HS, shared);
         SimtTile::each([&](int i, int j) {
             p.at[i][j] =
@@ -94,6 +97,7 @@ __global__ void __launch_bounds__(SimtTile::kThreads) forward_kernel(Attention<E
                 out.at[i][j] *= rescale;
             }
         }
+        // out (64,64 of HS) += P V
         add_weighted(out, p, qkv_rows(job, job.value_at(b, first_key, kv), first_key), HS, shared);
     }
 #pragma unroll
@@ -101,6 +105,7 @@ __global__ void __launch_bounds__(SimtTile::kThreads) forward_kernel(Attention<E
         const float total = warp_reduce<SimtTile::kLanesPerRow>(sum[i], Sum{});
 #pragma unroll
         for (int j = 0; j < 4; j++) out.at[i][j] /= total;
+        // lse is a natural logarithm, and the maximum is in units of log2.
         if (blockIdx.y == 0 && SimtTile::column(0) == 0 && SimtTile::row(i) < queries.count) {
             job.lse[job.row_at(b, mine.first + SimtTile::row(i), h)] = row_max[i] * kLn2 + logf(total);
         }

@@ -41,6 +41,7 @@ struct KeyStream {
             commit_copies();
             wait_for_copies<0>();
             __syncthreads();
+            // The barrier also means that every warp is done with the other buffer.
             if (first + kSide < end) fetch(job, b, kv, first + kSide);
             use(first, keys[first / kSide % 2], values[first / kSide % 2]);
         }
@@ -73,6 +74,7 @@ struct ForwardShared {
     KeyStream<E, HS> stream;
 };
 
+// out = softmax(Q K^T) V and lse, for the block's queries of one head.
 template <class E, int HS>
 __global__ void __launch_bounds__(kThreads) forward_kernel(Attention<E> job) {
     constexpr int kBands = kForwardBands<E, HS>, kQueries = kSide * kBands;
@@ -115,7 +117,7 @@ __global__ void __launch_bounds__(kThreads) forward_kernel(Attention<E> job) {
         const float total = warp_reduce<Scores::kLanesPerRow>(sum[r], Sum{});
         const int query = first_query + Scores::row(r);
         if (Scores::column(0) == 0 && query < job.T) job.lse[job.row_at(b, query, h)] = row_max[r] * kLn2 + logf(total);
-        sum[r] = 1.0f / total;
+        sum[r] = 1.0f / total;  // the store multiplies by it
     }
     out.store(job.out + job.out_at(b, first_query, h), job.heads.out_width(), job.T - first_query,
               [&](int r) { return sum[r]; });
@@ -220,7 +222,8 @@ __global__ void __launch_bounds__(kThreads) key_value_backward_kernel(Attention<
     dv.store(job.dqkv + job.value_at(b, first_key, kv), width, job.T - first_key, [](int) { return 1.0f; });
 }
 
-// Calls body with the head size as a constant, if these kernels can do the job on this GPU.
+// Calls body with the head size as a constant, if these kernels can do the job on this GPU. It must be one, because it
+// sizes the accumulators, which are in registers. Some GPUs have too little shared memory for the largest.
 template <class E, class Body>
 bool with_head_size(const Attention<E>& job, Body body) {
     const DeviceLimits& limits = device_limits();

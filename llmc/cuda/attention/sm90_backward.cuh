@@ -19,6 +19,7 @@
 
 namespace llmc::cuda::sm90_attention {
 
+// One chunk of one head. Each kernel holds one of these two, and streams the other.
 template <int HS>
 struct KeysAndValues {
     Panels<kChunk, HS> keys, values;
@@ -92,6 +93,7 @@ struct QueryBackward {
             me.release_held();
             return me.skip(end_streamed(job, item));
         }
+        // A lane's two rows. Past the end of the sequence, an infinite lse makes every probability 0.
         float lse[2], delta[2];
 #pragma unroll
         for (int r = 0; r < 2; r++) {
@@ -104,6 +106,7 @@ struct QueryBackward {
         out.load(me.held().out);
         row_dots(delta, dout, out);
         me.release_held();
+        // In units of log2 and with the lift, so that a probability is one FMA and one exp2.
         for (float& own : lse) own = own * kLog2E - kLiftLog2;
 
         const float slope = slope_per_scale(job, item.head), scale = job.scale_log2();
@@ -115,12 +118,13 @@ struct QueryBackward {
             queries.keep_in_loop(job.zero);
             dout.keep_in_loop(job.zero);
             wgmma_fence();
-            p.start_dots(queries, tile.keys);
+            p.start_dots(queries, tile.keys);  // Q K^T
             wgmma_commit();
-            ds.start_dots(dout, tile.values);
+            ds.start_dots(dout, tile.values);  // dP = dout V^T
             wgmma_commit();
             wgmma_wait<1>();
             p.pin_all();
+            // P, while dP is still in the tensor cores. It needs no maximum: lse already keeps it in range.
             const int ahead = key_chunk * kChunk - first_query;
             add_alibi<RowsAre::Queries>(p, slope, ahead);
             Scores::each([&](int r, int c) { p(r, c) = exp2_approx(fmaf(p(r, c), scale, -lse[r])); });
@@ -140,6 +144,7 @@ struct QueryBackward {
             me.release(slot);
         }
 
+        // For the key kernel, which then needs neither `out` nor a pass of its own for delta.
         ChunkStats& stats = *job.stats_of(item.b, item.head, chunk);
 #pragma unroll
         for (int r = 0; r < 2 && lane() % 4 == 0; r++) {
@@ -205,12 +210,13 @@ struct KeyBackward {
             const ChunkStats& stats = me.shared.streamed_stats[slot];
             Scores p, ds;  // (16,64) each: a warp's keys by the chunk's queries
             wgmma_fence();
-            p.start_dots(me.held().keys, tile.queries);
+            p.start_dots(me.held().keys, tile.queries);  // K Q^T
             wgmma_commit();
-            ds.start_dots(me.held().values, tile.dout);
+            ds.start_dots(me.held().values, tile.dout);  // dP^T = V dout^T
             wgmma_commit();
             wgmma_wait<1>();
             p.pin_all();
+            // A column is a query now, so lse and delta vary along a row, and are read from shared memory.
             const int ahead = (chunk - query_chunk) * kChunk + me.warp_row();
             add_alibi<RowsAre::Keys>(p, slope, ahead);
             Scores::each(
@@ -246,7 +252,7 @@ struct KeyBackward {
             me.skip(end_streamed(job, item) - end_chunk(job, item.b, chunk));
         }
         me.release_held();
-        if (chunk >= job.chunks) return;
+        if (chunk >= job.chunks) return;  // an idle warpgroup of the last item
         dk.each([&](int r, int c) { dk(r, c) *= job.scale * kUnlift, dv(r, c) *= kUnlift; });
         store_gradient(job, me.stage(), item.b, chunk, me.warp % 4, job.key_column(item.head), dk);
         store_gradient(job, me.stage(), item.b, chunk, me.warp % 4, job.value_column(item.head), dv);

@@ -80,6 +80,7 @@ struct Job : Attention<bf16> {
 
     explicit Job(const Attention<bf16>& attention) : Attention<bf16>(attention) {}
 
+    // A head's first column in a row of qkv, as TMA wants it.
     LLMC_DEVICE int key_column(int kv) const { return (heads.NH + kv) * heads.HS; }
     LLMC_DEVICE int value_column(int kv) const { return (heads.NH + heads.NKV + kv) * heads.HS; }
     LLMC_DEVICE ChunkStats* stats_of(int b, int h, int chunk) const {
@@ -265,6 +266,8 @@ LLMC_DEVICE void consume(const Job& job, Shared<Kernel>& shared, int warp) {
     }
 }
 
+// The job is a __grid_constant__ so that TMA can read its tensor maps where they lie. With PDL, the barriers are set up
+// while the previous kernel is still finishing.
 template <class Kernel>
 __global__ void __launch_bounds__((Kernel::kGroups + 1) * kWarpgroup, 1) kernel(const __grid_constant__ Job job) {
     auto& shared = aligned_shared<Shared<Kernel>>();
@@ -286,6 +289,7 @@ __global__ void __launch_bounds__((Kernel::kGroups + 1) * kWarpgroup, 1) kernel(
     }
 }
 
+// `heads` is NH for the kernels that hold queries, and NKV for the one that holds keys.
 template <class Kernel>
 void launch_kernel(Job job, int heads, cudaStream_t stream) {
     job.schedule = {heads, job.B * heads, static_cast<int>(ceil_div(job.chunks, Kernel::kGroups))};

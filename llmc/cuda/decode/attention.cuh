@@ -77,12 +77,14 @@ __global__ void __launch_bounds__(kDecodeMaxWarps* kWarpSize) attention_decode_k
             *cache.value(position, c) = value[c];
         }
     }
+    // The warps of a head interleave their loads over the split.
     const int per_load = op.shape.keys_per_load(), first = splits.start(split);
     attention.absorb_run(cache, first + slice * per_load, slices * per_load, min(first + splits.length, position));
     float* head_partials = dynamic_shared<float>() + member * slices * floats;
     attention.store_partial(head_partials + slice * floats);
     __syncthreads();
 
+    // Merges the head's warps. A row with one split is then finished.
     for (int c = slice * kWarpSize + lane_index(); c < HS; c += slices * kWarpSize) {
         const MergedColumn merged(head_partials, slices, op.shape, c);
         if (splits.count == 1) {
@@ -95,7 +97,7 @@ __global__ void __launch_bounds__(kDecodeMaxWarps* kWarpSize) attention_decode_k
     }
 }
 
-// The grid is (rows, NH), with a thread for each column.
+// The second kernel. The grid is (rows, NH), with a thread for each column.
 template <class Divisor>
 __global__ void merge_splits_kernel(DecodeAttention<Divisor> op) {
     pdl_launch_dependents();

@@ -39,6 +39,7 @@ class AttentionTask {
         stopwatch.lap(kAttention, Stage::Wait);
         if (job_.rope_table) rotate_token();
 
+        // Each warp takes its share of the split's keys, and leaves a partial result in shared memory.
         attention.set_query(token());
         if (first < end_key_) attention.absorb(early);
         attention.absorb_run(cache, first + kEarlyLoads * stride, stride, end_key_);
@@ -63,6 +64,7 @@ class AttentionTask {
 
     LLMC_DEVICE KvView own_head(int layer) const { return {job_.caches[layer], job_.heads, slot_, kv_head_}; }
 
+    // Where an earlier split of this head leaves its partial result for the last.
     LLMC_DEVICE LLBuffer<float> split_buffer(int split) const {
         const int index = (row_ * job_.heads.NH + head_) * job_.plan.max_splits + split;
         return job_.split_partials.from(index * job_.head_shape.partial_floats());
@@ -101,6 +103,8 @@ class AttentionTask {
                                 Workers::kThreads, tag, [&](int p, Payload<float> payload) { to[p] = payload; });
     }
 
+    // Merges one column of the partial results. The last split sends the head's output on to the projection, and any
+    // other sends a partial result to the last.
     LLMC_DEVICE void send_column(int column, uint32_t tag) const {
         const MergedColumn merged(partial(0), Workers::kWarps + (last_ ? split_ : 0), job_.head_shape, column);
         if (last_)
@@ -131,6 +135,7 @@ class AttentionTask {
     const int first_key_, end_key_;
 };
 
+// Runs this block's tasks. Those of all the sequences are numbered in one row, and dealt round the blocks.
 template <class Stopwatch>
 LLMC_DEVICE void attend(const FusedJob& job, const SequenceStates& states, int layer, uint32_t tag,
                         Stopwatch& stopwatch) {

@@ -25,6 +25,7 @@ struct SequenceStates {
     LLMC_DEVICE SamplingRule& rule(int row) { return *reinterpret_cast<SamplingRule*>(rules[row]); }
 };
 
+// The kernel's parameter. It is read from constant memory, so it costs the workers no registers.
 struct FusedJob {
     FusedPlan plan;
     DecodeRows rows;
@@ -48,6 +49,7 @@ struct FusedJob {
     LogitSummary* summaries;                               // (N, kMaxRun)
     ArrivalCounter<Workers> logits_written, tokens_drawn;  // arrivals of blocks, and of rows
 
+    // The GEMVs of a step are numbered in the order that they run: four for each layer, and then the head.
     LLMC_DEVICE int gemvs() const { return L * kGemvsPerLayer + 1; }
     LLMC_DEVICE int id_of(int gemv) const { return gemv + 1 == gemvs() ? kHead : gemv % kGemvsPerLayer; }
 };

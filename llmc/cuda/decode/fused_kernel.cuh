@@ -30,6 +30,7 @@ __global__ void __launch_bounds__(kFusedThreads, 1)
     __shared__ RingBarriers barriers;
     __shared__ SequenceStates states;
     barriers.init();
+    // The last warp only loads weights. From here on the workers use named barriers, which leave it out.
     if (warp_index() == Workers::kWarps) return RingLoader(job, barriers).run();
 
     RingReader ring(barriers);
@@ -40,6 +41,7 @@ __global__ void __launch_bounds__(kFusedThreads, 1)
     for (int step = 0; step < job.steps; step++) {
         embed(job, states, ++tag);
         stopwatch.lap(kEmbed, Stage::Compute);
+        // All GEMVs run through the same code, which reads their shapes from the plan.
         for (int gemv = 0; gemv < job.gemvs(); gemv++) {
             GemvPhase(job, gemv).run(ring, ++tag, stopwatch);
             if (job.id_of(gemv) == kQkv) attend(job, states, gemv / kGemvsPerLayer, ++tag, stopwatch);

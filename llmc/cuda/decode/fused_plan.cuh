@@ -17,7 +17,7 @@ namespace llmc::cuda {
 // All of a block but the warp that loads weights. On an H100, 384 and 512 were 3 and 4% slower at 124M.
 using Workers = ThreadGroup<256>;
 inline constexpr int kFusedThreads = Workers::kThreads + kWarpSize;
-inline constexpr int kFusedMaxRows = 8, kTileRows = 8;  // what fits one mma.sync
+inline constexpr int kFusedMaxRows = 8, kTileRows = 8;  // the most sequences, and a slot's weight rows
 inline constexpr int kWarpgroupWarps = 4, kWarpgroups = Workers::kWarps / kWarpgroupWarps;
 inline constexpr int kMaxSlots = 32, kMaxChunkPackets = 128;
 inline constexpr int kFusedMaxSplits = 16;
@@ -38,12 +38,14 @@ LLMC_HOST_DEVICE bool subtracts_mean(NormKind kind) {
     __builtin_unreachable();
 }
 
-// In packets. Each half of a slot is dense, so that one copy can fill it, and the two are on different banks.
+// Where a weight row starts in a slot, in packets. Each half of a slot is dense, so that one copy can fill it, and the
+// two are on different banks.
 LLMC_HOST_DEVICE int row_in_slot(int row, int chunk_packets) { return row * chunk_packets + row / 4 * 4; }
 
 // Inputs this far apart are on different banks.
 constexpr int padded_packets(int packets) { return static_cast<int>(round_up(packets + 4, 8)) - 4; }
 
+// How one matrix is cut up. It is the same in every layer.
 struct GemvShape {
     GemvEpilogue epilogue;
     int packets;        // of a weight row, and of the input
@@ -143,6 +145,7 @@ inline std::optional<FusedPlan> plan_fused(const NetworkWeights& net, int N, con
                                            const FusedTuning& tuning = {}) {
     constexpr int kStaticShared = 2048, kPacket = sizeof(x128), kFloat = sizeof(float);
     FusedPlan plan{};
+    // Each sequence gets the largest power of two of the workers that all can have.
     while (N << (plan.row_bits + 1) <= Workers::kThreads) plan.row_bits++;
     plan.keys_per_split = tuning.keys_per_split;
     plan.max_splits = std::clamp(limits.sm_count / net.heads.NH, 2, kFusedMaxSplits);
@@ -161,6 +164,7 @@ inline std::optional<FusedPlan> plan_fused(const NetworkWeights& net, int N, con
     shape(kFc, block.fc, is_gated(net.activation) ? GemvEpilogue::ActivateGated : GemvEpilogue::Activate);
     shape(kFcProj, block.fcproj, GemvEpilogue::AddResidual);
     shape(kHead, net.head, GemvEpilogue::Logits);
+    // A block's logits are cut into equal pieces, each small enough for one warp to summarise.
     int& block_logits = plan.gemvs[kHead].block_outputs;
     plan.block_pieces = static_cast<int>(ceil_div(block_logits, kMaxRun));
     plan.piece_logits = static_cast<int>(ceil_div(block_logits, plan.block_pieces));

@@ -10,6 +10,7 @@
 
 namespace llmc::cuda {
 
+// Rounds as a store to floatX and a load would.
 LLMC_DEVICE float as_stored(float x) { return to_float(from_float<floatX>(x)); }
 
 class GemvPhase {
@@ -65,6 +66,7 @@ class GemvPhase {
         return shared_at<float>(job_.plan.sums_at) + slot * job_.rows.N * kTileRows * kWarpgroupWarps;
     }
 
+    // Multiplies the round's slots by the input. Slot s is chunk s % chunks of tile s / chunks.
     LLMC_DEVICE void multiply(RingReader& ring, int outputs) const {
         const FusedPlan& plan = job_.plan;
         const int tiles = ((outputs - 1) >> shape_.tile_bits) + 1;
@@ -76,7 +78,8 @@ class GemvPhase {
         });
     }
 
-    // Of the round's weight row `index`, for this worker's sequence.
+    // The dot product of the round's weight row `index` with this worker's sequence: the sum over its chunks and their
+    // warps, in a fixed order.
     LLMC_DEVICE float total(int index) const {
         static_assert(kWarpgroupWarps == f128::size);
         const int chunks = shape_.chunks.divisor, first = index / kTileRows * chunks;
@@ -102,6 +105,7 @@ class GemvPhase {
         });
     }
 
+    // The epilogue of one output. Logits go to global memory in fp32, and anything else is sent to the next phase.
     LLMC_DEVICE void finish(int output, Biases biases, uint32_t tag) const {
         const int at = threads_.row * shape_.outputs + output;
         float value = total(threads_.rank << shape_.gated()) + to_float(biases.own);

@@ -66,6 +66,7 @@ class GemvInput {
         commit_copies();
     }
 
+    // Leaves a warp's sum and sum of squares in shared memory.
     static LLMC_DEVICE void share(float2 own, float2* per_warp) {
         const float2 warp = {warp_sum(own.x), warp_sum(own.y)};
         if (lane_index() == 0) per_warp[warp_index()] = warp;
@@ -100,6 +101,7 @@ class GemvInput {
         return {mean, rsqrtf(variance + job_.norm.eps)};
     }
 
+    // In place: (x - mean) * rstd * weight + bias.
     LLMC_DEVICE void normalise(Statistics stats, bool biased) const {
 #pragma unroll 1
         for (int p = threads_.rank; p < payloads_; p += threads_.size) {

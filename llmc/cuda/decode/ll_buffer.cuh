@@ -46,6 +46,7 @@ struct LLBuffer {
 
     LLMC_DEVICE LLBuffer from(int index) const { return {words + index}; }
 
+    // A 16-bit value shares 32 bits with its tag, and a float shares 64.
     LLMC_DEVICE void send(int index, T value, uint32_t tag) const {
         if constexpr (kNarrow) {
             store_relaxed(words + index, tag << 16 | value.bits);
@@ -94,6 +95,7 @@ struct LLBuffer {
         }
     }
 
+    // Whether every word of a read has arrived. They have different writers, so each is checked.
     static LLMC_DEVICE bool has_tag(uint4 got, uint32_t tag) {
         if (!kNarrow) return got.y == tag && got.w == tag;
         const uint32_t high = tag << 16;

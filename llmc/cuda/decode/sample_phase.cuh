@@ -59,6 +59,7 @@ class QuickSampler {
           summaries_(job.summaries + row * kMaxRun),
           scale_(fminf(kLog2E / rule.temperature, FLT_MAX)) {}
 
+    // Summarises a piece of the logits that this block made.
     LLMC_DEVICE void summarise(int piece) const {
         float x[WarpRun::kOwn] = {};
         const WarpRun run = load(piece, x);
@@ -84,6 +85,7 @@ class QuickSampler {
         best = likeliest_in_warp(best);
         if (rule.temperature == 0.0f) return best.likeliest;
 
+        // One coin picks a piece by its mass, and what is left of the coin picks a token within it.
         const float coin = random_coin(rule.rng);
         float weights[WarpRun::kOwn] = {}, rest = 0.0f;
         pieces.each([&](int i, int) { weights[i] = all[i].mass * weight(all[i].top, best.top); });
@@ -122,6 +124,7 @@ class QuickSampler {
     float scale_;
 };
 
+// Copies the sequences' states to shared memory, where every block keeps its own.
 LLMC_DEVICE void load_states(const FusedJob& job, SequenceStates& states) {
     const int row = Workers::rank();
     if (row < job.rows.N) {
@@ -133,6 +136,7 @@ LLMC_DEVICE void load_states(const FusedJob& job, SequenceStates& states) {
     Workers::sync();
 }
 
+// Whether no sequence uses top-k or top-p, and one warp can hold all the summaries.
 LLMC_DEVICE bool can_sample_quickly(const FusedJob& job, SequenceStates& states) {
     bool can = static_cast<int>(gridDim.x) * job.plan.block_pieces <= kMaxRun;
     for (int row = 0; row < job.rows.N; row++) {
@@ -154,6 +158,7 @@ LLMC_DEVICE void sample_quickly(const FusedJob& job, SequenceStates& states, int
     job.logits_written.arrive();
     job.logits_written.wait_for((step + 1) * gridDim.x);
     stopwatch.lap(kSample, Stage::Wait);
+    // Every block has the same summaries and the same generator, so all draw the same token. Block 0 records it.
     if (const int row = warp_index(); row < job.rows.N) {
         SamplingRule rule = states.rule(row);
         const int token = QuickSampler(job, row, rule).draw(rule), position = states.positions[row];

@@ -24,6 +24,7 @@ class QuadGemv {
   public:
     LLMC_DEVICE QuadGemv(const uint4* weights, const uint32_t* words) : weights_(weights), words_(words) {}
 
+    // Takes kCount more packets. Two accumulators take turns, so that an mma.sync need not wait for the one before.
     template <int kCount>
     LLMC_DEVICE void add(bool inside = true) {
 #pragma unroll
@@ -56,6 +57,7 @@ LLMC_DEVICE void multiply_tile(float* sums, const TileOperands& tile) {
         for (int n = 0; n < tile.N; n += 4) {
             const uint4* input = tile.inputs + min(n + g / 2, tile.N - 1) * tile.input_stride;
             QuadGemv gemv(weights + first, reinterpret_cast<const uint32_t*>(input + first) + g % 2);
+            // Long unrolled runs first: six are a whole row of 768 bf16 values.
             int left = tile.packets;
             if (left >= 6 * kWarpgroupPackets) gemv.add<6>(), left -= 6 * kWarpgroupPackets;
 #pragma unroll 1

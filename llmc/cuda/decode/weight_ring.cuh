@@ -20,6 +20,7 @@ struct RingBarriers {
     }
 };
 
+// A place in the ring, whose length is known only at run time.
 struct RingCursor {
     int slot = 0;
     uint32_t parity = 0;  // of the lap
@@ -48,6 +49,7 @@ class RingLoader {
   private:
     LLMC_DEVICE void load_gemv(const GemvShape& shape, const GemvTensors tensors) {
         const bool gated = shape.gated();
+        // The biases and the norm's weights bypass the ring. One block prefetches them into L2 for all.
         if (blockIdx.x == 0) {
             if (tensors.bias) prefetch_to_l2(tensors.bias, (shape.outputs << gated) * sizeof(floatX));
             if (tensors.norm_weight) prefetch_to_l2(tensors.norm_weight, shape.packets * sizeof(x128));

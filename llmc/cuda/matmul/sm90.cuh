@@ -38,6 +38,7 @@ struct TileOrder {
     int pairs_down, across, band;
 
     LLMC_HOST_DEVICE int count() const { return pairs_down * across; }
+    // The first row and column of this block's tile of pair n.
     LLMC_DEVICE int2 corner(int n) const {
         const int first = n / (band * across) * band, within = n - first * across, size = min(band, pairs_down - first);
         return {(2 * (first + within % size) + static_cast<int>(blockIdx.x % 2)) * kTileRows,
@@ -48,7 +49,7 @@ struct TileOrder {
 template <class Epilogue>
 struct Job {
     TensorMap a, b;
-    int M, N, steps;
+    int M, N, steps;  // steps of K
     TileOrder order;
     const bf16* bias;
     const float* unscale;  // FP8: the result is multiplied by *unscale * scale, a power of two
@@ -56,6 +57,7 @@ struct Job {
     Epilogue epilogue;
 };
 
+// A block's shared memory: 192 KiB of stages, and 32 KiB through which the epilogue stores.
 template <class Types>
 struct Shared {
     struct Stage {
@@ -84,6 +86,7 @@ LLMC_DEVICE void produce(const Job<Epilogue>& job, Shared<Types>& shared) {
             Mbarrier& full = shared.ring.full[slot];
             const bool with_bias = kStartsFromBias<Types, Epilogue> && k == 0 && job.bias;
             const int bias_bytes = with_bias ? 2 * min(+kTileColumns, job.N - corner.y) : 0;
+            // The whole stage counts here, including the half of `b` that the other block sends.
             full.arrive_expecting(sizeof stage + bias_bytes);
 #pragma unroll
             for (int half = 0; half < 2; half++) {
@@ -150,6 +153,7 @@ struct HeldStrip {
     uint32_t scale = 0;     // FP8: twice, as bf16
     uint32_t bias[4] = {};  // FP8: lane (g, t) has columns 2t and the next of groups 4g to 4g + 3, of 8 columns each
 
+    // The strip that was being multiplied becomes the held one.
     LLMC_DEVICE void begin_next() {
         me.held = me.next;
         job.epilogue.begin(state, me.held);
@@ -160,6 +164,7 @@ struct HeldStrip {
         }
     }
 
+    // Runs one piece of the epilogue, and stores a panel after its last piece.
     LLMC_DEVICE void finish(int piece) {
 #pragma unroll
         for (int w = 0; w < 4 && Types::kFp8; w += 2) {
@@ -188,7 +193,7 @@ LLMC_DEVICE void consume(const Job<Epilogue>& job, Shared<Types>& shared, int wa
     if (Types::kFp8) last.scale = pack_bf16x2(*job.unscale * job.scale, *job.unscale * job.scale);
     RingCursor<kStages> cursor;
     for (int n = blockIdx.x / 2; n < job.order.count(); n += gridDim.x / 2) {
-        Accumulator<kTileColumns> sums;
+        Accumulator<kTileColumns> sums;  // (16,256) fp32 for this warp
         int slot = cursor.wait_full(shared.ring), step = 0;
         if constexpr (kFromBias) {
             if (job.bias) start_from_bias(sums, shared.bias);
@@ -215,6 +220,7 @@ LLMC_DEVICE void consume(const Job<Epilogue>& job, Shared<Types>& shared, int wa
             last.finish(piece);
             go_on_to(piece + 1 < kPieces ? (piece + 1) * job.steps / kPieces : job.steps - 1);
         }
+        // The old strip is stored, so its registers can take this tile.
         last.begin_next();
         wgmma_wait<0>();
         sums.pin_all();
@@ -267,6 +273,8 @@ inline bool supports(const Gemm& p) {
 // A `b` that does not stay in L2 should serve more rows each time it is read. The best of 1 to 32 on an H100.
 inline int choose_band(const Gemm& p) { return p.N * row_bytes(p) > device_limits().l2_bytes / 4 ? 8 : 4; }
 
+// Launches as many clusters as the GPU holds at once, or as there are pairs of tiles. A tensor map counts in 2-byte
+// elements, so a row is given in `pairs` of bytes. TMA fills with zeros beyond an edge, so the main loop has no tail.
 template <class Types, class Epilogue>
 void run_gemm(const Gemm& p, const Epilogue& epilogue, cudaStream_t stream) {
     const int64_t pairs = row_bytes(p) / 2;

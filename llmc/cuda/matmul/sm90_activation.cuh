@@ -101,6 +101,7 @@ struct ActivationBackward : EpilogueBase {
                 store128_if(strip.has(panel, j), pre + strip.index(panel, j), gradient);
             }
         }
+        // The bias gradient: each strip leaves its column sums, which bias_backward adds up in a fixed order.
         const float2 sums = me.stage_of(panel).column_sums();
         __syncwarp();
         me.refill(pre, panel);

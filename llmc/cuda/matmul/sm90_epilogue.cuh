@@ -48,6 +48,8 @@ struct EpilogueWarp {
     // An epilogue with a second (M,N) input, such as a residual, double-buffers it by cp.async, two panels ahead. It
     // turns each panel of the input into its result in place, with the two stages taking turns.
     LLMC_DEVICE WarpStage& stage_of(int panel) const { return stages[panel % 2]; }
+    // Reads a piece of that input. At a panel's first piece it waits for the copy, and leaves the next panel's in
+    // flight.
     LLMC_DEVICE void read_input(Piece& words, int piece) const {
         if (piece % kPanelPieces == 0) {
             wait_for_copies<1>();
@@ -81,6 +83,7 @@ struct EpilogueBase {
     LLMC_DEVICE void end(State&, const Strip&) const {}
 };
 
+// No epilogue: out = the GEMM's result.
 struct Store : EpilogueBase {
     bf16* out;
 

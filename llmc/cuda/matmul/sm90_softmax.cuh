@@ -18,8 +18,8 @@
 namespace llmc::cuda::sm90_gemm {
 
 struct Softmax {
-    bf16* weights;  // (N,Vp): e
-    const bf16 *inp, *head;
+    bf16* weights;           // (N,Vp): e
+    const bf16 *inp, *head;  // (N,C) and (Vp,C)
     const int* targets;
     float* losses;
     float dloss;
@@ -103,7 +103,7 @@ struct Exponentials : EpilogueBase {
     }
 };
 
-// The kernels below give each row a warp.
+// Step 1. It and step 3 give each row a warp. An infinite shift makes all of a row's e zero, and so its gradient.
 template <class Job>
 __global__ void target_logits_kernel(Job job) {
     pdl_launch_dependents();
@@ -136,6 +136,7 @@ LLMC_DEVICE float redo_row(const Softmax& job, int64_t n, float& loss) {
     return sum;
 }
 
+// Step 3. It also makes `scaled_inp`.
 template <class Job>
 __global__ void finish_rows_kernel(Job job) {
     pdl_launch_dependents();
@@ -152,6 +153,7 @@ __global__ void finish_rows_kernel(Job job) {
     if (lane() == 0) {
         if (target >= 0) {
             bf16& own = job.weights[n * job.Vp + target];
+            // The target's own e is 1 but for rounding, which dividing by it cancels.
             if (!redone) loss = logf(sum / to_float(own));
             own = from_float<bf16>(to_float(own) - sum);
         }
@@ -164,6 +166,7 @@ __global__ void finish_rows_kernel(Job job) {
     }
 }
 
+// rows (N,C) *= scales (N), for the input gradient.
 template <class E>
 __global__ void scale_rows_kernel(E* rows, const float* scales, int N, int C) {
     pdl_launch_dependents();

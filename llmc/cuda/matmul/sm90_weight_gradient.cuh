@@ -56,6 +56,8 @@ LLMC_DEVICE void for_each_partial(const StreamKPlan& plan, Body body) {
     }
 }
 
+// The producer thread. In each step it loads this block's 128 columns of `wide`, and multicasts two of the four panels
+// of `narrow`. TMA counts FP8 in pairs of bytes, which is why a coordinate along a row is halved.
 template <class Wide>
 LLMC_DEVICE void produce(const Job& job, Shared& shared) {
     constexpr bool kFp8 = sizeof(Wide) == 1;
@@ -109,6 +111,7 @@ LLMC_DEVICE void move_leading_bits(Accumulator<kSide>& sums, Fragments<kSide>& l
     }
 }
 
+// The FP8 main loop. Its left operand is in registers, which the next step overwrites, so each step is waited for.
 template <class Wide, class Narrow>
 LLMC_DEVICE void add_fp8(Accumulator<kSide>& sums, int steps, Shared& shared, RingCursor<kSlots>& cursor, int warp) {
     constexpr int kRun = 16;  // steps: 2,048 tokens
@@ -182,6 +185,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) stream_k_kernel(const __gri
         } else {
             add_bf16(sums, end_step - first_step, shared, cursor, warp);
         }
+        // Adjacent lanes store adjacent float4s, so this is coalesced without passing through shared memory.
         float4* to = job.partials + (int64_t{2} * partial + blockIdx.x % 2) * kBlockSums + 32 * warp + lane();
 #pragma unroll
         for (int i = 0; i < kSide / 8; i++) {

@@ -59,6 +59,7 @@ struct Fragments {
 
     LLMC_DEVICE const auto& columns16(int k) const { return at[k]; }
 
+    // By ldmatrix, each warp its own 16 of the 64 rows.
     LLMC_DEVICE void load(Panels<64, kColumns>& from) {
         const int row = threadIdx.x % kWarpgroup / 32 * 16 + lane() % 16;
 #pragma unroll
@@ -76,6 +77,7 @@ struct Fragments {
         }
     }
 
+    // See `pin` in wgmma_ptx.cuh.
     LLMC_DEVICE void pin_all() {
 #pragma unroll
         for (int i = 0; i < kColumns / 4; i++) pin(at[i / 4][i % 4]);

@@ -74,6 +74,7 @@ LLMC_DEVICE void wgmma(float (&d)[kGroups][4], uint64_t a, uint64_t b) {
 #undef LLMC_INPUTS
 }
 
+// The same with `a` in registers, which is how attention multiplies its probabilities without storing them.
 template <bool kAdd, bool kTransposedB, int kGroups>
 LLMC_DEVICE void wgmma(float (&d)[kGroups][4], const uint32_t (&a)[4], uint64_t b) {
 #define LLMC_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdd}), "n"(int{kTransposedB})
