@@ -16,8 +16,7 @@ $(BUILD)/bench/decode_speed: $(BUILD)/host/dev/bench/decode_speed.o $(call engin
 	$(call link,$(CUDA_LIBS))
 
 $(BUILD)/$(CUDA)/dev/bench/fused_timeline.o: dev/bench/fused_timeline.cu $(BUILD)/cuda-flags
-	@mkdir -p $(@D); echo 'nvcc  $(CUDA): $<'
-	$(SHOW)$(NVCC) $(NVCC_FLAGS) $(call precision_flag,$(CUDA)) -MMD -MP -MF $(@:.o=.d) -c $< -o $@
+	$(call nvcc,$(QUICK_NVCC_FLAGS) $(call precision_flag,$(CUDA)))
 $(BUILD)/bench/fused_timeline: $(BUILD)/$(CUDA)/dev/bench/fused_timeline.o $(call engine,$(CUDA)) $(BUILD)/cuda-choice
 	$(call link,$(CUDA_LIBS))
 

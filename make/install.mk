@@ -11,8 +11,7 @@ $(LIBRARY_CPU): $(BUILD)/cpu/bindings/c/cpu.o $$(NORM_CPU) bindings/c/exports.ma
 	$(call link_shared,$(OPENMP))
 
 $(BUILD)/library/cuda.o: bindings/c/cuda.cu $(BUILD)/cuda-flags
-	@mkdir -p $(@D); echo 'nvcc  library: $<'
-	$(SHOW)$(NVCC) $(NVCC_FLAGS) -Xcompiler -fPIC --threads 0 -MMD -MP -MF $(@:.o=.d) -c $< -o $@
+	$(call nvcc,$(NVCC_FLAGS) -Xcompiler -fPIC --threads 0)
 $(LIBRARY_CUDA): $(BUILD)/library/cuda.o bindings/c/exports.map
 	$(call link_shared,$(CUDA_LIB_DIRS:%=-L%) -lcudart_static -lrt -ldl)
 

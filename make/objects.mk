@@ -1,8 +1,9 @@
 # How sources become objects. $(BUILD)/VARIANT/ mirrors the tree:
-#   host                     services, tools and tests that do not depend on floatX
+#   host                     the services and tools, which do not depend on floatX
+#   model-BF16, model-FP32   the model, which depends on floatX but on no back end
 #   cpu, cpu-ISA             the CPU back end; llmc/cpu/simd once per instruction set
 #   cuda-BF16, cuda-FP32     the CUDA back end
-#   emulator-BF16, -FP32      the same CUDA sources, built by the host compiler to run on the CPU
+#   emulator-BF16, -FP32     the same CUDA sources, built by the host compiler to run on the CPU
 
 objects = $(patsubst %,$(BUILD)/$1/%.o,$(basename $2))
 precision_flag = $(if $(findstring BF16,$1),-DENABLE_BF16)
@@ -19,34 +20,52 @@ $(eval $(call stamp,cuda-choice,$(CUDA)))
 
 $(BUILD)/cuda-flags: FORCE
 	@test -n '$(NVCC)' || { echo 'error: nvcc not found. Install the CUDA toolkit, or build train_gpt2 for the CPU' >&2; exit 1; }
-	@echo 'CUDA: $(ARCHS:%=sm_%) ($(ARCH_SOURCE)), $(PRECISION)'
-	@mkdir -p $(@D); echo '$(NVCC) $(NVCC_FLAGS)' | cmp -s - $@ || echo '$(NVCC) $(NVCC_FLAGS)' > $@
+	@echo 'CUDA: $(ARCHS:%=sm_%) ($(ARCH_SOURCE)), $(PRECISION)$(if $(filter 1,$(QUICK_NVCC)),; QUICK_NVCC=1 leaves most kernels unoptimised)'
+	@mkdir -p $(@D); echo '$(NVCC) $(QUICK_NVCC_FLAGS)' | cmp -s - $@ || echo '$(NVCC) $(QUICK_NVCC_FLAGS)' > $@
 
-# $(call host_rule,VARIANT,EXTENSION,FLAGS). FLAGS come first, so that their include paths win.
+# Precompiled headers, one for each set of flags. ccache does not cache what is compiled with them, so it goes without.
+ifeq ($(origin PCH),undefined)
+  PCH := $(if $(findstring ccache,$(CXX) $(realpath $(shell command -v $(firstword $(CXX))))),0,1)
+endif
+pch_header = $(if $(and $1,$(filter 1,$(PCH))),$(BUILD)/pch-$1/precompiled.h)
+# The compiler takes HEADER.gch in place of HEADER if its flags fit, and else reads the text. $(call precompile,NAME,FLAGS)
+define precompile
+$(BUILD)/pch-$1/precompiled.h.gch: make/precompiled.h $(BUILD)/host-flags
+	@mkdir -p $$(@D); echo 'c++   pch-$1: $$<'; cp $$< $$(@D)
+	$(SHOW)$$(CXX) $2 $(BASE_FLAGS) -x c++-header -c $$(basename $$@) -o $$@
+endef
+$(eval $(call precompile,O2,-O2))
+
+# $(call host_rules,VARIANT,FLAGS,PRECOMPILED HEADER). FLAGS come first, so that their include paths win.
 define host_rule
-$(BUILD)/$1/%.o: %.$2 $(BUILD)/host-flags
+$(BUILD)/$1/%.o: %.$2 $(BUILD)/host-flags $(4:%=%.gch)
 	@mkdir -p $$(@D); echo 'c++   $1: $$<'
-	$(SHOW)$$(CXX) $3 $(BASE_FLAGS) $$(FILE_FLAGS) -MMD -MP -x c++ -c $$< -o $$@
+	$(SHOW)$$(CXX) $3 $(BASE_FLAGS) $$(FILE_FLAGS) $(4:%=-include %) -MMD -MP -x c++ -c $$< -o $$@
 endef
-host_rules = $(foreach e,cpp cu,$(eval $(call host_rule,$1,$e,$2)))
+host_rules = $(foreach e,cpp cu,$(eval $(call host_rule,$1,$e,$2,$(call pch_header,$3))))
 
-define cuda_rule
-$(BUILD)/$1/llmc/cuda/%.o: llmc/cuda/%.cu $(BUILD)/cuda-flags
-	@mkdir -p $$(@D); echo 'nvcc  $1: $$<'
-	$(SHOW)$(NVCC) $(NVCC_FLAGS) $(call precision_flag,$1) $$(FILE_FLAGS) -MMD -MP -MF $$(@:.o=.d) -c $$< -o $$@
+# The recipe of an object that nvcc compiles. $(call nvcc,FLAGS)
+define nvcc
+@mkdir -p $(@D); echo 'nvcc  $(firstword $(subst /, ,$(@:$(BUILD)/%=%))): $<'
+$(SHOW)$(NVCC) $1 $(FILE_FLAGS) -MMD -MP -MF $(@:.o=.d) -c $< -o $@
 endef
+$(BUILD)/cuda-BF16/%.o: %.cu $(BUILD)/cuda-flags
+	$(call nvcc,$(NVCC_FLAGS) -DENABLE_BF16)
+$(BUILD)/cuda-FP32/%.o: %.cu $(BUILD)/cuda-flags
+	$(call nvcc,$(QUICK_NVCC_FLAGS))
 
-$(call host_rules,host,-O2)
+$(call host_rules,host,-O2,O2)
+$(foreach v,model-BF16 model-FP32,$(call host_rules,$v,-O2 $(call precision_flag,$v),O2))
 $(call host_rules,cpu,-O2 -fPIC $(OPENMP))
 $(foreach i,$(ISAS),$(call host_rules,cpu-$i,-O3 -fPIC $(OPENMP) -DLLMC_ISA=$i $(ISA_FLAGS_$i)))
 CUDA_INCLUDES := $(addprefix -isystem ,$(filter-out /usr/include,$(wildcard $(CUDA_ROOT)/include $(CUDA_ROOT)/targets/*/include)))
-$(foreach v,cuda-BF16 cuda-FP32,$(eval $(call cuda_rule,$v)) \
-    $(call host_rules,$v,-O2 $(call precision_flag,$v) $(CUDA_INCLUDES)))
-EMULATOR_FLAGS := -Idev/test/emulator -O1 -fno-strict-aliasing -fsanitize=alignment -fsanitize-undefined-trap-on-error
+$(foreach v,cuda-BF16 cuda-FP32,$(eval $(call host_rule,$v,cpp,-O2 $(call precision_flag,$v) $(CUDA_INCLUDES),$(call pch_header,O2))))
+# The emulator runs where it is built. Without -mfma each fmaf of a kernel is a call into libm, with the same result.
+EMULATOR_FLAGS := -Idev/test/emulator -O1 -fno-strict-aliasing -fsanitize=alignment -fsanitize-undefined-trap-on-error \
+    $(if $(filter avx2,$(ISAS)),$(shell grep -qsw fma /proc/cpuinfo && echo -mfma))
 $(foreach v,emulator-BF16 emulator-FP32,$(call host_rules,$v,$(EMULATOR_FLAGS) $(call precision_flag,$v)))
 
-# The model depends on floatX, so it is compiled once for each back end. The services are compiled once.
-MODEL_SOURCES := train_gpt2.cu $(wildcard llmc/model/decoder.cpp)
+MODEL_SOURCES := train_gpt2.cu llmc/model/decoder.cpp
 SERVICE_FOLDERS := io watch model formats text data store infer train comm
 SERVICES := $(BUILD)/host/services.a
 $(SERVICES): $(call objects,host,$(filter-out $(MODEL_SOURCES) %/mpi_world.cpp %nccl.cpp, \
@@ -75,7 +94,7 @@ NORM_CPU_KERNELS := llmc/cpu/simd/norm_forward.cpp llmc/cpu/simd/norm_backward.c
 NORM_CPU := $(NORM_CPU_COMMON) $(foreach i,$(ISAS),$(call objects,cpu-$i,$(NORM_CPU_KERNELS)))
 
 # The model, a back end and the services. $(call engine,VARIANT)
-engine = $(call objects,$1,$(MODEL_SOURCES)) $(backend_$1) $(SERVICES)
+engine = $(call objects,model-$(if $(findstring BF16,$1),BF16,FP32),$(MODEL_SOURCES)) $(backend_$1) $(SERVICES)
 
 # $(call link,LIBRARIES)
 define link

@@ -4,19 +4,24 @@
 ci-checks:
 
 TEST_LIBS := -lgtest_main -lgtest
-TEST_SUPPORT := $(call objects,host,$(wildcard dev/test/support/*.cpp) dev/reference/agreement.cpp)
-$(BUILD)/host/dev/test/%.o: FILE_FLAGS += -O0
+
+# Tests that only call the product are not optimised, and those that compute references are, a little.
+$(eval $(call precompile,gtest,-O0 -DLLMC_PRECOMPILE_GTEST))
+$(eval $(call precompile,O1,-O1))
+$(call host_rules,test,-O0 -DLLMC_PRECOMPILE_GTEST,gtest)
+$(call host_rules,test-shared,-O0 -fPIC)
+TEST_SUPPORT := $(call objects,test,$(wildcard dev/test/support/*.cpp)) $(BUILD)/host/dev/reference/agreement.o
 
 # Services and whole programs, on the CPU back end: one program for each of these folders of dev/test.
 HOST_SUITES := base text train infer
 define host_suite
-$(BUILD)/tests/$1: $(call objects,host,$(wildcard dev/test/$1/*.cpp)) $(TEST_SUPPORT) $(call engine,cpu)
+$(BUILD)/tests/$1: $(call objects,test,$(wildcard dev/test/$1/*.cpp)) $(TEST_SUPPORT) $(call engine,cpu)
 	$$(call link,$(CPU_LIBS) $(TEST_LIBS))
 endef
 $(foreach s,$(HOST_SUITES),$(eval $(call host_suite,$s)))
 
 # The one op suite, linked with each back end. Its objects depend on floatX alone, so back ends share them.
-$(foreach p,BF16 FP32,$(call host_rules,test-$p,-O1 $(call precision_flag,$p)))
+$(foreach p,BF16 FP32,$(call host_rules,test-$p,-O1 $(call precision_flag,$p),O1))
 define op_suite
 $(BUILD)/tests/ops-$1: $(call objects,test-$2,$(wildcard dev/test/ops/*.cpp)) $(TEST_SUPPORT) $(call engine,$1)
 	$$(call link,$3 $(TEST_LIBS))
@@ -43,8 +48,8 @@ $(BUILD)/tests/train_gpt2-alone: $(TRAINER) $(call objects,host,llmc/comm/withou
 	$(call link,$(OPENMP))
 
 # Fortified headers would define the same functions inline.
-$(BUILD)/host/dev/test/train/preload/failing_files.o: FILE_FLAGS += -fPIC -U_FORTIFY_SOURCE
-$(BUILD)/tests/failing_files.so: $(BUILD)/host/dev/test/train/preload/failing_files.o
+$(BUILD)/test-shared/dev/test/train/preload/failing_files.o: FILE_FLAGS += -U_FORTIFY_SOURCE
+$(BUILD)/tests/failing_files.so: $(BUILD)/test-shared/dev/test/train/preload/failing_files.o
 	$(call link,-shared)
 
 $(BUILD)/tests/train: | $(addprefix $(BUILD)/tests/,train_gpt2-emulator-BF16 train_gpt2-alone failing_files.so)
@@ -80,8 +85,7 @@ gpu-tests: $(BUILD)/tests/decode_logits-cuda-BF16 $(BUILD)/tests/decode_logits-c
 
 # ---- What the CUDA back end says of its GPU. The test takes the toolkit's headers, and mocks for its libraries.
 
-$(BUILD)/host/dev/test/cuda/mock_nvml.o: FILE_FLAGS += -fPIC
-$(BUILD)/tests/mock_nvml.so: $(BUILD)/host/dev/test/cuda/mock_nvml.o
+$(BUILD)/tests/mock_nvml.so: $(BUILD)/test-shared/dev/test/cuda/mock_nvml.o
 	$(call link,-shared -Xlinker -soname=libnvidia-ml.so.1)
 
 $(BUILD)/tests/card-info: $(call objects,cuda-BF16,dev/test/cuda/card_info_test.cpp llmc/cuda/card_info.cpp) \
@@ -117,7 +121,7 @@ NORM_SANITIZE := -fsanitize=address
 
 # The checks do most of their work on the host, so they are optimised.
 $(call host_rules,norm-checks,-O1)
-$(call host_rules,norm-checks-asan,-O1 $(NORM_SANITIZE))
+$(call host_rules,norm-checks-asan,-O1 $(NORM_SANITIZE) -DLLMC_TEST_ON_EMULATOR)
 
 # The emulator always takes the kernels' oldest path: no bf16 arithmetic. It does emulate clusters and copies ahead.
 # Fibers share no stack that the sanitizer knows of, so it watches the heap alone: global and shared memory.
@@ -140,8 +144,7 @@ HOST_TESTS += $(BUILD)/tests/norm-lab
 # $(call norm_gpu,NAME,NVCC FLAGS)
 define norm_gpu
 $(BUILD)/$1/gpu.o: $(NORM_CUDA)/gpu.cu $(BUILD)/cuda-flags
-	@mkdir -p $$(@D); echo 'nvcc  $1: $$<'
-	$(SHOW)$(NVCC) $(NVCC_FLAGS) $2 -MMD -MP -MF $$(@:.o=.d) -c $$< -o $$@
+	$$(call nvcc,$$(QUICK_NVCC_FLAGS) $2)
 $(BUILD)/tests/$1: $(BUILD)/norm-checks/$(NORM_CUDA)/family_test.o $(BUILD)/$1/gpu.o
 	$$(call link,$$(CUDA_LIBS) -lgtest_main -lgtest)
 GPU_TESTS += $(BUILD)/tests/$1
@@ -159,7 +162,7 @@ norm-toolkits: | norm-machine-code # which fetches a tool that both use
 	@$(NORM_COMPILE_CHECKS) toolkits $(NVCC) $(if $(THOROUGH),--thorough)
 
 # This builds the whole lab, of which CI can run only the norms, in norm-lab.
-norm-machine-code: $(BUILD)/norm-cuda/gpu.o
+norm-machine-code: $(BUILD)/library/cuda.o
 	@$(NORM_COMPILE_CHECKS) family $<
 	@$(MAKE) -s -C dev/cuda
 	@$(NORM_COMPILE_CHECKS) lab dev/cuda
@@ -176,22 +179,24 @@ FUZZ_READERS := $(addprefix llmc/io/,byte_input file json json_parse signature t
         shard state_file tensor_parts) \
     $(addprefix llmc/text/,added_tokens bpe char_class encoder nfc splitter tokenizer tokenizer_bin tokenizer_json_read \
         vocabulary) \
-    llmc/data/hellaswag llmc/model/config llmc/store/manifest llmc/watch/history
+    llmc/data/hellaswag llmc/model/config llmc/model/config_fields llmc/store/manifest llmc/watch/history
 FUZZER := $(BUILD)/fuzz-O$(FUZZ_O)/fuzz
 
-$(call host_rules,fuzz-O$(FUZZ_O),-O$(FUZZ_O) -gline-tables-only -D_GLIBCXX_ASSERTIONS $(FUZZ_SANITIZE))
-$(BUILD)/fuzz-%.o: private override CXX := clang++
+FUZZ_FLAGS := -O$(FUZZ_O) -gline-tables-only -D_GLIBCXX_ASSERTIONS $(FUZZ_SANITIZE)
+$(eval $(call precompile,fuzz-O$(FUZZ_O),$(FUZZ_FLAGS) -fpch-instantiate-templates))
+$(call host_rules,fuzz-O$(FUZZ_O),$(FUZZ_FLAGS),fuzz-O$(FUZZ_O))
+$(BUILD)/fuzz-%.o $(BUILD)/pch-fuzz-%.gch: private override CXX := clang++
 $(BUILD)/fuzz-O$(FUZZ_O)/llmc/text/nfc.o: FILE_FLAGS += $(if $(UTF8PROC),-DLLMC_HAS_UTF8PROC)
 
 $(FUZZER): private override CXX := clang++
-$(FUZZER): $(call objects,fuzz-O$(FUZZ_O),$(FUZZ_READERS)) $(call objects,host,$(wildcard dev/test/fuzz/*.cpp)) \
-        $(BUILD)/host/dev/test/support/files.o $(call engine,cpu)
+$(FUZZER): $(call objects,fuzz-O$(FUZZ_O),$(FUZZ_READERS)) $(call objects,test,$(wildcard dev/test/fuzz/*.cpp)) \
+        $(BUILD)/test/dev/test/support/files.o $(call engine,cpu)
 	$(call link,$(FUZZ_SANITIZE) $(CPU_LIBS:-fopenmp=-fopenmp=libgomp))
 
 .PHONY: fuzzer check-fuzz
 fuzzer: $(FUZZER)
 ci-checks: check-fuzz
-check-fuzz: $(call engine,cpu) $(BUILD)/host/dev/test/support/files.o
+check-fuzz: $(call engine,cpu) $(BUILD)/test/dev/test/support/files.o
 	+@FUZZ_O=0 BUILD=$(BUILD) scripts/fuzz.sh --runs 3000
 
 # ---- The lists

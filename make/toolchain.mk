@@ -57,3 +57,7 @@ CUDA := cuda-$(PRECISION)
 FORCE_NVCC_O ?= 3
 NVCC_FLAGS := -std=c++17 -I. -O$(FORCE_NVCC_O) $(GENCODE) --expt-relaxed-constexpr -Xcompiler -Wall,-Wextra,-Werror=switch \
     $(if $(filter 1,$(WERROR)),--Werror=all-warnings -Xcompiler=-Werror) $(NVCCFLAGS)
+
+# Optimising kernels is most of nvcc's time, and wasted where no GPU will run them. With QUICK_NVCC=1, which takes nvcc
+# 12.9, only the BF16 back end, the norm library and the lab's forward norms keep NVCC_FLAGS. All else gets these.
+QUICK_NVCC_FLAGS := $(if $(filter 1,$(QUICK_NVCC)),$(filter-out -O%,$(NVCC_FLAGS)) -O0 --Ofast-compile=max,$(NVCC_FLAGS))

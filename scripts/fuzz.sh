@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # Fuzzes the file readers under sanitizers. It fails on a crash, a hang, a runaway allocation or an unclear refusal.
 #
-# usage: scripts/fuzz.sh [--seconds N | --runs N] [READER...]     (every reader by default)
-#   --seconds N  of processor time for each reader, 600 by default, going on from the inputs that earlier runs kept
-#   --runs N     inputs for each reader, from a fixed seed and the built-in examples
+# usage: scripts/fuzz.sh [--seconds N | --runs N] [TARGET...]     (every file reader by default)
+#   --seconds N  of processor time for each target, 600 by default, going on from the inputs that earlier runs kept
+#   --runs N     inputs for each target, from a fixed seed and the built-in examples
 set -euo pipefail
 source "$(dirname "$0")/common.sh"
 

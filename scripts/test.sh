@@ -62,6 +62,8 @@ fi
 
 say "testing; the logs are in $LOGS"
 export OMP_WAIT_POLICY=passive # programs share the cores
+# Many tests start Python anew, and without bytecode each would compile PyTorch again. It is kept out of the checkout.
+export PYTHONPYCACHEPREFIX=$CACHE/bytecode PYTHONDONTWRITEBYTECODE=
 if [[ -n $python ]]; then
     start pytest "$python" -m pytest -q -rfEs --durations=10
 else

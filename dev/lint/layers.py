@@ -31,7 +31,7 @@ LAYERS = {
     **{folder: f"llmc/{folder}/.*" for folder in SERVICES},
     "programs": r"train_gpt2\.cu|tools/.*",
     "bindings": r"bindings/.*",
-    "dev": r"test_gpt2\.cu|dev/.*",
+    "dev": r"test_gpt2\.cu|dev/.*|make/.*",
 }
 BELOW_THE_MODEL = {"base", "contracts"}
 

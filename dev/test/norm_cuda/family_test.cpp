@@ -255,11 +255,12 @@ TEST(NormCuda, BadArgumentsAreNamed) {
     EXPECT_EQ(refusal([&] { gpu.backward(x.backward); }).find("norm: workspace is null"), 0u);
 }
 
-// ---- What only a GPU can show
+// ---- What only a GPU can show. The emulator's programs do not have these.
+
+#ifndef LLMC_TEST_ON_EMULATOR
 
 // Each call reads what the one before wrote, as its input and as its weight, while their launches overlap.
 TEST(NormCuda, ChainedCallsInAGraphWaitForEachOther) {
-    if (Gpu::is_emulator()) GTEST_SKIP() << "needs a GPU";
     Gpu gpu;
     for (const int64_t N : {1, 2000}) {
         Operands x(gpu, N, 4096);
@@ -287,7 +288,6 @@ TEST(NormCuda, ChainedCallsInAGraphWaitForEachOther) {
 
 // The last of 2^21 + 1 rows starts at element 2^31. The others are zeros, so dweight comes from it alone.
 TEST(NormCuda, MoreElementsThanAnIntCounts) {
-    if (Gpu::is_emulator()) GTEST_SKIP() << "needs a GPU";
     Gpu gpu;
     constexpr int64_t kRows = (1 << 21) + 1, C = 1024, kRowBytes = 2 * C, kLast = (kRows - 1) * kRowBytes;
     if (gpu.free_bytes() < size_t{10} << 30) GTEST_SKIP() << "needs 10 GiB";
@@ -327,6 +327,8 @@ TEST(NormCuda, MoreElementsThanAnIntCounts) {
         }
     }
 }
+
+#endif
 
 }  // namespace
 }  // namespace llmc::norm_test

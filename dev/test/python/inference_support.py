@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -39,6 +40,15 @@ PROMPTS = [
     "Photosynthesis is the process by which plants turn light into chemical energy. " * 3 + "In short,",
     "https://example.org/search?q=",
 ]
+
+
+def llmc_fixtures():
+    """Their folder. Without it the running test skips."""
+    if "LLMX_TEST_DATA" not in os.environ:
+        pytest.skip("LLMX_TEST_DATA is not set")
+    if not (folder := ROOT / os.environ["LLMX_TEST_DATA"] / "compat/fixtures").exists():
+        pytest.skip("LLMX_TEST_DATA has no compat/fixtures")
+    return folder
 
 
 def llmx(*arguments, fails=False, env=None, **options):

@@ -1,7 +1,6 @@
 """llmx convert: models trained here in transformers and llama.cpp, and round trips."""
 
 import json
-import os
 import subprocess
 
 import numpy as np
@@ -17,6 +16,7 @@ from dev.test.python.inference_support import (
     corpus,
     edit_json,
     generate_rows,
+    llmc_fixtures,
     llmx,
     load_theirs,
     make_folder,
@@ -151,9 +151,8 @@ def test_their_model_comes_back_bit_exact(shape, dtype, between, tmp_path):
     assert_generates_like(folder, tmp_path / "back", PROMPTS, 4, tmp_path, tolerance=1e-4)
 
 
-@pytest.mark.skipif("LLMX_TEST_DATA" not in os.environ, reason="LLMX_TEST_DATA is not set")
 def test_llmc_files_come_back_byte_for_byte(tmp_path):
-    fixtures = ROOT / os.environ["LLMX_TEST_DATA"] / "compat/fixtures"
+    fixtures = llmc_fixtures()
     for name in ("tiny", "tiny_bf16"):
         llmx("convert", fixtures / f"{name}.bin", tmp_path / name, "--to", "hf")
         llmx("convert", tmp_path / name, tmp_path / f"{name}.bin", "--to", "llmc")

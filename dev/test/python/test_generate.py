@@ -6,7 +6,6 @@ import os
 import pty
 import shutil
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,6 +18,7 @@ from dev.test.python.inference_support import (
     corpus,
     edit_json,
     generate_rows,
+    llmc_fixtures,
     llmx,
     load_theirs,
     make_folder,
@@ -169,9 +169,8 @@ def test_text_scores_match_transformers_at_any_batch_size(model, tmp_path):
         assert np.abs(np.load(tmp_path / "logits.npy") - logits.numpy()).max() < 1e-4
 
 
-@pytest.mark.skipif("LLMX_TEST_DATA" not in os.environ, reason="LLMX_TEST_DATA is not set")
 def test_llmc_files(tmp_path):
-    fixtures = Path(os.environ["LLMX_TEST_DATA"]) / "compat/fixtures"
+    fixtures = llmc_fixtures()
     expected = json.loads((fixtures / "expected.json").read_text())["eval"]
     for batch in (1, 3, 8):
         flags = ["--hellaswag", fixtures / "tiny_eval.bin", "-b", batch, "--choices", tmp_path / "choices", "--json"]

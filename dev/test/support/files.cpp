@@ -38,14 +38,18 @@ std::string project_path(const std::string& relative) {
     return (root / relative).string();
 }
 
-bool has_test_data() {
+std::string test_data(const std::string& relative) {
     const char* folder = std::getenv("LLMX_TEST_DATA");
-    return folder != nullptr && *folder != '\0';
+    if (folder == nullptr || *folder == '\0') fail("LLMX_TEST_DATA is not set");
+    return (fs::absolute(folder) / relative).string();
 }
 
-std::string test_data(const std::string& relative) {
-    if (!has_test_data()) fail("LLMX_TEST_DATA is not set");
-    return (fs::absolute(std::getenv("LLMX_TEST_DATA")) / relative).string();
+std::string why_no_fixtures() {
+    try {
+        return fs::exists(test_data("compat/fixtures")) ? "" : "LLMX_TEST_DATA has no compat/fixtures";
+    } catch (const Error& error) {
+        return error.what();
+    }
 }
 
 }  // namespace llmc::test

@@ -26,11 +26,12 @@ void write_bytes(const std::string& path, const std::string& bytes);
 // A path in the checkout. Tests run from its root.
 std::string project_path(const std::string& relative);
 
-// A path under $LLMX_TEST_DATA, which holds llm.c's fixtures (compat/fixtures/) and public text (data/).
-bool has_test_data();
+// A path under $LLMX_TEST_DATA, which holds public text (data/) and may hold llm.c's fixtures (compat/fixtures/).
 std::string test_data(const std::string& relative);
+// Why the tests that need those fixtures cannot run; empty if they can.
+std::string why_no_fixtures();
 
 #define SKIP_WITHOUT_TEST_DATA() \
-    if (!llmc::test::has_test_data()) GTEST_SKIP() << "LLMX_TEST_DATA is not set"
+    if (!llmc::test::why_no_fixtures().empty()) GTEST_SKIP() << llmc::test::why_no_fixtures()
 
 }  // namespace llmc::test
