@@ -2,7 +2,7 @@
 
 .PHONY: cpu-benchmarks decode-benchmarks check-cpu-lab
 
-# ---- The CPU back end; docs/cpu.md says how to read the results
+# ---- The CPU back end; docs/benchmarks.md says how to read the results
 
 # oneDNN is the baseline of the GEMM benchmark.
 CPU_BENCHMARKS := $(addprefix $(BUILD)/dev/cpu/,$(if $(ONEDNN),matmul) bandwidth)
@@ -10,7 +10,7 @@ $(CPU_BENCHMARKS): $(BUILD)/dev/cpu/%: $(BUILD)/cpu/dev/cpu/%.o $(backend_cpu)
 	$(call link,$(CPU_LIBS))
 cpu-benchmarks: $(CPU_BENCHMARKS)
 
-# ---- GPU decoding; docs/gpu-decoding.md says how to run them
+# ---- GPU decoding; docs/benchmarks.md says how to run them
 
 $(BUILD)/bench/decode_speed: $(BUILD)/host/dev/bench/decode_speed.o $(call engine,$(CUDA)) $(BUILD)/cuda-choice
 	$(call link,$(CUDA_LIBS))

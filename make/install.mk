@@ -51,7 +51,7 @@ install: install-library $(COMMAND) $(TRAINERS)
 	install -D -t "$(ROOT)/bin" $(TRAINERS)
 	ln -sf ../libexec/llmx/llmx "$(ROOT)/bin/llmx"
 	for c in $(COMPLETIONS); do ./llmx completion $${c%%:*} | install -D -m 644 /dev/stdin "$(ROOT)/share/$${c#*:}" || exit; done
-	install -D -m 644 -t "$(ROOT)/share/doc/llmx" README.md LICENSE
+	install -D -m 644 -t "$(ROOT)/share/doc/llmx" README.md CONTRIBUTING.md LICENSE
 	install -D -m 644 -t "$(ROOT)/share/doc/llmx/docs" docs/*
 
 uninstall:

@@ -48,7 +48,7 @@ def tables(results: Results, setting: str) -> str:
         if (got := results.get(name))
     ]
     qualities = [
-        [title, f"{got['loss']:.3f}", f"{got['seconds']:.1f}" if name == "quick" else ""]
+        [f"{title}, in {got['seconds']:.1f} s" if name == "quick" else title, f"{got['loss']:.3f}"]
         for name, title in QUALITY_ROWS.items()
         if (got := results.get(name))
     ]
@@ -56,7 +56,7 @@ def tables(results: Results, setting: str) -> str:
     if attention := results.get("attention"):
         ours, theirs = (cell(attention.get(key), "{:.2f} ms") for key in ("ms", "rival ms"))
         parts.append(markdown(["Attention, forward and backward", "llmx", "cuDNN"], [["64x12x1024x64", ours, theirs]]))
-    parts.append(markdown(["124M on the Python corpus", "Validation loss", "Seconds of training"], qualities))
+    parts.append(markdown(["124M on the Python corpus", "Validation loss"], qualities))
     return "\n\n".join(parts)
 
 

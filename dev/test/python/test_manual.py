@@ -1,4 +1,4 @@
-"""The manual's commands run, and its links lead somewhere.
+"""The manual's commands run, its links lead somewhere, and the files and functions that it names exist.
 
 The user's pages are run from top to bottom, on small inputs. Commands that would build, install or need a GPU are
 checked against the Makefile, the tree and each program's help instead, as are those of the other pages.
@@ -9,6 +9,7 @@ import functools
 import json
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -17,7 +18,9 @@ from pathlib import Path
 import pytest
 from inference_support import ROOT, corpus, make_folder
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+LAB_GUIDE = ROOT / "dev/cuda/README.md"
+SOURCE_PATH = r"(?:llmc|dev|tools|bindings|make|scripts)/[\w/.*-]*|\w+_gpt2\.cu"
 RUN = ["README", "installing", "training", "fine-tuning", "watching", "text", "generating", "serving", "models"]
 RUN += ["from-llmc", "norm-library"]
 OURS = re.compile(r"(?:^|[\s(])(?:\./)?(llmx [a-z]+|train_gpt2\w*)((?: +(?:\"[^\"]*\"|'[^']*'|[^\s|;)]+))*)")
@@ -60,12 +63,21 @@ def make_targets(folder):
     return set(re.findall(r"^([\w./-]+):", database, re.M))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def commands_in_folders(page):
+    """Each block starts in the checkout's root."""
+    for language, text in blocks(page):
+        folder = "."
+        for command in commands(text) if language == "sh" else []:
+            if moved := re.match(r"cd (dev/\w+)", command):
+                folder = moved[1]
+            yield command, folder
+
+
+@pytest.mark.parametrize("page", [*PAGES, LAB_GUIDE], ids=lambda page: "lab-guide" if page == LAB_GUIDE else page.stem)
 def test_what_a_page_names_exists(page):
-    folder = "."
-    for command in (command for language, text in blocks(page) if language == "sh" for command in commands(text)):
-        if moved := re.match(r"cd (dev/\w+)", command):
-            folder = moved[1]
+    for path in re.findall(rf"`({SOURCE_PATH})`", page.read_text()):
+        assert path == "dev/data/hellaswag" or any(ROOT.glob(path)), path  # the first is in llm.c's checkout
+    for command, folder in commands_in_folders(page):
         for program, arguments in OURS.findall(command) if not command.startswith("make ") else []:
             used = {word.split("=")[0] for word in shlex.split(arguments) if re.match(r"--?[a-z]", word)}
             assert used <= flags_of(program), command
@@ -76,15 +88,35 @@ def test_what_a_page_names_exists(page):
         if (make := re.match(r"make ([^&;|]*)", command)) and "-C" not in make[1]:
             targets = {word for word in shlex.split(make[1]) if not re.match(r"-|\w+=", word)}
             assert targets <= make_targets(folder), command
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.S | re.M)
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         linked = page.parent / target if target else page
         assert linked.exists(), target
         headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
 
 
+@pytest.mark.parametrize("name", ["CONTRIBUTING.md", "docs/architecture.md"])
+def test_the_code_that_a_guide_names_exists(name):
+    """A name must be in the sources, and "`name` in `file`" in that very file."""
+    text = (ROOT / name).read_text()
+    sources = [path for folder in ("llmc", "tools", "make", "dev") for path in (ROOT / folder).rglob("*")]
+    code = [path for path in sources if path.suffix in (".h", ".cpp", ".cuh", ".cu", ".py", ".mk")]
+    words = {path: set(re.findall(r"\w+", path.read_text())) for path in [*code, ROOT / "train_gpt2.cu"]}
+    anywhere = set().union(*words.values())
+    assert [word for word in re.findall(r"`([\w:]+)`", text) if not set(word.split("::")) <= anywhere] == []
+    placed = re.findall(r"`([\w:]+)`\s+in\s+`([\w/]+\.\w+)`", text)
+    assert placed and [(word, path) for word, path in placed if not set(word.split("::")) <= words[ROOT / path]] == []
+
+
+def test_the_architecture_has_every_folder_and_the_order_that_the_lint_checks():
+    text = (ROOT / "docs/architecture.md").read_text()
+    assert [path.name for path in ROOT.glob("llmc/*") if path.is_dir() and f"`llmc/{path.name}`" not in text] == []
+    assert f"from the lowest: {', '.join(runpy.run_path(f'{ROOT}/dev/lint/layers.py')['SERVICES'])}." in text
+
+
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in PAGES[0].read_text()] == []
 
 
 @pytest.fixture(scope="module")
