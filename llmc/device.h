@@ -14,16 +14,16 @@ namespace llmc::device {
 struct Options {
     int ordinal = 0;   // which GPU
     int threads = 0;   // CPU threads; 0: one per usable core
-    bool tf32 = true;  // let an FP32 build use TF32 matrix products
+    bool tf32 = true;  // let an FP32 build use TF32 GEMMs
 };
 
 struct Info {
     std::string backend;    // "cpu" or "cuda"
-    std::string name;       // the processor or the card
+    std::string name;       // the processor or the GPU
     std::string libraries;  // what it computes with, and their versions
     DType precision;        // floatX
-    int processors;         // threads or multiprocessors
-    double peak_flops;      // dense matrix products in floatX; an estimate on cards and CPUs that are not listed
+    int processors;         // threads or SMs
+    double peak_flops;      // dense GEMMs in floatX; an estimate on GPUs and CPUs that are not listed
     double peak_bandwidth;  // bytes a second; 0 if unknown
 };
 

@@ -51,7 +51,7 @@ enum TensorId {
 };
 // clang-format on
 
-// The role decides the initial values and weight decay, which touches all but gains and biases.
+// The role decides the initial values and weight decay, which touches all but biases and the norms' weights.
 enum class TensorRole {
     Vocabulary,  // (Vp,C), of which V rows are real
     Positions,

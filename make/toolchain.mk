@@ -29,7 +29,7 @@ CUDA_ROOT := $(if $(NVCC),$(abspath $(dir $(realpath $(shell command -v $(NVCC))
 CUDA_LIB_DIRS := $(wildcard $(CUDA_ROOT)/lib64 $(CUDA_ROOT)/targets/*/lib)
 CUDA_LIBS := $(CUDA_LIB_DIRS:%=-L%) $(CUDA_LIB_DIRS:%=-Wl,-rpath,%) -lcublasLt -lcudart_static -lrt
 
-# One or more of 75 to 120. With no GPU to ask: A100, H100, and PTX that any card after the A100 can compile.
+# One or more of 75 to 120. With no GPU to ask: A100, H100, and PTX that any GPU after the A100 can compile.
 ifdef GPU_COMPUTE_CAPABILITY
   ARCHS := $(subst .,,$(GPU_COMPUTE_CAPABILITY))
   ARCH_SOURCE := from GPU_COMPUTE_CAPABILITY

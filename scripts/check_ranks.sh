@@ -5,7 +5,7 @@
 #   DATA     a folder of GPT-2 token shards, from `llmx prepare`
 #   match    in FP32, two ranks end within 1e-5 of one, with -z 0 and -z 1, under mpi, tcp and fs
 #   bf16     Muon on a Llama: -z 0 and -z 1 give the same bits, and so does a resumed run
-#   d12      the same losses as one rank at a real size, in bf16 and, on a card that has it, in FP8
+#   d12      the same losses as one rank at a real size, in bf16 and, on a GPU that has it, in FP8
 #   kill     killing one rank ends the other, and a stalled one is named
 #   hold-up  prints how long a checkpoint of d12 holds up one rank
 # FP32_TRAINER and TRAINER name the programs, ./train_gpt2fp32cu and ./train_gpt2cu by default.

@@ -62,7 +62,7 @@ def pytorch_speed(shape: str, rows: int) -> float:
         model = Transformer(family_config("gpt2", layers, 64 * heads, heads, vocab_size=50304)).bfloat16()
         caches = [[torch.randn(rows, heads, FIRST + STEPS, 64).bfloat16() for _ in "kv"] for _ in model.blocks]
         tokens, position = torch.zeros(rows, dtype=torch.long), torch.tensor([FIRST])
-    # With one row, this option turns the matrix products into fused, tuned reductions.
+    # With one row, this option turns the GEMMs into fused, tuned reductions.
     options: dict[str, Any] = {"coordinate_descent_tuning": rows == 1}
     compiled_block = torch.compile(block_step, fullgraph=True, dynamic=False, options=options)
     compiled_draw = torch.compile(draw, fullgraph=True, dynamic=False, options=options)

@@ -122,7 +122,7 @@ def main() -> None:
     try:
         llama_cpp = importlib.import_module("llama_cpp")
     except ImportError:
-        sys.exit("error: the rival is not here; run pip install --no-binary llama-cpp-python llama-cpp-python")
+        sys.exit("error: llama-cpp-python is not here; run pip install --no-binary llama-cpp-python llama-cpp-python")
     build = llama_cpp.llama_print_system_info().decode().strip()
     print(f"{args.threads} threads; llama-cpp-python {llama_cpp.__version__}, {build}\n")
     print("| Model | Weights | llmx tok/s | GB/s | Of the bandwidth | llama.cpp tok/s | Ratio |\n" + "|---" * 7 + "|")

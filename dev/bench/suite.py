@@ -43,7 +43,7 @@ class Speed:
     batch_size: int
     step_tokens: int
     flags: str = "-r 0"
-    compile_mode: str | None = None  # of the rival, if there is one
+    compile_mode: str | None = None  # of the baseline, if there is one
     seconds: float = SUSTAINED_SECONDS
 
 
@@ -114,7 +114,7 @@ def our_attention() -> dict[str, float]:
     return {"ms": float(output.splitlines()[-1].split()[1]) / 1000, "seconds": time.perf_counter() - began}
 
 
-# ---- PyTorch. Each rival has a process, so that all compile at once, and then waits for its turn.
+# ---- PyTorch. Each baseline has a process, so that all compile at once, and then waits for its turn.
 
 
 def training_step(corpus: Path, case: Speed) -> Callable[[], float]:
@@ -154,7 +154,7 @@ def serve_rival(name: str, corpus: Path, pipe: Connection) -> None:
 
 
 def time_rivals(names: list[str], corpus: Path) -> Results:
-    """They have all ended on return, so that the card's memory in use is then ours alone."""
+    """They have all ended on return, so that the GPU's memory in use is then ours alone."""
     context = multiprocessing.get_context("spawn")
     rivals = {}
     for name in names:

@@ -61,7 +61,7 @@ def tables(results: Results, setting: str) -> str:
 
 
 def chart(results: Results, setting: str) -> str:
-    """Bars for the cases that have a rival or stand beside one. 1558M has a scale of its own."""
+    """Bars for the cases that have a baseline or stand beside one. 1558M has a scale of its own."""
     left, widest, y = 230, 420, 44
     shapes = [f'<text x="12" y="24" font-weight="bold">Training, tokens a second: {escape(setting)}</text>']
     fastest = max(got.get("speed", 0) for got in results.values())

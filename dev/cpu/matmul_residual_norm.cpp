@@ -68,12 +68,12 @@ std::vector<Candidate> candidates(const Shape& shape, int64_t copies) {
     if (shape.dtype != DType::FP32) fail("--precision: the CPU multiplies matrices in fp32 alone");
     const Problem problem(shape, copies);
     std::vector<Candidate> all{
-        {0, cpu::best_isa(), "the product alone", nullptr, [=](int64_t call) { problem.project(call, 0, shape.N); }}};
+        {0, cpu::best_isa(), "the GEMM alone", nullptr, [=](int64_t call) { problem.project(call, 0, shape.N); }}};
     const auto add = [&](int64_t rows, const std::string& idea) {
         all.push_back({static_cast<int>(all.size()), cpu::best_isa(), idea, [=] { return problem.check(rows); },
                        [=](int64_t call) { problem.run(call, rows); }});
     };
-    add(shape.N, "shipped: the whole product, then add + norm");
+    add(shape.N, "shipped: the whole GEMM, then add + norm");
     for (const int rows : {8 * cpu::kTileRows, 22 * cpu::kTileRows, 44 * cpu::kTileRows}) {
         add(rows, format("fused in blocks of %d rows", rows));
     }

@@ -102,7 +102,7 @@ Entry entry(const char* name, bool forward, bool backward) {
             "BxNHxTxHSxGROUP",
             {{64, 12, 1024, 64, 1}, {16, 16, 2048, 128, 4}},
             {{1, "tiles in plain fp32 arithmetic, with no T x T buffer", {0}},
-             {2, "mma.sync, with copies running ahead: any card from the A100 on", {0}},
+             {2, "mma.sync, with copies running ahead: any GPU from the A100 on", {0}},
              {3, "wgmma and TMA: the shipped kernel on Hopper", {0}}},
             [](const Shape& s, DType type) { return 4.0 * s[0] * s[1] * s[2] * s[3] * size_of(type); },
             [=](const Shape& shape, DType type, Arrays& arrays) -> std::unique_ptr<Problem> {

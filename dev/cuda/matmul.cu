@@ -221,7 +221,7 @@ int main(int argc, char** argv) {
          entry<Op::Gelu>("gelu", {{65536, 768, 3072}, {16384, 1600, 6400}}, "cuBLASLt, then a pass for GELU",
                          "GELU between the steps of the next tile"),
          entry<Op::GeluBackward>("gelu_backward", {{65536, 3072, 768}, {16384, 6400, 1600}},
-                                 "cuBLASLt, then a pass for the slope and the bias gradient",
+                                 "cuBLASLt, then a pass for the derivative and the bias gradient",
                                  "both between the steps of the next tile"),
          entry<Op::WeightGradient>("weight_gradient", {{65536, 768, 2304}, {65536, 768, 768}, {65536, 768, 3072}},
                                    "cuBLASLt, after transposing any FP8 factor",

@@ -404,7 +404,7 @@ Entry rmsnorm_backward_entry() {
         {1, "a thread for each row, then one for each column", {64}},
         {2, "a block for each row: coalesced", {128}},
         {3, "a warp for each row: no barriers", {256}},
-        {4, "columns summed in strips, which fills the card", blocks},
+        {4, "columns summed in strips, which fills the GPU", blocks},
         {5, "one persistent kernel, with column sums in shared memory", blocks, kSharedSums},
         {6, "the row and the column sums in registers, by scalar loads", small_blocks, kRowInRegisters},
         {7, "6 with two elements in each access", small_blocks, kRowInRegisters | kPairs},

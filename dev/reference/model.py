@@ -1,4 +1,4 @@
-"""The model in PyTorch: the reference for tests and the rival in benchmarks."""
+"""The model in PyTorch: the reference for tests and the baseline in benchmarks."""
 
 from __future__ import annotations
 

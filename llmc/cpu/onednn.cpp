@@ -46,7 +46,7 @@ void onednn_block(const Gemm& gemm, const Block& block) {
                    a.data + block.row * (a.transposed ? 1 : gemm.K), a.transposed ? gemm.M : gemm.K,
                    b.data + block.col * (b.transposed ? gemm.K : 1), b.transposed ? gemm.K : gemm.N,
                    gemm.bias != nullptr || gemm.accumulate ? 1.0f : 0.0f, c, gemm.N);
-    if (status != dnnl_success) fail("oneDNN's matrix product failed with status %d", static_cast<int>(status));
+    if (status != dnnl_success) fail("oneDNN's GEMM failed with status %d", static_cast<int>(status));
 }
 
 #else

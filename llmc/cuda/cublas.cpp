@@ -51,7 +51,7 @@ class Plan {
   public:
     Plan(cublasLtHandle_t handle, const Gemm& p, bool tf32) {
         const cublasComputeType_t compute = tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
-        check(cublasLtMatmulDescInit(&operation_, compute, CUDA_R_32F), "describe a product");
+        check(cublasLtMatmulDescInit(&operation_, compute, CUDA_R_32F), "describe a GEMM");
         set(CUBLASLT_MATMUL_DESC_TRANSA, p.b.transposed ? CUBLAS_OP_N : CUBLAS_OP_T);
         set(CUBLASLT_MATMUL_DESC_TRANSB, p.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
         if (p.bias) {
@@ -66,10 +66,10 @@ class Plan {
         describe(out_, cublas_type(p.out_type), p.N, p.M, p.batch);
 
         cublasLtMatmulPreferenceOpaque_t preference;
-        check(cublasLtMatmulPreferenceInit(&preference), "describe a product");
+        check(cublasLtMatmulPreferenceInit(&preference), "describe a GEMM");
         const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
             check(cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof value),
-                  "describe a product");
+                  "describe a GEMM");
         };
         prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{kWorkspaceBytes});
         prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
@@ -159,7 +159,7 @@ class Plan {
 
     template <class Value>
     void set(cublasLtMatmulDescAttributes_t attribute, Value value) {
-        check(cublasLtMatmulDescSetAttribute(&operation_, attribute, &value, sizeof value), "describe a product");
+        check(cublasLtMatmulDescSetAttribute(&operation_, attribute, &value, sizeof value), "describe a GEMM");
     }
 
     static void describe(cublasLtMatrixLayoutOpaque_t& layout, cudaDataType_t type, int64_t adjacent, int64_t strided,

@@ -13,7 +13,7 @@ TensorMap make_tensor_map(const void* data, int64_t columns, int64_t rows, int64
     static const auto encode = [] {
         void* driver = dlopen("libcuda.so.1", RTLD_NOW);
         void* function = driver ? dlsym(driver, "cuTensorMapEncodeTiled") : nullptr;
-        if (function == nullptr) fail("the NVIDIA driver is too old for Hopper's copy engine; update it");
+        if (function == nullptr) fail("the NVIDIA driver is too old for Hopper's TMA; update it");
         return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
     }();
     const cuuint64_t sizes[3] = {cuuint64_t(columns), cuuint64_t(rows), cuuint64_t(planes)};

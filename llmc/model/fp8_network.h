@@ -1,7 +1,7 @@
 // The network as FP8 training sees it. A block's three wide matrices are multiplied in FP8. Attention, its projection
 // and the head stay in floatX, and so does everything when the model is evaluated.
 // No scale has a history, so a checkpoint needs nothing more. Weights are scaled by their largest value each step.
-// Activations have none, and are cut off at 448. Gradients are scaled as if one token were the whole loss.
+// Activations have none, and saturate at 448. Gradients are scaled as if one token were the whole loss.
 #pragma once
 
 #include <cmath>
@@ -18,7 +18,7 @@ class Fp8Network {
   public:
     // Throws, with the reason, if this device or these shapes cannot train in FP8.
     static void check(const ModelConfig& config, int64_t N) {
-        constexpr int kWidestNorm = 8192;  // that every card holds in registers
+        constexpr int kWidestNorm = 8192;  // that every GPU holds in registers
         const std::string obstacle = why_no_fp8();
         if (!obstacle.empty()) fail("--fp8: %s", obstacle.c_str());
         const int C = config.channels, QKV = config.heads().qkv_width();

@@ -139,8 +139,8 @@ std::vector<Setting> declare_settings(CommandLine& line, TrainFlags& o) {
                   0, 3);
     flags.boolean("-w --master-weights", "keep fp32 weights beside bf16 ones", o.master_weights);
     flags.integer("-z --zero-stage", "1 (ZeRO-1): each rank keeps only its share of the optimizer", o.zero_stage, 0, 3);
-    flags.toggle("--fp8", "multiply the blocks' wide matrices in FP8, on a card that has it", o.fp8);
-    flags.boolean("-f --tf32", "allow TF32 matrix products in an FP32 CUDA build", o.device.tf32);
+    flags.toggle("--fp8", "multiply the blocks' wide matrices in FP8, on a GPU that has it", o.fp8);
+    flags.boolean("-f --tf32", "allow TF32 GEMMs in an FP32 CUDA build", o.device.tf32);
 
     flags.section("Checkpoints and output");
     flags.integer("-n --checkpoint-every", "steps between checkpoints; left out, llmx train saves at the end",

@@ -50,7 +50,7 @@ std::vector<Card> list_cards() {
     std::vector<Card> cards;
     for (const std::string& line : listing.lines()) {
         char name[128], driver[32];
-        int major = 0, minor = 0, used = 0, total = 0;  // a card that shares the host's memory gives no figures
+        int major = 0, minor = 0, used = 0, total = 0;  // a GPU that shares the host's memory gives no figures
         if (std::sscanf(line.c_str(), "%127[^,], %31[^,], %2d.%1d, %9d, %9d", name, driver, &major, &minor, &used,
                         &total) >= 4) {
             cards.push_back({name, driver, 10 * major + minor, used, total});

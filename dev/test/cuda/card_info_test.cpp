@@ -1,4 +1,4 @@
-// What the CUDA back end says of its card, with mocks of the CUDA runtime and of NVML. It needs no GPU.
+// What the CUDA back end says of its GPU, with mocks of the CUDA runtime and of NVML. It needs no GPU.
 #include <cublasLt.h>
 #include <dlfcn.h>
 #include <gtest/gtest.h>
@@ -10,7 +10,7 @@
 
 namespace {
 
-// CUDA numbers the cards in another order than NVML, and knows one more.
+// CUDA numbers the GPUs in another order than NVML, and knows one more.
 constexpr const char* kBusIds[] = {"0000:3c:00.0", "0000:1a:00.0", "0000:2b:00.0", "0000:4d:00.0"};
 int current_gpu = 0;
 cudaDeviceProp current_card{};

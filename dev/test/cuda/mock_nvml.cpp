@@ -1,4 +1,4 @@
-// The driver's NVML for a machine of three cards, each with readings of its own. A handle points at its card.
+// The driver's NVML for a machine of three GPUs, each with readings of its own. A handle points at its GPU.
 #include <cstring>
 
 namespace {
@@ -41,7 +41,7 @@ int nvmlDeviceGetCurrentClocksThrottleReasons(const Card* card, unsigned long lo
     return answer(causes, card->throttle_causes);
 }
 
-int nvmlDeviceGetFanSpeed(const Card*, unsigned*) { return kNotSupported; }  // as on a server's cards
+int nvmlDeviceGetFanSpeed(const Card*, unsigned*) { return kNotSupported; }  // as on a server's GPUs
 int nvmlDeviceGetClockInfo(const Card*, int clock, unsigned* mhz) { return answer(mhz, clock == 1 ? 1500u : 1u); }
 int nvmlDeviceGetMaxClockInfo(const Card*, int clock, unsigned* mhz) { return answer(mhz, clock == 1 ? 1980u : 1u); }
 int nvmlDeviceGetPowerUsage(const Card* card, unsigned* milliwatts) { return answer(milliwatts, card->milliwatts); }

@@ -1,4 +1,4 @@
-// FP8: the two formats, the ops that write them, and the products that read them.
+// FP8: the two formats, the ops that write them, and the GEMMs that read them.
 #include "llmc/ops/fp8.h"
 
 #include "dev/test/ops/harness.h"
@@ -65,7 +65,7 @@ void check_cast() {
     expect(to.download() == bytes_of(in_fp8<e5m2>(every, kGradientScale)), "every bf16 rounds as on the host");
 }
 
-// ---- Products
+// ---- GEMMs
 
 struct Row {
     Kind kind;
@@ -204,7 +204,7 @@ void check_mlp_backward(const Row& row) {
     const Layer down({row.kind, row.N, row.OC, row.C});
     const int64_t N = row.N, H = row.OC, width = row.activation == Activation::Gelu ? H : 2 * H;
     const Tensor<floatX> pre(uniform(down.distinct * width, 4), N * width), spare(N * H);
-    // The slopes, from a floatX layer whose every input gradient is 1.
+    // GELU's derivatives, from a floatX layer whose every input gradient is 1.
     Tensor<floatX> slopes(pre.host);
     const Tensor<floatX> ones(std::vector<floatX>{narrow<floatX>(1)}, std::max(H, down.distinct));
     matmul_activation_backward(slopes.ptr(), nullptr, spare.ptr(), ones.ptr(), {ones.ptr(), nullptr, 1, row.OC, {}},

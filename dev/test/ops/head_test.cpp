@@ -1,4 +1,4 @@
-// head_backward: the head's product, the loss and both gradients as one op.
+// head_backward: the head's GEMM, the loss and both gradients as one op.
 #include "dev/test/ops/harness.h"
 #include "llmc/ops.h"
 

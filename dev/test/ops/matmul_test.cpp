@@ -1,4 +1,4 @@
-// The matrix products, alone and fused with the MLP's activation.
+// The GEMMs, alone and fused with the MLP's activation.
 #include "dev/test/ops/harness.h"
 #include "llmc/ops.h"
 
@@ -46,7 +46,7 @@ struct Layer {
     std::shared_ptr<const PackedMatrix> packed;
 };
 
-// ---- Plain products
+// ---- Plain GEMMs
 
 struct Row {
     Kind kind;
@@ -76,7 +76,7 @@ void expect_forward(const Layer& layer, double quantisation_slack = 0) {
 
 void check_forward(const Row& row) { expect_forward(Layer(row.kind, row.N, row.C, row.OC, row.bias)); }
 
-// Within a graph, where a GPU tunes its products, and so twice over with the same bits as before it.
+// Within a graph, where a GPU autotunes its GEMMs, and so twice over with the same bits as before it.
 void check_residual(const Row& row) {
     const Layer layer(row.kind, row.N, row.C, row.OC, row.bias);
     const Tensor<floatX> inp = layer.random_rows(row.C), residual = layer.random_rows(row.OC, 4), sum(residual.size());

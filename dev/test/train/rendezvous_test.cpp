@@ -133,7 +133,7 @@ TEST_F(Meeting, WhatAKilledJobLeftInTheFolderIsNotUsed) {
             for (Child& rank : killed) rank.signal(signal);
         }
     }
-    // One pair as it was left, and one with the same greeting that no rank 0 seems to have seen yet.
+    // One pair as it was left, and one with the same handshake that no rank 0 seems to have seen yet.
     for (const fs::path& path : std::vector<fs::path>(fs::directory_iterator(dir / "meet"), {})) {
         write_bytes(dir / "meet/llmx-rank1-copy" + path.extension().string(),
                     path.extension() == ".up" ? read_bytes(path) : "");
