@@ -211,7 +211,8 @@ TEST(ConfigFields, EachRowHasAMemberOfItsOwn) {
         const double value = changed.get(blank) == changed.max ? changed.min : changed.max;
         changed.set(config, value);
         for (const ConfigField& field : config_fields()) {
-            EXPECT_EQ(field.get(config), &field == &changed ? value : field.get(blank)) << changed.key << " " << field.key;
+            EXPECT_EQ(field.get(config), &field == &changed ? value : field.get(blank))
+                << changed.key << " " << field.key;
         }
         EXPECT_EQ(changed.when_absent.value_or(changed.get(blank)), changed.get(blank)) << changed.key;
     }

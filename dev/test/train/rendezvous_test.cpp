@@ -1,9 +1,10 @@
 // How ranks find one another, whom they turn away, and how all end when one fails.
+#include "llmc/comm/rendezvous.h"
+
 #include <map>
 
 #include "dev/test/train/child.h"
 #include "llmc/comm/channel.h"
-#include "llmc/comm/rendezvous.h"
 #include "llmc/formats/model_file.h"
 #include "llmc/io/notice.h"
 #include "llmc/model/config.h"
