@@ -124,7 +124,7 @@ bool check_resume(Model& model, std::unique_ptr<Runner> runner, const UpdateRule
         write_random_shard(format("%s/train_%d.bin", folder.path.c_str(), blocks), blocks * N + 1,
                            model.config.vocab_size, blocks);
     }
-    const LoaderOptions shuffled{folder.path + "/train_*.bin", plan.B, plan.T, model.config.vocab_size, true};
+    const LoaderOptions shuffled{{folder.path + "/train_*.bin"}, plan.B, plan.T, model.config.vocab_size, true};
     const auto train_on = [&](const Model& trained, Runner& with, Loader& loader) {
         Continuation result;
         for (int step = steps_done + 1; step <= steps_done + steps; step++) {

@@ -10,6 +10,12 @@ $(CPU_BENCHMARKS): $(BUILD)/dev/cpu/%: $(BUILD)/cpu/dev/cpu/%.o $(backend_cpu)
 	$(call link,$(CPU_LIBS))
 cpu-benchmarks: $(CPU_BENCHMARKS)
 
+# ---- The data loader; docs/benchmarks.md has the results
+
+$(BUILD)/bench/loader_speed: $(BUILD)/host/dev/bench/loader_speed.o $(SERVICES)
+	$(call link)
+ci-checks: $(BUILD)/bench/loader_speed
+
 # ---- GPU decoding; docs/benchmarks.md says how to run them
 
 $(BUILD)/bench/decode_speed: $(BUILD)/host/dev/bench/decode_speed.o $(call engine,$(CUDA)) $(BUILD)/cuda-choice

@@ -1,36 +1,32 @@
-// Batches of tokens from shards, in llm.c's order or in the global one.
+// Batches of tokens from shards, in llm.c's order or in one of row_order.h.
 #pragma once
 
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
-#include "llmc/data/example_rows.h"
 #include "llmc/data/row_order.h"
-#include "llmc/formats/shard.h"
+#include "llmc/data/shard_set.h"
 #include "llmc/formats/state_file.h"
 
 namespace llmc {
 
 struct LoaderOptions {
-    std::string pattern;  // a path or a glob
+    std::vector<std::string> patterns;  // a path or a glob for each source
     int B = 4, T = 1024;
     int vocab_size = 0;  // an id at or above it is an error
     bool shuffle = false;
     uint32_t seed = 42;  // llm.c's order adds the rank
     int rank = 0, processes = 1;
-    bool global_order = false;  // shuffles so that a step's rows do not depend on B or on the processes
+    DataOrder order = DataOrder::Llmc;  // how it shuffles
+    std::vector<double> weights{};      // of the sources, in the mixed order and in a spread; none: their sizes
+    // Without shuffling: takes this many rows from all over the shards, and then padding. 0 takes all in their order.
+    int64_t spread_rows = 0;
 };
 
 class Loader {
   public:
-    struct Shard {
-        std::string path;
-        int64_t tokens;
-        uint32_t sample;                              // a checksum of some of its tokens
-        std::shared_ptr<const ExampleRows> examples;  // if it has prompts and completions
-    };
+    using Shard = llmc::Shard;
 
     // Checks every shard's header. One too short for a batch is left out with a notice; none left is an error.
     explicit Loader(LoaderOptions options);
@@ -42,35 +38,40 @@ class Loader {
     const int* inputs() const { return tokens_.data(); }  // (B,T)
     // (B,T); -1 for the tokens of prompts, and for padding.
     const int* targets() const { return targets_.empty() ? tokens_.data() + 1 : targets_.data(); }
-    // The share of targets that are not -1: in this batch, and in all of the data.
+    // The share of targets that are not -1: in this batch, and on average.
     double batch_share() const;
     float target_share() const;
     // To the start of an epoch: the same first batch again, unless it shuffles.
     void rewind();
 
-    const std::vector<Shard>& shards() const { return shards_; }
-    int64_t total_tokens() const;  // padding included
+    const std::vector<Shard>& shards() const { return set_.shards(); }
+    int64_t total_tokens() const;                // padding included
+    std::vector<int64_t> source_tokens() const;  // the same, for each pattern
+    std::vector<double> source_shares() const;   // of the rows that it gives
+    bool spreads() const { return options_.spread_rows > 0; }
 
     const LoaderState& state() const { return state_; }
     // Refuses, naming `source`, a state that these shards and this batch size cannot have produced.
     void restore(const LoaderState& state, const std::string& source);
 
   private:
-    int64_t rows_in(const Shard& shard) const;
+    bool takes_rows() const { return state_.order != DataOrder::Llmc || spreads(); }  // or else llm.c's blocks
+    std::vector<Shard> usable_shards() const;
+    std::unique_ptr<RowOrder> make_row_order() const;
+    void read_rows();
+
+    // llm.c's order. A block is one batch for each process.
     int64_t blocks_in(const Shard& shard) const;
     int64_t padded_tokens(const Shard& shard) const;
-    const ShardReader& reader_of(const Shard& shard);
-    void read_examples(const Shard& shard, int64_t block);
-    void read_global_rows();
-    const Shard& shard_of(const LoaderState& state) const;
+    size_t shard_index(const LoaderState& state) const;
+    void read_block();
     void enter_shard();
     void leave_used_up_shard();
 
     LoaderOptions options_;
-    std::vector<Shard> shards_;
+    ShardSet set_;
     LoaderState state_;
-    std::optional<RowOrder> global_order_;
-    std::unique_ptr<ShardReader> reader_;
+    std::unique_ptr<RowOrder> row_order_;
     std::vector<int> tokens_;   // B * T + 1
     std::vector<int> targets_;  // empty where they are the tokens, moved by one
 };

@@ -200,7 +200,7 @@ Json manifest(const Prepared& result, const Tokenizer& tokenizer) {
     return Json::object()
         .set("format_version", 1)
         .set("vocab_size", result.vocab_size)
-        .set("tokenizer_fingerprint", format("%016" PRIx64, tokenizer.fingerprint()))
+        .set("tokenizer_fingerprint", fingerprint_text(tokenizer))
         .set("documents", result.documents)
         .set("text_bytes", result.text_bytes)
         .set("train_tokens", result.train_tokens)

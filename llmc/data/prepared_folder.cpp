@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cinttypes>
 #include <cstring>
 #include <filesystem>
 #include <utility>
@@ -13,6 +14,7 @@
 
 #include "llmc/base/error.h"
 #include "llmc/io/file.h"
+#include "llmc/io/json.h"
 #include "llmc/io/utf8.h"
 
 // A commit moves the old files to .replaced, and then the new ones out of .preparing. In both steps the manifest is
@@ -61,6 +63,21 @@ bool has_manifest(const std::string& folder) { return path_exists(join_path(fold
 }  // namespace
 
 std::string shard_name(const std::string& split, size_t index) { return format("%s_%06zu.bin", split.c_str(), index); }
+
+PreparedRecord read_prepared_record(const std::string& folder) {
+    const Json manifest = Json::load(join_path(folder, kPreparedManifest));
+    return {folder, manifest.at("tokenizer_fingerprint").string(),
+            static_cast<int>(manifest.integer_or("document_start", -1, 0, kMaxTokens))};
+}
+
+std::string fingerprint_text(const Tokenizer& tokenizer) { return format("%016" PRIx64, tokenizer.fingerprint()); }
+
+std::string prepared_folder_of(const std::string& shard) {
+    std::error_code broken_link;  // opening the shard reports it
+    const std::string target = fs::is_symlink(shard, broken_link) ? fs::canonical(shard, broken_link).string() : "";
+    if (!target.empty() && has_manifest(parent_directory(target))) return parent_directory(target);
+    return has_manifest(parent_directory(shard)) ? parent_directory(shard) : "";
+}
 
 PreparedFolder::PreparedFolder(std::string path, bool has_the_tokenizer)
     : path_(std::move(path)),

@@ -27,6 +27,7 @@ ShardReader::ShardReader(const std::string& path) : file_(path) {
     bytes_per_token_ = wide ? 4 : 2;
     if (header[1] > kWithPrompts) {
         separator_ = header[3];
+        separator_begins_text_ = header[4] == 1;
         if (separator_ < 0) fail("%s is damaged: its header gives the separator %d", path.c_str(), separator_);
     }
     expect_size(file_, kHeaderBytes + size_ * bytes_per_token_ + (has_prompts() ? (size_ + 7) / 8 : 0));
@@ -54,6 +55,11 @@ void ShardReader::read(int64_t first, int64_t count, int* to, int vocab_size) co
     }
 }
 
+void ShardReader::prefetch(int64_t first, int64_t count) const {
+    file_.prefetch(kHeaderBytes + first * bytes_per_token_, count * bytes_per_token_);
+    if (has_prompts()) file_.prefetch(kHeaderBytes + size_ * bytes_per_token_ + first / 8, count / 8 + 2);
+}
+
 void ShardReader::read_marked(int64_t first, int64_t count, int* to, int vocab_size) const {
     read(first, count, to, vocab_size);
     if (!has_prompts()) return;
@@ -67,8 +73,8 @@ void ShardReader::read_marked(int64_t first, int64_t count, int* to, int vocab_s
     }
 }
 
-ShardWriter::ShardWriter(const std::string& path, int vocab_size, int separator)
-    : file_(path), vocab_size_(vocab_size), separator_(separator) {
+ShardWriter::ShardWriter(const std::string& path, int vocab_size, int separator, bool separator_begins_text)
+    : file_(path), vocab_size_(vocab_size), separator_(separator), separator_begins_text_(separator_begins_text) {
     write_header(file_, Header{});
 }
 
@@ -109,6 +115,7 @@ void ShardWriter::commit() {
     if (!marks_.empty()) {
         header[1] += kWithPrompts;
         header[3] = separator_;
+        header[4] = separator_begins_text_;
         marks_.resize((size_ + 7) / 8);
         file_.write(marks_.data(), marks_.size());
     }

@@ -27,9 +27,13 @@ class ShardReader {
     int bytes_per_token() const { return bytes_per_token_; }
     // Tokens [first, first + count). An id of `vocab_size` or more is an Error that gives its position.
     void read(int64_t first, int64_t count, int* to, int vocab_size = INT32_MAX) const;
+    // Starts to fetch what reading them will need, and does not wait.
+    void prefetch(int64_t first, int64_t count) const;
 
     bool has_prompts() const { return separator_ >= 0; }
     int separator() const { return separator_; }  // the id before each example
+    // Whether that id is also the tokenizer's begin-of-text, so that a prompt has none of its own.
+    bool separator_begins_text() const { return separator_begins_text_; }
     // As `read`, with the prompts marked.
     void read_marked(int64_t first, int64_t count, int* to, int vocab_size = INT32_MAX) const;
 
@@ -37,13 +41,14 @@ class ShardReader {
     InputFile file_;
     int64_t size_ = 0;
     int bytes_per_token_ = 2, separator_ = -1;
+    bool separator_begins_text_ = false;
 };
 
 // Writes 16-bit ids if the vocabulary allows. The file appears only at `commit`.
 class ShardWriter {
   public:
     // Given a `separator`, it takes marked ids too.
-    ShardWriter(const std::string& path, int vocab_size, int separator = -1);
+    ShardWriter(const std::string& path, int vocab_size, int separator = -1, bool separator_begins_text = false);
 
     int64_t size() const { return size_; }
     void write(const int* ids, int64_t count);
@@ -54,6 +59,7 @@ class ShardWriter {
 
     OutputFile file_;
     int vocab_size_, separator_;
+    bool separator_begins_text_;
     int64_t size_ = 0;
     std::vector<uint8_t> marks_;  // as far as the last prompt
 };

@@ -16,7 +16,7 @@ enum Slot {
     kRank = 3,
     kHasMaster = 4,
     kShuffles = 5,
-    kGlobalOrder = 6,
+    kDataOrder = 6,
     kStep = 10,
     kRng = 20,
     kRngBeforeUpdate = 22,
@@ -100,7 +100,8 @@ StateFileInfo inspect(const InputFile& file, const TensorTable& tensors) {
     info.loader.shuffles = slot(kShuffles, "shuffle flag", 0, 1) == 1;
     info.loader.shard_position = header_uint64(header, kShardPosition);
     info.loader.blocks_taken = header_uint64(header, kBlocksTaken);
-    info.loader.global = slot(kGlobalOrder, "data order", 0, !info.loader.shuffles) == 1;
+    const DataOrder last_order = info.loader.shuffles ? DataOrder::Llmc : DataOrder::Mixed;
+    info.loader.order = static_cast<DataOrder>(slot(kDataOrder, "data order", 0, static_cast<int>(last_order)));
     info.loader.rows_taken = header_uint64(header, kRowsTaken);
     if (info.rounding_rng == 0) fail("%s is damaged: its rounding generator is 0", file.path().c_str());
 
@@ -116,6 +117,15 @@ StateFileInfo inspect(const InputFile& file, const TensorTable& tensors) {
 }
 
 }  // namespace
+
+const char* name_of(DataOrder order) {
+    switch (order) {
+        case DataOrder::Llmc: return "llmc";
+        case DataOrder::Global: return "global";
+        case DataOrder::Mixed: return "mixed";
+    }
+    return "";
+}
 
 std::vector<ParamRun> stored_runs(const TensorTable& tensors, const StateFileInfo& info) {
     if (!info.sharded) return {{0, parameter_count(tensors)}};
@@ -169,7 +179,7 @@ void write_state_file(const std::string& path, const StateFileInfo& info,
     header[kProcesses] = info.processes;
     header[kRank] = info.rank;
     header[kHasMaster] = info.has_master_weights;
-    header[kGlobalOrder] = loader.global;
+    header[kDataOrder] = static_cast<int>(loader.order);
     header[kShuffles] = loader.shuffles;
     header[kStep] = info.step;
     set_header_uint64(header, kRng, info.rounding_rng);

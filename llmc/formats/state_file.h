@@ -12,6 +12,10 @@
 
 namespace llmc {
 
+// The numbers are those in the file.
+enum class DataOrder { Llmc = 0, Global = 1, Mixed = 2 };
+const char* name_of(DataOrder order);  // as --data-order spells it
+
 // A block is one batch for each process. The two orders are empty when the loader does not shuffle.
 struct LoaderState {
     bool shuffles = false;        // in llm.c's way
@@ -20,8 +24,8 @@ struct LoaderState {
     std::vector<int> shard_order, block_order;
     Mt19937 rng;
 
-    bool global = false;      // the global order, whose whole state is the next field
-    uint64_t rows_taken = 0;  // by all ranks
+    DataOrder order = DataOrder::Llmc;  // the whole state of any other is the next field
+    uint64_t rows_taken = 0;            // by all ranks
 };
 
 // All of a state file but its vectors of parameters.

@@ -56,6 +56,10 @@ void InputFile::read_at(uint64_t offset, void* to, size_t bytes) const {
     }
 }
 
+void InputFile::prefetch(uint64_t offset, size_t bytes) const {
+    ::posix_fadvise(descriptor_, static_cast<off_t>(offset), static_cast<off_t>(bytes), POSIX_FADV_WILLNEED);
+}
+
 OutputFile::OutputFile(std::string path)
     : path_(std::move(path)),
       partial_path_(join_path(parent_directory(path_), "." + std::filesystem::path(path_).filename().string() + "." +

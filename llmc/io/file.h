@@ -20,6 +20,8 @@ class InputFile {
     uint64_t size() const { return size_; }
     // All of the bytes, or an Error.
     void read_at(uint64_t offset, void* to, size_t bytes) const;
+    // Asks the system to bring them into its cache, and does not wait.
+    void prefetch(uint64_t offset, size_t bytes) const;
 
   private:
     std::string path_;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <charconv>
 #include <filesystem>
+#include <sstream>
 
 #include "llmc/base/error.h"
 #include "llmc/io/command_line.h"
@@ -17,6 +18,11 @@ namespace {
 
 constexpr double kHuge = 1e30;
 
+// How a manifest names each use of a flag: "--train-data", "--train-data 2" and so on.
+std::string numbered(const std::string& flag, size_t index) {
+    return index == 0 ? flag : flag + " " + std::to_string(index + 1);
+}
+
 // Declares flags as CommandLine does, and notes each as a Setting with its present value.
 class SettingTable {
   public:
@@ -28,6 +34,17 @@ class SettingTable {
     Setting& text(const char* names, const char* placeholder, const char* help, std::string& target) {
         line_.text(names, placeholder, help, target);
         return add(names, &target, target);
+    }
+    // A flag that may be repeated, with a row for each of its values.
+    void patterns(const char* names, const char* help, std::vector<std::string>& target) {
+        line_.custom(names, "GLOB", help, target[0], [&line = line_, &target](const auto& flag, const auto& value) {
+            if (!line.given(flag)) target.clear();
+            target.push_back(value);
+        });
+        for (size_t i = 0; i < target.size(); i++) {
+            Setting& row = add(names, &target, target[i]);
+            row.flag = numbered(row.flag, i), row.kind = Setting::Kind::Pattern;
+        }
     }
     Setting& boolean(const char* names, const char* help, bool& target) {
         line_.boolean(names, help, target);
@@ -79,12 +96,14 @@ std::vector<Setting> declare_settings(CommandLine& line, TrainFlags& o) {
     using Kind = Setting::Kind;
     SettingTable flags(line, o);
     flags.section("Data");
-    flags.text("-i --train-data", "GLOB", "training shards; quote a pattern", o.train_data).kind = Kind::Pattern;
-    flags.text("-j --val-data", "GLOB", "validation shards", o.val_data).kind = Kind::Pattern;
+    flags.patterns("-i --train-data", "training shards; quote a pattern", o.train_data);
+    flags.patterns("-j --val-data", "validation shards", o.val_data);
+    fix(flags.text("--data-weights", "W,W...", "each --data's share of the rows, as in 3,1", o.data_weights), "size");
     fix(flags.boolean("-a --overfit", "train on the first step's worth of the validation shards, again and again",
                       o.overfit));
-    fix(flags.choice<DataOrder>("--data-order", "global does not depend on -b or on the ranks", o.data_order,
-                                {{"llmc", DataOrder::Llmc}, {"global", DataOrder::Global}}),
+    fix(flags.choice<DataOrder>(
+            "--data-order", "mixed draws from all shards at once, the others from one at a time", o.data_order,
+            {{"mixed", DataOrder::Mixed}, {"global", DataOrder::Global}, {"llmc", DataOrder::Llmc}}),
         "llmc");
     flags.integer("--seed", "of the initial weights, the data order and dropout", o.seed, 0, UINT32_MAX);
 
@@ -123,6 +142,11 @@ std::vector<Setting> declare_settings(CommandLine& line, TrainFlags& o) {
     flags.section("Evaluation");
     flags.integer("-v --val-every", "steps between validations; 0: never", o.val_every, 0);
     flags.integer("-m --val-batches", "micro-batches on each rank in a validation; -1: all", o.val_batches, -1);
+    flags
+        .choice<ValOrder>("--val-order",
+                          "which those are: the first, or rows from all over; auto spreads several shards", o.val_order,
+                          {{"auto", ValOrder::Auto}, {"first", ValOrder::First}, {"spread", ValOrder::Spread}})
+        .when_absent = "auto";
     flags.boolean("-h --hellaswag", "score HellaSwag every -v steps and at the end", o.hellaswag);
     flags
         .text("--hellaswag-file", "FILE", "its examples, unless they are beside the shards; implies -h 1",
@@ -194,7 +218,7 @@ const char* usage_of(TrainProgram program) {
 }
 
 // These come before the settings in the help, and are not recorded: the checkpoint holds what came of them.
-void declare_sources(CommandLine& flags, TrainFlags& o, bool llmx) {
+void declare_sources(CommandLine& flags, TrainFlags& o, bool llmx, std::vector<std::string>& data_folders) {
     flags.section("What to train on");
     if (llmx) {
         flags.custom("--text", "PATH", "a text file or folder (repeatable); flags left out are then chosen to suit it",
@@ -203,11 +227,11 @@ void declare_sources(CommandLine& flags, TrainFlags& o, bool llmx) {
                      [&](const auto& flag, const auto& value) { o.time_budget = parse_seconds(flag, value); });
         declare_reading_flags(flags, o.reading);
     }
-    flags.custom("--data", "DIR", "a folder from `llmx prepare`: sets -i and -j", "",
+    flags.custom("--data", "DIR", "a folder from `llmx prepare` (repeatable): sets -i and -j", "",
                  [&](const auto&, const auto& value) {
                      if (!is_directory(value))
                          fail("--data: %s is not a folder; `llmx prepare` makes one from text", value.c_str());
-                     use_prepared_data(o, value);
+                     data_folders.push_back(value);
                  });
     flags.text("--tokenizer", "PATH", "if neither the model nor the data brings one", o.tokenizer_path);
     flags.text("-e --model", "MODEL", "a file, folder or hub name; or a new one: d12, gpt3:c768, llama:d12", o.model);
@@ -249,18 +273,27 @@ std::map<std::string, std::string> read_saved_settings(const std::string& folder
     return settings;
 }
 
+// Removes all of a flag's values from `saved`, and returns them with their paths as seen from here.
+std::vector<std::string> take_values(std::map<std::string, std::string>& saved, const Setting& setting,
+                                     const std::string& folder) {
+    std::vector<std::string> values;
+    while (auto found = saved.extract(numbered(setting.flag, values.size()))) {
+        std::string& value = values.emplace_back(found.mapped());
+        if (setting.kind != Setting::Kind::Plain && value.rfind("./", 0) == 0) {
+            value = join_path(setting.kind == Setting::Kind::Pattern ? glob_literal(folder) : folder, value.substr(2));
+        }
+    }
+    return values;
+}
+
 // Gives each flag that was not typed the value that the run in `folder` had.
 void inherit_settings(CommandLine& line, const std::vector<Setting>& table, TrainFlags& o, const std::string& folder) {
     std::map<std::string, std::string> saved = read_saved_settings(folder);
     for (const Setting& setting : table) {
         if (setting.when_absent) saved.emplace(setting.flag, setting.when_absent);
-        auto found = saved.extract(setting.flag);
-        if (!found || !o.sources.emplace(setting.member, TrainFlags::Source::Saved).second) continue;
-        std::string& value = found.mapped();
-        if (setting.kind != Setting::Kind::Plain && value.rfind("./", 0) == 0) {
-            value = join_path(setting.kind == Setting::Kind::Pattern ? glob_literal(folder) : folder, value.substr(2));
-        }
-        line.parse({setting.flag + "=" + value});
+        const std::vector<std::string> values = take_values(saved, setting, folder);
+        if (values.empty() || !o.sources.emplace(setting.member, TrainFlags::Source::Saved).second) continue;
+        for (const std::string& value : values) line.parse({setting.flag + "=" + value});
     }
     if (!saved.empty()) {
         fail("%s was trained with %s, which this llmx does not know; use a newer one", folder.c_str(),
@@ -283,6 +316,29 @@ void note_typed_flags(const CommandLine& line, const std::vector<Setting>& table
     note("--data", o.offset_of(&o.val_data));
     note("--model", o.offset_of(&o.model));
     note("--gpu", o.offset_of(&o.device.ordinal));
+}
+
+std::string shards_in(const std::string& folder, const char* split) {
+    return join_path(glob_literal(folder), format("%s_*.bin", split));
+}
+
+// Gives the shards of the --data folders to -i and -j, where those are not typed.
+void gather_data(const CommandLine& line, const std::vector<std::string>& folders, TrainProgram program,
+                 TrainFlags& o) {
+    const auto gather = [&](const char* flag, const char* split, std::vector<std::string>& patterns) {
+        if (program == TrainProgram::TrainGpt2 && patterns.size() > 1) {
+            notice("only the last %s counts, as in llm.c; --data may be repeated", flag);
+            patterns = {patterns.back()};
+        }
+        if (line.given(flag) || folders.empty()) return;
+        patterns.clear();
+        for (const std::string& folder : folders) patterns.push_back(shards_in(folder, split));
+    };
+    gather("-i", "train", o.train_data);
+    gather("-j", "val", o.val_data);
+    if (line.given("-i") && !folders.empty()) notice("-i takes the place of the training shards of --data");
+    // In llm.c's order, a short run would see only one of several sources.
+    if (o.train_data.size() > 1) o.unless_given(o.data_order, DataOrder::Mixed);
 }
 
 // What must hold among the flags, whatever the model and the data.
@@ -328,15 +384,17 @@ std::string portable_path(const std::string& path, const std::string& out, bool 
 std::optional<TrainFlags> parse_train_flags(const std::vector<std::string>& arguments, TrainProgram program) {
     const bool llmx = program == TrainProgram::LlmxTrain;
     TrainFlags o;
-    if (llmx) o.data_order = DataOrder::Global;
+    if (llmx) o.data_order = DataOrder::Mixed;
     std::string folder;
+    std::vector<std::string> data_folders;
     CommandLine line(usage_of(program));
-    declare_sources(line, o, llmx);
+    declare_sources(line, o, llmx, data_folders);
     const std::vector<Setting> table = declare_settings(line, o);
     declare_process(line, o, folder);
     if (!line.parse(arguments)) return std::nullopt;
     note_typed_flags(line, table, o);
     notices_muted = comm::expected_place(o.rendezvous).rank != 0;
+    gather_data(line, data_folders, program, o);
 
     if (const char* flag = llmx && o.text.empty() ? given_reading_flag(line) : nullptr) {
         fail("%s says how to read --text, which is not given", flag);
@@ -385,9 +443,25 @@ std::map<std::string, std::string> saved_settings(const TrainFlags& flags) {
     return values;
 }
 
+std::vector<double> source_weights(const TrainFlags& flags) {
+    std::vector<double> weights;
+    if (flags.data_weights == "size") return weights;
+    std::istringstream list(flags.data_weights + ",");
+    for (std::string item; std::getline(list, item, ',');) {
+        weights.push_back(parse_real("--data-weights", item, 1e-12, 1e15));
+    }
+    if (weights.size() != flags.train_data.size()) {
+        fail("--data-weights needs a number for each --data or -i, with commas between: %zu, not %zu",
+             flags.train_data.size(), weights.size());
+    }
+    if (flags.data_order != DataOrder::Mixed || flags.overfit)
+        fail("--data-weights needs --data-order mixed, and no -a");
+    return weights;
+}
+
 void use_prepared_data(TrainFlags& flags, const std::string& folder) {
-    flags.train_data = join_path(glob_literal(folder), "train_*.bin");
-    flags.val_data = join_path(glob_literal(folder), "val_*.bin");
+    flags.train_data = {shards_in(folder, "train")};
+    flags.val_data = {shards_in(folder, "val")};
 }
 
 }  // namespace llmc

@@ -9,6 +9,7 @@
 
 #include "llmc/comm.h"
 #include "llmc/data/reading.h"
+#include "llmc/formats/state_file.h"
 #include "llmc/gpt2.h"
 #include "llmc/model/shape_flags.h"
 #include "llmc/train/schedule.h"
@@ -17,15 +18,17 @@ namespace llmc {
 
 inline constexpr int kAutoBatch = 0;
 
-enum class DataOrder { Llmc, Global };
+enum class ValOrder { Auto, First, Spread };
 
 struct TrainFlags {
     // Data
-    std::string train_data = "dev/data/tinyshakespeare/tiny_shakespeare_train.bin";
-    std::string val_data = "dev/data/tinyshakespeare/tiny_shakespeare_val.bin";
+    std::vector<std::string> train_data{"dev/data/tinyshakespeare/tiny_shakespeare_train.bin"};  // a glob a source
+    std::vector<std::string> val_data{"dev/data/tinyshakespeare/tiny_shakespeare_val.bin"};
+    std::string data_weights = "size";  // as typed; source_weights reads it
     std::string tokenizer_path;
     bool overfit = false;
     DataOrder data_order = DataOrder::Llmc;
+    ValOrder val_order = ValOrder::Auto;
     std::vector<std::string> text;  // `llmx train` alone
     ReadingOptions reading;         // of `text`
     double time_budget = 180;       // seconds, for `text`
@@ -107,7 +110,7 @@ std::optional<TrainFlags> parse_train_flags(const std::vector<std::string>& argu
 
 // A flag that decides what a run computes or prints, so that its checkpoints record it.
 struct Setting {
-    std::string flag, value;  // the long name, and the value as it would be typed
+    std::string flag, value;  // the long name, and the value as it would be typed; a repeat is "--train-data 2"
     ptrdiff_t member = 0;
     bool fixed = false;                 // a resumed run may not change it
     const char* when_absent = nullptr;  // its value in a manifest from before the flag existed
@@ -116,6 +119,9 @@ struct Setting {
 // Paths inside the output folder are relative to it, so that it can be moved; the others are absolute.
 std::vector<Setting> settings_of(const TrainFlags& flags);
 std::map<std::string, std::string> saved_settings(const TrainFlags& flags);  // the same, by flag
+
+// The numbers of --data-weights, one for each of train_data. None if the sources count by their sizes.
+std::vector<double> source_weights(const TrainFlags& flags);
 
 // Points the data flags at a folder that `llmx prepare` wrote.
 void use_prepared_data(TrainFlags& flags, const std::string& folder);

@@ -1,38 +1,100 @@
 #include "llmc/train/pairing.h"
 
 #include <algorithm>
+#include <set>
 
 #include "llmc/base/error.h"
+#include "llmc/data/prepared_folder.h"
 #include "llmc/io/notice.h"
 
 namespace llmc {
 namespace {
 
-std::string tokenizer_beside(const std::string& pattern) {
-    const std::vector<std::string> shards = matching_files(pattern);
-    if (shards.empty()) return "";
-    const std::string folder = parent_directory(shards.front()), path = join_path(folder, "tokenizer.json");
-    return path_exists(join_path(folder, "prepared.json")) && path_exists(path) ? path : "";
+constexpr const char* kShareOne =
+    "The model and its data must share one: make the shards with `llmx prepare --tokenizer`";
+
+// What `prepare` recorded about the shards that the run reads.
+struct Origins {
+    std::vector<PreparedRecord> records;  // one for each folder
+    std::string unknown;                  // a shard that has none
+};
+
+Origins origins_of_data(const TrainFlags& flags) {
+    std::vector<std::string> patterns = flags.overfit ? flags.val_data : flags.train_data;
+    if (!flags.overfit && flags.val_every > 0)
+        patterns.insert(patterns.end(), flags.val_data.begin(), flags.val_data.end());
+    Origins origins;
+    std::set<std::string> seen;
+    for (const std::string& pattern : patterns) {
+        for (const std::string& shard : matching_files(pattern)) {
+            const std::string folder = prepared_folder_of(shard);
+            if (folder.empty() && origins.unknown.empty()) origins.unknown = shard;
+            if (!folder.empty() && seen.insert(folder).second) origins.records.push_back(read_prepared_record(folder));
+        }
+    }
+    return origins;
+}
+
+void check_start_of(const std::string& path, const ModelConfig& config, bool suspect_bytes) {
+    // Even a page of text has merged tokens with ids far above the 256 bytes and a few special ones.
+    constexpr int kLooked = 1 << 16, kEnough = 1000, kByteLevel = 512, kLargeVocabulary = 16000;
+    const ShardReader shard(path);
+    std::vector<int> ids(std::min<int64_t>(shard.size(), kLooked));
+    shard.read(0, static_cast<int64_t>(ids.size()), ids.data(), config.vocab_size);
+    const int highest = *std::max_element(ids.begin(), ids.end());
+    if (suspect_bytes && ids.size() >= kEnough && highest < kByteLevel && config.vocab_size >= kLargeVocabulary) {
+        fail(
+            "%s looks byte-level (its first %zu ids are at most %d), but the model was trained with %d tokens. Make "
+            "the shards with the model's tokenizer, or name theirs with --tokenizer",
+            shard.path().c_str(), ids.size(), highest, config.vocab_size);
+    }
 }
 
 }  // namespace
 
 std::optional<Tokenizer> agreed_tokenizer(const TrainFlags& flags, const std::string& models_tokenizer) {
     std::vector<std::string> paths = {flags.tokenizer_path, models_tokenizer};
-    if (!flags.overfit) paths.push_back(tokenizer_beside(flags.train_data));
-    if (flags.overfit || flags.val_every > 0) paths.push_back(tokenizer_beside(flags.val_data));
+    // A large tokenizer takes most of a second to load, so one folder stands for all that have its fingerprint.
+    std::set<std::string> fingerprints;
+    for (const PreparedRecord& record : origins_of_data(flags).records) {
+        const std::string path = join_path(record.folder, "tokenizer.json");
+        if (path_exists(path) && fingerprints.insert(record.fingerprint).second) paths.push_back(path);
+    }
     std::optional<Tokenizer> agreed;
     for (auto path = paths.begin(); path != paths.end(); ++path) {
         if (path->empty() || std::find(paths.begin(), path, *path) != path) continue;
         const Tokenizer other = Tokenizer::load(*path);
         if (!agreed) agreed = other;
         if (other == *agreed) continue;
-        fail(
-            "%s (%d tokens) and %s (%d) are different tokenizers. The model and its data must share one: make the "
-            "shards with `llmx prepare --tokenizer`",
-            agreed->source().c_str(), agreed->vocab_size(), other.source().c_str(), other.vocab_size());
+        fail("%s (%d tokens) and %s (%d) are different tokenizers. %s", agreed->source().c_str(), agreed->vocab_size(),
+             other.source().c_str(), other.vocab_size(), kShareOne);
     }
     return agreed;
+}
+
+int check_data_origins(const TrainFlags& flags, const std::optional<Tokenizer>& tokenizer, bool resumed) {
+    const auto [records, unknown] = origins_of_data(flags);
+    const int end_of_text = tokenizer ? tokenizer->end_of_text() : -1;
+    if (records.empty()) return end_of_text;
+    const PreparedRecord& first = records.front();
+    bool same_start = unknown.empty();
+    for (const PreparedRecord& record : records) {
+        if (record.fingerprint != first.fingerprint) {
+            fail("the shards in %s and those in %s were made with different tokenizers. %s", first.folder.c_str(),
+                 record.folder.c_str(), kShareOne);
+        }
+        same_start = same_start && record.document_start == first.document_start;
+    }
+    // A resumed run has checked that its shards are the ones it began with.
+    if (tokenizer && !resumed && first.fingerprint != fingerprint_text(*tokenizer)) {
+        fail("the shards in %s were made with a different tokenizer than %s. %s", first.folder.c_str(),
+             tokenizer->source().c_str(), kShareOne);
+    }
+    if (!unknown.empty()) {
+        notice("%s has no %s beside it, so nothing shows that it has the tokenizer of %s", unknown.c_str(),
+               kPreparedManifest, first.folder.c_str());
+    }
+    return same_start && first.document_start >= 0 ? first.document_start : end_of_text;
 }
 
 std::optional<Tokenizer> llmc_tokenizer(const ModelConfig& config) {
@@ -50,18 +112,10 @@ bool tokenizer_fits(const Tokenizer& tokenizer, const ModelConfig& config, bool 
     return spare >= 0 && (!trained || spare <= most_spare);
 }
 
-void check_shard_fits(const Loader& loader, const ModelConfig& config, bool suspect_bytes) {
-    // Even a page of text has merged tokens with ids far above the 256 bytes and a few special ones.
-    constexpr int kLooked = 1 << 16, kEnough = 1000, kByteLevel = 512, kLargeVocabulary = 16000;
-    const ShardReader shard(loader.shards().front().path);
-    std::vector<int> ids(std::min<int64_t>(shard.size(), kLooked));
-    shard.read(0, static_cast<int64_t>(ids.size()), ids.data(), config.vocab_size);
-    const int highest = *std::max_element(ids.begin(), ids.end());
-    if (suspect_bytes && ids.size() >= kEnough && highest < kByteLevel && config.vocab_size >= kLargeVocabulary) {
-        fail(
-            "%s looks byte-level (its first %zu ids are at most %d), but the model was trained with %d tokens. Make "
-            "the shards with the model's tokenizer, or name theirs with --tokenizer",
-            shard.path().c_str(), ids.size(), highest, config.vocab_size);
+void check_shards_fit(const Loader& loader, const ModelConfig& config, bool suspect_bytes) {
+    std::set<size_t> sources;
+    for (const Shard& shard : loader.shards()) {
+        if (sources.insert(shard.source).second) check_start_of(shard.path, config, suspect_bytes);
     }
 }
 

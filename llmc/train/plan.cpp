@@ -62,13 +62,21 @@ void resolve_model(RunPlan& o) {
     }
 }
 
-Loader open_data(const char* flag, const std::string& pattern, const RunPlan& o, int vocab_size, bool shuffle) {
-    if (matching_files(pattern).empty()) {
-        fail("%s: no file matches %s; `llmx prepare` makes token shards from text", flag, pattern.c_str());
+LoaderOptions loader_options(const char* flag, const std::vector<std::string>& patterns, const RunPlan& o) {
+    for (const std::string& pattern : patterns) {
+        if (matching_files(pattern).empty()) {
+            fail("%s: no file matches %s; `llmx prepare` makes token shards from text", flag, pattern.c_str());
+        }
+        if (is_directory(pattern)) fail("%s: %s is a folder; give it to --data", flag, pattern.c_str());
     }
-    if (is_directory(pattern)) fail("%s: %s is a folder; give it to --data", flag, pattern.c_str());
-    return Loader({pattern, o.B, o.T, vocab_size, shuffle, static_cast<uint32_t>(o.seed), o.ranks.own, o.ranks.count,
-                   shuffle && o.data_order == DataOrder::Global});
+    return {patterns, o.B, o.T, o.config.vocab_size, false, static_cast<uint32_t>(o.seed), o.ranks.own, o.ranks.count};
+}
+
+// One shard is read from its start, and so are llm.c's several in the orders that came before the mixed one.
+bool spreads_validation(const RunPlan& o) {
+    if (o.val_order != ValOrder::Auto) return o.val_order == ValOrder::Spread;
+    if (o.overfit) return false;
+    return o.val_data.size() > 1 || (o.data_order == DataOrder::Mixed && matching_files(o.val_data[0]).size() > 1);
 }
 
 // A resumed run keeps the micro-batch that it had, since free memory varies.
@@ -78,22 +86,62 @@ void resolve_auto_batch(RunPlan& o) {
     if (o.checkpoint && o.checkpoint->record.settings.count("--batch-size") > 0) {
         most_tokens = parse_integer("-b", o.checkpoint->record.settings.at("--batch-size"), 1, INT32_MAX) * o.T;
     }
-    const auto fit_in_largest_shard = [&](const std::string& pattern) {
+    const auto fit_in_largest_shard = [&](const std::vector<std::string>& patterns) {
         int64_t tokens = 0;
-        for (const std::string& path : matching_files(pattern)) tokens = std::max(tokens, ShardReader(path).size());
+        for (const std::string& pattern : patterns) {
+            for (const std::string& path : matching_files(pattern)) tokens = std::max(tokens, ShardReader(path).size());
+        }
         most_tokens = std::min(most_tokens, (tokens - 1) / o.ranks.count);
     };
-    fit_in_largest_shard(o.overfit ? o.val_data : o.train_data);
-    if (o.val_every > 0 && o.val_batches != 0) fit_in_largest_shard(o.val_data);
+    if (o.overfit || o.data_order != DataOrder::Mixed) fit_in_largest_shard(o.overfit ? o.val_data : o.train_data);
+    if (o.val_every > 0 && o.val_batches != 0 && !spreads_validation(o)) fit_in_largest_shard(o.val_data);
     o.B = choose_micro_batch(o, most_tokens, device::free_bytes());
     for (const int64_t B : comm::gather(o.B)) o.B = std::min(o.B, static_cast<int>(B));
     resolve_batch(o);
 }
 
+Loader open_training_data(const RunPlan& o) {
+    LoaderOptions options = o.overfit ? loader_options("-j", o.val_data, o) : loader_options("-i", o.train_data, o);
+    options.shuffle = !o.overfit;
+    options.order = o.data_order;
+    options.weights = source_weights(o);
+    return Loader(options);
+}
+
+// Where each source of training has its own of validation, they get the same shares. One may have no validation.
+Loader open_validation_data(const RunPlan& o, const Loader& train) {
+    const std::vector<double> shares = train.source_shares();
+    std::vector<std::string> patterns, missing;
+    std::vector<double> weights;
+    for (size_t source = 0; source < o.val_data.size(); source++) {
+        const bool found = !matching_files(o.val_data[source]).empty();
+        (found ? patterns : missing).push_back(o.val_data[source]);
+        if (found && shares.size() == o.val_data.size()) weights.push_back(shares[source]);
+    }
+    if (patterns.empty())
+        fail("-j: no file matches %s; -v 0 trains without validation", list_patterns(missing).c_str());
+    if (!missing.empty()) notice("no file matches %s, so validation goes without", list_patterns(missing).c_str());
+    LoaderOptions options = loader_options("-j", patterns, o);
+    if (spreads_validation(o)) {
+        options.weights = weights;
+        options.spread_rows = o.val_batches == -1 ? INT64_MAX : int64_t{o.val_batches} * o.B * o.ranks.count;
+    }
+    return Loader(options);
+}
+
+// A spread ends in a padded batch. llm.c's order leaves out what does not fill one.
+int batches_in_all(const Loader& val, const RunPlan& o) {
+    int64_t rows = 0;
+    for (const Shard& shard : val.shards()) rows += shard.rows;
+    const int64_t batch_rows = int64_t{o.B} * o.ranks.count;
+    const int64_t all = val.spreads() ? ceil_div(rows, batch_rows) : val.total_tokens() / batch_rows / o.T;
+    return static_cast<int>(std::min<int64_t>(all, INT32_MAX));
+}
+
 void open_loaders(RunPlan& o, RunData& data) {
-    const int V = o.config.vocab_size;
-    data.train = o.overfit ? open_data("-j", o.val_data, o, V, false) : open_data("-i", o.train_data, o, V, true);
-    check_shard_fits(*data.train, o.config, o.pretrained && o.tokenizer_path.empty());
+    o.document_start = check_data_origins(o, o.tokenizer, o.checkpoint.has_value());
+    data.train = open_training_data(o);
+    check_shards_fit(*data.train, o.config, o.pretrained && o.tokenizer_path.empty());
     o.target_share = data.train->target_share();
     if (o.steps == -1) {
         const int64_t tokens = data.train->total_tokens();
@@ -101,12 +149,10 @@ void open_loaders(RunPlan& o, RunData& data) {
         o.steps = static_cast<int>(std::min<int64_t>(tokens / o.step_tokens, INT32_MAX - 1));
     }
     if (o.val_every == 0 || o.val_batches == 0) return;
-    if (matching_files(o.val_data).empty())
-        fail("-j: no file matches %s; -v 0 trains without validation", o.val_data.c_str());
-    data.val = open_data("-j", o.val_data, o, V, false);
-    const auto all =
-        static_cast<int>(std::min<int64_t>(data.val->total_tokens() / o.ranks.count / o.B / o.T, INT32_MAX));
-    if (o.val_batches == -1 || (data.val->target_share() < 1 && o.val_batches > all)) o.val_batches = all;
+    data.val = open_validation_data(o, *data.train);
+    const int all = batches_in_all(*data.val, o);
+    const bool padded = data.val->spreads() || data.val->target_share() < 1;
+    if (o.val_batches == -1 || (padded && o.val_batches > all)) o.val_batches = all;
 }
 
 // Where `llmx prepare` writes it, with the shards' own tokenizer, and failing that where llm.c keeps it.

@@ -21,7 +21,8 @@ struct RunPlan : TrainFlags {
     std::optional<Weights> pretrained{};
     std::optional<Tokenizer> tokenizer{};
     Ranks ranks{};
-    float target_share = 1;  // BatchPlan's
+    float target_share = 1;   // BatchPlan's
+    int document_start = -1;  // the id that opens every document in the data; -1 if nothing tells
 
     int micro_batches() const { return static_cast<int>(step_tokens / ranks.count / B / T); }  // gradient accumulation
     BatchPlan batch_plan() const;

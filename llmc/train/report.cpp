@@ -8,6 +8,20 @@
 namespace llmc {
 namespace {
 
+// With several, each one's share of the rows, and how often the run passes over it.
+std::vector<std::string> describe_sources(const Run& run) {
+    const RunPlan& o = run.plan;
+    std::vector<std::string> lines = o.overfit ? o.val_data : o.train_data;
+    if (lines.size() == 1 || o.overfit) return lines;
+    const std::vector<double> shares = run.data.train->source_shares();
+    const std::vector<int64_t> tokens = run.data.train->source_tokens();
+    for (size_t i = 0; i < lines.size(); i++) {
+        const double passes = shares[i] * o.steps * static_cast<double>(o.step_tokens) / static_cast<double>(tokens[i]);
+        lines[i] += format(": %.3g%%, %.3g passes", 100 * shares[i], passes);
+    }
+    return lines;
+}
+
 std::string settings_table(const Run& run) {
     const RunPlan& o = run.plan;
     const ModelConfig& config = run.model->config;
@@ -38,12 +52,13 @@ std::string settings_table(const Run& run) {
     count("channels C", config.channels);
     count("num_parameters", run.model->params.size());
     table += rule;
-    text("train data", o.overfit ? o.val_data : o.train_data);
+    for (const std::string& source : describe_sources(run)) text("train data", source);
     count("train tokens", run.data.train->total_tokens());
     if (o.target_share < 1)
         text("in completions", format("%.1f%%; the rest are prompts and padding", 100 * o.target_share));
-    if (o.data_order == DataOrder::Global && !o.overfit) text("data order", "global");
-    text("val data", run.data.val ? o.val_data : "none");
+    if (o.data_order != DataOrder::Llmc && !o.overfit) text("data order", name_of(o.data_order));
+    text("val data", run.data.val ? list_patterns(o.val_data) : "none");
+    if (run.data.val && run.data.val->spreads()) text("val order", "spread");
     text("tokenizer", run.plan.tokenizer ? run.plan.tokenizer->source() : "none");
     count("micro batch size B", o.B);
     count("sequence length T", o.T);

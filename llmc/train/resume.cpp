@@ -35,8 +35,8 @@ void compare_settings(const RunPlan& o) {
 // Shards are paired in the order of their names, so they may move but not change.
 void compare_data(const Run& run, const RunRecord& now, const RunRecord& saved) {
     const RunPlan& o = run.plan;
-    const std::string changed =
-        format("the shards of %s are not those it was trained on", (o.overfit ? o.val_data : o.train_data).c_str());
+    const std::string changed = format("the shards of %s are not those it was trained on",
+                                       list_patterns(o.overfit ? o.val_data : o.train_data).c_str());
     if (saved.shard_tokens.empty()) return;
     if (saved.shard_tokens.size() != now.shard_tokens.size()) {
         refuse(o, changed + format(": there were %zu, and %zu are in use now", saved.shard_tokens.size(),
@@ -55,7 +55,7 @@ void resume_data(Run& run, const Manifest& checkpoint) {
     const RunPlan& o = run.plan;
     const std::string B = std::to_string(o.B);
     const bool same_batches = checkpoint.ranks == o.ranks.count && saved_setting(checkpoint, "--batch-size", B) == B;
-    if (o.data_order == DataOrder::Global && !o.overfit) {
+    if (o.data_order != DataOrder::Llmc && !o.overfit) {
         restore_loader(o.out, checkpoint.step, *run.model, 0, *run.data.train);
     } else if (same_batches) {
         restore_loader(o.out, checkpoint.step, *run.model, o.ranks.own, *run.data.train);
@@ -63,7 +63,7 @@ void resume_data(Run& run, const Manifest& checkpoint) {
         run.data.train->skip(int64_t{checkpoint.step} * o.micro_batches());
         notice(
             "llm.c's data order depends on -b and the ranks, so in this epoch some text will repeat and some be "
-            "left out; a run started with --data-order global is spared that");
+            "left out; a run started with --data-order mixed is spared that");
     }
 }
 
@@ -74,7 +74,10 @@ void follow_saved_run(RunPlan& o) {
     // Or a run that a signal once saved would end with only that older checkpoint.
     o.saves_at_end = !o.typed(o.checkpoint_every);
     if (!o.given(o.data_order)) {
-        o.data_order = saved_setting(checkpoint, "--data-order", "") == "global" ? DataOrder::Global : DataOrder::Llmc;
+        o.data_order = DataOrder::Llmc;
+        for (const DataOrder order : {DataOrder::Global, DataOrder::Mixed}) {
+            if (saved_setting(checkpoint, "--data-order", "") == name_of(order)) o.data_order = order;
+        }
     }
     const int64_t row_on_each_rank = int64_t{o.T} * o.ranks.count;
     if (!o.inherited(o.B) || o.B == kAutoBatch) return;

@@ -41,8 +41,8 @@ void claim_folder(const Run& run) {
 // What a validation loss is the loss on.
 std::string validation_measure(const Run& run) {
     const RunPlan& o = run.plan;
-    return format("%d batches of %d x %d from %" PRId64 " tokens", o.val_batches, o.B * o.ranks.count, o.T,
-                  run.data.val->total_tokens());
+    return format("%d batches of %d x %d from %" PRId64 " tokens%s", o.val_batches, o.B * o.ranks.count, o.T,
+                  run.data.val->total_tokens(), run.data.val->spreads() ? ", spread" : "");
 }
 
 }  // namespace

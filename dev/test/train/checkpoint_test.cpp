@@ -86,10 +86,10 @@ TEST_F(Checkpoints, ResumeIsExactFromEveryStep) {
 }
 
 TEST_F(Checkpoints, OtherShapesAndModesResumeExactlyWithNoFlags) {
-    for (const std::string flags :
-         {"--arch llama --channels 24 --heads 6 --kv-heads 2 --tied-head 0 --qkv-bias 1 -r 3",
-          "--positions alibi --hidden 24 -d 30", "-a 1 -w 0 --beta2 0.99 --seed 7",
-          "--optimizer muon --muon-ramp-steps 40 -b auto -d 30", "--data-order global -d 30"}) {
+    for (const std::string flags : {"--arch llama --channels 24 --heads 6 --kv-heads 2 --tied-head 0 --qkv-bias 1 -r 3",
+                                    "--positions alibi --hidden 24 -d 30", "-a 1 -w 0 --beta2 0.99 --seed 7",
+                                    "--optimizer muon --muon-ramp-steps 40 -b auto -d 30", "--data-order global -d 30",
+                                    "--data-order mixed -d 30"}) {
         SCOPED_TRACE(flags);
         fs::remove_all(dir / "whole");
         const std::vector<double> losses = train_losses(train(flags + " -x 80 -n 10 -k wsd -q 0 -o whole").out);

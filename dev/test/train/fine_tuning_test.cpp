@@ -49,7 +49,7 @@ TEST(ExampleRows, AnEpochLearnsEachCompletionOnceAfterItsPrompt) {
         double targets = 0, expected_targets = 0;
         for (int rank = 0; rank < processes; rank++) {
             testing::internal::CaptureStderr();
-            Loader loader({dir / "shard.bin", B, T, 1000, true, 42, rank, processes});
+            Loader loader({{dir / "shard.bin"}, B, T, 1000, true, 42, rank, processes});
             const bool spread = contains(testing::internal::GetCapturedStderr(), "learned in pieces");
             expected_targets = double{loader.target_share()} * static_cast<double>(loader.total_tokens());
             for (int64_t batch = 0; batch < loader.total_tokens() / processes / B / T; batch++) {

@@ -58,7 +58,7 @@ TEST_F(Llmc, RunsMatchPyTorch) {
 
 TEST_F(Llmc, DataOrder) {
     for (const auto& [rank, processes] : {std::pair{0, 1}, {0, 2}, {1, 2}}) {
-        Loader loader({glob_literal(fixture("")) + "tiny_train_*.bin", 4, 64, 321, true, 42, rank, processes});
+        Loader loader({{glob_literal(fixture("")) + "tiny_train_*.bin"}, 4, 64, 321, true, 42, rank, processes});
         for (const Json& place : expected.at("loader_order").at(format("rank %d of %d", rank, processes)).elements()) {
             const ShardReader shard(fixture(format("tiny_train_%03d.bin", int(place.elements()[0].integer()))));
             std::vector<int> ids(257);

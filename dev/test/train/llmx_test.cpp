@@ -47,6 +47,28 @@ TEST_F(Llmx, HelpAndVersion) {
     EXPECT_HAS(refusal("train --device"), "--device needs a value");
 }
 
+TEST_F(Llmx, SeveralFoldersAreWeighedAndResumeExactly) {
+    write_bytes(dir / "other.txt", std::string(4000, 'z'));
+    ASSERT_EQ(llmx("prepare text.txt --vocab-size 257 --out a").exit_code, 0);
+    ASSERT_EQ(llmx("prepare other.txt --tokenizer a --out b --shard-tokens 1000").exit_code, 0);
+    ASSERT_EQ(llmx("prepare text.txt --vocab-size 260 --out foreign").exit_code, 0);
+    const std::string tiny = " --layers 1 --channels 16 --heads 2 --context 8 -b 2 -d 64 -x 6 -n 3 -m 2 -s 0 ";
+    const std::string whole = train("--data a --data b --data-weights 1,3 --out run" + tiny).out;
+    EXPECT_HAS(whole, "b/train_*.bin: 75%");
+
+    fs::copy(dir / "run", dir / "cut", fs::copy_options::recursive);
+    fs::remove(dir / "cut/DONE_00000006");
+    const std::vector<double> losses = train_losses(whole);
+    EXPECT_EQ(train_losses(train("--resume cut").out), std::vector<double>(losses.begin() + 3, losses.end()));
+    EXPECT_TRUE(read_bytes(dir / "cut/model_00000006.bin") == read_bytes(dir / "run/model_00000006.bin"));
+
+    const std::string start = "train --device cpu --data a";
+    EXPECT_HAS(refusal("train --device cpu --resume cut --data-weights 1,1"), "--data-weights was 1,3");
+    EXPECT_HAS(refusal(start + " --data b --data-weights 1" + tiny), "a number for each --data");
+    EXPECT_HAS(refusal(start + " --data foreign" + tiny), "different tokenizers");
+    EXPECT_HAS(refusal(start + " -j foreign/val_*.bin" + tiny), "different tokenizers");
+}
+
 TEST_F(Llmx, WithoutAGpuItSaysSoOrRefuses) {
     const auto hidden = [&](const std::string& arguments) {
         std::vector<std::string> words = command("llmx", arguments);
@@ -104,7 +126,7 @@ TEST_F(Llmx, FlagsOverrideItsChoices) {
                                       {"--schedule", "wsd"},
                                       {"--learning-rate", "0.02"},
                                       {"--optimizer", "muon"},
-                                      {"--data-order", "global"}}) {
+                                      {"--data-order", "mixed"}}) {
         EXPECT_EQ(saved.record.settings.at(flag), value);
     }
 }

@@ -23,7 +23,7 @@ TEST(Loader, ReadsShuffledBatchesPastTwoGibibytes) {
     const Header header = make_header(FileKind::kShard16, 1, {kTokens});
     ASSERT_EQ(::write(file, header.data(), kHeaderBytes), 1024);
     ASSERT_EQ(::ftruncate(file, 1024 + int64_t{2} * kTokens), 0);
-    Loader loader({dir / "sparse.bin", 1024, 1024, 2000, true});
+    Loader loader({{dir / "sparse.bin"}, 1024, 1024, 2000, true});
     int highest = 0;
     for (int i = 0; i < 20; i++) {
         const auto block = static_cast<uint16_t>(loader.state().block_order[i]);
@@ -46,7 +46,7 @@ TEST(Loader, VisitsEveryBlockOnceAnEpochAndLeavesOutShortShards) {
         write_shard(dir / format("odd [name]*/%d.bin", shard), ids, 100);
         for (size_t first = 0; first + 6 < ids.size(); first += 6) expected.push_back(ids[first]);
     }
-    Loader loader({glob_literal(dir / "odd [name]*") + "/*.bin", 2, 3, 100, true});
+    Loader loader({{glob_literal(dir / "odd [name]*") + "/*.bin"}, 2, 3, 100, true});
     EXPECT_EQ(loader.shards().size(), 2u);
     for (int epoch = 0; epoch < 3; epoch++) {
         std::vector<int> firsts;
@@ -62,7 +62,7 @@ TEST(Loader, VisitsEveryBlockOnceAnEpochAndLeavesOutShortShards) {
 }
 
 // Each token's id is its place in the data, so a row's first one names it.
-TEST(Loader, TheGlobalOrderIsOneLineOfRowsForAnyRanksAndMicroBatch) {
+void expect_one_line_of_rows(DataOrder order) {
     const TempDir dir;
     constexpr int kT = 3, kTaken = 120;
     std::vector<int> epoch;
@@ -75,7 +75,7 @@ TEST(Loader, TheGlobalOrderIsOneLineOfRowsForAnyRanksAndMicroBatch) {
     const auto line = [&](int B, int ranks, uint32_t seed) {
         std::vector<int> rows(kTaken);
         for (int rank = 0; rank < ranks; rank++) {
-            Loader loader({dir / "*.bin", B, kT, 100, true, seed, rank, ranks, true});
+            Loader loader({{dir / "*.bin"}, B, kT, 100, true, seed, rank, ranks, order});
             for (int first = rank * B; first < kTaken; first += ranks * B) {
                 loader.next();
                 for (int b = 0; b < B; b++) rows[first + b] = loader.inputs()[b * kT];
@@ -95,6 +95,9 @@ TEST(Loader, TheGlobalOrderIsOneLineOfRowsForAnyRanksAndMicroBatch) {
     }
 }
 
+TEST(Loader, TheGlobalOrderIsOneLineOfRowsForAnyRanksAndMicroBatch) { expect_one_line_of_rows(DataOrder::Global); }
+TEST(Loader, AndSoIsTheMixedOrder) { expect_one_line_of_rows(DataOrder::Mixed); }
+
 // Without a manifest's checksum, as from llm.c, the reader's own checks are all there is.
 TEST(StateFile, AnyDamageIsAnErrorOrHarmless) {
     device::open();
@@ -102,7 +105,7 @@ TEST(StateFile, AnyDamageIsAnErrorOrHarmless) {
     write_shard(dir / "ids.bin", walk(41, 1), 66);
     Model model(gpt2_config(4, 66, 1, 1, 2));
     Runner runner(model, {2, 4, true});
-    Loader loader({dir / "ids.bin", 2, 4, 66, true});
+    Loader loader({{dir / "ids.bin"}, 2, 4, 66, true});
     save_checkpoint(dir.path(), 3, model, runner, loader);
     const std::string path = dir / state_name(3, 0), whole = read_bytes(path);
     const size_t orders = kHeaderBytes + 12 * model.params.size();
