@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -187,7 +188,10 @@ class Decoder {
     ~Decoder();
 
     // Starts a sequence in a slot: all of the prompt but its last token goes into the cache, in one pass.
-    Sequence prefill(int slot, const std::vector<int>& prompt, const SamplingRule& rule);
+    // `on_logits`, if given, is called with the V logits that follow each of those tokens, in order.
+    using LogitsVisitor = std::function<void(const float* logits)>;
+    Sequence prefill(int slot, const std::vector<int>& prompt, const SamplingRule& rule,
+                     const LogitsVisitor& on_logits = {});
     // Draws `steps` tokens for each sequence and advances it. Returns them as (sequences, steps).
     // Each position + steps must be within the capacity.
     std::vector<int> extend(std::vector<Sequence>& sequences, int steps);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 
 #include "llmc/base/error.h"
 
@@ -18,6 +19,27 @@ template <class Jobs, class Predicate>
 void erase_where(Jobs& jobs, Predicate predicate) {
     jobs.erase(std::remove_if(jobs.begin(), jobs.end(), predicate), jobs.end());
 }
+
+// The log-softmax of V logits, at `id` and at the `wanted` likeliest.
+Logprobs logprobs_of(int id, const float* logits, int V, size_t wanted) {
+    const float most = *std::max_element(logits, logits + V);
+    double sum = 0;
+    for (int i = 0; i < V; i++) sum += std::exp(logits[i] - most);
+    const double log_total = most + std::log(sum);
+
+    std::vector<int> top;
+    for (int i = 0; i < V && wanted > 0; i++) {
+        if (top.size() == wanted && !(logits[i] > logits[top.back()])) continue;
+        top.insert(std::find_if(top.begin(), top.end(), [&](int other) { return logits[i] > logits[other]; }), i);
+        if (top.size() > wanted) top.pop_back();
+    }
+    const auto token = [&](int i) { return Logprobs::Token{i, static_cast<float>(logits[i] - log_total)}; };
+    Logprobs result{token(id), std::vector<Logprobs::Token>(top.size())};
+    std::transform(top.begin(), top.end(), result.top.begin(), token);
+    return result;
+}
+
+bool needs_logits(const Request& request) { return request.keep_logits || request.top_logprobs; }
 
 }  // namespace
 
@@ -47,6 +69,7 @@ void check_request(const Request& request, const ModelConfig& config, int capaci
     if (!(rule.temperature >= 0) || std::isinf(rule.temperature)) fail("the temperature must be 0 or more");
     if (!(rule.top_p > 0 && rule.top_p <= 1)) fail("top-p must be above 0 and at most 1");
     if (rule.top_k < 0 || request.max_tokens < 0) fail("top-k and the number of tokens must not be negative");
+    if (request.top_logprobs.value_or(0) < 0) fail("the number of likeliest tokens must not be negative");
     if (rule.rng == 0) fail("the sampler's state must not be 0");
     for (const std::string& stop : request.stop_strings) {
         if (stop.empty() || to_valid_utf8(stop) != stop) fail("a stop string must be UTF-8 text, and not empty");
@@ -90,16 +113,22 @@ void Generator::cancel(int64_t request) {
     erase_where(running_, is_it);
 }
 
-void Generator::prefill(Job& job, int slot, const SamplingRule& rule, size_t newest_tokens) {
+void Generator::prefill(Job& job, int slot, const SamplingRule& rule, size_t newest_tokens,
+                        std::vector<Logprobs>* scores) {
     job.context.erase(job.context.begin(), job.context.end() - std::min(newest_tokens, job.context.size()));
     const double began = now();
-    job.sequence = decoder_.prefill(slot, job.context, rule);
+    const Decoder::LogitsVisitor score_next = [&](const float* logits) {
+        const int next = job.context[scores->size() + 1];
+        scores->push_back(logprobs_of(next, logits, config_.vocab_size, job.request.top_logprobs.value_or(0)));
+    };
+    job.sequence = decoder_.prefill(slot, job.context, rule, scores ? score_next : nullptr);
     device::synchronize();
     counts_.prefill_seconds += now() - began;
     counts_.prefill_tokens += job.sequence.position;
 }
 
-void Generator::fill_slots(std::vector<Update>& updates) {
+std::vector<Update> Generator::fill_slots() {
+    std::vector<Update> updates;
     std::vector<bool> taken(plan_.slots);
     for (Job& job : running_) {
         taken[job.sequence.slot] = true;
@@ -111,20 +140,21 @@ void Generator::fill_slots(std::vector<Update>& updates) {
         if (taken[slot]) continue;
         Job job = std::move(waiting_.front());
         waiting_.pop_front();
-        if (job.request.max_tokens == 0) {
-            updates.push_back({job.id, {}, "", {}, Finish::MaxTokens});
-            continue;
-        }
         job.context = std::move(job.request.prompt);
-        prefill(job, slot, job.request.rule, plan_.capacity);
-        running_.push_back(std::move(job));
+        const bool draws = job.request.max_tokens > 0, scores = job.request.score_prompt;
+        Update first{job.id, {}, "", {}, draws ? Finish::NotYet : Finish::MaxTokens};
+        if (draws || scores)
+            prefill(job, slot, job.request.rule, plan_.capacity, scores ? &first.prompt_logprobs : nullptr);
+        if (!draws || scores) updates.push_back(std::move(first));
+        if (draws) running_.push_back(std::move(job));
     }
+    return updates;
 }
 
 int Generator::steps_that_fit() const {
     int steps = steps_per_call_;
     for (const Job& job : running_) {
-        const int wanted = job.request.keep_logits ? 1 : job.request.max_tokens - job.drawn;
+        const int wanted = needs_logits(job.request) ? 1 : job.request.max_tokens - job.drawn;
         steps = std::min({steps, wanted, plan_.capacity - job.sequence.position});
     }
     return steps;
@@ -154,8 +184,7 @@ void Generator::accept(Job& job, int token, Update& update) {
 }
 
 std::vector<Update> Generator::step() {
-    std::vector<Update> updates;
-    fill_slots(updates);
+    std::vector<Update> updates = fill_slots();
     if (running_.empty()) return updates;
 
     const double began = now();
@@ -173,7 +202,13 @@ std::vector<Update> Generator::step() {
         job.sequence = sequences[row];
         Update update{job.id, {}, "", {}};
         for (int i = 0; i < steps && update.finish == Finish::NotYet; i++) accept(job, tokens[row * steps + i], update);
-        if (job.request.keep_logits) update.logits = decoder_.logits(static_cast<int>(row));
+        if (needs_logits(job.request)) {  // then there was one step
+            std::vector<float> logits = decoder_.logits(static_cast<int>(row));
+            if (const std::optional<int> top = job.request.top_logprobs) {
+                update.logprobs.push_back(logprobs_of(update.tokens[0], logits.data(), config_.vocab_size, *top));
+            }
+            if (job.request.keep_logits) update.logits = std::move(logits);
+        }
         if (update.finish == Finish::NotYet) going_on.push_back(std::move(job));
         updates.push_back(std::move(update));
     }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <deque>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,9 @@ struct Request {
     std::vector<std::string> stop_strings;
     bool slide = false;        // go on past a full context with its newer half, and accept the end of a longer prompt
     bool keep_logits = false;  // slower on a GPU, where it costs a wait for each token
+    // Asks for each new token's Logprobs, with this many of the likeliest. It costs the same wait.
+    std::optional<int> top_logprobs{};
+    bool score_prompt = false;  // and for those of the prompt's tokens
 };
 
 // The generator state for a user's seed: nearby seeds give unrelated draws, and 0 is allowed.
@@ -33,6 +37,16 @@ void check_request(const Request& request, const ModelConfig& config, int capaci
 enum class Finish { NotYet, EndOfText, StopString, MaxTokens, ContextFull };
 const char* name_of(Finish finish);
 
+// The log-probabilities at one position, before temperature. They are not finite if the model overflowed.
+struct Logprobs {
+    struct Token {
+        int id;
+        float logprob;
+    };
+    Token token;             // the one that stands there
+    std::vector<Token> top;  // the likeliest first, and the lowest id on a tie
+};
+
 // What one step added to one request.
 struct Update {
     int64_t request;            // as `submit` returned it
@@ -40,6 +54,9 @@ struct Update {
     std::string text;           // whole UTF-8 characters, without the stop token or stop string
     std::vector<float> logits;  // (tokens,V), if they are kept
     Finish finish = Finish::NotYet;
+    std::vector<Logprobs> logprobs{};  // of `tokens`, if asked for
+    // Of the prompt's tokens but the first, if asked for. They come in an update of their own, before any token.
+    std::vector<Logprobs> prompt_logprobs{};
 };
 
 struct GenerationCounts {
@@ -60,6 +77,9 @@ class Generator {
     // Frees its slot. No update follows.
     void cancel(int64_t request);
     bool idle() const { return waiting_.empty() && running_.empty(); }
+    // Gives the free slots to waiting requests, and reads their prompts. If it throws, the request that it was
+    // starting is gone, and those that run are unharmed.
+    std::vector<Update> fill_slots();
     // Fills the free slots, then advances every running request by one token or more.
     std::vector<Update> step();
     const GenerationCounts& counts() const { return counts_; }
@@ -74,8 +94,8 @@ class Generator {
         Sequence sequence;
         int drawn = 0;
     };
-    void prefill(Job& job, int slot, const SamplingRule& rule, size_t newest_tokens);
-    void fill_slots(std::vector<Update>& updates);
+    void prefill(Job& job, int slot, const SamplingRule& rule, size_t newest_tokens,
+                 std::vector<Logprobs>* scores = nullptr);
     int steps_that_fit() const;
     void accept(Job& job, int token, Update& update);
 

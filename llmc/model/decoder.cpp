@@ -25,13 +25,17 @@ void Model::pack(WeightFormat format) {
 
 namespace {
 
+// All of a prompt's logits would take hundreds of megabytes, so the head takes this many of its rows at a time. Not
+// tuned: it is the CPU server's number of slots, whose logits need that room anyway.
+constexpr int kPromptChunkRows = 32;
+
 struct DecodeBuffers {
     std::shared_ptr<const Activations> acts;
     std::vector<KvCache> caches;
     int* tokens;  // a prompt, or the newest token of each row
     int *positions, *slots, *drawn;
     SamplingRule* rules;
-    float* logits;  // (slots,Vp)
+    float* logits;  // (slots,Vp), or a chunk of a prompt's
 
     void lay_out(Arena& arena, const ModelConfig& config, const DecoderPlan& plan) {
         const int64_t rows = std::max(plan.slots, plan.capacity), cached = int64_t{plan.slots} * plan.capacity;
@@ -46,7 +50,7 @@ struct DecodeBuffers {
         slots = arena.take<int>(plan.slots);
         drawn = arena.take<int>(cached);
         rules = arena.take<SamplingRule>(plan.slots);
-        logits = arena.take<float>(int64_t{plan.slots} * config.padded_vocab_size);
+        logits = arena.take<float>(int64_t{std::max(plan.slots, kPromptChunkRows)} * config.padded_vocab_size);
     }
 };
 
@@ -81,6 +85,18 @@ struct Decoder::State : DecodeBuffers {
         }
     }
 
+    // `lnf` is the final norm's output for a prompt, (T,C).
+    void visit_logits(const floatX* lnf, int T, const LogitsVisitor& visit) const {
+        const int64_t Vp = net.head.OC;
+        std::vector<float> chunk(std::min(T, kPromptChunkRows) * Vp);
+        for (int first = 0; first < T; first += kPromptChunkRows) {
+            const int rows = std::min(kPromptChunkRows, T - first);
+            logits_forward(logits, lnf + int64_t{first} * net.C, net.head, rows);  // (rows,C) -> (rows,Vp)
+            device::download(chunk.data(), logits, rows * Vp * sizeof(float));
+            for (int row = 0; row < rows; row++) visit(&chunk[row * Vp]);
+        }
+    }
+
     void run_steps(int N, int steps) {
         const DecodeRows rows{N, tokens, positions, slots, rules, drawn, plan.capacity};
         if (fused && N <= fused->max_rows()) return fused->extend(rows, logits, steps);
@@ -111,7 +127,8 @@ Decoder::Decoder(const Model& model, const DecoderPlan& plan) : state_(std::make
 
 Decoder::~Decoder() = default;
 
-Sequence Decoder::prefill(int slot, const std::vector<int>& prompt, const SamplingRule& rule) {
+Sequence Decoder::prefill(int slot, const std::vector<int>& prompt, const SamplingRule& rule,
+                          const LogitsVisitor& on_logits) {
     const State& s = *state_;
     if (prompt.empty()) fail("a prompt needs at least one token");
     s.check_room(slot, prompt.size());
@@ -120,7 +137,8 @@ Sequence Decoder::prefill(int slot, const std::vector<int>& prompt, const Sampli
         device::upload(s.tokens, prompt.data(), T * sizeof(int));
         Pass pass{s.tokens, 1, T};
         pass.caches = s.caches.data(), pass.prompt_slot = slot;
-        forward(s.net, *s.acts, pass);
+        const floatX* lnf = forward(s.net, *s.acts, pass);
+        if (on_logits) s.visit_logits(lnf, T, on_logits);
     }
     return {slot, T, prompt.back(), rule};
 }

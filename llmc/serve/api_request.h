@@ -1,13 +1,16 @@
-// The body of a request to OpenAI's /v1/completions, checked and turned into requests for the generator.
+// What the routes that generate text share: a request in the scheduler's terms, the fields that all of them take, and
+// the codec by which each writes its own JSON.
 #pragma once
 
-#include <optional>
+#include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "llmc/base/error.h"
 #include "llmc/infer/generator.h"
 #include "llmc/infer/loaded_model.h"
+#include "llmc/io/json.h"
 
 namespace llmc {
 
@@ -26,31 +29,61 @@ class ApiError : public Error {
     const std::string param, code;
 };
 
+// Any other failure is the server's: a 503 if memory ran out, since that may pass, and otherwise a 500.
+ApiError as_api_error(const std::exception& error);
+
 struct ServedModel {
     std::string name;
     const LoadedModel& loaded;
     int context;  // the most tokens of a prompt and its completion together
 };
 
+// The 404 for any other name.
+void check_model_name(const std::string& name, const ServedModel& model);
+
+// The stretch of one choice that has not been written yet. A whole answer has one for each choice, and a stream many.
+struct ChoicePart {
+    int index = 0;
+    bool opening = true;  // nothing came before it
+    // In an opening, if the request scores its prompts. The choices of one prompt share them.
+    std::shared_ptr<const std::vector<Logprobs>> prompt_logprobs{};
+    std::string text{};
+    std::vector<Logprobs> logprobs{};
+    Finish finish = Finish::NotYet;
+};
+
+struct ApiRequest;
+
+// How a route spells the answer to one request.
+class Codec {
+  public:
+    virtual ~Codec() = default;
+    // The members that come before "choices" in the answer, or in each of its events. One of them is "id".
+    virtual Json new_heading() const = 0;
+    // An element of "choices", as JSON text; empty if there is nothing to tell. A choice's parts come in order.
+    virtual std::string encode(const ApiRequest& request, const ChoicePart& part) = 0;
+};
+
 struct ApiRequest {
-    struct Prompt {
-        std::string text;
-        std::vector<int> ids;
-    };
-    std::vector<Prompt> prompts;
+    std::vector<std::vector<int>> prompts;
     int n = 1;         // choices for each prompt
     Request settings;  // all but the prompt and the random state
     uint64_t seed = 0;
-    std::optional<int> logprobs;  // how many of the likeliest tokens to list
-    bool echo = false, stream = false, stream_usage = false;
+    bool stream = false, stream_usage = false;
+    std::unique_ptr<Codec> codec;
 
     int choices() const { return static_cast<int>(prompts.size()) * n; }
+    int64_t prompt_tokens() const;
     Request for_choice(int index) const;
 };
 
-// Throws an ApiError, also for a setting that would be ignored.
-ApiRequest parse_api_request(const std::string& body, const ServedModel& model);
-// The 404 for any other name.
-void check_model_name(const std::string& name, const ServedModel& model);
+// Reads the fields of a body that all routes take into `request`, and gives each other one that is not null to
+// `read_own`, along with the body. An Error from either becomes the ApiError that names the field.
+using FieldReader = std::function<void(const Json& field, const Json& body)>;
+void read_fields(const std::string& body, const ServedModel& model, ApiRequest& request, const FieldReader& read_own);
+// For a setting that would otherwise be ignored.
+void require_default(const Json& field, bool has_default);
+// Throws the ApiError for too many choices, or for one that the context cannot hold.
+void check_sizes(const ApiRequest& request, int context);
 
 }  // namespace llmc

@@ -1,177 +1,209 @@
 #include "llmc/serve/completions.h"
 
-#include <cinttypes>
+#include <algorithm>
 #include <ctime>
+#include <optional>
 #include <random>
 
-#include "llmc/io/notice.h"
-#include "llmc/io/progress.h"
+#include "llmc/io/utf8.h"
 
 namespace llmc {
 namespace {
 
-bool scores_prompt(const ApiRequest& request) { return request.echo && request.logprobs; }
+constexpr int kDefaultMaxTokens = 16;  // OpenAI's
 
-int64_t prompt_tokens(const ApiRequest& request) {
-    int64_t count = 0;
-    for (const ApiRequest::Prompt& prompt : request.prompts) count += static_cast<int64_t>(prompt.ids.size());
-    return count;
+int64_t count_characters(const std::string& text) {
+    return std::count_if(text.begin(), text.end(), [](char byte) { return !is_utf8_continuation(byte); });
 }
 
-// Scoring a prompt holds its logits three times: in the back end, on their way, and as the result.
-size_t scoring_bytes(const Model& model, int T) {
-    const size_t weights = model.params.size() * size_of(model.params.dtype());
-    const size_t logits = sizeof(float) * T * model.config.padded_vocab_size;
-    return memory_needed(model.config, BatchPlan{1, T}) - weights + 2 * logits;
+// A model may have spare rows beyond its tokenizer, and those spell nothing.
+std::string bytes_of(int id, const Tokenizer& tokenizer) {
+    return id < tokenizer.vocab_size() ? tokenizer.token_bytes(id) : "";
 }
+
+std::string name_by_id(int id) { return format("token_id:%d", id); }
+
+// A token that is not whole characters is spelled as OpenAI does it: bytes:\xe2\x80.
+std::string spelling(int id, const Tokenizer& tokenizer) {
+    if (id >= tokenizer.vocab_size()) return name_by_id(id);
+    const std::string& bytes = tokenizer.token_bytes(id);
+    if (valid_utf8_length(bytes) == bytes.size()) return bytes;
+    std::string escaped = "bytes:";
+    for (const unsigned char byte : bytes) escaped += format("\\x%02x", byte);
+    return escaped;
+}
+
+// The likeliest tokens, and then the one that stands there if it is not among them.
+Json top_logprobs(const Logprobs& position, const Tokenizer& tokenizer) {
+    Json top = Json::object();
+    const auto add = [&](const Logprobs::Token& token) {
+        const std::string name = spelling(token.id, tokenizer);
+        top.append(top.find(name) ? name_by_id(token.id) : name, token.logprob);  // two ids may be spelled alike
+    };
+    std::for_each(position.top.begin(), position.top.end(), add);
+    const auto is_own = [&](const Logprobs::Token& token) { return token.id == position.token.id; };
+    if (std::none_of(position.top.begin(), position.top.end(), is_own)) add(position.token);
+    return top;
+}
+
+// How far a choice's text has come.
+struct TextOffset {
+    int64_t characters = 0;
+    Utf8Stream unfinished = Utf8Stream();
+};
+
+// The four parallel lists of "logprobs". They are kept as text, since a Json takes several times the memory.
+class LogprobLists {
+  public:
+    LogprobLists(const Tokenizer& tokenizer, TextOffset& offset) : tokenizer_(tokenizer), offset_(offset) {}
+
+    // `position` is null for the first token of a prompt, which nothing predicts.
+    void add(int id, const Logprobs* position) {
+        push(tokens_, spelling(id, tokenizer_));
+        push(own_, position ? Json(position->token.logprob) : Json());
+        push(top_, position ? top_logprobs(*position, tokenizer_) : Json());
+        push(offsets_, offset_.characters);
+        offset_.characters += count_characters(offset_.unfinished.push(bytes_of(id, tokenizer_)));
+    }
+
+    bool empty() const { return tokens_.empty(); }
+    std::string json() const {
+        return R"({"tokens":[)" + tokens_ + R"(],"token_logprobs":[)" + own_ + R"(],"top_logprobs":[)" + top_ +
+               R"(],"text_offset":[)" + offsets_ + "]}";
+    }
+
+  private:
+    static void push(std::string& list, const Json& value) {
+        list.append(list.empty() ? "" : ",").append(value.dump());
+    }
+
+    const Tokenizer& tokenizer_;
+    TextOffset& offset_;
+    std::string tokens_, own_, top_, offsets_;
+};
+
+Json finish_reason(Finish finish) {
+    switch (finish) {
+        case Finish::NotYet: break;
+        case Finish::EndOfText:
+        case Finish::StopString: return "stop";
+        case Finish::MaxTokens:
+        case Finish::ContextFull: return "length";
+    }
+    return {};
+}
+
+class CompletionCodec : public Codec {
+  public:
+    explicit CompletionCodec(const ServedModel& model) : model_(model), tokenizer_(model.loaded.tokenizer()) {}
+
+    void read_field(const Json& value, const Json& body, ApiRequest& request) {
+        const std::string& name = value.key();
+        if (name == "prompt") {
+            read_prompts(value, request);
+        } else if (name == "logprobs") {
+            request.settings.top_logprobs = static_cast<int>(value.integer(0, kMaxLogprobs));
+        } else if (name == "echo") {
+            echo_ = value.boolean();
+        } else if (name == "best_of") {
+            require_default(value, value.integer() == 1 || value.integer() == body.integer_or("n", 1));
+        } else if (name == "suffix") {
+            require_default(value, value.string().empty());
+        } else {
+            value.refuse("/v1/completions has no such field");
+        }
+    }
+
+    // Settles what depends on several fields, or on the lack of one.
+    void finish_reading(ApiRequest& request) {
+        try {
+            if (request.prompts.empty()) read_prompt("", request);
+        } catch (const Error& error) {
+            throw ApiError(400, error.what(), "prompt");
+        }
+        check_sizes(request, model_.context);
+        request.settings.score_prompt = echo_ && request.settings.top_logprobs;
+        offsets_.resize(request.choices());
+    }
+
+    Json new_heading() const override {
+        std::random_device random;
+        Json json = Json::object();
+        json.set("id", format("cmpl-%08x%08x", random(), random())).set("object", "text_completion");
+        return json.set("created", std::time(nullptr)).set("model", model_.name);
+    }
+
+    // Every token that `usage` counts has an entry, a drawn end-of-text too, although that is not in the text.
+    // lm-evaluation-harness depends on it: it drops the last entry unseen, as that of the one token that it asked for.
+    std::string encode(const ApiRequest& request, const ChoicePart& part) override {
+        LogprobLists lists(tokenizer_, offsets_[part.index]);
+        const std::string text = (part.opening && echo_ ? echo(request, part, lists) : "") + part.text;
+        for (const Logprobs& position : part.logprobs) lists.add(position.token.id, &position);
+        if (text.empty() && lists.empty() && part.finish == Finish::NotYet) return "";
+        return R"({"index":)" + std::to_string(part.index) + R"(,"text":)" + Json(text).dump() + R"(,"logprobs":)" +
+               (request.settings.top_logprobs ? lists.json() : "null") + R"(,"finish_reason":)" +
+               finish_reason(part.finish).dump() + "}";
+    }
+
+  private:
+    void read_prompt(const Json& value, ApiRequest& request) {
+        if (value.is_string()) {
+            request.prompts.push_back(model_.loaded.encode_prompt(value.string()));
+            texts_.emplace_back(value.string());
+            return;
+        }
+        if (!value.is_array() || value.elements().empty()) value.refuse("expected a text, or a list of token ids");
+        std::vector<int>& ids = request.prompts.emplace_back();
+        const int last_id = model_.loaded.config().vocab_size - 1;
+        for (const Json& element : value.elements()) ids.push_back(static_cast<int>(element.integer(0, last_id)));
+        texts_.emplace_back();
+    }
+
+    void read_prompts(const Json& value, ApiRequest& request) {
+        if (!value.is_array() || value.elements().empty() || value.elements()[0].is_number()) {
+            return read_prompt(value, request);
+        }
+        if (value.elements().size() > kMaxChoices) value.refuse(format("expected at most %d prompts", kMaxChoices));
+        for (const Json& element : value.elements()) read_prompt(element, request);
+    }
+
+    // Returns the prompt's text, and adds its tokens to `lists` if they were scored.
+    std::string echo(const ApiRequest& request, const ChoicePart& part, LogprobLists& lists) {
+        const std::vector<int>& ids = request.prompts[part.index / request.n];
+        const std::optional<std::string>& given = texts_[part.index / request.n];
+        std::string spelled;
+        for (const int id : ids) spelled += bytes_of(id, tokenizer_);
+        std::string text = given ? *given : to_valid_utf8(spelled);
+        if (!part.prompt_logprobs) return text;
+
+        TextOffset& offset = offsets_[part.index];
+        lists.add(ids[0], nullptr);
+        // A start token that was put before the text is not in it.
+        if (given && tokenizer_.is_special(ids[0]) && !starts_with(text, bytes_of(ids[0], tokenizer_))) offset = {};
+        for (const Logprobs& position : *part.prompt_logprobs) lists.add(position.token.id, &position);
+        // The tokens may spell another length than the text has: they are normalised, or end within a character.
+        offset = {count_characters(text)};
+        return text;
+    }
+
+    const ServedModel& model_;
+    const Tokenizer& tokenizer_;
+    std::vector<std::optional<std::string>> texts_;  // of each prompt, unless it came as ids
+    bool echo_ = false;
+    std::vector<TextOffset> offsets_;  // of each choice
+};
 
 }  // namespace
 
-Completions::Completions(const ServedModel& served, Model& model, int slots, int queue)
-    : served_(served),
-      model_(model),
-      slots_(slots),
-      queue_(queue),
-      generator_(model, served.loaded.tokenizer(), {slots, served.context}) {
-    if (device::info().backend != "cpu") generator_.warm_up();
-}
-
-int Completions::unfinished_choices() const {
-    int count = 0;
-    for (const Job& job : jobs_) count += job.request.choices() - job.finished;
-    return count;
-}
-
-void Completions::check_room(const ApiRequest& request) const {
-    const int room = slots_ + queue_;
-    if (request.choices() > room) {
-        throw ApiError(400, format("the prompts times n are %d, and this server holds %d", request.choices(), room),
-                       "n");
-    }
-    if (unfinished_choices() + request.choices() > room) {
-        throw ApiError(429, format("all %d slots and %d places in the queue are taken; try again", slots_, queue_), "",
-                       "rate_limit_exceeded");
-    }
-    if (!scores_prompt(request)) return;
-    size_t longest = 0;
-    for (const ApiRequest::Prompt& prompt : request.prompts) longest = std::max(longest, prompt.ids.size());
-    if (const size_t needed = scoring_bytes(model_, static_cast<int>(longest)); needed > device::free_bytes()) {
-        throw ApiError(400,
-                       format("echo with logprobs needs %s for a prompt of %zu tokens, which is more than is free",
-                              format_bytes(needed).c_str(), longest),
-                       "prompt");
-    }
-}
-
-void Completions::start(ApiRequest request, std::unique_ptr<HttpExchange> exchange) {
-    std::random_device random;
-    const std::string id = format("cmpl-%08x%08x", random(), random());
-    jobs_.push_back({std::move(request), std::move(exchange), id, std::time(nullptr), {}});
-}
-
-std::vector<float> Completions::prompt_logits(std::vector<int> ids) {
-    ids.pop_back();
-    if (ids.empty()) return {};
-    return Runner(model_, {1, static_cast<int>(ids.size())}).logits(ids.data());
-}
-
-void Completions::submit_next_prompt(Jobs::iterator job) {
-    const ApiRequest& request = job->request;
-    const ApiRequest::Prompt& prompt = request.prompts[job->choices.size() / request.n];
-    const std::vector<float> logits = scores_prompt(request) ? prompt_logits(prompt.ids) : std::vector<float>();
-    for (int i = 0; i < request.n; i++) {
-        const auto index = static_cast<int>(job->choices.size());
-        Choice& choice =
-            job->choices.emplace_back(index, served_.loaded.tokenizer(), model_.config.vocab_size, request.logprobs);
-        if (request.echo) choice.echo(prompt, logits);
-        send_news(*job, choice);
-        places_[generator_.submit(request.for_choice(index))] = {job, index};
-    }
-}
-
-void Completions::drop_abandoned() {
-    for (auto job = jobs_.begin(); job != jobs_.end();) {
-        job = job->exchange->client_has_gone() ? drop(job, "the client hung up") : std::next(job);
-    }
-}
-
-void Completions::advance() {
-    drop_abandoned();
-    bool may_score = true;  // one prompt between tokens, so that a long list does not hold up the other requests
-    for (auto job = jobs_.begin(); job != jobs_.end(); ++job) {
-        while (static_cast<int>(job->choices.size()) < job->request.choices() &&
-               (!scores_prompt(job->request) || std::exchange(may_score, false))) {
-            submit_next_prompt(job);
-        }
-    }
-    for (const Update& update : generator_.step()) deliver(update);
-}
-
-void Completions::deliver(const Update& update) {
-    const auto [job, index] = places_.at(update.request);
-    Choice& choice = job->choices[index];
-    choice.add(update);
-    job->new_tokens += static_cast<int64_t>(update.tokens.size());
-    send_news(*job, choice);
-    if (!choice.finished()) return;
-    places_.erase(update.request);
-    if (++job->finished < job->request.choices()) return;
-
-    HttpExchange& exchange = *job->exchange;
-    Json choices = Json::array();
-    if (job->request.stream) {
-        if (job->request.stream_usage) exchange.send_event(answer(*job, choices, true).dump());
-        exchange.send_event("[DONE]");
-        exchange.end_events();
-    } else {
-        for (Choice& whole : job->choices) choices.push(whole.take());
-        exchange.respond(200, answer(*job, std::move(choices), true).dump());
-    }
-    drop(job, "answered");
-}
-
-void Completions::send_news(Job& job, Choice& choice) {
-    if (!job.request.stream || !choice.has_news()) return;
-    job.exchange->send_event(answer(job, Json::array().push(choice.take()), false).dump());
-}
-
-Json Completions::answer(const Job& job, Json choices, bool with_usage) const {
-    Json json = Json::object();
-    json.set("id", job.id).set("object", "text_completion").set("created", job.created).set("model", served_.name);
-    json.set("choices", std::move(choices));
-    if (!with_usage) return json;
-    const int64_t given = prompt_tokens(job.request);
-    json.set("usage", Json::object()
-                          .set("prompt_tokens", given)
-                          .set("completion_tokens", job.new_tokens)
-                          .set("total_tokens", given + job.new_tokens));
-    return json;
-}
-
-Completions::Jobs::iterator Completions::drop(Jobs::iterator job, const char* outcome) {
-    notice("%s: %" PRId64 " + %" PRId64 " tokens; %s", job->id.c_str(), prompt_tokens(job->request), job->new_tokens,
-           outcome);
-    for (auto place = places_.begin(); place != places_.end();) {
-        if (place->second.job != job) {
-            ++place;
-            continue;
-        }
-        generator_.cancel(place->first);
-        place = places_.erase(place);
-    }
-    return jobs_.erase(job);
-}
-
-void Completions::refuse_all(const ApiError& error) {
-    for (auto job = jobs_.begin(); job != jobs_.end(); job = drop(job, error.what())) {
-        HttpExchange& exchange = *job->exchange;
-        if (exchange.streaming()) {
-            exchange.send_event(error.json());
-            exchange.end_events();
-        } else {
-            exchange.respond(error.status, error.json());
-        }
-    }
+ApiRequest parse_completion_request(const std::string& body, const ServedModel& model) {
+    auto codec = std::make_unique<CompletionCodec>(model);
+    ApiRequest request;
+    request.settings.max_tokens = kDefaultMaxTokens;
+    read_fields(body, model, request,
+                [&](const Json& field, const Json& all) { codec->read_field(field, all, request); });
+    codec->finish_reading(request);
+    request.codec = std::move(codec);
+    return request;
 }
 
 }  // namespace llmc

@@ -103,7 +103,7 @@ std::string http_library() { return format("libevent %s", event_get_version()); 
 HttpExchange::HttpExchange(evhttp_request* request)
     : method(method_of(request)), path(path_of(request)), request_(request) {
     // Or the timeout for silent clients would run while they wait for us.
-    bufferevent_disable(evhttp_connection_get_bufferevent(evhttp_request_get_connection(request)), EV_READ);
+    bufferevent_disable(connection(), EV_READ);
 }
 
 HttpExchange::~HttpExchange() {
@@ -112,20 +112,22 @@ HttpExchange::~HttpExchange() {
     streaming_ ? evhttp_send_reply_end(request_) : evhttp_send_reply(request_, HTTP_SERVUNAVAIL, nullptr, nullptr);
 }
 
-int HttpExchange::socket() const {
-    evhttp_connection* connection = evhttp_request_get_connection(request_);
-    return connection ? bufferevent_getfd(evhttp_connection_get_bufferevent(connection)) : -1;
+bufferevent* HttpExchange::connection() const {
+    evhttp_connection* http = evhttp_request_get_connection(request_);
+    return http ? evhttp_connection_get_bufferevent(http) : nullptr;
 }
+
+int HttpExchange::socket() const { return connection() ? bufferevent_getfd(connection()) : -1; }
 
 std::string HttpExchange::header(const char* name) const {
     const char* value = evhttp_find_header(evhttp_request_get_input_headers(request_), name);
     return value ? value : "";
 }
 
-std::string HttpExchange::body() const {
+std::string HttpExchange::take_body() {
     evbuffer* buffer = evhttp_request_get_input_buffer(request_);
     std::string bytes(evbuffer_get_length(buffer), '\0');
-    evbuffer_copyout(buffer, bytes.data(), bytes.size());
+    evbuffer_remove(buffer, bytes.data(), bytes.size());
     return bytes;
 }
 
@@ -145,17 +147,33 @@ void HttpExchange::respond(int status, const std::string& json) {
     evhttp_send_reply(std::exchange(request_, nullptr), status, reason, body.get());
 }
 
-void HttpExchange::send_event(const std::string& data) {
+void HttpExchange::send_chunk(const char* content_type, const std::string& bytes) {
     if (socket() < 0) return;
-    if (!std::exchange(streaming_, true)) {
-        add_header("Content-Type", "text/event-stream; charset=utf-8");
+    const Owned<evbuffer> chunk = buffer_of(bytes);
+    if (!streaming_) {
+        // HTTP/1.0 has no chunks, so closing the connection is what ends its body. HTTP/1.1 keeps alive unasked.
+        if (::strcasecmp(header("Connection").c_str(), "keep-alive") == 0) {
+            evhttp_remove_header(evhttp_request_get_input_headers(request_), "Connection");
+        }
+        add_header("Content-Type", content_type);
         add_header("Cache-Control", "no-cache");
         evhttp_send_reply_start(request_, HTTP_OK, nullptr);
+        streaming_ = true;
     }
-    evhttp_send_reply_chunk(request_, buffer_of("data: " + data + "\n\n").get());
+    evhttp_send_reply_chunk(request_, chunk.get());
 }
 
-void HttpExchange::end_events() { evhttp_send_reply_end(std::exchange(request_, nullptr)); }
+void HttpExchange::send_part(const std::string& json) { send_chunk("application/json", json); }
+
+void HttpExchange::send_event(const std::string& data) {
+    send_chunk("text/event-stream; charset=utf-8", "data: " + data + "\n\n");
+}
+
+void HttpExchange::end() { evhttp_send_reply_end(std::exchange(request_, nullptr)); }
+
+size_t HttpExchange::unsent_bytes() const {
+    return connection() ? evbuffer_get_length(bufferevent_get_output(connection())) : 0;
+}
 
 // ---- HttpServer
 
@@ -199,7 +217,11 @@ void HttpServer::start(Handler handler, size_t most_body_bytes) {
     evhttp_set_allowed_methods(http, EVHTTP_REQ_GET | EVHTTP_REQ_HEAD | EVHTTP_REQ_POST | EVHTTP_REQ_PUT |
                                          EVHTTP_REQ_DELETE | EVHTTP_REQ_OPTIONS | EVHTTP_REQ_PATCH);
     const auto handle = [](evhttp_request* request, void* state) {
-        static_cast<State*>(state)->handler(std::make_unique<HttpExchange>(request));
+        try {
+            static_cast<State*>(state)->handler(std::make_unique<HttpExchange>(request));
+        } catch (const std::exception& error) {  // which must not cross libevent's frames
+            std::fprintf(stderr, "dropped a request: %s\n", error.what());
+        }
     };
     evhttp_set_gencb(http, handle, &s);
 

@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 
+struct bufferevent;
 struct evhttp_request;
 
 namespace llmc {
@@ -20,18 +21,22 @@ class HttpExchange {
 
     const std::string method, path;  // the path is decoded
     std::string header(const char* name) const;
-    std::string body() const;
+    std::string take_body();
     bool client_has_gone() const;
 
-    // The answer is one `respond`, or events and then `end_events`. Nothing above may be called afterwards.
+    // The answer is one `respond`, or parts or events and then `end`. Nothing else may be called afterwards.
     void add_header(const char* name, const char* value);
     void respond(int status, const std::string& json);
+    void send_part(const std::string& json);   // of one JSON value, with the status 200
     void send_event(const std::string& data);  // server-sent; one line
-    void end_events();
-    bool streaming() const { return streaming_; }
+    void end();
+    bool streaming() const { return streaming_; }  // whether a part or an event has been sent
+    size_t unsent_bytes() const;                   // of those, which the client has not made room for yet
 
   private:
+    bufferevent* connection() const;  // null once it has failed
     int socket() const;
+    void send_chunk(const char* content_type, const std::string& bytes);
 
     evhttp_request* request_;
     bool streaming_ = false;
@@ -39,7 +44,7 @@ class HttpExchange {
 
 class HttpServer {
   public:
-    using Handler = std::function<void(std::unique_ptr<HttpExchange>)>;  // must not throw
+    using Handler = std::function<void(std::unique_ptr<HttpExchange>)>;  // if it throws, the connection is cut
 
     // Takes the port, 0 for any, but lets no client in before `start`.
     HttpServer(const std::string& host, int port);

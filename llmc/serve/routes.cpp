@@ -6,6 +6,7 @@
 
 #include "llmc/io/notice.h"
 #include "llmc/io/utf8.h"
+#include "llmc/serve/completions.h"
 
 namespace llmc {
 namespace {
@@ -51,31 +52,28 @@ Json describe(const ServedModel& model) {
     return json.set("max_model_len", model.context);
 }
 
-Json load_of(const Completions& completions) {
-    const int unfinished = completions.unfinished_choices(), running = std::min(unfinished, completions.slots());
-    return Json::object()
-        .set("slots", completions.slots())
-        .set("running", running)
-        .set("waiting", unfinished - running);
+Json load_of(const Scheduler& scheduler) {
+    Json json = Json::object();
+    return json.set("slots", scheduler.slots()).set("running", scheduler.running()).set("waiting", scheduler.waiting());
 }
 
 // Leaves `exchange` where it is if it throws.
 void dispatch(std::unique_ptr<HttpExchange>& exchange, const ServedModel& model, const std::string& api_key,
-              Completions& completions) {
+              Scheduler& scheduler) {
     const std::string path = exchange->path, models = "/v1/models";
     const auto show = [&](const Json& json) {
         require_method(*exchange, "GET");
         exchange->respond(200, json.dump());
     };
-    completions.drop_abandoned();  // so that they take no room from this request
-    if (path == "/health") return show(load_of(completions));
+    scheduler.drop_abandoned();  // so that they take no room from this request
+    if (path == "/health") return show(load_of(scheduler));
     api_key.empty() ? check_local(*exchange) : check_key(*exchange, api_key);
 
     if (path == "/v1/completions") {
         require_method(*exchange, "POST");
-        ApiRequest request = parse_api_request(exchange->body(), model);
-        completions.check_room(request);
-        completions.start(std::move(request), std::move(exchange));
+        ApiRequest request = parse_completion_request(exchange->take_body(), model);
+        scheduler.check_room(request);
+        scheduler.add(std::move(request), std::move(exchange));
     } else if (path == models) {
         show(Json::object().set("object", "list").set("data", Json::array().push(describe(model))));
     } else if (starts_with(path, models + "/")) {
@@ -89,7 +87,7 @@ void dispatch(std::unique_ptr<HttpExchange>& exchange, const ServedModel& model,
 }  // namespace
 
 void route(std::unique_ptr<HttpExchange> exchange, const ServedModel& model, const std::string& api_key,
-           Completions& completions) {
+           Scheduler& scheduler) {
     const auto refuse = [&](const ApiError& error) {
         notice("refused with %d: %s", error.status, to_valid_utf8(error.what(), Controls::kEscape).c_str());
         if (!exchange) return;
@@ -97,11 +95,9 @@ void route(std::unique_ptr<HttpExchange> exchange, const ServedModel& model, con
         exchange->respond(error.status, error.json());
     };
     try {
-        dispatch(exchange, model, api_key, completions);
-    } catch (const ApiError& error) {
-        refuse(error);
+        dispatch(exchange, model, api_key, scheduler);
     } catch (const std::exception& error) {
-        refuse(ApiError(500, error.what()));
+        refuse(as_api_error(error));
     }
 }
 

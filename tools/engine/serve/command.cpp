@@ -59,16 +59,16 @@ int serve_command(const std::vector<std::string>& arguments) {
     const DecoderPlan plan =
         o.batch > 0 ? DecoderPlan{o.batch, served.context} : halve_until_it_fits(config, {usual_slots, served.context});
     Model& model = loaded.load(memory_needed(config, plan), "Lower --batch or --context");
-    Completions completions(served, model, plan.slots, o.queue);
+    Scheduler scheduler(served, model, plan.slots, o.queue);
 
     // Up to this size a body is read, so that its refusal can be in JSON.
     constexpr size_t kMaxBytesRead = 2 * kMaxBodyBytes;
-    server.start([&](auto exchange) { route(std::move(exchange), served, o.api_key, completions); }, kMaxBytesRead);
+    server.start([&](auto exchange) { route(std::move(exchange), served, o.api_key, scheduler); }, kMaxBytesRead);
     std::printf("serving %s at %s/v1, with %d slots of %d tokens\n", to_valid_utf8(o.name, Controls::kEscape).c_str(),
                 server.url().c_str(), plan.slots, plan.capacity);
     std::fflush(stdout);
-    while (server.poll(completions.idle())) completions.advance();
-    completions.refuse_all(ApiError(503, "the server is stopping"));
+    while (server.poll(scheduler.idle())) scheduler.advance();
+    scheduler.refuse_all(ApiError(503, "the server is stopping"));
     server.poll(false);
     return 0;
 }

@@ -1,0 +1,186 @@
+#include "llmc/serve/scheduler.h"
+
+#include <algorithm>
+#include <cinttypes>
+#include <iterator>
+#include <utility>
+
+#include "llmc/io/notice.h"
+
+namespace llmc {
+namespace {
+
+// A request starts no more choices in a turn once their prompts have taken this long. Not tuned: it is a pause that a
+// reader of a stream hardly notices, and time enough for a GPU to fill its slots.
+constexpr double kPrefillSecondsPerTurn = 0.1;
+
+}  // namespace
+
+Scheduler::Scheduler(const ServedModel& served, const Model& model, int slots, int queue)
+    : slots_(slots), queue_(queue), generator_(model, served.loaded.tokenizer(), {slots, served.context}) {
+    if (device::info().backend != "cpu") generator_.warm_up();
+}
+
+// A choice keeps its place until it is written, which bounds what clients that read slowly can make the server hold.
+void Scheduler::check_room(const ApiRequest& request) const {
+    const int room = slots_ + queue_;
+    if (request.choices() > room) {
+        throw ApiError(400, format("the prompts times n are %d, and this server holds %d", request.choices(), room),
+                       "n");
+    }
+    int taken = 0;
+    for (const Job& job : jobs_) taken += job.answer.unwritten();
+    if (taken + request.choices() > room) {
+        throw ApiError(429, format("all %d slots and %d places in the queue are taken; try again", slots_, queue_), "",
+                       "rate_limit_exceeded");
+    }
+}
+
+void Scheduler::add(ApiRequest request, std::unique_ptr<HttpExchange> exchange) {
+    jobs_.emplace_back(std::move(request), std::move(exchange));
+}
+
+int Scheduler::waiting() const {
+    int count = 0;
+    for (const Job& job : jobs_) count += job.request.choices() - job.started;
+    return count;
+}
+
+bool Scheduler::idle() const {
+    return places_.empty() && std::none_of(jobs_.begin(), jobs_.end(), [&](const Job& job) {
+               return has_choice_to_start(job) || job.answer.can_write();
+           });
+}
+
+void Scheduler::advance() {
+    drop_abandoned();
+    start_choices();
+    decode();
+    write_answers();
+}
+
+// ---- Whose turn it is
+
+// A request runs at most two rounds of the slots ahead of its client: one that is being drawn, and one that waits to be
+// written, behind a longer choice or a slow reader.
+bool Scheduler::has_choice_to_start(const Job& job) const {
+    return job.started < job.request.choices() && job.answer.held() < 2 * slots_;
+}
+
+// The last free slot is for a request that has none, which would otherwise wait for a whole completion of another's.
+// Reading a prompt holds everyone up, so afterwards a request leaves the others as long as it took.
+bool Scheduler::may_start(const Job& job) const {
+    const int free_slots = slots_ - running();
+    const bool rests = running() > job.running && clock_.seconds() < job.rests_until;
+    return has_choice_to_start(job) && free_slots > (job.running > 0 ? 1 : 0) && !rests &&
+           job.prefill_seconds < kPrefillSecondsPerTurn;
+}
+
+// Each free slot goes to the request that has the fewest.
+void Scheduler::start_choices() {
+    while (true) {
+        auto next = jobs_.end();
+        for (auto job = jobs_.begin(); job != jobs_.end(); ++job) {
+            if ((next == jobs_.end() || job->running < next->running) && may_start(*job)) next = job;
+        }
+        if (next == jobs_.end()) break;
+        fails_alone(next, [&] { start_choice(next); });
+    }
+    for (Job& job : jobs_) {
+        if (job.prefill_seconds > 0) job.rests_until = clock_.seconds() + std::exchange(job.prefill_seconds, 0);
+    }
+}
+
+// ---- The work of a turn
+
+// The generator is given a choice only when it has a slot for it, so its own queue stays empty.
+void Scheduler::start_choice(Jobs::iterator job) {
+    const Stopwatch prefill;
+    const int choice = job->started++;
+    job->answer.open(choice);
+    // The entry is made first, so that the generator never has a choice that `drop` cannot find.
+    auto place = places_.extract(places_.emplace(-1, Place{job, choice}).first);
+    place.key() = generator_.submit(job->request.for_choice(choice));
+    places_.insert(std::move(place));
+    job->running++;
+    for (Update& update : generator_.fill_slots()) deliver(std::move(update));
+    job->prefill_seconds += prefill.seconds();
+}
+
+void Scheduler::decode() {
+    std::vector<Update> updates;
+    try {
+        updates = generator_.step();
+    } catch (const std::bad_alloc& error) {  // the step was all of theirs, and its tokens are lost
+        while (!places_.empty()) refuse(places_.begin()->second.job, as_api_error(error));
+    }
+    for (Update& update : updates) {
+        const auto place = places_.find(update.request);
+        if (place == places_.end()) continue;  // another choice of its request has just failed
+        fails_alone(place->second.job, [&] { deliver(std::move(update)); });
+    }
+}
+
+void Scheduler::deliver(Update update) {
+    const auto [job, choice] = places_.at(update.request);
+    if (update.finish != Finish::NotYet) {
+        places_.erase(update.request);
+        job->running--;
+        jobs_.splice(jobs_.end(), jobs_, job);  // so that requests take turns at a slot
+    }
+    job->answer.add(choice, std::move(update));
+}
+
+void Scheduler::write_answers() {
+    for (auto next = jobs_.begin(); next != jobs_.end();) {
+        const auto job = next++;
+        if (!fails_alone(job, [&] { job->answer.write(); }) && job->answer.unwritten() == 0) drop(job, "answered");
+    }
+}
+
+// ---- Endings
+
+// Does work for one request. If that throws, it refuses and drops the request, and returns true.
+template <class Work>
+bool Scheduler::fails_alone(Jobs::iterator job, Work work) {
+    try {
+        work();
+        return false;
+    } catch (const std::exception& error) {
+        device::synchronize();  // throws if the device itself has failed, which no request would survive
+        refuse(job, as_api_error(error));
+        return true;
+    }
+}
+
+void Scheduler::refuse(Jobs::iterator job, const ApiError& error) {
+    try {
+        job->answer.refuse(error);
+    } catch (const std::bad_alloc&) {  // the client learns of it by the cut connection
+    }
+    drop(job, error.what());
+}
+
+void Scheduler::refuse_all(const ApiError& error) {
+    while (!jobs_.empty()) refuse(jobs_.begin(), error);
+}
+
+void Scheduler::drop_abandoned() {
+    for (auto next = jobs_.begin(); next != jobs_.end();) {
+        const auto job = next++;
+        if (job->answer.client_has_gone()) drop(job, "the client hung up");
+    }
+}
+
+void Scheduler::drop(Jobs::iterator job, const char* outcome) {
+    notice("%s: %" PRId64 " + %" PRId64 " tokens; %s", job->answer.id().c_str(), job->request.prompt_tokens(),
+           job->answer.new_tokens(), outcome);
+    for (auto place = places_.begin(); place != places_.end();) {
+        const bool own = place->second.job == job;
+        if (own) generator_.cancel(place->first);
+        place = own ? places_.erase(place) : std::next(place);
+    }
+    jobs_.erase(job);
+}
+
+}  // namespace llmc

@@ -1,0 +1,69 @@
+// Shares one generator's slots among the requests of all routes. It decides whose choice starts when, so that no
+// request shuts the others out or piles up memory, and a failure ends its own request alone. It knows no route's JSON.
+#pragma once
+
+#include <list>
+#include <map>
+#include <memory>
+
+#include "llmc/io/progress.h"
+#include "llmc/serve/answer.h"
+
+namespace llmc {
+
+class Scheduler {
+  public:
+    // `slots` choices run at once, and `queue` more may wait.
+    Scheduler(const ServedModel& served, const Model& model, int slots, int queue);
+
+    // Throws the ApiError for a request that there is no room for.
+    void check_room(const ApiRequest& request) const;
+    void add(ApiRequest request, std::unique_ptr<HttpExchange> exchange);
+    // One turn: starts choices, advances those that run by a token or more, and writes what the clients will take.
+    void advance();
+    void drop_abandoned();  // requests whose clients have hung up
+    void refuse_all(const ApiError& error);
+
+    // Whether a turn would do nothing until a client sends or reads.
+    bool idle() const;
+    int slots() const { return slots_; }
+    int running() const { return static_cast<int>(places_.size()); }
+    int waiting() const;
+
+  private:
+    struct Job {
+        Job(ApiRequest asked, std::unique_ptr<HttpExchange> exchange)
+            : request(std::move(asked)), answer(request, std::move(exchange)) {}
+
+        const ApiRequest request;
+        Answer answer;
+        int started = 0, running = 0;  // choices
+        double prefill_seconds = 0;    // in this turn
+        double rests_until = 0;        // on clock_
+    };
+    using Jobs = std::list<Job>;
+    struct Place {
+        Jobs::iterator job;
+        int choice;
+    };
+
+    bool has_choice_to_start(const Job& job) const;
+    bool may_start(const Job& job) const;
+    void start_choices();
+    void start_choice(Jobs::iterator job);
+    void decode();
+    void deliver(Update update);
+    void write_answers();
+    template <class Work>
+    bool fails_alone(Jobs::iterator job, Work work);
+    void refuse(Jobs::iterator job, const ApiError& error);
+    void drop(Jobs::iterator job, const char* outcome);
+
+    const int slots_, queue_;
+    Generator generator_;
+    Jobs jobs_;                        // in the order in which they get a slot, other things being equal
+    std::map<int64_t, Place> places_;  // of the running choices, by the generator's number
+    Stopwatch clock_;
+};
+
+}  // namespace llmc
