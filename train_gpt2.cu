@@ -684,8 +684,9 @@ int train_rank(const TrainFlags& flags) {
     require_equal_replicas(*run.model, "on devices that differ, use -z 1, which computes each weight once");
     report.finish();
     if (!stopped) return 0;
-    report.warn(format("stopped by %s at step %d; %s", stop.cause().c_str(), step,
-                       run.folder ? ("--resume " + plan.out + " goes on").c_str() : "with -o it would have saved"));
+    report.warn(
+        format("stopped by %s at step %d; %s", stop.cause().c_str(), step,
+               run.folder ? ("--resume " + shell_word(plan.out) + " goes on").c_str() : "with -o it would have saved"));
     return stop.exit_code();
 }
 

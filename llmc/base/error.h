@@ -8,6 +8,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "llmc/base/printable.h"
+
 namespace llmc {
 
 class Error : public std::runtime_error {
@@ -52,7 +54,7 @@ int report_errors(Body body) {
         std::fputs("error: out of host memory\n", stderr);
     } catch (const std::exception& error) {
         std::fflush(stdout);
-        std::fprintf(stderr, "error: %s\n", error.what());
+        std::fprintf(stderr, "error: %s\n", printable(error.what()).c_str());
     }
     return 1;
 }

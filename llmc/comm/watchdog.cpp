@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "llmc/base/printable.h"
 #include "llmc/comm/rendezvous.h"
 
 namespace llmc::comm {
@@ -55,7 +56,7 @@ void Watchdog::end_process(const std::string& cause) {
     send_to_all(kFailed, cause);
     channels_.clear();
     // Past stdio, whose locks the main thread may hold.
-    const std::string line = "error: " + cause + "\n";
+    const std::string line = "error: " + printable(cause) + "\n";
     [[maybe_unused]] const ssize_t put = ::write(STDERR_FILENO, line.data(), line.size());
     ::_exit(1);
 }

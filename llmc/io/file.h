@@ -30,6 +30,7 @@ class InputFile {
 };
 
 // Appears under its name only at `commit`, whole and synced to disk. Without a commit, nothing is left or replaced.
+// A stream is never replaced: it is sent the bytes at `commit`, which wait in an unnamed file in TMPDIR until then.
 class OutputFile {
   public:
     explicit OutputFile(std::string path);
@@ -45,17 +46,27 @@ class OutputFile {
     void commit();
 
   private:
+    void send_to_stream();
+
     std::string path_, partial_path_;
-    int descriptor_;
+    int descriptor_ = -1, stream_ = -1;
     uint64_t size_ = 0;
 };
 
 // Refuses a file of more than `limit` bytes before reading any.
 std::string read_file(const std::string& path, uint64_t limit);
 void write_file(const std::string& path, std::string_view bytes);
+// Up to `count` of them, for telling what a file is. None if it is not a regular file that can be read.
+std::string first_bytes(const std::string& path, size_t count);
 
 bool path_exists(const std::string& path);
 bool is_directory(const std::string& path);
+// A pipe, a device, or a name such as /dev/stdout for a descriptor that this process has open.
+bool is_stream(const std::string& path);
+// Where a symbolic link leads, whether or not anything is there; any other path as it is.
+std::string follow_links(const std::string& path);
+// The names in a folder, sorted bytewise. None if it cannot be listed.
+std::vector<std::string> folder_entries(const std::string& folder);
 void make_directories(const std::string& path);
 std::string join_path(const std::string& directory, const std::string& name);
 std::string parent_directory(const std::string& path);  // "." for a bare name

@@ -1,4 +1,5 @@
 // Something the user should know that is not an error: one line on stderr, so that stdout holds only results.
+// It is escaped as errors are, so a file's name needs no care of its own.
 #pragma once
 
 #include "llmc/base/error.h"
@@ -15,7 +16,7 @@ __attribute__((format(printf, 1, 2))) inline void notice(const char* pattern, ..
     const std::string text = vformat(pattern, arguments);
     va_end(arguments);
     std::fflush(stdout);
-    std::fprintf(stderr, "%s\n", text.c_str());
+    std::fprintf(stderr, "%s\n", printable(text).c_str());
 }
 
 }  // namespace llmc

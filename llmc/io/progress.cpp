@@ -50,8 +50,8 @@ std::string format_count(int64_t count) {
     return text;
 }
 
-Progress::Progress(std::string label, int64_t total, Unit unit, int64_t start)
-    : label_(std::move(label)),
+Progress::Progress(const std::string& label, int64_t total, Unit unit, int64_t start)
+    : label_(printable(label)),
       total_(total),
       start_(start),
       unit_(unit),

@@ -26,7 +26,7 @@ class Progress {
     enum class Unit { kCount, kBytes };
 
     // A `total` of 0 means unknown. `start` is what was done before, as by a resumed run; the ETA leaves it out.
-    Progress(std::string label, int64_t total, Unit unit = Unit::kCount, int64_t start = 0);
+    Progress(const std::string& label, int64_t total, Unit unit = Unit::kCount, int64_t start = 0);
     ~Progress() { clear(); }
     Progress(const Progress&) = delete;
     Progress& operator=(const Progress&) = delete;

@@ -2,6 +2,7 @@
 
 #include <cinttypes>
 
+#include "llmc/io/command_line.h"
 #include "llmc/io/notice.h"
 #include "llmc/store/checkpoint.h"
 
@@ -13,9 +14,12 @@ std::string saved_setting(const Manifest& checkpoint, const std::string& flag, c
     return found == checkpoint.record.settings.end() ? fallback : found->second;
 }
 
+// For -e, which would take a folder named d12 for a new model.
+std::string model_word(const std::string& folder) { return shell_word(is_descriptor(folder) ? "./" + folder : folder); }
+
 [[noreturn]] void refuse(const RunPlan& o, const std::string& change) {
     fail("cannot resume %s: %s. To start anew from its weights, use -e %s", o.out.c_str(), change.c_str(),
-         o.out.c_str());
+         model_word(o.out).c_str());
 }
 
 void compare_settings(const RunPlan& o) {
@@ -30,6 +34,23 @@ void compare_settings(const RunPlan& o) {
         if (now.fixed || (now.member == o.offset_of(&o.seed) && seed_orders_data)) refuse(o, change);
         notice("%s", change.c_str());
     }
+}
+
+// The schedule is a function of the step and of -x. With a larger -x, a run that had decayed is back in mid-schedule.
+void announce_rate_jump(const RunPlan& o) {
+    const Manifest& checkpoint = *o.checkpoint;
+    const int step = checkpoint.step;
+    const auto steps_before = static_cast<int>(
+        parse_integer("--steps", saved_setting(checkpoint, "--steps", std::to_string(o.steps)), -1, INT32_MAX));
+    if (step == 0 || step > steps_before || o.steps <= steps_before) return;
+    const float before = o.schedule.rate(step - 1, steps_before), now = o.schedule.rate(step, o.steps);
+    if (step <= o.schedule.warmup_steps || now <= 2 * before) return;
+    const auto percent = [&](float rate) { return 100.0 * rate / o.schedule.peak; };
+    notice(
+        "extending %s from %d to %d steps makes the learning rate jump from %.2g%% of its peak to %.0f%%, so the "
+        "loss may rise before it falls. A lower -l softens that; so does a new run from -e %s, with a warm-up",
+        step == steps_before ? "a finished run" : "the run", steps_before, o.steps, percent(before), percent(now),
+        model_word(o.out).c_str());
 }
 
 // Shards are paired in the order of their names, so they may move but not change.
@@ -94,6 +115,7 @@ void compare_with_saved(const Run& run) {
         refuse(o, format("its model does not have this %s", flag));
     compare_settings(o);
     compare_data(run, run.record(), checkpoint.record);
+    announce_rate_jump(o);
     if (checkpoint.ranks != o.ranks.count) notice("the ranks were %d and are now %d", checkpoint.ranks, o.ranks.count);
 }
 

@@ -146,15 +146,21 @@ TrainFlags flags_for_text(const TrainFlags& flags) {
     const TextRun run{config, source.has_value(), prepared.train_tokens, prepared.val_tokens, prepared.longest_pair};
     choose_batch_and_rate(o, flops, run);
     fit_micro_batch(o);
-    double affordable_steps = 0;
+    double affordable_steps = 0, step_seconds = 0;
     if (!o.given(o.steps)) {
         const double share_for_steps = source ? 0.8 : 0.95;  // the rest: validation, checkpoints and the sample
-        const double step_seconds = seconds_per_step(o);
+        step_seconds = seconds_per_step(o);
         const double left = std::max(o.time_budget - watch.seconds(), o.time_budget / 2);
         affordable_steps = share_for_steps * left / step_seconds;
     }
     choose_length(o, run, affordable_steps);
     announce(o, run, affordable_steps);
+    if (!o.given(o.steps) && o.steps > affordable_steps) {
+        notice(
+            "this will overrun --time-budget %s: a run has at least %d steps, which will take about %s here. -x sets "
+            "fewer, and --max-time stops it early",
+            format_duration(o.time_budget).c_str(), o.steps, format_duration(o.steps * step_seconds).c_str());
+    }
     return o;
 }
 

@@ -2,8 +2,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
-#include <cstring>
 #include <map>
 #include <optional>
 
@@ -12,6 +10,7 @@
 #include "llmc/infer/prompt_file.h"
 #include "llmc/infer/speed_report.h"
 #include "llmc/io/progress.h"
+#include "llmc/io/standard_streams.h"
 #include "tools/engine/commands.h"
 
 namespace llmc {
@@ -96,12 +95,6 @@ DecoderPlan plan_for(const std::vector<PromptRow>& rows, const ModelConfig& conf
     const DecoderPlan plan{static_cast<int>(std::min<size_t>(wanted, rows.size())),
                            static_cast<int>(std::min<int64_t>(positions, config.max_seq_len))};
     return batch > 0 ? plan : halve_until_it_fits(config, plan);
-}
-
-void print(const std::string& text) {
-    if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
-        fail("cannot write to stdout: %s", std::strerror(errno));
-    }
 }
 
 using KeepLogits = std::function<void(const Update&)>;

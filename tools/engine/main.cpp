@@ -7,6 +7,7 @@
 
 #include "llmc/base/error.h"
 #include "llmc/device.h"
+#include "llmc/io/standard_streams.h"
 #include "tools/engine/commands.h"
 
 namespace llmc {
@@ -44,5 +45,5 @@ int dispatch(const std::vector<std::string>& words) {
 }  // namespace llmc
 
 int main(int argc, char** argv) {
-    return llmc::report_errors([&] { return llmc::dispatch({argv + 1, argv + argc}); });
+    return llmc::run_command([&] { return llmc::dispatch({argv + 1, argv + argc}); });
 }

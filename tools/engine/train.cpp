@@ -13,7 +13,7 @@ int train_command(const std::vector<std::string>& arguments) {
     if (flags->text.empty()) return train(*flags);
     const int exit_code = train(flags_for_text(*flags));
     if (exit_code == 0 && !checkpoint_steps(flags->out).empty()) {
-        notice("next: llmx generate --model %s --prompt 'The'", flags->out.c_str());
+        notice("next: llmx generate --model %s --prompt 'The'", shell_word(flags->out).c_str());
     }
     return exit_code;
 }

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "llmc/base/error.h"
+#include "llmc/io/standard_streams.h"
 #include "tools/front/back_ends.h"
 #include "tools/front/commands.h"
 
@@ -72,5 +73,5 @@ int dispatch(std::vector<std::string> words) {
 }  // namespace llmc
 
 int main(int argc, char** argv) {
-    return llmc::report_errors([&] { return llmc::dispatch({argv + 1, argv + argc}); });
+    return llmc::run_command([&] { return llmc::dispatch({argv + 1, argv + argc}); });
 }

@@ -1,12 +1,11 @@
 // `llmx tokenize`: bytes to ids and back, streamed, with nothing normalised on the way.
-#include <cerrno>
 #include <charconv>
-#include <cstring>
 
 #include "llmc/base/error.h"
 #include "llmc/data/ordered_jobs.h"
 #include "llmc/io/byte_input.h"
 #include "llmc/io/command_line.h"
+#include "llmc/io/standard_streams.h"
 #include "llmc/io/utf8_stream.h"
 #include "llmc/text/encoder.h"
 #include "tools/front/commands.h"
@@ -16,11 +15,6 @@ namespace {
 
 constexpr size_t kJobBytes = 1 << 20;
 constexpr size_t kLongestId = 7;  // digits
-
-void print(std::string_view bytes) {
-    if (std::fwrite(bytes.data(), 1, bytes.size(), stdout) == bytes.size() && std::fflush(stdout) == 0) return;
-    fail("cannot write to stdout: %s", std::strerror(errno));
-}
 
 // Each id after a space.
 std::string spell(const std::vector<int>& ids) {
