@@ -33,7 +33,7 @@ std::vector<EvalExample> read_hellaswag(const std::string& path, const Tokenizer
     std::vector<EvalExample> examples;
     const auto add_row = [&](const Json& row) {
         EvalExample& example = examples.emplace_back();
-        example.context = encode("", row.at("ctx"));
+        example.context = opened_with(tokenizer.begin_of_text(), encode("", row.at("ctx")));
         const Json& endings = row.at("endings");
         if (endings.elements().size() != kEndings) endings.refuse("expected 4 endings");
         for (const Json& ending : endings.elements()) example.endings.push_back(encode(" ", ending));

@@ -32,8 +32,9 @@ template <class Result, class Work>
 void process(Corpus& corpus, const std::string& label, const Tokenizer& tokenizer, int slots, Work work,
              std::function<void(Result)> consume) {
     OrderedJobs<Result> jobs(slots, std::move(consume));
+    const Encoder cutter(tokenizer, SpecialTokens::kRecognise, 0);  // so that no cut hides a special token
     try {
-        corpus.read(label, Encoder(tokenizer, SpecialTokens::kAsText, 0), [&](TextBatch batch) {
+        corpus.read(label, cutter, [&](TextBatch batch) {
             const size_t bytes = batch.bytes();
             jobs.submit(bytes, [&work, batch = std::move(batch)](int slot) { return work(batch, slot); });
         });
@@ -134,33 +135,54 @@ class ShardDealer {
 struct Encoded {
     std::vector<int> ids;
     int64_t documents = 0, text_bytes = 0, pairs = 0, longest_pair = 0;
+    int read_as_text = -1;  // the first special token that was
 };
 
+// Gives the text whose ids begin at `start`, after its separator, one begin-of-text token. The separator may be that
+// token, but not for a prompt, whose row opens without the separator.
+void open_text(std::vector<int>& ids, int64_t start, Part part, const Tokenizer& tokenizer) {
+    const int begin = tokenizer.begin_of_text();
+    if (begin < 0 || (part == Part::kDocument && begin == tokenizer.end_of_text())) return;
+    if (ids.begin() + start == ids.end() || ids[start] != begin) ids.insert(ids.begin() + start, begin);
+}
+
 // Pairs are encoded as generation will meet them: the two parts apart, and with special tokens recognised.
-Encoded encode_batch(const TextBatch& batch, const std::string& field, const Tokenizer& tokenizer, Encoder& for_text) {
+Encoded encode_batch(const TextBatch& batch, const PrepareOptions& options, const Tokenizer& tokenizer,
+                     Encoder& for_text) {
+    const int separator = tokenizer.end_of_text();
     std::optional<Encoder> for_pairs;
     Encoded encoded;
     std::vector<int>& ids = encoded.ids;
     ids.reserve(batch.bytes() / 3);
+    const auto size = [&] { return static_cast<int64_t>(ids.size()); };
     int64_t start = 0;
-    batch.for_each_piece(field, [&](std::string_view text, Part part) {
+    batch.for_each_piece(options.field, [&](std::string_view text, Part part) {
+        const bool opens = part == Part::kDocument || part == Part::kPrompt;
+        const bool is_pair = part == Part::kPrompt || part == Part::kCompletion;
         encoded.text_bytes += static_cast<int64_t>(text.size());
-        if (part == Part::kDocument || part == Part::kPrompt) {
-            ids.push_back(tokenizer.end_of_text());
-            start = static_cast<int64_t>(ids.size());
+        if (opens) {
+            ids.push_back(separator);
+            start = size();
             encoded.documents++;
         }
-        if (part == Part::kDocument || part == Part::kContinuation) return for_text.encode(text, ids);
-        if (!for_pairs) for_pairs.emplace(tokenizer, SpecialTokens::kRecognise, batch.bytes());
-        if (part == Part::kPrompt && tokenizer.begin_of_text() >= 0) ids.push_back(tokenizer.begin_of_text());
-        for_pairs->encode(text, ids);
-        if (part == Part::kPrompt) {
-            std::transform(ids.begin() + start, ids.end(), ids.begin() + start, as_prompt);
-            return;
+        const int64_t before = size();
+        if (is_pair && !for_pairs) for_pairs.emplace(tokenizer, SpecialTokens::kRecognise, batch.bytes());
+        (is_pair ? *for_pairs : for_text).encode(text, ids);
+
+        if (is_pair || options.special) {
+            // An end-of-text token at either end of a document is said by the separator there. A piece that ends with
+            // one is its document's last, since text is never cut beside an added token.
+            if (part != Part::kPrompt && size() > before && ids.back() == separator) ids.pop_back();
+            if (part == Part::kDocument && size() > start && ids[start] == separator) ids.erase(ids.begin() + start);
+        } else if (encoded.read_as_text < 0) {
+            encoded.read_as_text = tokenizer.first_special_in(text);
         }
-        if (!text.empty() && ids.back() == tokenizer.end_of_text()) ids.pop_back();  // the next separator says it
-        encoded.pairs++;
-        encoded.longest_pair = std::max(encoded.longest_pair, static_cast<int64_t>(ids.size()) - start);
+        if (opens) open_text(ids, start, part, tokenizer);
+        if (part == Part::kPrompt) std::transform(ids.begin() + start, ids.end(), ids.begin() + start, as_prompt);
+        if (part == Part::kCompletion) {
+            encoded.pairs++;
+            encoded.longest_pair = std::max(encoded.longest_pair, size() - start);
+        }
     });
     return encoded;
 }
@@ -168,9 +190,11 @@ Encoded encode_batch(const TextBatch& batch, const std::string& field, const Tok
 Prepared write_shards(Corpus& corpus, const Tokenizer& tokenizer, const PrepareOptions& options,
                       const std::string& folder) {
     std::vector<std::optional<Encoder>> encoders(job_slots(options.threads));
+    const SpecialTokens special = options.special ? SpecialTokens::kRecognise : SpecialTokens::kAsText;
+    int read_as_text = -1;
     const auto encode = [&](const TextBatch& batch, int slot) {
-        if (!encoders[slot]) encoders[slot].emplace(tokenizer);
-        return encode_batch(batch, options.field, tokenizer, *encoders[slot]);
+        if (!encoders[slot]) encoders[slot].emplace(tokenizer, special);
+        return encode_batch(batch, options, tokenizer, *encoders[slot]);
     };
     Prepared result;
     result.vocab_size = tokenizer.vocab_size();
@@ -181,9 +205,11 @@ Prepared write_shards(Corpus& corpus, const Tokenizer& tokenizer, const PrepareO
         result.text_bytes += encoded.text_bytes;
         result.pairs += encoded.pairs;
         result.longest_pair = std::max(result.longest_pair, encoded.longest_pair);
+        if (read_as_text < 0) read_as_text = encoded.read_as_text;
         dealer.add(std::move(encoded.ids));
     });
     dealer.finish();
+    tokenizer.note_read_as_text(read_as_text, options.inputs.size() == 1 ? options.inputs[0] : "the text");
     if (result.text_bytes == 0)
         fail("there is no text in %s", options.inputs.size() == 1 ? options.inputs[0].c_str() : "the inputs");
     if (result.train_tokens == 0 && result.pairs > 0 && options.val_tokens < 0) {
@@ -200,7 +226,8 @@ Json manifest(const Prepared& result, const Tokenizer& tokenizer) {
     return Json::object()
         .set("format_version", 1)
         .set("vocab_size", result.vocab_size)
-        .set("tokenizer_fingerprint", fingerprint_text(tokenizer))
+        .set("tokenizer_fingerprint", tokenizer.fingerprint_text())
+        .set("document_start", tokenizer.begin_of_text() >= 0 ? tokenizer.begin_of_text() : tokenizer.end_of_text())
         .set("documents", result.documents)
         .set("text_bytes", result.text_bytes)
         .set("train_tokens", result.train_tokens)
@@ -243,7 +270,7 @@ Prepared prepare(const PrepareOptions& options) {
     PreparedFolder folder(options.out, tokenizer_is_there);
     if (!tokenizer) tokenizer = train_tokenizer(corpus, options);
     if (!tokenizer_is_there) {
-        tokenizer->save(folder.staging());
+        tokenizer->with_same_ids_in_transformers().save(folder.staging());
         if (tokenizer->fits_bin()) tokenizer->save_bin(join_path(folder.staging(), "gpt2_tokenizer.bin"));
     }
     Prepared result = write_shards(corpus, *tokenizer, options, folder.staging());

@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <cinttypes>
 #include <cstring>
 #include <filesystem>
 #include <utility>
@@ -69,8 +68,6 @@ PreparedRecord read_prepared_record(const std::string& folder) {
     return {folder, manifest.at("tokenizer_fingerprint").string(),
             static_cast<int>(manifest.integer_or("document_start", -1, 0, kMaxTokens))};
 }
-
-std::string fingerprint_text(const Tokenizer& tokenizer) { return format("%016" PRIx64, tokenizer.fingerprint()); }
 
 std::string prepared_folder_of(const std::string& shard) {
     std::error_code broken_link;  // opening the shard reports it

@@ -15,11 +15,10 @@ std::string shard_name(const std::string& split, size_t index);
 // What a folder's manifest says about the ids in its shards.
 struct PreparedRecord {
     std::string folder;
-    std::string fingerprint;  // as fingerprint_text gives it
+    std::string fingerprint;  // as Tokenizer::fingerprint_text gives it
     int document_start = -1;  // the id that opens every document, if it is recorded
 };
 PreparedRecord read_prepared_record(const std::string& folder);
-std::string fingerprint_text(const Tokenizer& tokenizer);
 // The folder whose manifest describes this shard: the one that it lies in, or that a link to it does. Empty if neither.
 std::string prepared_folder_of(const std::string& shard);
 

@@ -17,10 +17,11 @@ void declare_reading_flags(CommandLine& flags, ReadingOptions& options) {
     flags.text("--encoding", "NAME", "such as windows-1252, for text that is not UTF-8 and has no byte-order mark",
                options.text.encoding);
     flags.toggle("--raw", "keep every byte: no decoding, and no change to line ends", options.text.raw);
+    flags.toggle("--special", "read <|endoftext|> and its like as those tokens, not as plain text", options.special);
 }
 
 const char* given_reading_flag(const CommandLine& flags) {
-    for (const char* flag : {"--split", "--format", "--field", "--encoding", "--raw"}) {
+    for (const char* flag : {"--split", "--format", "--field", "--encoding", "--raw", "--special"}) {
         if (flags.given(flag)) return flag;
     }
     return nullptr;

@@ -18,6 +18,7 @@ struct ReadingOptions {
     InputFormat format = InputFormat::kByName;
     std::string field = "text";  // of each JSON Lines row
     TextOptions text;
+    bool special = false;  // whether special tokens that are spelled in a document become their ids
 };
 
 void declare_reading_flags(CommandLine& flags, ReadingOptions& options);

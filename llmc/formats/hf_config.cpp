@@ -7,25 +7,31 @@
 #include <set>
 #include <sstream>
 
+#include "llmc/formats/generation_config.h"
 #include "llmc/formats/tensor_parts.h"
+#include "llmc/io/notice.h"
+#include "llmc/io/utf8_stream.h"
 #include "llmc/model/config.h"
 
 namespace llmc {
 namespace {
 
-// Options that leave the network's function as it is: bookkeeping, training, other heads and generation defaults.
+// Options that leave the network's function as it is: bookkeeping, training and other heads.
 constexpr const char* kInertOptions =
     "_* *_version *_token_id name_or_path dtype torch_dtype use_bfloat16 torchscript tf_legacy_loss return_dict* "
-    "output_* use_cache attn_implementation chunk_size_feed_forward pretraining_tp reorder_and_upcast_attn n_ctx "
-    "is_decoder is_llama_config transformers.js_config unsloth_fixed tokenizer_class vocab_file "
-    "initializer_range gradient_checkpointing *_pdrop attention_dropout finetuning_task problem_type loss_type "
-    "id2label label2id num_labels summary_* predict_special_tokens task_specific_params prefix "
-    "do_sample temperature top_k top_p typical_p *_penalty max_length min_length num_beam* num_return_sequences "
-    "early_stopping *no_repeat_ngram_size bad_words_ids *suppress_tokens remove_invalid_values";
+    "output_* use_cache *_implementation *flash_att* chunk_size_feed_forward pretraining_tp reorder_and_upcast_attn "
+    "n_ctx n_special max_sequence_length max_window_layers is_decoder is_llama_config transformers.js_config "
+    "unsloth_fixed tokenizer_class vocab_file initializer_range gradient_checkpointing *_pdrop *dropout* "
+    "finetuning_task problem_type loss_type id2label label2id num_labels summary_* predict_special_tokens "
+    "task_specific_params prefix";
 
-bool is_inert(const std::string& key) {
-    const char* waived = std::getenv("LLMX_IGNORE_CONFIG");
-    std::string patterns = std::string(kInertOptions) + " " + (waived != nullptr ? waived : "");
+// Options that transformers acts on in any model, though no class lists them, and auto_map, the publisher's own code.
+constexpr const char* kActiveOptions =
+    "auto_map transformers_weights pruned_heads per_layer_config quantization_config compression_config *kv_shar* "
+    "layer_types sliding_window attention_chunk_size";
+
+// `patterns` are globs, between spaces or commas.
+bool matches(const std::string& key, std::string patterns) {
     std::replace(patterns.begin(), patterns.end(), ',', ' ');
     std::istringstream list(patterns);
     for (std::string pattern; list >> pattern;) {
@@ -34,7 +40,12 @@ bool is_inert(const std::string& key) {
     return false;
 }
 
-// An object whose every member must be read, be empty, or be inert. Even `false` may turn something off that we do.
+bool is_waived(const std::string& key) {
+    const char* waived = std::getenv("LLMX_IGNORE_CONFIG");
+    return waived != nullptr && matches(key, waived);
+}
+
+// An object that knows which of its members have been read, so that none of the others is passed over in silence.
 class Options {
   public:
     explicit Options(const Json& json) : json_(json) {}
@@ -62,17 +73,32 @@ class Options {
         if (!value->is_array()) return check_word(*value, words);
         for (const Json& element : value->elements()) check_word(element, words);
     }
-    void refuse_the_rest() const {
-        for (const Json& member : json_.members()) {
-            const bool empty = member.is_null() || (member.is_object() && member.members().empty());
-            if (empty || read_.count(member.key()) > 0 || is_inert(member.key())) continue;
-            member.refuse(
-                "llmx does not implement this option. If it does not change what the model computes, "
-                "name it in the variable LLMX_IGNORE_CONFIG");
+    // transformers ignores keys that its class does not have, and published files are full of them.
+    void pass_over_leftovers() const {
+        std::string leftovers;
+        for (const Json* member : unread()) {
+            if (matches(member->key(), kActiveOptions)) {
+                member->refuse(
+                    "llmx does not implement this option. If it does not change what the model computes, "
+                    "name it in the variable LLMX_IGNORE_CONFIG");
+            }
+            leftovers += (leftovers.empty() ? "" : ", ") + quote(member->key());
         }
+        if (leftovers.empty()) return;
+        notice_once(format("%s: passing over %s, as transformers does", json_.where().c_str(), leftovers.c_str()));
     }
 
   private:
+    std::vector<const Json*> unread() const {
+        std::vector<const Json*> members;
+        for (const Json& member : json_.members()) {
+            const std::string& key = member.key();
+            const bool empty = member.is_null() || (member.is_object() && member.members().empty());
+            const bool inert = matches(key, kInertOptions) || is_generation_option(key) || is_waived(key);
+            if (!empty && !inert && read_.count(key) == 0) members.push_back(&member);
+        }
+        return members;
+    }
     static void check_word(const Json& value, const std::vector<std::string>& words) {
         if (std::count(words.begin(), words.end(), value.string()) > 0) return;
         std::string list;
@@ -84,18 +110,29 @@ class Options {
     std::set<std::string> read_;
 };
 
+// transformers takes the class from model_type, so any spelling of a language model will do. One with another head,
+// such as GPT2ForSequenceClassification, was not trained to predict tokens.
+void require_language_model(Options& options) {
+    const Json* classes = options.find("architectures");
+    if (classes == nullptr || is_waived("architectures")) return;
+    for (const Json& name : classes->is_array() ? classes->elements() : std::vector<Json>{*classes}) {
+        if (!matches(name.string(), "*CausalLM *Model")) name.refuse("llmx implements only causal language models");
+    }
+}
+
 // The fallbacks here and below are transformers' defaults.
 ModelConfig read_gpt2(Options& options) {
-    options.require_one_of("architectures", {"GPT2LMHeadModel", "GPT2Model"});
-    options.require_one_of("activation_function", {"gelu_new", "gelu_pytorch_tanh", "gelu_fast"});
+    options.require_one_of("activation_function",
+                           {"gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu_python_tanh", "gelu_accurate"});
     options.require("scale_attn_weights", true);
     options.require("scale_attn_by_inverse_layer_idx", false);
     ModelConfig config;
     config.vocab_size = options.size("vocab_size", kGpt2VocabSize);
-    config.max_seq_len = options.size("n_positions", 1024);
-    config.num_layers = options.size("n_layer", 12);
-    config.channels = options.size("n_embd", 768);
-    config.num_heads = config.num_kv_heads = options.size("n_head", 12);
+    // Llama's names for these four are aliases, and win.
+    config.max_seq_len = options.size("max_position_embeddings", options.size("n_positions", 1024));
+    config.num_layers = options.size("num_hidden_layers", options.size("n_layer", 12));
+    config.channels = options.size("hidden_size", options.size("n_embd", 768));
+    config.num_heads = config.num_kv_heads = options.size("num_attention_heads", options.size("n_head", 12));
     config.head_size = config.channels / config.num_heads;
     config.hidden = options.size("n_inner", int64_t{4} * config.channels);
     config.norm = {NormKind::Layer, options.real("layer_norm_epsilon", 1e-5f)};
@@ -131,11 +168,10 @@ void read_rope(Options& options, ModelConfig& config) {
         config.rope_scaling = {needed("factor"), needed("low_freq_factor"), needed("high_freq_factor"),
                                rope.size("original_max_position_embeddings", config.max_seq_len)};
     }
-    rope.refuse_the_rest();
+    rope.pass_over_leftovers();
 }
 
 ModelConfig read_llama_family(Options& options, bool qwen2) {
-    options.require_one_of("architectures", {qwen2 ? "Qwen2ForCausalLM" : "LlamaForCausalLM"});
     options.require_one_of("hidden_act", {"silu", "swish"});
     options.require_one_of("layer_types", {"full_attention"});
     ModelConfig config;
@@ -152,11 +188,14 @@ ModelConfig read_llama_family(Options& options, bool qwen2) {
     config.tied_head = options.flag("tie_word_embeddings", false);
     read_rope(options, config);
     if (qwen2) {
-        for (const char* then_unused : {"sliding_window", "max_window_layers"}) options.find(then_unused);
+        options.find("sliding_window");  // unused without use_sliding_window
         config.attproj_bias = config.mlp_bias = false;
     } else {
         config.qkv_bias = config.attproj_bias = options.flag("attention_bias", false);
         config.mlp_bias = options.flag("mlp_bias", false);
+        if (options.size("sliding_window", config.max_seq_len) < config.max_seq_len && !is_waived("sliding_window")) {
+            options.at("sliding_window").refuse("llmx does not implement a window shorter than the context");
+        }
     }
     return config;
 }
@@ -208,6 +247,7 @@ Json llama_family_options(const ModelConfig& config, bool qwen2) {
 ModelConfig read_config(const Json& json) {
     Options options(json);
     options.require_one_of("model_type", {"gpt2", "llama", "qwen2"});
+    require_language_model(options);
     options.require("is_causal", true);
     for (const char* key : {"add_cross_attention", "is_encoder_decoder", "tie_encoder_decoder", "use_sliding_window",
                             "rope_interleaved", "use_mrope"}) {
@@ -222,7 +262,7 @@ ModelConfig read_config(const Json& json) {
         const auto padded = static_cast<int>(own->integer_or("padded_vocab_size", 0, 1, INT32_MAX));
         if (padded >= config.vocab_size) config.padded_vocab_size = padded;
     }
-    options.refuse_the_rest();
+    options.pass_over_leftovers();
     return config;
 }
 
@@ -231,7 +271,7 @@ ModelConfig read_config(const Json& json) {
 ModelConfig config_from_hf(const Json& json) {
     const ModelConfig config = read_config(json);
     if (family_of(config) == ModelFamily::Gpt2 && config.channels % config.num_heads != 0) {
-        json.at("n_head").refuse("it must divide n_embd");
+        json.at(json.find("num_attention_heads") ? "num_attention_heads" : "n_head").refuse("it must divide n_embd");
     }
     validate_config(config, json.where());
     return config;
@@ -243,16 +283,6 @@ std::string beyond_hf(const ModelConfig& config, HfArchitecture architecture) {
     ModelConfig held = read_config(Json::parse(written, "config.json"));
     if (architecture == HfArchitecture::Gpt2 && held.channels % held.num_heads != 0) held.head_size = 0;
     return beyond_family(widen_for_hf(config, architecture), held);
-}
-
-std::vector<int> stop_tokens_from_hf(const Json& json) {
-    const Json* value = json.find("eos_token_id");
-    if (value == nullptr) return {};
-    std::vector<int> ids;
-    for (const Json& id : value->is_array() ? value->elements() : std::vector<Json>{*value}) {
-        ids.push_back(static_cast<int>(id.integer(-1, INT32_MAX)));
-    }
-    return ids;
 }
 
 const std::vector<OptionalBias>& optional_biases() {

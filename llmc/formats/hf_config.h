@@ -8,10 +8,8 @@
 
 namespace llmc {
 
-// An option that is not implemented, or not known, is an Error that names it.
+// An option that is not implemented is an Error that names it. A leftover key that transformers ignores gets a notice.
 ModelConfig config_from_hf(const Json& json);
-// eos_token_id, of config.json or generation_config.json.
-std::vector<int> stop_tokens_from_hf(const Json& json);
 
 enum class HfArchitecture { Gpt2, Llama, Qwen2 };
 
@@ -23,6 +21,7 @@ Json config_to_hf(const ModelConfig& config, HfArchitecture architecture, DType 
 std::string beyond_hf(const ModelConfig& config, HfArchitecture architecture);
 
 constexpr const char* kOwnHfKey = "llmx";
+constexpr uint64_t kMaxHfConfigBytes = 1 << 20;
 
 struct OptionalBias {
     const char* name;  // in kOwnHfKey's "zero_biases"

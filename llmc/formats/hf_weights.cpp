@@ -11,12 +11,15 @@
 #include "llmc/formats/float_io.h"
 #include "llmc/formats/hf_config.h"
 #include "llmc/formats/tensor_parts.h"
+#include "llmc/io/notice.h"
+#include "llmc/io/utf8.h"
 #include "llmc/io/utf8_stream.h"
 
 namespace llmc {
 namespace {
 
 constexpr std::string_view kGpt2Prefix = "transformer.";  // the original published files lack it
+constexpr std::string_view kLlamaPrefix = "model.";
 constexpr const char* kHeadName = "lm_head.weight";
 
 // In the spelling of tensor_parts.
@@ -85,7 +88,15 @@ bool is_buffer(const std::string& name) {
     return false;
 }
 
-// The tensors of all of a folder's files, by their names without GPT-2's prefix.
+// A model that was saved without its head, as GPT2Model or LlamaModel, has names without the prefix.
+std::string without_prefix(const std::string& name) {
+    for (const std::string_view prefix : {kGpt2Prefix, kLlamaPrefix}) {
+        if (starts_with(name, prefix)) return name.substr(prefix.size());
+    }
+    return name;
+}
+
+// The tensors of all of a folder's files, by their names without the prefix.
 class Shards {
   public:
     struct Place {
@@ -97,7 +108,7 @@ class Shards {
         for (const std::string& name : file_names()) {
             const SafetensorsFile& file = files_.emplace_back(join_path(folder, name));
             for (const std::string& stored : file.names()) {
-                const std::string plain = stored.substr(stored.rfind(kGpt2Prefix, 0) == 0 ? kGpt2Prefix.size() : 0);
+                const std::string plain = without_prefix(stored);
                 if (!places.emplace(plain, Place{&file, stored}).second) {
                     fail("%s holds the tensor %s twice", folder.c_str(), quote(plain).c_str());
                 }
@@ -106,13 +117,15 @@ class Shards {
     }
 
     DType expect(const std::string& name, const Shape& shape) const {
-        if (places.count(name) == 0) {
+        const auto found = places.find(without_prefix(name));
+        if (found == places.end()) {
             fail("%s lacks the tensor %s, which its config.json calls for", folder_.c_str(), name.c_str());
         }
-        return places.at(name).file->expect(places.at(name).name, shape);
+        return found->second.file->expect(found->second.name, shape);
     }
     void read(const std::string& name, int64_t first, int64_t count, float* values) const {
-        places.at(name).file->read(places.at(name).name, first, count, values);
+        const Place& place = places.at(without_prefix(name));
+        place.file->read(place.name, first, count, values);
     }
 
     std::map<std::string, Place> places;
@@ -131,10 +144,10 @@ class Shards {
     std::list<SafetensorsFile> files_;
 };
 
-// A tied head may be stored under either name, or under both if they are equal.
-void merge_tied_head(Shards& shards, const TensorPart& embedding, const std::string& folder) {
-    if (shards.places.count(kHeadName) == 0) return;
-    shards.places.emplace(embedding.name, shards.places.at(kHeadName));
+// A tied head may be stored under either name, or under both. False if the two differ, as after a merged LoRA.
+bool merge_tied_head(Shards& shards, const TensorPart& embedding) {
+    if (shards.places.count(kHeadName) == 0) return true;
+    shards.places.emplace(without_prefix(embedding.name), shards.places.at(kHeadName));
     shards.expect(embedding.name, embedding.shape());
     shards.expect(kHeadName, embedding.shape());
     std::vector<float> head(std::min(embedding.size(), kFloatIoPiece)), table(head.size());
@@ -142,12 +155,10 @@ void merge_tied_head(Shards& shards, const TensorPart& embedding, const std::str
         const int64_t piece = std::min(kFloatIoPiece, embedding.size() - done);
         shards.read(kHeadName, done, piece, head.data());
         shards.read(embedding.name, done, piece, table.data());
-        if (std::memcmp(head.data(), table.data(), piece * sizeof(float)) != 0) {
-            fail("%s: tie_word_embeddings is true, but %s differs from %s", folder.c_str(), kHeadName,
-                 embedding.name.c_str());
-        }
+        if (std::memcmp(head.data(), table.data(), piece * sizeof(float)) != 0) return false;
     }
     shards.places.erase(kHeadName);
+    return true;
 }
 
 // Returns the type that holds all of the tensors exactly.
@@ -158,7 +169,7 @@ DType check_tensors(const Shards& shards, const ModelConfig& config, const std::
         for (int layer = 0; layer < spec.layers; layer++) {
             for (const TensorPart& part : hf_parts(config, spec, layer)) {
                 dtypes.insert(shards.expect(part.name, stored_shape(part, is_transposed(config, spec))));
-                used.insert(part.name);
+                used.insert(without_prefix(part.name));
             }
         }
     }
@@ -223,9 +234,15 @@ std::vector<std::string> hf_shard_names(const std::string& index_path) {
 }
 
 Weights open_hf_weights(const std::string& folder, const Json& config_json) {
-    const ModelConfig config = config_from_hf(config_json);
+    ModelConfig config = config_from_hf(config_json);
     const auto shards = std::make_shared<Shards>(folder);
-    if (config.tied_head) merge_tied_head(*shards, hf_parts(config, tensor_table(config)[WTE], 0)[0], folder);
+    if (config.tied_head && !merge_tied_head(*shards, hf_parts(config, tensor_table(config)[WTE], 0)[0])) {
+        notice_once(
+            format("%s: tie_word_embeddings is true, but %s differs from the embedding; using both, as "
+                   "transformers does",
+                   folder.c_str(), kHeadName));
+        config.tied_head = false;
+    }
     const DType dtype = check_tensors(*shards, config, folder);
     Weights weights{config, dtype, [shards, config](TensorId id, int layer, float* values) {
                         read_layer(*shards, config, id, layer, values);

@@ -37,7 +37,7 @@ LoadedModel::LoadedModel(const ModelFlags& flags)
     : format_(flags.weights),
       source_(open_on_device(flags)),
       tokenizer_(model_tokenizer(source_, flags.tokenizer)),
-      stop_tokens_(source_.stop_tokens) {
+      stop_tokens_(source_.generation.stop_tokens()) {
     if (tokenizer_.end_of_text() >= 0) stop_tokens_.push_back(tokenizer_.end_of_text());
 }
 
@@ -51,8 +51,8 @@ int LoadedModel::start_token() const {
 }
 
 std::vector<int> LoadedModel::encode_prompt(std::string_view text) const {
-    std::vector<int> ids = tokenizer_.encode(text, SpecialTokens::kRecognise);
-    if (ids.empty() || tokenizer_.begin_of_text() >= 0) ids.insert(ids.begin(), start_token());
+    std::vector<int> ids = tokenizer_.encode_prompt(text);
+    if (ids.empty()) ids.push_back(start_token());
     return ids;
 }
 
@@ -62,7 +62,7 @@ Model& LoadedModel::load(size_t bytes_needed, const char* advice) {
              device::info().name.c_str(), format_bytes(free).c_str(), advice);
     }
     model_ = std::make_unique<Model>(config());
-    load_weights(*model_, source_.weights);
+    load_weights(*model_, requiring_finite(source_.weights, source_.path));
     model_->pack(format_);
     return *model_;
 }

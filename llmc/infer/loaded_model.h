@@ -28,11 +28,12 @@ class LoadedModel {
     explicit LoadedModel(const ModelFlags& flags);
 
     const ModelConfig& config() const { return source_.weights.config; }
-    const Tokenizer& tokenizer() const { return tokenizer_; }
+    const Tokenizer& tokenizer() const { return tokenizer_; }  // its config() has the chat templates
+    const GenerationConfig& generation() const { return source_.generation; }
     const std::vector<int>& stop_tokens() const { return stop_tokens_; }
     // What comes before a text: the begin-of-text token if the tokenizer adds one, or else end-of-text.
     int start_token() const;
-    // The ids that transformers gives, special tokens recognised. An empty text becomes the start token.
+    // Tokenizer::encode_prompt, but an empty text becomes the start token.
     std::vector<int> encode_prompt(std::string_view text) const;
 
     // `bytes_needed` is memory_needed for the caller's plan. If the device has less, the Error ends with `advice`.

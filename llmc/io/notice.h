@@ -2,6 +2,8 @@
 // It is escaped as errors are, so a file's name needs no care of its own.
 #pragma once
 
+#include <set>
+
 #include "llmc/base/error.h"
 
 namespace llmc {
@@ -17,6 +19,12 @@ __attribute__((format(printf, 1, 2))) inline void notice(const char* pattern, ..
     va_end(arguments);
     std::fflush(stdout);
     std::fprintf(stderr, "%s\n", printable(text).c_str());
+}
+
+// For what is found on opening a file, which one command may do several times. Call it from the main thread.
+inline void notice_once(const std::string& text) {
+    static std::set<std::string> said;
+    if (said.insert(text).second) notice("%s", text.c_str());
 }
 
 }  // namespace llmc

@@ -1,5 +1,9 @@
 #include "llmc/model/weights.h"
 
+#include <cmath>
+
+#include "llmc/base/error.h"
+
 namespace llmc {
 
 Weights weights_of(const Model& model) {
@@ -14,6 +18,23 @@ void load_weights(Model& model, const Weights& weights) {
         const TensorSpec& spec = model.tensors[id];
         model.params.write(spec.offset + layer * spec.layer_size(), values.data(), spec.layer_size());
     });
+}
+
+Weights requiring_finite(Weights weights, const std::string& path) {
+    weights.read = [read = weights.read, table = tensor_table(weights.config), path](TensorId id, int layer,
+                                                                                     float* values) {
+        read(id, layer, values);
+        const int64_t size = table[id].layer_size();
+        int64_t bad = 0;
+        for (int64_t i = 0; i < size; i++) bad += !std::isfinite(values[i]);
+        if (bad == 0) return;
+        fail(
+            "the weights in %s are damaged: %s%s has values that are not finite (NaN or infinite), %s of %s. Get the "
+            "model again, or if its training diverged, use an earlier checkpoint",
+            path.c_str(), table[id].name, table[id].layers > 1 ? format(" of layer %d", layer).c_str() : "",
+            std::to_string(bad).c_str(), std::to_string(size).c_str());
+    };
+    return weights;
 }
 
 void for_each_layer(const Weights& weights, const std::function<void(TensorId, int, std::vector<float>&)>& visit) {

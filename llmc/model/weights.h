@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <string>
 
 #include "llmc/gpt2.h"
 
@@ -18,6 +19,9 @@ struct Weights {
 Weights weights_of(const Model& model);
 // The model must have been made from weights.config.
 void load_weights(Model& model, const Weights& weights);
+
+// The same weights, but reading a NaN or an infinity is an Error that names `path` and the tensor.
+Weights requiring_finite(Weights weights, const std::string& path);
 
 // Calls visit(id, layer, values) for each layer of each tensor, in the order of the flat parameter vector.
 void for_each_layer(const Weights& weights, const std::function<void(TensorId, int, std::vector<float>&)>& visit);

@@ -24,8 +24,10 @@ std::optional<BestScore> read_best_score(const std::string& folder) {
                      static_cast<float>(score.at("val_loss").number()), score.at("measure").string()};
 }
 
-BestModel::BestModel(std::string folder, std::string measure)
-    : folder_(std::move(folder)), measure_(std::move(measure)) {
+BestModel::BestModel(std::string folder, std::string measure, std::string tokenizer_fingerprint)
+    : folder_(std::move(folder)),
+      measure_(std::move(measure)),
+      tokenizer_fingerprint_(std::move(tokenizer_fingerprint)) {
     try {
         best_ = read_best_score(folder_);
     } catch (const Error& error) {
@@ -40,8 +42,10 @@ void BestModel::consider(const Model& model, int step, float loss) {
     if (step == 0) first_loss_ = loss;
     if (step == 0 || !std::isfinite(loss) || (best_ && loss >= best_->loss)) return;
     const Json score = Json::object().set("step", step).set("val_loss", double{loss}).set("measure", measure_);
+    Metadata metadata = {{kScoreKey, score.dump()}};
+    if (!tokenizer_fingerprint_.empty()) metadata[kFingerprintKey] = tokenizer_fingerprint_;
     OutputFile file(join_path(folder_, kBestModelName));
-    write_native_model(file, weights_of(model), {{kScoreKey, score.dump()}});
+    write_native_model(file, weights_of(model), metadata);
     file.commit();
     best_ = {step, loss, measure_};
 }

@@ -9,6 +9,7 @@
 namespace llmc {
 
 constexpr const char* kBestModelName = "best.safetensors";
+constexpr const char* kFingerprintKey = "llmx.tokenizer_fingerprint";  // in its metadata
 
 struct BestScore {
     int step;
@@ -23,7 +24,7 @@ std::optional<BestScore> read_best_score(const std::string& folder);
 class BestModel {
   public:
     // Goes on from the file that the folder holds, if that was measured in the same way.
-    BestModel(std::string folder, std::string measure);
+    BestModel(std::string folder, std::string measure, std::string tokenizer_fingerprint = "");
 
     // Saves the model if its loss is the lowest yet. The weights that the run began with are not a candidate.
     void consider(const Model& model, int step, float loss);
@@ -31,7 +32,7 @@ class BestModel {
     std::string summary() const;
 
   private:
-    std::string folder_, measure_;
+    std::string folder_, measure_, tokenizer_fingerprint_;
     std::optional<BestScore> best_;
     std::optional<float> first_loss_;
 };

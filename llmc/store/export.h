@@ -9,11 +9,19 @@
 
 namespace llmc {
 
-// A folder that transformers loads. `tokenizer` may be null. If source.hf_folder has a tokenizer.json, that
-// folder's tokenizer files are copied instead, which keeps chat templates and the like.
+// A folder that transformers loads. `tokenizer` may be null. If source.hf_folder has a tokenizer.json, that folder's
+// tokenizer files are copied as they are.
 void export_hf(const std::string& folder, const ModelSource& source, const Tokenizer* tokenizer);
 // Every file that export_hf may write, and removes if it has no new one to write.
 const std::vector<std::string>& hf_export_files();
+
+// What goes beside the file of a lone model, besides its vocabulary: NAME_tokenizer_config.json and
+// NAME_generation_config.json. A text is empty where there is nothing to say, and then no such file may be left there.
+struct ConfigSidecar {
+    std::string path, text;
+};
+std::vector<ConfigSidecar> config_sidecars(const std::string& model_path, const ModelSource& source,
+                                           const Tokenizer* tokenizer);
 
 // What of a configuration llama.cpp's architectures cannot hold; empty if one can hold all.
 std::string beyond_gguf(const ModelConfig& config);

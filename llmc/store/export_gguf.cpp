@@ -4,9 +4,9 @@
 #include "llmc/base/error.h"
 #include "llmc/formats/gguf.h"
 #include "llmc/formats/tensor_parts.h"
-#include "llmc/io/json.h"
 #include "llmc/model/config.h"
 #include "llmc/store/export.h"
+#include "llmc/store/gguf_tokenizer.h"
 
 namespace llmc {
 namespace {
@@ -43,67 +43,6 @@ std::string gguf_names(TensorId id, ModelFamily family) {
         case NUM_TENSORS: break;
     }
     return "";
-}
-
-// A GGUF file does not spell out how text is split: it names one of llama.cpp's own ways.
-const char* splitter_name(const Tokenizer& tokenizer) {
-    const Vocabulary& vocabulary = tokenizer.vocabulary();
-    const auto is = [&](std::initializer_list<std::string_view> patterns, bool ignore_merges) {
-        return vocabulary.ignore_merges == ignore_merges &&
-               std::equal(patterns.begin(), patterns.end(), vocabulary.split_patterns.begin(),
-                          vocabulary.split_patterns.end());
-    };
-    if (is({kGpt2Pattern}, false) || (vocabulary.merges.empty() && !vocabulary.ignore_merges)) return "gpt-2";
-    if (is({kDigitPattern, kGpt2Pattern}, false)) return "smollm";
-    if (is({kQwen2Pattern}, false)) return "qwen2";
-    if (is({kLlama3Pattern}, true)) return "llama-bpe";
-    fail("GGUF cannot hold the tokenizer %s: it splits text in another way than GPT-2, SmolLM, Qwen2 and Llama 3 do",
-         tokenizer.source().c_str());
-}
-
-void describe_tokens(GgufWriter& gguf, const Vocabulary& vocabulary, int V) {
-    enum TokenType { kNormal = 1, kControl = 3, kUserDefined = 4, kUnused = 5 };
-    std::vector<std::string> tokens, merges;
-    std::vector<int32_t> types;
-    for (size_t id = 0; id < static_cast<size_t>(V); id++) {
-        const bool used = id < vocabulary.tokens.size() && !vocabulary.tokens[id].empty();
-        tokens.push_back(used ? to_printable(vocabulary.tokens[id]) : format("[PAD%zu]", id));
-        types.push_back(used ? kNormal : kUnused);
-    }
-    for (const Merge& merge : vocabulary.merges) merges.push_back(tokens[merge.left] + " " + tokens[merge.right]);
-    for (const AddedToken& added : vocabulary.added) {
-        tokens[added.id] = vocabulary.tokens[added.id];
-        types[added.id] = added.special ? kControl : kUserDefined;
-    }
-    gguf.set_texts("tokenizer.ggml.tokens", tokens);
-    gguf.set_integers("tokenizer.ggml.token_type", types);
-    gguf.set_texts("tokenizer.ggml.merges", merges);
-}
-
-std::string chat_template(const std::string& hf_folder) {
-    if (hf_folder.empty()) return "";
-    const std::string own_file = join_path(hf_folder, "chat_template.jinja");
-    if (path_exists(own_file)) return read_file(own_file, kMaxJsonBytes);
-    const std::string settings_file = join_path(hf_folder, "tokenizer_config.json");
-    if (!path_exists(settings_file)) return "";
-    const Json settings = Json::load(settings_file);
-    const Json* text = settings.find("chat_template");
-    return text != nullptr && text->is_string() ? text->string() : "";
-}
-
-void describe_tokenizer(GgufWriter& gguf, const ModelSource& source, const Tokenizer& tokenizer) {
-    const int begin = tokenizer.begin_of_text();
-    const int end =
-        tokenizer.end_of_text() >= 0 || source.stop_tokens.empty() ? tokenizer.end_of_text() : source.stop_tokens[0];
-    if (end < 0) fail("GGUF needs an end-of-text token, and %s names none", tokenizer.source().c_str());
-    gguf.set_text("tokenizer.ggml.model", "gpt2");
-    gguf.set_text("tokenizer.ggml.pre", splitter_name(tokenizer));
-    describe_tokens(gguf, tokenizer.vocabulary(), source.weights.config.vocab_size);
-    gguf.set_integer("tokenizer.ggml.bos_token_id", begin >= 0 ? begin : end);
-    gguf.set_integer("tokenizer.ggml.eos_token_id", end);
-    gguf.set_boolean("tokenizer.ggml.add_bos_token", begin >= 0);
-    if (const std::string text = chat_template(source.hf_folder); !text.empty())
-        gguf.set_text("tokenizer.chat_template", text);
 }
 
 void describe_network(GgufWriter& gguf, const ModelConfig& config, DType dtype) {
@@ -187,7 +126,8 @@ void export_gguf(const std::string& path, const ModelSource& source, const Token
     OutputFile file(path);
     GgufWriter gguf(file);
     describe_network(gguf, config, weights.dtype);
-    describe_tokenizer(gguf, source, tokenizer);
+    describe_tokenizer(gguf, tokenizer, source.generation, config.vocab_size);
+    describe_sampling(gguf, source.generation);
     const std::vector<float> divisors = rope_divisors(config);
     if (!divisors.empty()) gguf.declare("rope_freqs.weight", DType::FP32, {static_cast<int64_t>(divisors.size())});
     for (int id = 0; id < NUM_TENSORS; id++) {

@@ -1,4 +1,6 @@
-// The Hugging Face folder of export.h.
+// The Hugging Face folder of export.h, and its two files of settings as they lie beside a lone model.
+#include <unistd.h>
+
 #include <algorithm>
 #include <filesystem>
 
@@ -6,7 +8,9 @@
 #include "llmc/formats/hf_config.h"
 #include "llmc/formats/hf_weights.h"
 #include "llmc/formats/tensor_parts.h"
+#include "llmc/io/utf8.h"
 #include "llmc/store/export.h"
+#include "llmc/text/config_files.h"
 
 namespace llmc {
 namespace {
@@ -16,7 +20,8 @@ const std::vector<std::string> kTokenizerFiles = {"tokenizer.json",     "tokeniz
                                                   "chat_template.jinja"};
 
 bool splits_like_qwen2(const Vocabulary& vocabulary) {
-    return vocabulary.nfc && vocabulary.split_patterns == std::vector<std::string>{std::string(kQwen2Pattern)};
+    return vocabulary.nfc && !vocabulary.ignore_merges &&
+           vocabulary.split_patterns == std::vector<std::string>{std::string(kQwen2Pattern)};
 }
 
 // transformers 5 gives every Qwen2 model Qwen's way of splitting text, whatever its tokenizer.json says. With another
@@ -38,14 +43,48 @@ void require_room(const ModelConfig& config, HfArchitecture architecture) {
     }
 }
 
-// Without these transformers would assume the ids of its default vocabularies.
-Json& set_special_ids(Json& json, const ModelSource& source, const Tokenizer* tokenizer) {
-    std::vector<int> stops = source.stop_tokens;
-    const int end = tokenizer != nullptr ? tokenizer->end_of_text() : -1;
-    if (stops.empty() && end >= 0) stops = {end};
-    const int begin = tokenizer != nullptr && tokenizer->begin_of_text() >= 0 ? tokenizer->begin_of_text() : end;
-    json.set("bos_token_id", begin >= 0 ? Json(begin) : Json());
-    return json.set("eos_token_id", stops.empty() ? Json() : stops.size() == 1 ? Json(stops[0]) : Json::array(stops));
+// The ids of a model whose files name no end token, as llm.c's and our new ones do not, come from its tokenizer.
+GenerationConfig with_token_ids(GenerationConfig generation, const Tokenizer* tokenizer) {
+    if (tokenizer == nullptr) return generation;
+    const int named = tokenizer->config().id_of("bos_token"), end = tokenizer->end_of_text();
+    const int begin = tokenizer->begin_of_text() >= 0 ? tokenizer->begin_of_text() : named;
+    const bool is_unnamed = generation.token_id("bos_token_id") < 0;
+    if (is_unnamed && begin >= 0) generation.model_values.set("bos_token_id", begin);
+    if (!generation.stop_tokens().empty() || end < 0) return generation;
+    if (is_unnamed) generation.values.set("bos_token_id", begin >= 0 ? begin : end);
+    generation.add_stop_token(end);
+    return generation;
+}
+
+// Unless a length is set, transformers' pipeline draws 256 tokens whatever the context, and learned positions end in an
+// IndexError. With a longer context, a limit would only make its answers run on.
+void limit_length(Json& generation, int context) {
+    constexpr int kPipelineTokens = 256;
+    if (generation.find("max_length") != nullptr || generation.find("max_new_tokens") != nullptr) return;
+    if (context <= 2 * kPipelineTokens) generation.set("max_length", context);
+}
+
+// Each is written even as null, or transformers would assume the ids of its default vocabularies.
+void set_special_ids(Json& config, const GenerationConfig& generation) {
+    for (const char* key : {"bos_token_id", "eos_token_id"}) {
+        const auto is_it = [&](const Json& member) { return member.key() == key; };
+        if (std::any_of(config.members().begin(), config.members().end(), is_it)) continue;
+        config.set(key, generation.values.find(key) ? generation.values.at(key) : Json());
+    }
+}
+
+void copy_tokenizer(const std::string& from, const std::string& to, const Tokenizer& tokenizer) {
+    for (const std::string& name : kTokenizerFiles) {
+        if (path_exists(join_path(from, name)))
+            write_file(join_path(to, name), read_file(join_path(from, name), kMaxJsonBytes));
+    }
+    // The copy lacks a class that config.json implied, and the folder of named templates. Our own file holds both.
+    const std::string path = join_path(to, kTokenizerConfigFile);
+    const std::string stated = path_exists(path) ? Json::load(path).string_or("tokenizer_class", "") : "";
+    if (starts_with(stated, tokenizer.config().tokenizer_class) && !path_exists(join_path(from, kChatTemplatesFolder)))
+        return;
+    write_file(path, tokenizer.config_text());
+    if (path_exists(join_path(from, kChatTemplatesFolder))) std::filesystem::remove(join_path(to, kChatTemplateFile));
 }
 
 }  // namespace
@@ -63,34 +102,45 @@ void export_hf(const std::string& folder, const ModelSource& source, const Token
     const ModelConfig& config = source.weights.config;
     const HfArchitecture architecture = choose_architecture(config, tokenizer);
     require_room(config, architecture);
-    const auto in_source = [&](const std::string& name) {
-        return !source.hf_folder.empty() && path_exists(join_path(source.hf_folder, name));
-    };
-    const auto copy = [&](const std::string& name) {
-        if (in_source(name))
-            write_file(join_path(folder, name), read_file(join_path(source.hf_folder, name), kMaxJsonBytes));
-    };
+    if (const std::string templates = join_path(folder, kChatTemplatesFolder); path_exists(templates)) {
+        fail("%s would take the place of this model's chat templates; move it, or choose another folder",
+             templates.c_str());
+    }
 
+    const bool is_new = !path_exists(folder);
     make_directories(folder);
-    write_hf_weights(join_path(folder, kHfWeightsFile),
-                     with_zero_biases(source.weights, widen_for_hf(config, architecture)));
+    try {
+        write_hf_weights(join_path(folder, kHfWeightsFile),
+                         with_zero_biases(source.weights, widen_for_hf(config, architecture)));
+    } catch (const Error&) {  // damaged weights show only as they are read
+        if (is_new) ::rmdir(folder.c_str());
+        throw;
+    }
     for (const std::string& name : hf_export_files()) {
         if (name != kHfWeightsFile) std::filesystem::remove(join_path(folder, name));
     }
-    if (tokenizer != nullptr && in_source("tokenizer.json")) {
-        std::for_each(kTokenizerFiles.begin(), kTokenizerFiles.end(), copy);
+    if (tokenizer != nullptr && !source.hf_folder.empty() &&
+        path_exists(join_path(source.hf_folder, "tokenizer.json"))) {
+        copy_tokenizer(source.hf_folder, folder, *tokenizer);
     } else if (tokenizer != nullptr) {
         tokenizer->save(folder);
     }
-    if (in_source("generation_config.json")) {
-        copy("generation_config.json");
-    } else {
-        Json generation = Json::object();
-        set_special_ids(generation, source, tokenizer).save(join_path(folder, "generation_config.json"));
-    }
+    GenerationConfig generation = with_token_ids(source.generation, tokenizer);
+    limit_length(generation.values, config.max_seq_len);
+    generation.values.save(join_path(folder, kGenerationConfigFile));
     // Last, because it is what makes the folder a model.
     Json json = config_to_hf(config, architecture, source.weights.dtype);
-    set_special_ids(json, source, tokenizer).save(join_path(folder, "config.json"));
+    note_generation_in_hf(generation, json);
+    set_special_ids(json, generation);
+    json.save(join_path(folder, "config.json"));
+}
+
+std::vector<ConfigSidecar> config_sidecars(const std::string& model_path, const ModelSource& source,
+                                           const Tokenizer* tokenizer) {
+    const std::string prefix = std::filesystem::path(model_path).replace_extension().string() + "_";
+    return {{prefix + kTokenizerConfigFile,
+             tokenizer != nullptr && tokenizer->needs_config() ? tokenizer->config_text() : ""},
+            {prefix + kGenerationConfigFile, source.generation.stored_text()}};
 }
 
 }  // namespace llmc

@@ -78,6 +78,7 @@ void write_manifest(const std::string& path, const Manifest& manifest) {
         .set("outliers", Json::object()
                              .set("loss", window_to_json(record.recent_losses))
                              .set("grad_norm", window_to_json(record.recent_norms)))
+        .set("tokenizer_fingerprint", record.tokenizer_fingerprint.empty() ? Json() : record.tokenizer_fingerprint)
         .set(kChecksumKey, 0);
     write_file(path, json.set(kChecksumKey, checksum_above(json.dump(2))).dump(2) + "\n");
 }
@@ -113,6 +114,7 @@ Manifest read_manifest(const std::string& path) {
             record.shard_samples.push_back(static_cast<uint32_t>(sample.integer(0, UINT32_MAX)));
         }
     }
+    record.tokenizer_fingerprint = json.string_or("tokenizer_fingerprint", "");
     record.recent_losses = window_from_json(json.at("outliers").at("loss"));
     record.recent_norms = window_from_json(json.at("outliers").at("grad_norm"));
     return manifest;

@@ -18,6 +18,7 @@ struct RunRecord {
     std::vector<int64_t> shard_tokens;               // of each training shard, to notice changed data
     std::vector<float> recent_losses, recent_norms;  // the outlier windows, oldest first
     std::vector<uint32_t> shard_samples{};           // Loader::Shard's, to notice changed data of the same size
+    std::string tokenizer_fingerprint{};             // empty if the run has no tokenizer
 };
 
 struct FileDigest {

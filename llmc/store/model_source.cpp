@@ -7,32 +7,44 @@
 #include "llmc/formats/hf_weights.h"
 #include "llmc/formats/model_file.h"
 #include "llmc/formats/native_model.h"
+#include "llmc/io/notice.h"
+#include "llmc/io/utf8.h"
+#include "llmc/io/utf8_stream.h"
 #include "llmc/model/config.h"
 #include "llmc/store/best_model.h"
 #include "llmc/store/checkpoint.h"
-#include "llmc/store/hub.h"
-#include "llmc/text/tokenizer.h"
+#include "llmc/store/hub_names.h"
 
 namespace llmc {
 namespace {
 
-constexpr uint64_t kMaxConfigBytes = 1 << 20;
-
-bool ends_with(const std::string& text, std::string_view end) {
-    return text.size() >= end.size() && text.compare(text.size() - end.size(), end.size(), end) == 0;
+Json load_hf_config(const std::string& folder) {
+    return Json::load(join_path(folder, "config.json"), kMaxHfConfigBytes);
 }
 
-Json load_hf_config(const std::string& folder) { return Json::load(join_path(folder, "config.json"), kMaxConfigBytes); }
+// transformers has a rule for each of these, but the user may have meant the other model.
+void note_other_weights(const std::string& folder) {
+    const std::string index = join_path(folder, kHfIndexFile);
+    if (path_exists(join_path(folder, kHfWeightsFile)) && path_exists(index)) {
+        notice_once(format("%s holds both %s and %s; using the first, as transformers does", folder.c_str(),
+                           kHfWeightsFile, kHfIndexFile));
+    }
+    if (path_exists(join_path(folder, "adapter_config.json"))) {
+        notice_once(
+            format("%s also holds a PEFT adapter, which is not applied; merge it in peft to use it", folder.c_str()));
+    }
+}
 
 ModelSource open_hf_folder(const std::string& folder) {
     const Json config = load_hf_config(folder);
-    ModelSource source{folder, open_hf_weights(folder, config), "", stop_tokens_from_hf(config), folder};
-    if (Tokenizer::folder_has_one(folder)) source.tokenizer_path = folder;
-    if (const std::string path = join_path(folder, "generation_config.json"); path_exists(path)) {
-        const std::vector<int> stops = stop_tokens_from_hf(Json::load(path, kMaxConfigBytes));
-        if (!stops.empty()) source.stop_tokens = stops;
-    }
-    return source;
+    note_other_weights(folder);
+    return {folder, open_hf_weights(folder, config), Tokenizer::folder_has_one(folder) ? folder : "",
+            generation_from_hf(folder, config), folder};
+}
+
+bool holds_hf_weights(const std::string& folder) {
+    const auto has = [&](const char* name) { return path_exists(join_path(folder, name)); };
+    return has("config.json") && (has(kHfWeightsFile) || has(kHfIndexFile) || has("pytorch_model.bin"));
 }
 
 // A file's own tokenizer comes before the folder's. llm.c keeps GPT-2's in the working directory.
@@ -51,6 +63,37 @@ std::string tokenizer_beside(const std::string& path, int vocab_size) {
     return "";
 }
 
+// A file with a tokenizer of its own has nothing to do with the folder's settings.
+GenerationConfig generation_beside(const std::string& path, const std::string& tokenizer_path) {
+    const std::string prefix = std::filesystem::path(path).replace_extension().string() + "_";
+    if (path_exists(prefix + kGenerationConfigFile))
+        return GenerationConfig::load_stored(prefix + kGenerationConfigFile);
+    const std::string shared = join_path(parent_directory(path), kGenerationConfigFile);
+    if (starts_with(tokenizer_path, prefix + "tokenizer.") || !path_exists(shared)) return {};
+    return GenerationConfig::load_stored(shared);
+}
+
+Weights open_weights(const std::string& path) {
+    return ends_with(path, ".safetensors") ? open_native_model(path) : open_model_file(path);
+}
+
+// A best model records it in its own header, and a checkpoint in its manifest.
+std::string recorded_fingerprint(const std::string& path) {
+    if (ends_with(path, ".safetensors")) {
+        const SafetensorsFile file(path);
+        if (file.metadata().count(kFingerprintKey) > 0) return file.metadata().at(kFingerprintKey);
+    }
+    const std::string name = std::filesystem::path(path).filename().string(), folder = parent_directory(path);
+    for (const int step : starts_with(name, "model_") ? checkpoint_steps(folder) : std::vector<int>()) {
+        if (!starts_with(name, format("model_%08d.", step))) continue;
+        try {
+            return read_manifest(manifest_path(folder, step)).record.tokenizer_fingerprint;
+        } catch (const std::runtime_error&) {  // a file that is named outright opens whatever became of its manifest
+        }
+    }
+    return "";
+}
+
 ModelSource open_file(const std::string& path) {
     if (ends_with(path, ".gguf"))
         fail("%s: llmx writes GGUF but does not read it; name the model it came from", path.c_str());
@@ -58,37 +101,55 @@ ModelSource open_file(const std::string& path) {
     const bool hf_file = name == "config.json" || name == kHfWeightsFile || name == kHfIndexFile;
     if (hf_file && path_exists(join_path(folder, "config.json"))) return open_hf_folder(folder);
 
-    ModelSource source{
-        path, ends_with(path, ".safetensors") ? open_native_model(path) : open_model_file(path), "", {}, ""};
+    ModelSource source{path, open_weights(path), "", {}, ""};
     source.tokenizer_path = tokenizer_beside(path, source.weights.config.vocab_size);
+    source.generation = generation_beside(path, source.tokenizer_path);
+    source.tokenizer_fingerprint = recorded_fingerprint(path);
     return source;
 }
 
-ModelSource open_run(const std::string& folder) {
+// The file that stands for a run. Only damage to the weights makes it fall back on older ones.
+std::string model_of_run(const std::string& folder) {
     const std::vector<int> steps = checkpoint_steps(folder);
     try {
         if (const std::optional<BestScore> best = read_best_score(folder)) {
-            ModelSource source = open_file(join_path(folder, kBestModelName));
+            const std::string path = join_path(folder, kBestModelName);
+            open_weights(path);
             if (!steps.empty() && steps.back() != best->step) {
-                std::fprintf(stderr, "using step %d, which had the best validation loss; name %s for another\n",
-                             best->step, join_path(folder, "model_*").c_str());
+                notice("using step %d, which had the best validation loss; name %s for another", best->step,
+                       join_path(folder, "model_*").c_str());
             }
-            return source;
+            return path;
         }
     } catch (const Error& error) {
-        std::fprintf(stderr, "skipping the best model: %s\n", error.what());
+        notice("skipping the best model: %s", error.what());
     }
     if (steps.empty()) {
         fail("%s holds no model: it has neither a config.json nor a finished checkpoint (a DONE file)", folder.c_str());
     }
     for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
         try {
-            return open_file(verified_model_path(folder, *step));
+            const std::string path = verified_model_path(folder, *step);
+            open_weights(path);
+            const std::string twin = std::filesystem::path(path).replace_extension(".bin").string();
+            if (twin != path && path_exists(twin)) notice("using %s, and not %s", path.c_str(), twin.c_str());
+            return path;
         } catch (const Error& error) {
-            std::fprintf(stderr, "skipping the checkpoint of step %d: %s\n", *step, error.what());
+            notice("skipping the checkpoint of step %d: %s", *step, error.what());
         }
     }
     fail("%s holds no whole checkpoint", folder.c_str());
+}
+
+ModelSource open_folder(const std::string& folder) {
+    const bool holds_run = !checkpoint_steps(folder).empty() || path_exists(join_path(folder, kBestModelName));
+    if (!holds_run && path_exists(join_path(folder, "config.json"))) return open_hf_folder(folder);
+    const std::string path = model_of_run(folder);
+    if (holds_hf_weights(folder)) {
+        fail("%s holds two models. Name %s for the Hugging Face one, or %s for the one that was trained there",
+             folder.c_str(), join_path(folder, "config.json").c_str(), path.c_str());
+    }
+    return open_file(path);
 }
 
 void fetch_weights(HubSnapshot& snapshot, const std::string& name) {
@@ -100,40 +161,21 @@ void fetch_weights(HubSnapshot& snapshot, const std::string& name) {
     }
 }
 
-void fetch_tokenizer(HubSnapshot& snapshot) {
-    snapshot.fetch("tokenizer_config.json");
-    if (!snapshot.fetch("tokenizer.json") && snapshot.fetch("vocab.json")) snapshot.fetch("merges.txt");
-}
-
 std::string download_model(const std::string& name) {
     HubSnapshot snapshot(name);
     snapshot.fetch("config.json");
     config_from_hf(load_hf_config(snapshot.folder()));  // refuse before fetching gigabytes
-    for (const char* optional : {"generation_config.json", "chat_template.jinja"}) snapshot.fetch(optional);
     fetch_tokenizer(snapshot);
     fetch_weights(snapshot, name);
     snapshot.remember();
     return snapshot.folder();
 }
 
-// Empty for what is meant as a path, so that a mistyped one is not sent to the hub.
-std::string hub_name_for(const std::string& name) {
-    for (const char* gpt2 : {"gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"}) {
-        if (name == gpt2) return "openai-community/" + name;
-    }
-    if (name == "distilgpt2") return "distilbert/" + name;
-    for (const char* extension : {".bin", ".safetensors", ".gguf", ".json"}) {
-        if (ends_with(name, extension)) return "";
-    }
-    const bool in_local_folder = is_directory(parent_directory(name)) && name.find('@') == std::string::npos;
-    return is_hub_name(name) && !in_local_folder ? name : "";
-}
-
 }  // namespace
 
 ModelSource open_model(const std::string& name) {
     if (name.empty()) fail("the model's name is empty");
-    if (is_directory(name)) return path_exists(join_path(name, "config.json")) ? open_hf_folder(name) : open_run(name);
+    if (is_directory(name)) return open_folder(name);
     if (path_exists(name)) return open_file(name);
     if (const std::string hub_name = hub_name_for(name); !hub_name.empty())
         return open_hf_folder(download_model(hub_name));
@@ -147,27 +189,43 @@ Tokenizer model_tokenizer(const ModelSource& source, const std::string& chosen) 
     const int V = source.weights.config.vocab_size;
     std::string path = chosen.empty() ? source.tokenizer_path : chosen;
     if (path.empty() && V == kGpt2VocabSize) {
-        std::fprintf(stderr, "no tokenizer comes with %s; going by its size, it uses GPT-2's\n", source.path.c_str());
+        notice("no tokenizer comes with %s; going by its size, it uses GPT-2's", source.path.c_str());
         path = "gpt2";
     }
     if (path.empty()) fail("no tokenizer comes with %s: name one with --tokenizer", source.path.c_str());
-    if (const std::string hub_name = hub_name_for(path); !path_exists(path) && !hub_name.empty()) {
-        HubSnapshot snapshot(hub_name);
-        snapshot.fetch("config.json");
-        fetch_tokenizer(snapshot);
-        snapshot.remember();
-        path = snapshot.folder();
-    }
+    path = locate_tokenizer(path);
     const Tokenizer tokenizer = Tokenizer::load(path);
     // Publishers round a vocabulary up: Qwen2.5 by 399 rows of 152,064.
     const int most_spare_rows = std::max(128, V / 16);
-    if (tokenizer.vocab_size() > V || V - tokenizer.vocab_size() > most_spare_rows) {
+    if (tokenizer.needed_vocab_size() > V || V - tokenizer.vocab_size() > most_spare_rows) {
         fail(
             "the tokenizer %s has %d tokens and the model %s has %d, so they do not belong together. Name the right "
             "one with --tokenizer",
             path.c_str(), tokenizer.vocab_size(), source.path.c_str(), V);
     }
-    return tokenizer;
+    return paired_with(source, tokenizer);
+}
+
+Tokenizer paired_with(const ModelSource& source, const Tokenizer& tokenizer) {
+    require_fingerprint(source.path, source.tokenizer_fingerprint, tokenizer);
+    if (!source.tokenizer_path.empty()) {
+        try {
+            if (tokenizer.source() == Tokenizer::file_of(source.tokenizer_path)) return tokenizer;
+            const Tokenizer own = Tokenizer::load(source.tokenizer_path);
+            if (own == tokenizer) return tokenizer.completed_by(own);
+        } catch (const Error&) {  // that may be why another was named
+        }
+    }
+    return tokenizer.with_same_ids_in_transformers();
+}
+
+void require_fingerprint(const std::string& model, const std::string& trained_with, const Tokenizer& tokenizer) {
+    if (trained_with.empty() || trained_with == tokenizer.fingerprint_text()) return;
+    fail(
+        "%s was trained with another tokenizer than %s: the fingerprint was %s, and is %s. Put the right one back, "
+        "or name it with --tokenizer",
+        model.c_str(), tokenizer.source().c_str(), quote(trained_with).c_str(),
+        quote(tokenizer.fingerprint_text()).c_str());
 }
 
 }  // namespace llmc

@@ -8,8 +8,8 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
+#include "llmc/formats/generation_config.h"
 #include "llmc/model/weights.h"
 #include "llmc/text/tokenizer.h"
 
@@ -18,9 +18,10 @@ namespace llmc {
 struct ModelSource {
     std::string path;  // the file or folder that the name led to
     Weights weights;
-    std::string tokenizer_path;    // of the tokenizer that comes with the model; empty if none does
-    std::vector<int> stop_tokens;  // the ids that its own files say end a text; may be empty
-    std::string hf_folder;         // where its config.json is; empty for the other formats
+    std::string tokenizer_path;  // of the tokenizer that comes with the model; empty if none does
+    GenerationConfig generation;
+    std::string hf_folder;                // where its config.json is; empty for the other formats
+    std::string tokenizer_fingerprint{};  // of the one that a run trained it with; empty if nothing tells
 };
 
 // A run's directory gives its newest whole checkpoint: model_STEP.bin or model_STEP.safetensors, with DONE_STEP.
@@ -30,5 +31,12 @@ ModelSource open_model(const std::string& name);
 
 // The `chosen` one (a file, a folder or a hub name), or else the model's own. One of the wrong size is an Error.
 Tokenizer model_tokenizer(const ModelSource& source, const std::string& chosen = "");
+
+// The last step of that, for a tokenizer from anywhere. If it has the tokens of the model's own, it gains the chat
+// templates and roles that it lacks. If the model was trained with another, that is an Error.
+Tokenizer paired_with(const ModelSource& source, const Tokenizer& tokenizer);
+
+// `trained_with` is the fingerprint that the weights named `model` record, or empty.
+void require_fingerprint(const std::string& model, const std::string& trained_with, const Tokenizer& tokenizer);
 
 }  // namespace llmc

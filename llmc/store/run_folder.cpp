@@ -59,7 +59,7 @@ void RunFolder::set_earlier_run_aside() const {
     std::string aside;
     for (int n = 1; aside.empty() || path_exists(aside); n++) aside = join_path(path_, format("previous_%d", n));
     make_directories(aside);
-    for (const char* name : {kMainLogName, "tokenizer.json", "tokenizer_config.json"}) {
+    for (const char* name : {kMainLogName, "tokenizer.json", "tokenizer_config.json", "generation_config.json"}) {
         // Copied, not moved: the new run replaces only those that differ.
         const std::string from = join_path(path_, name);
         if (path_exists(from)) write_file(join_path(aside, name), read_file(from, UINT32_MAX));
@@ -78,8 +78,8 @@ void RunFolder::set_earlier_run_aside() const {
 }
 
 void RunFolder::remove_partial_files() const {
-    for (const char* name :
-         {"model_", "state_", "manifest_", "DONE_", "best.", "main.log.", "tokenizer", "ranks.", ".ranks."}) {
+    for (const char* name : {"model_", "state_", "manifest_", "DONE_", "best.", "main.log.", "tokenizer",
+                             "generation_config", "ranks.", ".ranks."}) {
         const std::string pattern = join_path(glob_literal(path_), format(".%s*.partial", name));
         for (const std::string& file : matching_files(pattern)) ::unlink(file.c_str());
     }

@@ -26,6 +26,7 @@ AddedTokenFinder::AddedTokenFinder(const Vocabulary& vocabulary, bool normalized
         const std::string& text = vocabulary.tokens[added.id];
         tokens_.emplace(text, added);
         lengths_[static_cast<unsigned char>(text[0])].push_back(text.size());
+        if (first_bytes_.find(text[0]) == std::string::npos) first_bytes_ += text[0];
         longest_ = std::max(longest_, text.size());
         all_special_ = all_special_ && added.special;
     }
@@ -46,6 +47,8 @@ const AddedTokenFinder::Entry* AddedTokenFinder::longest_at(std::string_view tex
 std::optional<AddedTokenFinder::Match> AddedTokenFinder::find(std::string_view text, SpecialTokens special) const {
     if (finds_nothing(special)) return std::nullopt;
     for (size_t at = 0; at < text.size(); at++) {
+        if (first_bytes_.size() == 1) at = text.find(first_bytes_[0], at);  // usually '<', which memchr finds quickly
+        if (at == std::string::npos) break;
         const Entry* entry = longest_at(text, at);
         if (!entry) continue;
         const AddedToken& token = entry->second;

@@ -34,6 +34,7 @@ class AddedTokenFinder {
 
     std::unordered_map<std::string_view, AddedToken> tokens_;
     std::array<std::vector<size_t>, 256> lengths_;  // by first byte, longest first
+    std::string first_bytes_;                       // each once
     size_t longest_ = 0;
     bool all_special_ = true;
 };

@@ -1,11 +1,13 @@
 #include "llmc/text/tokenizer.h"
 
 #include <algorithm>
+#include <cinttypes>
 #include <utility>
 
 #include "llmc/base/error.h"
 #include "llmc/formats/llmc_header.h"
 #include "llmc/io/file.h"
+#include "llmc/io/notice.h"
 #include "llmc/io/utf8.h"
 #include "llmc/io/utf8_stream.h"
 #include "llmc/text/encoder.h"
@@ -47,8 +49,17 @@ Tokenizer load_folder(const std::string& folder) {
     }
     const std::string path = join_path(folder, form->file);
     if (is_directory(path)) fail("%s is a folder, not a file", path.c_str());
-    return form->merges ? Tokenizer(read_vocab_and_merges(path, join_path(folder, form->merges)), path)
-                        : Tokenizer::load(path);
+    if (!form->merges) return Tokenizer::load(path);
+    ConfigFiles files = read_config_files(folder + (ends_with(folder, "/") ? "" : "/"));
+    Vocabulary vocabulary = read_vocab_and_merges(path, join_path(folder, form->merges), files);
+    return {std::move(vocabulary), files.config, path};
+}
+
+// What the names of the files beside it start with; empty for a name that has no such files.
+std::string prefix_of(const std::string& path) {
+    if (ends_with("/" + path, "/tokenizer.json")) return parent_directory(path) + "/";
+    const bool of_one_model = ends_with(path, "_tokenizer.json") || ends_with(path, "_tokenizer.bin");
+    return of_one_model ? path.substr(0, path.rfind('_') + 1) : "";
 }
 
 Vocabulary checked(Vocabulary vocabulary, const std::string& source) {
@@ -75,8 +86,14 @@ Vocabulary checked(Vocabulary vocabulary, const std::string& source) {
 
 }  // namespace
 
-Tokenizer::Tables::Tables(Vocabulary checked, std::string name)
+std::vector<int> opened_with(int token, std::vector<int> ids) {
+    if (token >= 0 && (ids.empty() || ids[0] != token)) ids.insert(ids.begin(), token);
+    return ids;
+}
+
+Tokenizer::Tables::Tables(Vocabulary checked, TokenizerConfig settings, std::string name)
     : vocabulary(std::move(checked)),
+      config(std::move(settings)),
       source(std::move(name)),
       splitter(vocabulary.split_patterns, source),
       added_before_nfc(vocabulary, false),
@@ -96,18 +113,32 @@ Tokenizer::Tables::Tables(Vocabulary checked, std::string name)
     }
 }
 
-Tokenizer::Tokenizer(Vocabulary vocabulary, std::string source) {
+Tokenizer::Tokenizer(Vocabulary vocabulary, std::string source)
+    : Tokenizer(std::move(vocabulary), {}, std::move(source)) {}
+
+Tokenizer::Tokenizer(Vocabulary vocabulary, const TokenizerConfig& config, std::string source) {
     Vocabulary sound = checked(std::move(vocabulary), source);
-    tables_ = std::make_shared<const Tables>(std::move(sound), std::move(source));
+    tables_ = std::make_shared<const Tables>(std::move(sound), config, std::move(source));
 }
 
 Tokenizer Tokenizer::load(const std::string& path) {
     if (is_directory(path)) return load_folder(path);
     const bool is_json = ends_with(path, ".json") || describe_contents(InputFile(path)) == "JSON";
-    return {is_json ? read_tokenizer_json(path) : read_tokenizer_bin(path), path};
+    const std::string prefix = prefix_of(path);
+    if (!is_json && (prefix.empty() || !path_exists(prefix + kTokenizerConfigFile)))
+        return {read_tokenizer_bin(path), path};
+    const Json root = is_json ? Json::load(path) : tokenizer_json(read_tokenizer_bin(path), path);
+    ConfigFiles files = prefix.empty() ? ConfigFiles() : read_config_files(prefix);
+    Vocabulary vocabulary = read_tokenizer_json(root, path, files);
+    return {std::move(vocabulary), files.config, path};
 }
 
 bool Tokenizer::folder_has_one(const std::string& folder) { return form_in(folder) != nullptr; }
+
+std::string Tokenizer::file_of(const std::string& path) {
+    const FolderForm* form = is_directory(path) ? form_in(path) : nullptr;
+    return form != nullptr ? join_path(path, form->file) : path;
+}
 
 const Vocabulary& Tokenizer::vocabulary() const { return tables_->vocabulary; }
 const std::string& Tokenizer::source() const { return tables_->source; }
@@ -117,6 +148,61 @@ std::vector<int> Tokenizer::encode(std::string_view text, SpecialTokens special)
     std::vector<int> ids;
     Encoder(*this, special, text.size()).encode(text, ids);
     return ids;
+}
+
+std::vector<int> Tokenizer::encode_prompt(std::string_view text) const {
+    return opened_with(begin_of_text(), encode(text, SpecialTokens::kRecognise));
+}
+
+int Tokenizer::first_special_in(std::string_view text) const {
+    for (const AddedTokenFinder* finder : {&tables_->added_before_nfc, &tables_->added_after_nfc}) {
+        for (std::string_view rest = text; const auto match = finder->find(rest, SpecialTokens::kRecognise);) {
+            if (is_special(match->id)) return match->id;
+            rest.remove_prefix(match->end);
+        }
+    }
+    return -1;
+}
+
+void Tokenizer::note_read_as_text(int id, const std::string& input) const {
+    if (id < 0) return;
+    notice("%s holds the special token %s, which was read as plain text; --special reads it as that token",
+           input.c_str(), quote(token_bytes(id)).c_str());
+}
+
+int Tokenizer::needed_vocab_size() const {
+    int size = vocab_size();
+    while (is_special(size - 1) && size - 1 != end_of_text() && size - 1 != begin_of_text()) size--;
+    return size;
+}
+
+const TokenizerConfig& Tokenizer::config() const { return tables_->config; }
+
+bool Tokenizer::needs_config() const {
+    return end_of_text() != usual_end_of_text(vocabulary()) ||
+           tokenizer_config_json(vocabulary(), config()).dump() != tokenizer_config_json(vocabulary(), {}).dump();
+}
+
+Tokenizer Tokenizer::completed_by(const Tokenizer& other) const {
+    if (!other.needs_config()) return *this;
+    Vocabulary whole = vocabulary();
+    TokenizerConfig merged = needs_config() ? config() : other.config();
+    if (merged.chat_templates.empty()) merged.chat_templates = other.config().chat_templates;
+    merged.named_tokens.insert(other.config().named_tokens.begin(), other.config().named_tokens.end());
+    if (!needs_config() || config().id_of("eos_token") < 0) whole.end_of_text = other.end_of_text();
+    for (const AddedToken& added : other.vocabulary().added) {
+        const auto same = [&](const AddedToken& own) { return own.id == added.id; };
+        if (std::none_of(whole.added.begin(), whole.added.end(), same)) whole.added.push_back(added);
+    }
+    return {std::move(whole), merged, source()};
+}
+
+Tokenizer Tokenizer::with_same_ids_in_transformers() const {
+    if (!config().class_changes_ids) return *this;
+    TokenizerConfig generic = config();
+    generic.tokenizer_class.clear();
+    generic.class_changes_ids = false;
+    return {vocabulary(), generic, source()};
 }
 
 const std::string& Tokenizer::token_bytes(int id) const {
@@ -142,13 +228,17 @@ uint64_t Tokenizer::fingerprint() const {
     return hash;
 }
 
+std::string Tokenizer::fingerprint_text() const { return format("%016" PRIx64, fingerprint()); }
+
 void Tokenizer::save_json(const std::string& path) const { tokenizer_json(vocabulary(), source()).save(path); }
 
 void Tokenizer::save(const std::string& folder) const {
     make_directories(folder);
     save_json(join_path(folder, "tokenizer.json"));
-    tokenizer_config_json(vocabulary()).save(join_path(folder, "tokenizer_config.json"));
+    write_file(join_path(folder, kTokenizerConfigFile), config_text());
 }
+
+std::string Tokenizer::config_text() const { return tokenizer_config_json(vocabulary(), config()).dump(2) + "\n"; }
 
 bool Tokenizer::fits_bin() const { return what_bin_cannot_hold(vocabulary()) == nullptr; }
 

@@ -1,8 +1,14 @@
-// Reads Hugging Face's tokenizer files. A setting that would change the ids is either followed or refused by name.
+// Reads Hugging Face's vocabulary files. A setting that would change the ids is either followed or refused by name.
 #include <algorithm>
+#include <set>
+#include <tuple>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
 
 #include "llmc/base/error.h"
 #include "llmc/io/file.h"
+#include "llmc/io/notice.h"
 #include "llmc/io/text_input.h"
 #include "llmc/io/utf8.h"
 #include "llmc/io/utf8_stream.h"
@@ -16,12 +22,6 @@ constexpr size_t kMaxMergesBytes = size_t{64} << 20;
 // So that a short file cannot claim a vast table. Converted tiktoken vocabularies skip a few dozen ids.
 constexpr size_t kMaxUnusedIds = 1 << 16;
 constexpr std::string_view kEndOfTextNames[] = {kEndOfText, "<|end_of_text|>", "</s>", "<eos>", "[EOS]"};
-
-void require_off(const Json& parent, const char* key) {
-    const Json* value = parent.find(key);
-    if (!value || (value->is_boolean() && !value->boolean()) || (value->is_number() && value->number() == 0)) return;
-    if (!value->is_string() || !value->string().empty()) value->refuse("that is not implemented");
-}
 
 void require_word(const Json& value, const std::string& word) {
     if (value.string() != word) value.refuse("only " + word + " is implemented");
@@ -91,33 +91,50 @@ int begin_of_text(const Json& root) {
 // Gathers tokens by their spellings. Keeps views of the JSON that it is given.
 class TokenGatherer {
   public:
-    TokenGatherer(Vocabulary& vocabulary, size_t most_tokens)
-        : vocabulary_(vocabulary), most_tokens_(most_tokens), ids_(most_tokens) {
-        vocabulary.drops_unknown_bytes = true;
-    }
-
-    // Before `add_vocab`, which may list these again, spelled as they are.
-    void add_added(const Json& entry, int id) {
-        require_off(entry, "single_word");
-        const bool special = entry.boolean_or("special", false);
-        const Json& content = entry.at("content");
-        if (ids_.add(content.string(), id) >= 0) content.refuse("an earlier added token is the same");
-        place(id, content.string(), content);
-        vocabulary_.added.push_back({id, special, entry.boolean_or("normalized", !special),
-                                     entry.boolean_or("lstrip", false), entry.boolean_or("rstrip", false)});
-    }
-
-    void add_vocab(const Json& vocab) {
-        vocabulary_.tokens.reserve(vocab.members().size());
-        for (const Json& entry : vocab.members()) {
-            const int id = id_in(entry);
-            const int added_id = ids_.add(entry.key(), id);
-            if (added_id == id) continue;
-            if (added_id >= 0) entry.refuse(format("as an added token it has id %d", added_id));
-            const std::optional<std::string> bytes = from_printable(entry.key());
-            if (!bytes) entry.refuse("that spelling is not byte-level, and only byte-level BPE is implemented");
-            place(id, *bytes, entry);
+    // `lists` hold all that will be added: `vocab` may have those too, spelled as they are.
+    TokenGatherer(Vocabulary& vocabulary, const Json& vocab,
+                  std::initializer_list<const std::vector<ListedToken>*> lists)
+        : vocabulary_(vocabulary), most_tokens_(vocab.members().size()) {
+        for (const std::vector<ListedToken>* list : lists) {
+            for (const ListedToken& listed : *list) listed_.insert(listed.content.string());
         }
+        most_tokens_ += listed_.size();
+        ids_ = TokenIndex(most_tokens_);
+        vocabulary.drops_unknown_bytes = true;
+        vocabulary.tokens.reserve(most_tokens_);
+        for (const Json& entry : vocab.members()) add_to_vocab(entry);
+        vocab_count_ = static_cast<int>(vocab.members().size());
+    }
+
+    // Whatever ids the files give, tokenizers numbers the new tokens of a batch in order, after all that it has.
+    void begin_batch() {
+        next_id_ = vocab_count_;
+        for (const AddedToken& added : vocabulary_.added) next_id_ = std::max(next_id_, added.id + 1);
+    }
+
+    // Returns its id. One that was added before takes the new flags.
+    int add(const ListedToken& listed) {
+        const std::string& content = listed.content.string();
+        AddedToken token = listed.token;
+        token.id = id_of(content);
+        if (token.id < 0) {
+            token.id = next_id_++;
+            place(token.id, content, listed.content);
+            ids_.add(content, token.id);
+            if (listed.token.id != token.id) {
+                notice_once(format("%s is %s, which the vocabulary lacks; as in transformers, it gets the id %d",
+                                   listed.content.where().c_str(), quote(content).c_str(), token.id));
+            }
+        }
+        const auto [at, is_new] = added_by_id_.emplace(token.id, vocabulary_.added.size());
+        if (is_new) vocabulary_.added.emplace_back();
+        vocabulary_.added[at->second] = token;
+        return token.id;
+    }
+
+    AddedToken* added(int id) {
+        const auto found = added_by_id_.find(id);
+        return found == added_by_id_.end() ? nullptr : &vocabulary_.added[found->second];
     }
 
     // False unless both are tokens.
@@ -134,22 +151,21 @@ class TokenGatherer {
 
     int id_of(std::string_view spelling) const { return ids_.find(spelling); }
 
-    // The id of the token that a tokenizer_config.json gives for a role such as "eos_token", or -1.
-    int id_for_role(const Json& config, const char* role) const {
-        const Json* name = config.find(role);
-        if (!name) return -1;
-        const int id = id_of((name->is_object() ? name->at("content") : *name).string());
-        if (id < 0) name->refuse("the tokenizer has no such token");
-        return id;
-    }
-
-    int end_of_text(const Json& config) const {
-        int id = id_for_role(config, "eos_token");
-        for (const std::string_view name : kEndOfTextNames) id = id < 0 ? id_of(name) : id;
-        return id;
-    }
-
   private:
+    void add_to_vocab(const Json& entry) {
+        const int id = id_in(entry);
+        ids_.add(entry.key(), id);
+        const std::optional<std::string> bytes = from_printable(entry.key());
+        if (listed_.count(entry.key()) == 0) {
+            if (!bytes) entry.refuse("that spelling is not byte-level, and only byte-level BPE is implemented");
+            return place(id, *bytes, entry);
+        }
+        if (bytes && bytes->size() == 1 && *bytes != entry.key()) {
+            entry.refuse("it is both one of the added_tokens and the spelling of a byte, which is not implemented");
+        }
+        place(id, entry.key(), entry);
+    }
+
     void place(int id, const std::string& bytes, const Json& origin) {
         std::vector<std::string>& tokens = vocabulary_.tokens;
         if (bytes.empty()) origin.refuse("a token cannot be empty");
@@ -164,37 +180,122 @@ class TokenGatherer {
     Vocabulary& vocabulary_;
     size_t most_tokens_;
     TokenIndex ids_;
+    std::unordered_set<std::string_view> listed_;
+    std::unordered_map<int, size_t> added_by_id_;
+    int vocab_count_ = 0, next_id_ = 0;
 };
 
-Json config_beside(const std::string& path) {
-    const std::string config_path = join_path(parent_directory(path), "tokenizer_config.json");
-    Json config = path_exists(config_path) ? Json::load(config_path) : Json::object();
-    require_off(config, "add_prefix_space");
-    require_off(config, "add_eos_token");
-    return config;
+void sort_by_id(std::vector<ListedToken>& tokens) {
+    std::stable_sort(tokens.begin(), tokens.end(),
+                     [](const auto& a, const auto& b) { return a.token.id < b.token.id; });
 }
 
-// transformers treats the end-of-text token as special even where no list of added tokens has it.
-void add_as_special(Vocabulary& vocabulary, int id) {
-    std::vector<AddedToken>& added = vocabulary.added;
-    if (id >= 0 && std::none_of(added.begin(), added.end(), [&](const AddedToken& token) { return token.id == id; })) {
-        added.push_back({id});
+// Leaves in files.numbered what transformers adds to the tokens of tokenizer.json, or, for a class, puts in their
+// place.
+void reconcile(std::vector<ListedToken>& in_file, ConfigFiles& files) {
+    std::vector<ListedToken>& numbered = files.numbered;
+    if (!files.numbered_is_whole) {
+        std::unordered_set<int> ids;
+        for (const ListedToken& listed : in_file) ids.insert(listed.token.id);
+        numbered.erase(std::remove_if(numbered.begin(), numbered.end(),
+                                      [&](const ListedToken& listed) { return ids.count(listed.token.id) > 0; }),
+                       numbered.end());
     }
+    if (!files.config.tokenizer_class.empty()) {
+        std::unordered_set<std::string> contents;
+        for (const ListedToken& listed : numbered) contents.insert(listed.content.string());
+        for (const ListedToken& listed : std::exchange(in_file, {})) {
+            if (contents.count(listed.content.string()) > 0) continue;
+            // The class would lose it. The model was trained with it, and tokenizers keeps it, so we do.
+            files.config.class_changes_ids |= files.numbered_is_whole;
+            numbered.push_back(listed);
+        }
+    }
+    sort_by_id(numbered);
 }
 
-int id_in_key(const Json& member) {
-    const std::string& key = member.key();
-    if (key.empty() || key.size() > 7 || key.find_first_not_of("0123456789") != std::string::npos ||
-        std::stoi(key) >= kMaxTokens) {
-        member.refuse("its key is not a token id");
+// The generic class takes the token that tokenizer.json pads with, unless another file has a word on it.
+void name_pad_token(const Json& spelling, ConfigFiles& files) {
+    if (!files.config.tokenizer_class.empty() || files.has_pad_key) return;
+    const auto comes_before = [](const ListedToken& listed) {
+        return std::count(std::begin(kTokenRoles), std::begin(kTokenRoles) + kPadRole, listed.role) > 0;
+    };
+    const auto place = std::find_if_not(files.named.begin(), files.named.end(), comes_before);
+    files.named.insert(place, listed_token(spelling, -1, true))->role = kTokenRoles[kPadRole];
+}
+
+// Adds the tokens of the files beside the vocabulary, and gives files.config its ids.
+void add_config_tokens(TokenGatherer& gatherer, Vocabulary& vocabulary, ConfigFiles& files) {
+    TokenizerConfig& config = files.config;
+    gatherer.begin_batch();
+    for (const ListedToken& listed : files.numbered) gatherer.add(listed);
+    // A token that only roles add takes the flags of the last one that describes it in a new way.
+    const size_t listed_count = vocabulary.added.size();
+    std::set<std::tuple<std::string, bool, bool, bool, bool>> descriptions;
+    for (const ListedToken& listed : files.named) {
+        int id = gatherer.id_of(listed.content.string());
+        if (id < 0 && listed.implied) {
+            config.class_changes_ids = true;  // it would add a token that no file asks for, and the model lacks
+            continue;
+        }
+        const AddedToken *held = gatherer.added(id), &flags = listed.token;
+        const bool is_listed = held != nullptr && held < vocabulary.added.data() + listed_count;
+        const auto description =
+            std::tuple(listed.content.string(), listed.is_bare, flags.normalized, flags.lstrip, flags.rstrip);
+        if (!is_listed && descriptions.insert(description).second) id = gatherer.add(listed);
+        if (!listed.role.empty() && !config.tokenizer_class.empty()) gatherer.added(id)->special = true;
+        if (config.tokenizer_class == kQwen2Class) *gatherer.added(id) = {id};  // it adds each again, without flags
+        if (listed.role.empty()) {
+            config.extra_special_tokens.push_back(id);
+        } else {
+            config.named_tokens[listed.role] = id;
+        }
     }
-    return std::stoi(key);
+
+    int& end = vocabulary.end_of_text = config.id_of("eos_token");
+    if (end < 0) end = usual_end_of_text(vocabulary);
+    if (end < 0 && gatherer.added(files.model_end_of_text))
+        end = config.named_tokens["eos_token"] = files.model_end_of_text;
+    // With no file to say what is special, as with OpenAI's own two, end-of-text is.
+    if (end >= 0 && config.empty() && gatherer.added(end) == nullptr) vocabulary.added.push_back({end});
+}
+
+void split_as_class(const std::string& tokenizer_class, Vocabulary& vocabulary) {
+    vocabulary.nfc = tokenizer_class == kQwen2Class;
+    vocabulary.split_patterns = {std::string(vocabulary.nfc ? kQwen2Pattern : kGpt2Pattern)};
+}
+
+// Where the two libraries disagree we follow tokenizers, as llama.cpp and the model's training did, and say so.
+void compare_with_class(const Vocabulary& vocabulary, TokenizerConfig& config, const std::string& path) {
+    const std::string& name = config.tokenizer_class;
+    if (name.empty()) return;
+    Vocabulary of_class;
+    split_as_class(name, of_class);
+    config.class_changes_ids |= (name != kGpt2Class && name != kQwen2Class) || vocabulary.ignore_merges ||
+                                vocabulary.nfc != of_class.nfc || vocabulary.split_patterns != of_class.split_patterns;
+    if (!config.class_changes_ids) return;
+    notice_once(format("following %s; for some text, transformers' class %s may give other ids than that file",
+                       path.c_str(), quote(name).c_str()));
 }
 
 }  // namespace
 
-Vocabulary read_tokenizer_json(const std::string& path) {
-    const Json root = Json::load(path);
+void require_off(const Json& parent, const char* key) {
+    const Json* value = parent.find(key);
+    if (!value || (value->is_boolean() && !value->boolean()) || (value->is_number() && value->number() == 0)) return;
+    if (!value->is_string() || !value->string().empty()) value->refuse("that is not implemented");
+}
+
+int usual_end_of_text(const Vocabulary& vocabulary) {
+    const std::vector<std::string>& tokens = vocabulary.tokens;
+    for (const std::string_view name : kEndOfTextNames) {
+        const auto found = std::find(tokens.begin(), tokens.end(), name);
+        if (found != tokens.end()) return static_cast<int>(found - tokens.begin());
+    }
+    return -1;
+}
+
+Vocabulary read_tokenizer_json(const Json& root, const std::string& path, ConfigFiles& files) {
     if (!root.find("model") || !root.at("model").is_object()) {
         fail("%s is not a tokenizer.json: it has no \"model\". For a vocabulary with a merges file, give their folder",
              path.c_str());
@@ -207,18 +308,24 @@ Vocabulary read_tokenizer_json(const std::string& path) {
     Vocabulary vocabulary;
     vocabulary.split_patterns = split_patterns(root);
     vocabulary.ignore_merges = model.boolean_or("ignore_merges", false);
-    vocabulary.begin_of_text = begin_of_text(root);
+    vocabulary.begin_of_text = begin_of_text(root);  // beside this file, add_bos_token and add_eos_token do not count
     for (const Json* step : steps_of(root.find("decoder"), "decoders")) require_word(step->at("type"), "ByteLevel");
     for (const Json* step : steps_of(root.find("normalizer"), "normalizers")) {
         require_word(step->at("type"), "NFC");
         vocabulary.nfc = true;
     }
 
-    const Json none = Json::array();
-    const std::vector<Json>& added = (root.find("added_tokens") ? root.at("added_tokens") : none).elements();
-    TokenGatherer gatherer(vocabulary, added.size() + model.at("vocab").members().size());
-    for (const Json& entry : added) gatherer.add_added(entry, id_in(entry.at("id")));
-    gatherer.add_vocab(model.at("vocab"));
+    std::vector<ListedToken> in_file;
+    if (const Json* added = root.find("added_tokens")) {
+        for (const Json& entry : added->elements())
+            in_file.push_back(listed_token(entry, id_in(entry.at("id")), false));
+    }
+    reconcile(in_file, files);
+    if (const Json* padding = root.find("padding")) name_pad_token(padding->at("pad_token"), files);
+    TokenGatherer gatherer(vocabulary, model.at("vocab"), {&in_file, &files.numbered, &files.named});
+    gatherer.begin_batch();
+    for (const ListedToken& listed : in_file) gatherer.add(listed);
+    add_config_tokens(gatherer, vocabulary, files);
     for (const Json& merge : model.at("merges").elements()) {
         const bool known = merge.is_string()
                                ? gatherer.add_merge(merge.string())
@@ -228,31 +335,27 @@ Vocabulary read_tokenizer_json(const std::string& path) {
     }
     // An unknown-token id is never produced here: a byte with no token is refused when it is met.
     vocabulary.drops_unknown_bytes = !model.find("unk_token");
-    const bool has_usual_name = ends_with("/" + path, "/tokenizer.json");
-    vocabulary.end_of_text = gatherer.end_of_text(has_usual_name ? config_beside(path) : Json::object());
-    add_as_special(vocabulary, vocabulary.end_of_text);
+    compare_with_class(vocabulary, files.config, path);
     return vocabulary;
 }
 
-Vocabulary read_vocab_and_merges(const std::string& vocab_path, const std::string& merges_path) {
-    const Json vocab = Json::load(vocab_path), config = config_beside(vocab_path);
-    Vocabulary vocabulary;
+Vocabulary read_vocab_and_merges(const std::string& vocab_path, const std::string& merges_path, ConfigFiles& files) {
     // These two files do not say how to split text. The class does.
-    const std::string kind = config.string_or("tokenizer_class", "GPT2Tokenizer");
-    if (starts_with(kind, "Qwen2Tokenizer")) {
-        vocabulary.split_patterns = {std::string(kQwen2Pattern)};
-        vocabulary.nfc = true;
-    } else if (!starts_with(kind, "GPT2Tokenizer")) {
-        config.at("tokenizer_class")
-            .refuse("without a tokenizer.json, only GPT2Tokenizer and Qwen2Tokenizer are implemented");
+    const std::string& kind = files.config.tokenizer_class;
+    const Json* stated = files.settings.find("tokenizer_class");
+    if (kind != kGpt2Class && kind != kQwen2Class && (stated != nullptr || !kind.empty())) {
+        fail("%s: tokenizer_class is %s; without a tokenizer.json, only %s and %s are implemented",
+             parent_directory(vocab_path).c_str(), quote(stated ? stated->string() : kind).c_str(), kGpt2Class,
+             kQwen2Class);
     }
+    for (const char* key : {"add_eos_token", "add_prefix_space"}) require_off(files.settings, key);
+    Vocabulary vocabulary;
+    split_as_class(kind, vocabulary);
 
-    const Json none = Json::object();
-    const std::vector<Json>& added =
-        (config.find("added_tokens_decoder") ? config.at("added_tokens_decoder") : none).members();
-    TokenGatherer gatherer(vocabulary, added.size() + vocab.members().size());
-    for (const Json& entry : added) gatherer.add_added(entry, id_in_key(entry));
-    gatherer.add_vocab(vocab);
+    const Json vocab = Json::load(vocab_path);
+    sort_by_id(files.numbered);
+    TokenGatherer gatherer(vocabulary, vocab, {&files.numbered, &files.named});
+    add_config_tokens(gatherer, vocabulary, files);
     std::string merges;
     for (TextInput input(merges_path); input.read(merges);) {
         if (merges.size() > kMaxMergesBytes) fail("%s is over the limit of 64 MiB", merges_path.c_str());
@@ -266,9 +369,8 @@ Vocabulary read_vocab_and_merges(const std::string& vocab_path, const std::strin
         fail("%s line %zu is %s; expected two tokens of %s", merges_path.c_str(), number, quote(line).c_str(),
              vocab_path.c_str());
     }
-    vocabulary.end_of_text = gatherer.end_of_text(config);
-    if (config.boolean_or("add_bos_token", false)) vocabulary.begin_of_text = gatherer.id_for_role(config, "bos_token");
-    add_as_special(vocabulary, vocabulary.end_of_text);
+    if (files.settings.boolean_or("add_bos_token", false)) vocabulary.begin_of_text = files.config.id_of("bos_token");
+    compare_with_class(vocabulary, files.config, vocab_path);
     return vocabulary;
 }
 

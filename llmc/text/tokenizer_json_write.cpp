@@ -1,4 +1,6 @@
 // Writes Hugging Face's tokenizer.json and tokenizer_config.json.
+#include <algorithm>
+
 #include "llmc/base/error.h"
 #include "llmc/io/utf8.h"
 #include "llmc/io/utf8_stream.h"
@@ -50,18 +52,49 @@ Json post_processor(const Vocabulary& vocabulary) {
         .set("special_tokens", Json::object().set(name, token));
 }
 
+// `entry` with the token's spelling and flags.
+Json describe_added(Json entry, const AddedToken& added, const Vocabulary& vocabulary) {
+    return entry.set("content", vocabulary.tokens[added.id])
+        .set("single_word", false)
+        .set("lstrip", added.lstrip)
+        .set("rstrip", added.rstrip)
+        .set("normalized", added.normalized)
+        .set("special", added.special);
+}
+
 Json added_tokens(const Vocabulary& vocabulary) {
     Json list = Json::array();
     for (const AddedToken& added : vocabulary.added) {
-        list.push(Json::object()
-                      .set("id", added.id)
-                      .set("content", vocabulary.tokens[added.id])
-                      .set("single_word", false)
-                      .set("lstrip", added.lstrip)
-                      .set("rstrip", added.rstrip)
-                      .set("normalized", added.normalized)
-                      .set("special", added.special));
+        list.push(describe_added(Json::object().set("id", added.id), added, vocabulary));
     }
+    return list;
+}
+
+// A role without a token is written as null, or a class would name one of its own.
+void set_named_tokens(Json& json, const Vocabulary& vocabulary, const TokenizerConfig& config) {
+    for (const char* role : {"bos_token", "eos_token", "unk_token", "pad_token"}) json.set(role, {});
+    std::map<std::string, int> named = config.named_tokens;
+    if (config.empty()) {
+        named["bos_token"] = vocabulary.begin_of_text >= 0 ? vocabulary.begin_of_text : vocabulary.end_of_text;
+        named["eos_token"] = vocabulary.end_of_text;
+    }
+    Json of_this_model = Json::object(), extra = Json::array();
+    for (const auto& [role, id] : named) {
+        if (id < 0) continue;
+        if (ends_with(role, "_token")) json.set(role, vocabulary.tokens[id]);
+        if (std::count(std::begin(kTokenRoles), std::end(kTokenRoles), role) == 0)
+            of_this_model.set(role, vocabulary.tokens[id]);
+    }
+    for (const int id : config.extra_special_tokens) extra.push(vocabulary.tokens[id]);
+    // In the spellings that transformers 4 and 5 both read.
+    if (!of_this_model.members().empty()) json.set("extra_special_tokens", of_this_model);
+    if (!extra.elements().empty()) json.set("additional_special_tokens", extra);
+}
+
+Json chat_templates(const std::map<std::string, std::string>& templates) {
+    if (templates.size() == 1 && templates.count(kDefaultTemplate) > 0) return templates.begin()->second;
+    Json list = Json::array();
+    for (const auto& [name, text] : templates) list.push(Json::object().set("name", name).set("template", text));
     return list;
 }
 
@@ -110,16 +143,19 @@ Json tokenizer_json(const Vocabulary& vocabulary, const std::string& source) {
     return root;
 }
 
-// The generic class takes tokenizer.json as it is; a model's own class may put its usual split pattern back.
-Json tokenizer_config_json(const Vocabulary& vocabulary) {
-    Json config = Json::object();
-    config.set("tokenizer_class", "PreTrainedTokenizerFast")
+// All in this one file: with added_tokens_decoder there, transformers reads none of the older ones.
+Json tokenizer_config_json(const Vocabulary& vocabulary, const TokenizerConfig& config) {
+    Json json = Json::object(), decoder = Json::object();
+    json.set("tokenizer_class", config.tokenizer_class.empty() ? "PreTrainedTokenizerFast" : config.tokenizer_class)
         .set("model_input_names", Json::array().push("input_ids").push("attention_mask"))
         .set("clean_up_tokenization_spaces", false);
-    const int begin = vocabulary.begin_of_text >= 0 ? vocabulary.begin_of_text : vocabulary.end_of_text;
-    if (begin >= 0) config.set("bos_token", vocabulary.tokens[begin]);
-    if (vocabulary.end_of_text >= 0) config.set("eos_token", vocabulary.tokens[vocabulary.end_of_text]);
-    return config;
+    set_named_tokens(json, vocabulary, config);
+    for (const Json& member : config.other.members()) json.set(member.key(), member);
+    if (!config.chat_templates.empty()) json.set("chat_template", chat_templates(config.chat_templates));
+    for (const AddedToken& added : vocabulary.added) {
+        decoder.append(std::to_string(added.id), describe_added(Json::object(), added, vocabulary));
+    }
+    return json.set("added_tokens_decoder", std::move(decoder));
 }
 
 }  // namespace llmc

@@ -9,13 +9,15 @@
 #include "llmc/text/splitter.h"
 #include "llmc/text/token_index.h"
 #include "llmc/text/tokenizer.h"
+#include "llmc/text/tokenizer_config.h"
 
 namespace llmc {
 
 struct Tokenizer::Tables {
-    Tables(Vocabulary checked, std::string name);
+    Tables(Vocabulary checked, TokenizerConfig settings, std::string name);
 
     const Vocabulary vocabulary;
+    const TokenizerConfig config;
     const std::string source;
     const Splitter splitter;
     const AddedTokenFinder added_before_nfc, added_after_nfc;

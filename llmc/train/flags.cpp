@@ -233,7 +233,8 @@ void declare_sources(CommandLine& flags, TrainFlags& o, bool llmx, std::vector<s
                          fail("--data: %s is not a folder; `llmx prepare` makes one from text", value.c_str());
                      data_folders.push_back(value);
                  });
-    flags.text("--tokenizer", "PATH", "if neither the model nor the data brings one", o.tokenizer_path);
+    flags.text("--tokenizer", "NAME", "a path or hub name, if neither the model nor the data brings one",
+               o.tokenizer_path);
     flags.text("-e --model", "MODEL", "a file, folder or hub name; or a new one: d12, gpt3:c768, llama:d12", o.model);
     declare_shape_flags(flags, o.shape);
 }

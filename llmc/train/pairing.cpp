@@ -86,7 +86,7 @@ int check_data_origins(const TrainFlags& flags, const std::optional<Tokenizer>& 
         same_start = same_start && record.document_start == first.document_start;
     }
     // A resumed run has checked that its shards are the ones it began with.
-    if (tokenizer && !resumed && first.fingerprint != fingerprint_text(*tokenizer)) {
+    if (tokenizer && !resumed && first.fingerprint != tokenizer->fingerprint_text()) {
         fail("the shards in %s were made with a different tokenizer than %s. %s", first.folder.c_str(),
              tokenizer->source().c_str(), kShareOne);
     }
@@ -109,7 +109,7 @@ std::optional<Tokenizer> llmc_tokenizer(const ModelConfig& config) {
 bool tokenizer_fits(const Tokenizer& tokenizer, const ModelConfig& config, bool trained) {
     // Published models round their vocabulary up: Qwen2 by a few hundred rows.
     const int spare = config.vocab_size - tokenizer.vocab_size(), most_spare = std::max(128, config.vocab_size / 100);
-    return spare >= 0 && (!trained || spare <= most_spare);
+    return trained ? tokenizer.needed_vocab_size() <= config.vocab_size && spare <= most_spare : spare >= 0;
 }
 
 void check_shards_fit(const Loader& loader, const ModelConfig& config, bool suspect_bytes) {

@@ -9,6 +9,7 @@
 #include "llmc/infer/multiple_choice.h"
 #include "llmc/io/notice.h"
 #include "llmc/ops/fp8.h"
+#include "llmc/store/hub_names.h"
 #include "llmc/store/model_source.h"
 #include "llmc/store/run_folder.h"
 #include "llmc/train/memory_check.h"
@@ -35,6 +36,9 @@ void open_named_model(RunPlan& o) {
     std::string own = guessed && !o.tokenizer_path.empty() ? "" : source.tokenizer_path;
     if (guessed && !own.empty() && !tokenizer_fits(Tokenizer::load(own), source.weights.config, true)) own = "";
     o.tokenizer = agreed_tokenizer(o, own);
+    if (o.tokenizer) o.tokenizer = paired_with(source, *o.tokenizer);
+    o.tokenizer_fingerprint = source.tokenizer_fingerprint;
+    o.generation = source.generation;
     o.pretrained = source.weights;
     o.config = source.weights.config;
 }
@@ -42,24 +46,31 @@ void open_named_model(RunPlan& o) {
 // The config and the tokenizer: of a checkpoint, of a named model, or of a new one.
 void resolve_model(RunPlan& o) {
     if (!o.given(o.model) && !o.shape.first_given.empty()) o.model = "d12";
+    o.tokenizer_path = locate_tokenizer(o.tokenizer_path);
     if (o.resume) o.checkpoint = newest_whole_checkpoint(o.out);
     if (o.checkpoint) {
         const std::string own = join_path(o.out, "tokenizer.json");
         o.tokenizer = agreed_tokenizer(o, path_exists(own) ? own : "");
+        o.tokenizer_fingerprint = o.checkpoint->record.tokenizer_fingerprint;
         o.config = o.checkpoint->config;
     } else if (is_descriptor(o.model)) {
         ModelConfig base = config_from_descriptor(o.model);
         o.tokenizer = agreed_tokenizer(o, "");
+        if (o.tokenizer) o.tokenizer = o.tokenizer->with_same_ids_in_transformers();
         if (o.tokenizer) base.vocab_size = o.tokenizer->vocab_size();
         o.config = apply_shape_flags(base, o.shape);
     } else {
         open_named_model(o);
     }
     if (!o.tokenizer) o.tokenizer = llmc_tokenizer(o.config);
-    if (o.tokenizer && !tokenizer_fits(*o.tokenizer, o.config, o.pretrained.has_value())) {
+    if (o.tokenizer && !tokenizer_fits(*o.tokenizer, o.config, o.pretrained.has_value()) &&
+        !(o.checkpoint && tokenizer_fits(*o.tokenizer, o.config, true))) {
         fail("the tokenizer %s has %d tokens, and the model's vocabulary %d: they do not belong together",
              o.tokenizer->source().c_str(), o.tokenizer->vocab_size(), o.config.vocab_size);
     }
+    if (!o.tokenizer) return;
+    require_fingerprint(o.checkpoint ? o.out : o.model, o.tokenizer_fingerprint, *o.tokenizer);
+    o.tokenizer_fingerprint = o.tokenizer->fingerprint_text();
 }
 
 LoaderOptions loader_options(const char* flag, const std::vector<std::string>& patterns, const RunPlan& o) {

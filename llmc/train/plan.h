@@ -6,6 +6,7 @@
 
 #include "llmc/data/loader.h"
 #include "llmc/formats/eval_file.h"
+#include "llmc/formats/generation_config.h"
 #include "llmc/model/weights.h"
 #include "llmc/store/manifest.h"
 #include "llmc/text/tokenizer.h"
@@ -20,6 +21,8 @@ struct RunPlan : TrainFlags {
     std::optional<Manifest> checkpoint{};
     std::optional<Weights> pretrained{};
     std::optional<Tokenizer> tokenizer{};
+    std::string tokenizer_fingerprint{};  // it outlives a tokenizer that is not at hand
+    GenerationConfig generation{};        // of `pretrained`
     Ranks ranks{};
     float target_share = 1;   // BatchPlan's
     int document_start = -1;  // the id that opens every document in the data; -1 if nothing tells

@@ -21,19 +21,56 @@ RunPlan resolve_in_folder(const TrainFlags& flags, std::optional<RunFolder>& fol
     return resolve(flags, data);
 }
 
-// The folder is to hold this run's checkpoints and tokenizer, and no others.
+// What the trained model is to generate with.
+GenerationConfig generation_of(const RunPlan& o) {
+    GenerationConfig generation = o.generation;
+    // A small model rambles at a temperature of 1, so a new one keeps the settings that --text chose for its samples.
+    // GPT-2 stays with the defaults of `generate`, which scripts rely on.
+    const bool is_gpt2 = o.shape.preset == nullptr || o.shape.preset == &preset_named("gpt2");
+    if (!o.text.empty() && !is_gpt2) {
+        generation.set_sampling(o.sampling);
+        generation.is_default = true;
+    }
+    // Prompts and completions teach it to end an answer with end-of-text, so every program must stop there.
+    const bool learns_to_end = o.target_share < 1 && o.tokenizer && o.tokenizer->end_of_text() >= 0;
+    if (learns_to_end && !generation.empty()) generation.add_stop_token(o.tokenizer->end_of_text());
+    return generation;
+}
+
+// Whether the folder's tokenizer need not be written. A trained model's must have its templates and roles too.
+bool holds_tokenizer(const std::string& folder, const RunPlan& o, bool is_ours) {
+    const std::string path = join_path(folder, "tokenizer.json");
+    if (!o.tokenizer || !path_exists(path)) return false;
+    const Tokenizer held = Tokenizer::load(path);
+    if (held != *o.tokenizer) return false;
+    if (o.checkpoint || (!o.pretrained && !is_ours)) return true;
+    return held.config_text() == o.tokenizer->config_text() && held.begin_of_text() == o.tokenizer->begin_of_text();
+}
+
+// The folder is to hold this run's checkpoints, tokenizer and generation settings, and no others. A resumed run leaves
+// them as they are, since the user may have edited them.
 void claim_folder(const Run& run) {
+    const RunPlan& o = run.plan;
     const auto in_folder = [&](const char* name) { return join_path(run.folder->path(), name); };
-    const std::string held = in_folder("tokenizer.json");
-    const bool already_held = run.plan.tokenizer && path_exists(held) && Tokenizer::load(held) == *run.plan.tokenizer;
-    const bool earlier_runs = path_exists(in_folder("main.log")) && !path_exists(in_folder("prepared.json"));
-    if (run.plan.tokenizer && path_exists(held) && !already_held && !earlier_runs) {
+    const std::string held = in_folder("tokenizer.json"), settings = in_folder(kGenerationConfigFile);
+    const bool has_data = path_exists(in_folder("prepared.json"));
+    const bool earlier_runs = path_exists(in_folder("main.log")) && !has_data;
+    const bool already_held = holds_tokenizer(run.folder->path(), o, earlier_runs);
+    if (o.tokenizer && path_exists(held) && !already_held && !earlier_runs &&
+        !(has_data && Tokenizer::load(held) == *o.tokenizer)) {
         fail("%s is not this run's tokenizer and would be overwritten; choose another -o", held.c_str());
+    }
+    const std::string generation = run.resumed() ? "" : generation_of(o).stored_text();
+    const bool earlier_settings = !run.resumed() && GenerationConfig::is_stored_at(settings);
+    if (!generation.empty() && path_exists(settings) && !earlier_settings) {
+        fail("%s was not written by a run and would be overwritten; choose another -o", settings.c_str());
     }
     run.folder->remove_partial_files();
     if (!run.resumed()) run.folder->set_earlier_run_aside();
+    if (earlier_settings) std::filesystem::remove(settings);
+    if (!generation.empty()) write_file(settings, generation);
     if (already_held) return;
-    if (run.plan.tokenizer) return run.plan.tokenizer->save(run.folder->path());
+    if (o.tokenizer) return o.tokenizer->save(run.folder->path());
     if (!earlier_runs) return;
     for (const char* name : {"tokenizer.json", "tokenizer_config.json"}) std::filesystem::remove(in_folder(name));
 }
@@ -68,11 +105,12 @@ Run::Run(const TrainFlags& flags) : plan(resolve_in_folder(flags, folder, data))
     if (sampler && !plan.tokenizer)
         notice("samples will be token ids: no tokenizer was found, and --tokenizer names one");
     if (folder) claim_folder(*this);
-    if (plan.keep_best && folder) best.emplace(plan.out, validation_measure(*this));
+    if (plan.keep_best && folder) best.emplace(plan.out, validation_measure(*this), plan.tokenizer_fingerprint);
 }
 
 RunRecord Run::record() const {
     RunRecord record{saved_settings(plan), {}, losses.recent, grad_norms.recent};
+    record.tokenizer_fingerprint = plan.tokenizer_fingerprint;
     for (const Loader::Shard& shard : data.train->shards()) {
         record.shard_tokens.push_back(shard.tokens);
         record.shard_samples.push_back(shard.sample);

@@ -18,12 +18,16 @@ Sampler::Sampler(const Model& model, const TrainFlags& flags, std::optional<Toke
       length_(flags.sample_length - 1),
       capacity_(plan(model.config, flags).capacity),
       decoder_(model, plan(model.config, flags)) {
+    if (!flags.prompt.empty() && !tokenizer_) fail("--prompt needs a tokenizer; give --tokenizer");
+    if (tokenizer_) opening_ = tokenizer_->encode_prompt(flags.prompt);
+    const int V = model.config.vocab_size;
+    for (const int id : opening_) {
+        if (id >= V) fail("--prompt has the id %d; the model has %d tokens", id, V);
+    }
+    if (tokenizer_ && tokenizer_->begin_of_text() >= 0) return;
     // GPT-2's end-of-text is its last id, and so is that of the tokenizers that we train.
     const bool named = tokenizer_ && tokenizer_->end_of_text() >= 0;
-    opening_ = {named ? tokenizer_->end_of_text() : model.config.vocab_size - 1};
-    if (flags.prompt.empty()) return;
-    if (!tokenizer_) fail("--prompt needs a tokenizer; give --tokenizer");
-    for (const int id : tokenizer_->encode(flags.prompt)) opening_.push_back(id);
+    opening_ = opened_with(named ? tokenizer_->end_of_text() : V - 1, opening_);
 }
 
 std::vector<int> Sampler::draw() {

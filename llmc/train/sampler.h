@@ -26,7 +26,7 @@ class Sampler {
 
   private:
     std::optional<Tokenizer> tokenizer_;
-    std::vector<int> opening_;  // end-of-text, then the prompt
+    std::vector<int> opening_;  // what starts a document, then the prompt
     SamplingRule rule_;
     int length_, capacity_;
     Decoder decoder_;

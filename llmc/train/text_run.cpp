@@ -10,6 +10,7 @@
 #include "llmc/model/config.h"
 #include "llmc/model/initial_weights.h"
 #include "llmc/store/checkpoint.h"
+#include "llmc/store/hub_names.h"
 #include "llmc/store/model_source.h"
 #include "llmc/store/run_folder.h"
 #include "llmc/train/memory_check.h"
@@ -126,7 +127,7 @@ TrainFlags flags_for_text(const TrainFlags& flags) {
     const double flops = flop_budget(device::info(), o.time_budget);
 
     std::optional<ModelSource> source;
-    std::string tokenizer = o.tokenizer_path;
+    std::string tokenizer = o.tokenizer_path = locate_tokenizer(o.tokenizer_path);
     if (o.given(o.model) && !is_descriptor(o.model)) {
         source = open_model(o.model);
         if (tokenizer.empty()) tokenizer = source->tokenizer_path;

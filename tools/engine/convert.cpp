@@ -124,18 +124,25 @@ void refuse_overflow(Weights& weights) {
     weights.read = [read = weights.read, table = tensor_table(weights.config)](TensorId id, int layer, float* values) {
         read(id, layer, values);
         for (int64_t i = 0; i < table[id].layer_size(); i++) {
-            if (std::isfinite(values[i]) && std::isinf(widen(narrow<fp16>(values[i])))) {
+            if (std::isinf(widen(narrow<fp16>(values[i])))) {
                 fail("fp16 cannot hold the value %g of %s; choose --dtype bf16 or fp32", values[i], table[id].name);
             }
         }
     };
 }
 
-void write_one_file(const Options& o, const Weights& weights, const Tokenizer* tokenizer) {
+void write_one_file(const Options& o, const ModelSource& source, const Tokenizer* tokenizer) {
+    const Weights& weights = source.weights;
     if (const std::string beyond = beyond_model_file(weights.config); o.format == Format::Llmc && !beyond.empty()) {
         fail("llm.c's format cannot hold %s. --to llmx holds any model", beyond.c_str());
     }
     const std::string tokenizer_path = tokenizer != nullptr ? plan_sidecar(o, *tokenizer) : "";
+    const auto configs = o.no_tokenizer ? std::vector<ConfigSidecar>() : config_sidecars(o.out, source, tokenizer);
+    for (const auto& [path, text] : configs) {
+        if (!o.force && path_exists(path) && read_file(path, kMaxJsonBytes) != text) {
+            fail("%s exists; pass --force to replace it", path.c_str());
+        }
+    }
     if (o.format == Format::Llmc) {
         write_model_file(o.out, weights, weights.dtype);
     } else {
@@ -144,6 +151,13 @@ void write_one_file(const Options& o, const Weights& weights, const Tokenizer* t
         file.commit();
     }
     if (tokenizer != nullptr) write_sidecar(o, tokenizer_path, *tokenizer);
+    for (const auto& [path, text] : configs) {
+        if (text.empty()) {
+            std::filesystem::remove(path);
+        } else {
+            write_file(path, text);
+        }
+    }
 }
 
 std::optional<Tokenizer> choose_tokenizer(const Options& o, const ModelSource& source) {
@@ -163,6 +177,7 @@ int convert_command(const std::vector<std::string>& arguments) {
     if (!parse_flags(arguments, o)) return 0;
     ModelSource source = open_model(o.in);
     refuse_to_replace(o, source);
+    source.weights = requiring_finite(source.weights, source.path);
     const DType dtype = choose_dtype(o, source.weights.dtype);
     if (dtype == DType::FP16 && source.weights.dtype != DType::FP16) refuse_overflow(source.weights);
     source.weights.dtype = dtype;
@@ -175,7 +190,7 @@ int convert_command(const std::vector<std::string>& arguments) {
     } else if (o.format == Format::Gguf) {
         export_gguf(o.out, source, *tokenizer);
     } else {
-        write_one_file(o, source.weights, tokenizer ? &*tokenizer : nullptr);
+        write_one_file(o, source, tokenizer ? &*tokenizer : nullptr);
     }
     std::fprintf(stderr, "wrote %s in %s from %s\n", o.out.c_str(), name_of(dtype), source.path.c_str());
     return 0;

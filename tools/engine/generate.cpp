@@ -4,11 +4,13 @@
 #include <algorithm>
 #include <map>
 #include <optional>
+#include <set>
 
 #include "llmc/base/error.h"
 #include "llmc/formats/logits_file.h"
 #include "llmc/infer/prompt_file.h"
 #include "llmc/infer/speed_report.h"
+#include "llmc/io/notice.h"
 #include "llmc/io/progress.h"
 #include "llmc/io/standard_streams.h"
 #include "tools/engine/commands.h"
@@ -21,6 +23,8 @@ constexpr const char* kUsage =
 
 Prints the continuation on stdout as it is made, and the speed on stderr.)";
 
+enum class Settings { Auto, Model, None };
+
 struct Options {
     ModelFlags model;
     std::string prompt, prompt_file, prompts, logits;
@@ -29,6 +33,8 @@ struct Options {
     int64_t seed = 1337;
     int batch = 0;
     bool ids = false, ignore_eot = false;
+    Settings settings = Settings::Auto;
+    std::set<std::string> typed;  // of the flags that a model's settings may stand in for
 };
 
 bool parse_flags(const std::vector<std::string>& arguments, Options& o) {
@@ -45,6 +51,9 @@ bool parse_flags(const std::vector<std::string>& arguments, Options& o) {
     flags.integer("--top-k", "draw from the K likeliest tokens; 0 is all", o.request.rule.top_k, 0);
     flags.real("--top-p", "draw from the fewest tokens that have this much probability", o.request.rule.top_p, 1e-9, 1);
     flags.integer("--seed", "the same seed gives the same text", o.seed, 0);
+    flags.choice<Settings>("--generation-config", "take defaults from the model; auto: those of train --text",
+                           o.settings,
+                           {{"auto", Settings::Auto}, {"model", Settings::Model}, {"none", Settings::None}});
     flags.section("Stopping");
     flags.integer("-n --max-tokens", "the most new tokens", o.request.max_tokens, 0);
     flags.custom("--stop", "TEXT", "end before this text; may be repeated", "",
@@ -64,6 +73,9 @@ bool parse_flags(const std::vector<std::string>& arguments, Options& o) {
     }
     for (const auto& [flag, path] : {std::pair{"--prompt-file", o.prompt_file}, std::pair{"--prompts", o.prompts}}) {
         if (flags.given(flag) && path.empty()) fail("%s needs a file's name", flag);
+    }
+    for (const char* flag : {"--temperature", "--top-k", "--top-p", "--max-tokens", "--stop"}) {
+        if (flags.given(flag)) o.typed.insert(flag);
     }
     o.request.rule.rng = rng_from_seed(o.seed);
     o.request.keep_logits = !o.logits.empty();
@@ -85,6 +97,60 @@ std::vector<PromptRow> read_rows(const Options& o, const LoadedModel& model) {
     }
     check_request(request, model.config(), context);
     return {{Json(), request}};
+}
+
+// Settings that change what transformers draws, with the value at which each does nothing.
+void note_unimplemented(const Json& settings) {
+    constexpr std::pair<const char*, double> kNeutral[] = {
+        {"repetition_penalty", 1}, {"min_p", 0},           {"typical_p", 1},
+        {"epsilon_cutoff", 0},     {"eta_cutoff", 0},      {"no_repeat_ngram_size", 0},
+        {"num_beams", 1},          {"min_length", 0},      {"min_new_tokens", 0},
+        {"bad_words_ids", 0},      {"suppress_tokens", 0}, {"begin_suppress_tokens", 0},
+        {"sequence_bias", 0}};
+    for (const auto& [key, neutral] : kNeutral) {
+        const Json* value = settings.find(key);
+        if (value == nullptr || (value->is_number() && value->number() == neutral)) continue;
+        notice("the model's %s is not applied: generate does not implement it", key);
+    }
+}
+
+// The model's settings fill in what neither a flag nor the row gives. Unasked, its sampling counts only where none is
+// given at all, so that --temperature alone keeps meaning no top-k and no top-p.
+void follow_model(const Options& o, const GenerationConfig& generation, std::vector<PromptRow>& rows) {
+    const Json& settings = generation.values;
+    const bool has_sampling =
+        generation.is_greedy() || settings.find("temperature") || settings.find("top_k") || settings.find("top_p");
+    const bool follows = o.settings == Settings::Model || (o.settings == Settings::Auto && generation.is_default);
+    if (o.settings == Settings::None) return;
+    if (follows) note_unimplemented(settings);
+    for (PromptRow& row : rows) {
+        const auto is_open = [&](const char* flag, const char* field) {
+            return o.typed.count(flag) == 0 && !(row.fields.is_object() && row.fields.find(field) != nullptr);
+        };
+        const bool temperature = is_open("--temperature", "temperature"), top_k = is_open("--top-k", "top_k"),
+                   top_p = is_open("--top-p", "top_p");
+        const bool samples = has_sampling && (o.settings == Settings::Model || (temperature && top_k && top_p));
+        if (!follows) {
+            if (samples) notice_once("the model suggests sampling settings, which --generation-config model would use");
+            continue;
+        }
+        Request& request = row.request;
+        if (samples) {
+            const SamplingRule rule = generation.sampling({});
+            if (temperature) request.rule.temperature = rule.temperature;
+            if (top_k) request.rule.top_k = rule.top_k;
+            if (top_p) request.rule.top_p = rule.top_p;
+            if (o.settings == Settings::Auto) {
+                notice_once(format("using the model's own --temperature %g --top-k %d --top-p %g", rule.temperature,
+                                   rule.top_k, rule.top_p));
+            }
+        }
+        if (is_open("--max-tokens", "max_tokens")) {
+            request.max_tokens =
+                static_cast<int>(settings.integer_or("max_new_tokens", request.max_tokens, 0, INT32_MAX));
+        }
+        if (is_open("--stop", "stop")) request.stop_strings = generation.stop_strings();
+    }
 }
 
 // No more cache than the rows can fill, and unless --batch says otherwise no more slots than fit.
@@ -147,7 +213,8 @@ int generate_command(const std::vector<std::string>& arguments) {
     if (!parse_flags(arguments, o)) return 0;
     LoadedModel loaded(o.model);
     const ModelConfig& config = loaded.config();
-    const std::vector<PromptRow> rows = read_rows(o, loaded);
+    std::vector<PromptRow> rows = read_rows(o, loaded);
+    follow_model(o, loaded.generation(), rows);
     std::optional<LogitsFile> logits;
     if (!o.logits.empty()) logits.emplace(o.logits, config.vocab_size);
     const KeepLogits keep_logits = [&](const Update& update) {

@@ -12,21 +12,22 @@
 #include "llmc/io/command_line.h"
 #include "llmc/io/file.h"
 #include "llmc/io/progress.h"
+#include "llmc/store/hub_names.h"
 #include "tools/front/commands.h"
 
 namespace llmc {
 namespace {
 
 constexpr const char* kUsage =
-    "usage: llmx prepare INPUT... --out DIR (--tokenizer PATH | --vocab-size N)\n"
-    "       llmx prepare --hellaswag FILE --out DIR --tokenizer PATH\n\n"
+    "usage: llmx prepare INPUT... --out DIR (--tokenizer NAME | --vocab-size N)\n"
+    "       llmx prepare --hellaswag FILE --out DIR --tokenizer NAME\n\n"
     "Turns text into DIR/train_*.bin and DIR/val_*.bin, and saves the tokenizer beside them.\n"
     "An INPUT is a text file, a JSON Lines file, a folder of those, or - for stdin; plain, gzip or zstd.";
 
 void declare_flags(CommandLine& flags, PrepareOptions& options, std::string& hellaswag) {
     flags.positionals(options.inputs);
     flags.text("--out -o", "DIR", "where to write; what an earlier prepare left there is replaced", options.out);
-    flags.text("--tokenizer", "PATH", "llm.c's .bin, a tokenizer.json, or a folder that holds a tokenizer",
+    flags.text("--tokenizer", "NAME", "llm.c's .bin, a tokenizer.json, a folder that holds one, or a hub name",
                options.tokenizer);
     flags.custom("--vocab-size", "N", "train a tokenizer of N tokens on the text instead", "",
                  [&](const auto& flag, const auto& value) {
@@ -97,6 +98,7 @@ int prepare_command(const std::vector<std::string>& arguments) {
     CommandLine flags(kUsage);
     declare_flags(flags, options, hellaswag);
     if (!flags.parse(arguments)) return 0;
+    options.tokenizer = locate_tokenizer(options.tokenizer);
     if (hellaswag.empty() && input_is_hellaswag(options)) hellaswag = std::exchange(options.inputs, {})[0];
 
     if (hellaswag.empty() || !options.inputs.empty()) {

@@ -7,6 +7,7 @@
 #include "llmc/io/command_line.h"
 #include "llmc/io/standard_streams.h"
 #include "llmc/io/utf8_stream.h"
+#include "llmc/store/hub_names.h"
 #include "llmc/text/encoder.h"
 #include "tools/front/commands.h"
 
@@ -27,9 +28,15 @@ std::string spell(const std::vector<int>& ids) {
 
 void encode_stream(ByteInput& input, const Tokenizer& tokenizer, SpecialTokens special, int threads) {
     std::vector<std::optional<Encoder>> encoders(job_slots(threads));
+    struct Piece {
+        std::string ids;
+        int passed_over;  // a special token that was read as plain text, or -1
+    };
     bool started = false;
-    OrderedJobs<std::string> jobs(static_cast<int>(encoders.size()), [&](const std::string& ids) {
-        if (!ids.empty()) print(std::string_view(ids).substr(std::exchange(started, true) ? 0 : 1));
+    int passed_over = -1;
+    OrderedJobs<Piece> jobs(static_cast<int>(encoders.size()), [&](const Piece& piece) {
+        if (!piece.ids.empty()) print(std::string_view(piece.ids).substr(std::exchange(started, true) ? 0 : 1));
+        if (passed_over < 0) passed_over = piece.passed_over;
     });
     std::string pending;
     const auto submit = [&](size_t bytes) {
@@ -37,17 +44,18 @@ void encode_stream(ByteInput& input, const Tokenizer& tokenizer, SpecialTokens s
             if (!encoders[slot]) encoders[slot].emplace(tokenizer, special, text.size());
             std::vector<int> ids;
             encoders[slot]->encode(text, ids);
-            return spell(ids);
+            return Piece{spell(ids), special == SpecialTokens::kAsText ? tokenizer.first_special_in(text) : -1};
         });
         pending.erase(0, bytes);
     };
-    const Encoder cutter(tokenizer, special, 0);
+    const Encoder cutter(tokenizer, SpecialTokens::kRecognise, 0);  // so that no cut hides one from the search
     while (input.read(pending)) {
         while (const auto cut = cutter.find_cut(pending, kJobBytes)) submit(*cut);
     }
     submit(pending.size());
     jobs.finish();
     print("\n");
+    tokenizer.note_read_as_text(passed_over, input.name());
 }
 
 int parse_id(std::string_view word, const Tokenizer& tokenizer, const std::string& source) {
@@ -90,18 +98,18 @@ int tokenize_command(const std::vector<std::string>& arguments) {
     bool decode = false, special = false;
     int threads = 0;
     CommandLine flags(
-        "usage: llmx tokenize --tokenizer PATH [FILE]\n\n"
+        "usage: llmx tokenize --tokenizer NAME [FILE]\n\n"
         "Prints the token ids of FILE, or of stdin, separated by spaces. Every byte is taken as it is.");
     flags.positionals(files, 1);
-    flags.text("--tokenizer", "PATH", "llm.c's .bin, a tokenizer.json, or a folder that holds a tokenizer",
+    flags.text("--tokenizer", "NAME", "llm.c's .bin, a tokenizer.json, a folder that holds one, or a hub name",
                tokenizer_path);
     flags.toggle("--decode", "read ids and print their text", decode);
     flags.toggle("--special", "read <|endoftext|> and its like as those tokens, not as plain text", special);
     flags.integer("--threads", "0 uses every core", threads, 0, 1024);
     if (!flags.parse(arguments)) return 0;
-    if (tokenizer_path.empty()) fail("--tokenizer is missing: name a tokenizer file, or a folder that holds one");
+    if (tokenizer_path.empty()) fail("--tokenizer is missing: name a file, a folder, or a model on the hub");
 
-    const Tokenizer tokenizer = Tokenizer::load(tokenizer_path);
+    const Tokenizer tokenizer = Tokenizer::load(locate_tokenizer(tokenizer_path));
     ByteInput input(files.empty() ? "-" : files[0], ByteInput::Unpack::kNo);
     if (decode) {
         decode_stream(input, tokenizer);

@@ -4,6 +4,7 @@
 #include "dev/test/fuzz/formats.h"
 #include "llmc/formats/debug_state.h"
 #include "llmc/formats/eval_file.h"
+#include "llmc/formats/generation_config.h"
 #include "llmc/formats/hf_config.h"
 #include "llmc/formats/hf_weights.h"
 #include "llmc/formats/llmc_header.h"
@@ -77,7 +78,7 @@ void write_hf_folders(const TempDir& dir, const KeepExample& keep) {
 
 void read_hf_folder(const TempDir& dir) {
     const Json config = Json::load(dir / "config.json");
-    stop_tokens_from_hf(config);
+    generation_from_hf(dir.path(), config);
     read_all(open_hf_weights(dir.path(), config));
 }
 

@@ -51,14 +51,19 @@ def llmc_fixtures():
     return folder
 
 
-def llmx(*arguments, fails=False, env=None, **options):
+def llmx(*arguments, fails=False, env=None, program="llmx-cpu", **options):
     """The engine on the CPU, with no way to reach a hub unless `env` gives one."""
-    command = [ROOT / "llmx-cpu", *map(str, arguments)]
+    command = [ROOT / program, *map(str, arguments)]
     environment = {**os.environ, "HF_HUB_OFFLINE": "1"} if env is None else env
     done = subprocess.run(command, capture_output=True, env=environment, timeout=7200, **options)
     done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
     assert done.returncode == int(fails), done.stderr
     return done
+
+
+def front(*arguments, text="", env=None):
+    """The llmx command itself, which has `prepare` and `tokenize`."""
+    return llmx(*arguments, input=text.encode(), env=env, program="llmx")
 
 
 def refusal(*arguments, **options):

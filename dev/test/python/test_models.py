@@ -120,7 +120,6 @@ REFUSED_OPTIONS = [
     ("gpt2", {"n_embd": 2**30}, "config.json"),
     ("gpt2", {"vocab_size": 2**31 - 1}, "vocab_size"),
     ("gpt2", {"tie_word_embeddings": False}, "lm_head.weight"),
-    ("gpt2-untied", {"tie_word_embeddings": True}, "tie_word_embeddings"),
     ("llama", {"model_type": "mistral"}, "model_type"),
     ("llama", {"model_type": ...}, "model_type"),
     ("llama", {"hidden_act": "gelu"}, "hidden_act"),
@@ -129,11 +128,10 @@ REFUSED_OPTIONS = [
     ("llama", {"rope_scaling": LLAMA3_ROPE}, "disagrees"),
     ("llama", {"rope_parameters": {"rope_type": "llama3"}}, "factor"),
     ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-    ("llama", {"rope_parameters": {"mrope_section": [2, 2]}}, "mrope_section"),
     ("llama", {"rope_interleaved": True}, "rope_interleaved"),
     ("llama", {"sliding_window": 16}, "sliding_window"),
     ("llama", {"is_causal": False}, "is_causal"),
-    ("llama", {"normalize_embeddings": False}, "normalize_embeddings"),
+    ("llama", {"attention_chunk_size": 16}, "attention_chunk_size"),
     ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
     ("llama", {"auto_map": {"AutoModelForCausalLM": "custom.Model"}}, "auto_map"),
     ("llama", {"num_key_value_heads": 4}, "heads"),
@@ -152,9 +150,37 @@ def test_option_is_refused_by_name(shape, changes, named, copy_of):
 
 def test_unknown_option_can_be_waived(originals, copy_of):
     folder = copy_of("llama")
-    edit_json(folder / "config.json", lab_notes="fine-tuned twice", use_mrope=False, unsloth_version="1")
+    edit_json(folder / "config.json", auto_map={"AutoConfig": "lab.Config"}, use_mrope=False, unsloth_version="1")
     assert "LLMX_IGNORE_CONFIG" in refusal("generate", "--model", folder)
-    assert greedy_ids(folder, env={"LLMX_IGNORE_CONFIG": "other,lab_notes"}) == greedy_ids(originals["llama"])
+    assert greedy_ids(folder, env={"LLMX_IGNORE_CONFIG": "other,auto_map"}) == greedy_ids(originals["llama"])
+
+
+# The last is what llmx must say about it, if anything.
+LEFTOVERS = [
+    ("gpt2", {"n_special": 0, "n_ctx": 1024, "_num_labels": 1, "output_past": True, "pruned_heads": {}}, ""),
+    ("gpt2", {"n_embd": 8, "hidden_size": 32, "activation_function": "gelu_python_tanh"}, ""),
+    ("gpt2-untied", {"tie_word_embeddings": True}, "tie_word_embeddings"),
+    ("llama", {"architectures": ["LLaMAForCausalLM"], "max_sequence_length": 2048, "pad_token_id": -1}, ""),
+    ("llama", {"sliding_window": 4096, "rope_traditional": False, "lab_notes": "tuned twice"}, "lab_notes"),
+    ("llama", {"position_embedding_type": "absolute", "normalize_embeddings": True}, "normalize_embeddings"),
+    ("llama", {"rope_parameters": {"rope_type": "default", "rope_theta": 900.0, "factor": 2.0}}, "factor"),
+    ("qwen2", {"attention_bias": True, "use_flash_attention_2": True}, "attention_bias"),
+]
+
+
+@pytest.mark.parametrize(("shape", "changes", "said"), LEFTOVERS)
+def test_config_that_transformers_loads(shape, changes, said, copy_of, tmp_path):
+    folder = copy_of(shape)
+    edit_json(folder / "config.json", **changes)
+    assert_generates_like(folder, folder, PROMPTS[:2], 4, tmp_path, tolerance=1e-4)
+    notices = llmx("generate", "--model", folder, "-n", 1).stderr.splitlines()[:-1]
+    assert [said in line for line in notices] == [True] * bool(said)
+
+
+def test_llama_saved_without_its_head(copy_of, tmp_path):
+    folder = copy_of("llama")
+    load_theirs(folder)[0].model.save_pretrained(folder)
+    assert_generates_like(folder, folder, PROMPTS[:2], 4, tmp_path, tolerance=1e-4)
 
 
 def test_older_gpt2_files(originals, copy_of):
