@@ -71,8 +71,9 @@ TEST(ReleasedFiles, APreparedFolderTrainsAndCanBePreparedAgain) {
     EXPECT_EQ(text_of(ShardReader(data + "/val_000000.bin"), 0) + text_of(ShardReader(data + "/train_000000.bin"), 0),
               text);
 
-    const std::string printed = llmx({"train", "--data", data, "--model", released("llama.safetensors"), "--out",
-                                      dir / "run", "-b", "1", "-t", "48", "-x", "1", "-s", "0", "--threads", "1"});
+    const std::string printed =
+        llmx({"train", "--data", data, "--model", released("llama.safetensors"), "--out", dir / "run", "-b", "1", "-t",
+              "48", "-x", "1", "-s", "0", "--threads", "1", "--data-order", "global"});
     const auto figure = [&](const std::string& label) {
         return std::stod(printed.substr(printed.find(label) + label.size()));
     };
