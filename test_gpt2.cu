@@ -10,6 +10,7 @@
 #include "llmc/formats/debug_state.h"
 #include "llmc/formats/shard.h"
 #include "llmc/io/command_line.h"
+#include "llmc/io/standard_streams.h"
 #include "llmc/store/checkpoint_writer.h"
 #include "llmc/store/model_source.h"
 
@@ -241,5 +242,5 @@ int run(const std::vector<std::string>& arguments) {
 }  // namespace llmc
 
 int main(int argc, char** argv) {
-    return llmc::report_errors([&] { return llmc::run({argv + 1, argv + argc}); });
+    return llmc::run_command([&] { return llmc::run({argv + 1, argv + argc}); });
 }

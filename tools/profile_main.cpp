@@ -4,6 +4,7 @@
 #include "llmc/base/error.h"
 #include "llmc/base/noise.h"
 #include "llmc/io/command_line.h"
+#include "llmc/io/standard_streams.h"
 #include "llmc/model/config.h"
 #include "llmc/model/initial_weights.h"
 #include "llmc/train/step_profile.h"
@@ -55,5 +56,5 @@ int profile_steps(const std::vector<std::string>& arguments) {
 }  // namespace llmc
 
 int main(int argc, char** argv) {
-    return llmc::report_errors([&] { return llmc::profile_steps({argv + 1, argv + argc}); });
+    return llmc::run_command([&] { return llmc::profile_steps({argv + 1, argv + argc}); });
 }

@@ -267,14 +267,15 @@ Prepared prepare(const PrepareOptions& options) {
              tokenizer->source().c_str());
     }
     const bool tokenizer_is_there = tokenizer && is_kept_in(options.out, *tokenizer);
-    PreparedFolder folder(options.out, tokenizer_is_there);
+    OutputCheck outputs;
+    for (const std::string& input : options.inputs) outputs.add_input(input);
+    PreparedFolder folder(options.out, tokenizer_is_there, outputs);
     if (!tokenizer) tokenizer = train_tokenizer(corpus, options);
-    if (!tokenizer_is_there) {
-        tokenizer->with_same_ids_in_transformers().save(folder.staging());
-        if (tokenizer->fits_bin()) tokenizer->save_bin(join_path(folder.staging(), "gpt2_tokenizer.bin"));
-    }
+    if (!tokenizer_is_there) folder.stage_tokenizer(*tokenizer);
     Prepared result = write_shards(corpus, *tokenizer, options, folder.staging());
-    manifest(result, *tokenizer).save(join_path(folder.staging(), kPreparedManifest));
+    Json record = manifest(result, *tokenizer);
+    if (folder.keeps_users_tokenizer()) record.set(kUsersTokenizerKey, true);
+    record.save(join_path(folder.staging(), kPreparedManifest));
     folder.commit();
     if (result.vocab_size < options.vocab_size) {
         std::fprintf(stderr, "note: the text has enough different words for only %d tokens, not %d\n",

@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <cstring>
 #include <filesystem>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -15,6 +16,7 @@
 #include "llmc/io/file.h"
 #include "llmc/io/json.h"
 #include "llmc/io/utf8.h"
+#include "llmc/text/tokenizer_lookup.h"
 
 // A commit moves the old files to .replaced, and then the new ones out of .preparing. In both steps the manifest is
 // the last to move, so where it lies tells a later `prepare` how far an interrupted commit got. Old and new shards are
@@ -33,6 +35,10 @@ bool is_our_shard(const std::string& name) {
     const size_t digits = name.find('_') + 1, end = name.find_first_not_of("0123456789", digits);
     return matches_shard_glob(name) && end >= digits + 6 && name.substr(end) == ".bin";
 }
+
+const std::vector<std::string> kTokenizerNames = {"tokenizer.json", "tokenizer_config.json", "gpt2_tokenizer.bin"};
+
+bool is_tokenizer(const std::string& name) { return std::count(kTokenizerNames.begin(), kTokenizerNames.end(), name); }
 
 // Sorted, with the manifest last.
 std::vector<std::string> names_in(const std::string& folder) {
@@ -59,6 +65,31 @@ void remove_folder(const std::string& path) {
 
 bool has_manifest(const std::string& folder) { return path_exists(join_path(folder, kPreparedManifest)); }
 
+// Nothing if there is none, or the file of that name is somebody else's.
+std::optional<Json> our_manifest(const std::string& folder) {
+    try {
+        Json manifest = Json::load(join_path(folder, kPreparedManifest));
+        if (manifest.find("format_version") && manifest.find("tokenizer_fingerprint")) return manifest;
+    } catch (const Error&) {
+    }
+    return std::nullopt;
+}
+
+bool lists_shard(const Json& manifest, const std::string& name) {
+    const size_t digits = name.find('_') + 1;
+    return std::strtoll(&name[digits], nullptr, 10) < manifest.integer_or(name.substr(0, digits) + "shards", 0);
+}
+
+// A folder of ours for files on their way in or out is deleted whole, so it may hold nothing else.
+void refuse_foreign_folder(const std::string& path) {
+    const auto is_ours = [](const std::string& name) {
+        return is_our_shard(name) || is_tokenizer(name) || name == kPreparedManifest || ends_with(name, ".partial");
+    };
+    const std::vector<std::string> names = folder_entries(path);
+    if (is_directory(path) ? std::all_of(names.begin(), names.end(), is_ours) : !path_exists(path)) return;
+    fail("%s was not written by `llmx prepare`, and would be deleted; move it, or choose another --out", path.c_str());
+}
+
 }  // namespace
 
 std::string shard_name(const std::string& split, size_t index) { return format("%s_%06zu.bin", split.c_str(), index); }
@@ -76,12 +107,14 @@ std::string prepared_folder_of(const std::string& shard) {
     return has_manifest(parent_directory(shard)) ? parent_directory(shard) : "";
 }
 
-PreparedFolder::PreparedFolder(std::string path, bool has_the_tokenizer)
+PreparedFolder::PreparedFolder(std::string path, bool has_the_tokenizer, OutputCheck check)
     : path_(std::move(path)),
       staging_(join_path(path_, ".preparing")),
       replaced_(join_path(path_, ".replaced")),
+      check_(std::move(check)),
       has_the_tokenizer_(has_the_tokenizer),
       made_folder_(!path_exists(path_)) {
+    check_.folder("--out", path_);
     make_directories(path_);
     lock_ = ::open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (lock_ < 0) fail("cannot open %s: %s", path_.c_str(), std::strerror(errno));
@@ -89,6 +122,7 @@ PreparedFolder::PreparedFolder(std::string path, bool has_the_tokenizer)
         // Some network file systems have no locks; only a lock that is held is a refusal.
         if (::flock(lock_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
             fail("another prepare is writing to %s", path_.c_str());
+        for (const std::string& folder : {staging_, replaced_}) refuse_foreign_folder(folder);
         undo_unfinished_commit();
         refuse_foreign_files();
         remove_folder(staging_);
@@ -106,17 +140,50 @@ PreparedFolder::~PreparedFolder() {
 }
 
 bool PreparedFolder::is_output(const std::string& name) const {
-    const bool is_tokenizer =
-        name == "tokenizer.json" || name == "tokenizer_config.json" || name == "gpt2_tokenizer.bin";
-    return is_our_shard(name) || name == kPreparedManifest || (is_tokenizer && !has_the_tokenizer_);
+    return is_our_shard(name) || name == kPreparedManifest || (is_tokenizer(name) && !has_the_tokenizer_);
+}
+
+bool PreparedFolder::wrote_the_tokenizer() const {
+    const std::optional<Json> manifest = our_manifest(path_);
+    if (!manifest || manifest->boolean_or(kUsersTokenizerKey, false)) return false;
+    const std::string path = join_path(path_, "tokenizer.json");
+    try {
+        return !path_exists(path) ||
+               Tokenizer::load(path).fingerprint_text() == manifest->at("tokenizer_fingerprint").string();
+    } catch (const Error&) {  // we write none that we cannot read
+        return false;
+    }
 }
 
 void PreparedFolder::refuse_foreign_files() const {
-    const bool ours = has_manifest(path_);
-    for (const std::string& name : names_in(path_)) {
-        if (is_output(name) ? ours : !matches_shard_glob(name)) continue;
-        fail("%s was not written by `llmx prepare`, and would be %s; move it, or choose another --out",
-             join_path(path_, name).c_str(), is_output(name) ? "replaced" : "mixed with the new shards");
+    const std::optional<Json> manifest = our_manifest(path_);
+    const bool own_tokenizer = !has_the_tokenizer_ && wrote_the_tokenizer();
+    std::vector<std::string> names = names_in(path_);
+    // These two decide for the others, so a refusal should name them.
+    for (const char* first : {"tokenizer.json", kPreparedManifest}) {
+        std::stable_partition(names.begin(), names.end(), [&](const std::string& name) { return name == first; });
+    }
+    for (const std::string& name : names) {
+        if (!is_output(name) && !matches_shard_glob(name)) continue;
+        const bool ours = manifest && (name == kPreparedManifest || (is_tokenizer(name) && own_tokenizer) ||
+                                       (is_our_shard(name) && lists_shard(*manifest, name)));
+        if (!ours) {
+            fail("%s was not written by `llmx prepare`, and would be %s; move it, or choose another --out",
+                 join_path(path_, name).c_str(), is_output(name) ? "replaced" : "mixed with the new shards");
+        }
+        check_.replacement("--out", join_path(path_, name), [](const std::string&) { return true; });
+    }
+}
+
+void PreparedFolder::stage_tokenizer(const Tokenizer& tokenizer) const {
+    const bool is_a_models = check_shared_tokenizer("--out", path_, kTokenizerNames, &tokenizer);
+    tokenizer.with_same_ids_in_transformers().save(staging_);
+    if (tokenizer.fits_bin()) tokenizer.save_bin(join_path(staging_, "gpt2_tokenizer.bin"));
+    if (!is_a_models) return;
+    // The tokens are the same, but a model's files may say more, such as its chat template.
+    for (const std::string& name : kTokenizerNames) {
+        const std::string held = join_path(path_, name);
+        if (path_exists(held)) write_file(join_path(staging_, name), read_file(held, kMaxJsonBytes));
     }
 }
 
@@ -125,7 +192,10 @@ void PreparedFolder::undo_unfinished_commit() const {
     if (has_manifest(staging_)) {
         if (!has_manifest(path_)) {
             for (const std::string& name : names_in(path_)) {
-                if (is_output(name)) move_file(name, path_, staging_);
+                // The interrupted commit may have been leaving the tokenizer alone, and then it moved none away.
+                const bool stayed =
+                    is_tokenizer(name) && has_manifest(replaced_) && !path_exists(join_path(replaced_, name));
+                if (is_output(name) && !stayed) move_file(name, path_, staging_);
             }
         }
         std::vector<std::string> old_names = names_in(replaced_);
@@ -136,6 +206,7 @@ void PreparedFolder::undo_unfinished_commit() const {
 }
 
 void PreparedFolder::commit() {
+    refuse_foreign_files();  // again, as a run may have started on the old shards meanwhile
     try {
         make_directories(replaced_);
         for (const std::string& name : names_in(path_)) {

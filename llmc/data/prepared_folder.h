@@ -3,11 +3,13 @@
 
 #include <string>
 
+#include "llmc/io/output_check.h"
 #include "llmc/text/tokenizer.h"
 
 namespace llmc {
 
 constexpr const char* kPreparedManifest = "prepared.json";
+constexpr const char* kUsersTokenizerKey = "users_tokenizer";  // in it
 
 // "train_000012.bin"
 std::string shard_name(const std::string& split, size_t index);
@@ -24,23 +26,30 @@ std::string prepared_folder_of(const std::string& shard);
 
 class PreparedFolder {
   public:
-    // Refuses a folder that another `prepare` is writing, or that holds shards or a tokenizer from somewhere else.
-    // If `has_the_tokenizer`, the tokenizer's files there are the input, and are left alone.
-    PreparedFolder(std::string path, bool has_the_tokenizer);
+    // Refuses a folder that another `prepare` is writing, that holds shards or a tokenizer from somewhere else, or
+    // whose files `check` would not have replaced. If `has_the_tokenizer`, the tokenizer's files there are the input,
+    // and are left alone.
+    PreparedFolder(std::string path, bool has_the_tokenizer, OutputCheck check = {});
     ~PreparedFolder();
     PreparedFolder(const PreparedFolder&) = delete;
     PreparedFolder& operator=(const PreparedFolder&) = delete;
 
     const std::string& staging() const { return staging_; }
+    // Refuses one that would replace that of a model in the folder.
+    void stage_tokenizer(const Tokenizer& tokenizer) const;
+    // Whether the tokenizer there is to be recorded as the user's, so that no later `prepare` replaces it.
+    bool keeps_users_tokenizer() const { return has_the_tokenizer_ && !wrote_the_tokenizer(); }
     // If this fails or is never called, the folder is as it was.
     void commit();
 
   private:
     bool is_output(const std::string& name) const;
+    bool wrote_the_tokenizer() const;
     void refuse_foreign_files() const;
     void undo_unfinished_commit() const;
 
     std::string path_, staging_, replaced_;
+    OutputCheck check_;
     bool has_the_tokenizer_, made_folder_;
     int lock_ = -1;
 };

@@ -44,6 +44,10 @@ void write_header(OutputFile& file, const Header& header) { file.write_at(0, hea
 
 bool has_magic(const InputFile& file, FileKind kind) { return magic_of(file) == kind; }
 
+bool is_file_of_kind(const std::string& path, FileKind kind) {
+    return first_bytes(path, sizeof kind) == std::string_view(reinterpret_cast<const char*>(&kind), sizeof kind);
+}
+
 std::string describe_contents(const InputFile& file) {
     if (file.size() == 0) return "empty";
     if (const char* name = name_of(magic_of(file))) return name;

@@ -31,6 +31,7 @@ void write_header(OutputFile& file, const Header& header);
 // Refuses another kind of file, saying what it really is, and a version that is not listed.
 Header read_header(const InputFile& file, FileKind kind, std::initializer_list<int32_t> versions);
 bool has_magic(const InputFile& file, FileKind kind);
+bool is_file_of_kind(const std::string& path, FileKind kind);  // by that number; false if it cannot be read
 // A guess from the first bytes, for messages: "a token shard", "a Git LFS pointer", "text", ...
 std::string describe_contents(const InputFile& file);
 

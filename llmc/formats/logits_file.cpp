@@ -3,6 +3,7 @@
 #include <cinttypes>
 
 #include "llmc/base/error.h"
+#include "llmc/io/utf8.h"
 
 namespace llmc {
 
@@ -28,6 +29,13 @@ void LogitsFile::commit() {
     const std::string text = header();
     file_.write_at(0, text.data(), text.size());
     file_.commit();
+}
+
+// NumPy ends the header's last item with a comma, and we do not.
+bool is_logits_file(const std::string& path) {
+    const std::string header = first_bytes(path, 128);
+    return starts_with(header, "\x93NUMPY") && header.find("{'descr': '<f4'") != std::string::npos &&
+           header.find(")} ") != std::string::npos;
 }
 
 }  // namespace llmc

@@ -22,4 +22,7 @@ class LogitsFile {
     int64_t rows_ = 0;
 };
 
+// Whether LogitsFile wrote it, and not NumPy.
+bool is_logits_file(const std::string& path);
+
 }  // namespace llmc

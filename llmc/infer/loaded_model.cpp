@@ -56,6 +56,13 @@ std::vector<int> LoadedModel::encode_prompt(std::string_view text) const {
     return ids;
 }
 
+OutputCheck LoadedModel::output_check(const std::vector<std::string>& inputs) const {
+    OutputCheck check;
+    for (const std::string& path : {source_.path, tokenizer_.source()}) check.add_input(path);
+    for (const std::string& path : inputs) check.add_input(path);
+    return check;
+}
+
 Model& LoadedModel::load(size_t bytes_needed, const char* advice) {
     if (const size_t free = device::free_bytes(); bytes_needed > free) {
         fail("this needs %s of memory, and %s has %s free. %s", format_bytes(bytes_needed).c_str(),

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "llmc/io/command_line.h"
+#include "llmc/io/output_check.h"
 #include "llmc/store/model_source.h"
 
 namespace llmc {
@@ -35,6 +36,9 @@ class LoadedModel {
     int start_token() const;
     // Tokenizer::encode_prompt, but an empty text becomes the start token.
     std::vector<int> encode_prompt(std::string_view text) const;
+
+    // A check of outputs that knows the model's files, and these others, as inputs.
+    OutputCheck output_check(const std::vector<std::string>& inputs) const;
 
     // `bytes_needed` is memory_needed for the caller's plan. If the device has less, the Error ends with `advice`.
     Model& load(size_t bytes_needed, const char* advice);

@@ -219,8 +219,8 @@ void HttpServer::start(Handler handler, size_t most_body_bytes) {
     const auto handle = [](evhttp_request* request, void* state) {
         try {
             static_cast<State*>(state)->handler(std::make_unique<HttpExchange>(request));
-        } catch (const std::exception& error) {  // which must not cross libevent's frames
-            std::fprintf(stderr, "dropped a request: %s\n", error.what());
+        } catch (const std::exception& error) {                             // which must not cross libevent's frames
+            std::fprintf(stderr, "dropped a request: %s\n", error.what());  // a notice would need memory
         }
     };
     evhttp_set_gencb(http, handle, &s);

@@ -89,7 +89,7 @@ void dispatch(std::unique_ptr<HttpExchange>& exchange, const ServedModel& model,
 void route(std::unique_ptr<HttpExchange> exchange, const ServedModel& model, const std::string& api_key,
            Scheduler& scheduler) {
     const auto refuse = [&](const ApiError& error) {
-        notice("refused with %d: %s", error.status, to_valid_utf8(error.what(), Controls::kEscape).c_str());
+        notice("refused with %d: %s", error.status, error.what());
         if (!exchange) return;
         if (error.status == 429) exchange->add_header("Retry-After", "1");
         exchange->respond(error.status, error.json());

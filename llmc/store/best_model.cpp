@@ -5,11 +5,21 @@
 #include "llmc/formats/native_model.h"
 #include "llmc/io/json.h"
 #include "llmc/io/notice.h"
+#include "llmc/io/output_check.h"
 
 namespace llmc {
 namespace {
 
 constexpr const char* kScoreKey = "llmx.best";
+
+// A damaged file counts as one. A whole one without a score is a model that the user put there.
+bool is_a_runs(const std::string& path) {
+    try {
+        return SafetensorsFile(path).metadata().count(kScoreKey) > 0;
+    } catch (const Error&) {
+        return true;
+    }
+}
 
 }  // namespace
 
@@ -28,6 +38,7 @@ BestModel::BestModel(std::string folder, std::string measure, std::string tokeni
     : folder_(std::move(folder)),
       measure_(std::move(measure)),
       tokenizer_fingerprint_(std::move(tokenizer_fingerprint)) {
+    OutputCheck().replacement("-o", join_path(folder_, kBestModelName), is_a_runs);
     try {
         best_ = read_best_score(folder_);
     } catch (const Error& error) {

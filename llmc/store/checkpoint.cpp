@@ -152,14 +152,29 @@ std::vector<std::string> checkpoint_files(const std::string& directory, int step
         if (path_exists(join_path(directory, name_of_step(step)))) names.push_back(name_of_step(step));
     }
     for (const std::string& path :
-         matching_files(join_path(glob_literal(directory), format("state_%08d_*.bin", step)))) {
+         matching_files(join_path(glob_literal(directory), format("state_%08d_[0-9][0-9][0-9][0-9][0-9].bin", step)))) {
         names.push_back(std::filesystem::path(path).filename().string());
     }
     return names;
 }
 
+bool is_checkpoint_file(const std::string& name) {
+    int step = 0, rank = 0;
+    if (std::sscanf(name.c_str(), "%*[a-zA-Z]_%9d_%5d", &step, &rank) < 1) return false;
+    return name == done_name(step) || name == llmc_model_name(step) || name == native_model_name(step) ||
+           name == manifest_name(step) || name == state_name(step, rank);
+}
+
 void remove_checkpoint(const std::string& directory, int step) {
+    std::vector<FileDigest> written;
+    try {
+        written = read_manifest(manifest_path(directory, step)).files;
+    } catch (const std::runtime_error&) {  // llm.c's checkpoints have none
+    }
     for (const std::string& name : checkpoint_files(directory, step)) {
+        const bool is_model = name == llmc_model_name(step) || name == native_model_name(step);
+        const auto is_it = [&](const FileDigest& file) { return file.name == name; };
+        if (is_model && !written.empty() && std::none_of(written.begin(), written.end(), is_it)) continue;
         const std::string path = join_path(directory, name);
         std::error_code problem;
         std::filesystem::remove(path, problem);

@@ -39,6 +39,8 @@ std::string state_name(int step, int rank);
 std::vector<int> checkpoint_steps(const std::string& directory);
 // The names of a step's files that are there, the DONE file first.
 std::vector<std::string> checkpoint_files(const std::string& directory, int step);
+bool is_checkpoint_file(const std::string& name);  // of any step
+// Leaves any file that its manifest shows to have come later, such as a conversion.
 void remove_checkpoint(const std::string& directory, int step);
 
 }  // namespace llmc

@@ -8,17 +8,51 @@
 #include <cerrno>
 #include <cstring>
 #include <filesystem>
+#include <set>
 
 #include "llmc/base/error.h"
 #include "llmc/comm.h"
+#include "llmc/formats/hf_weights.h"
 #include "llmc/io/notice.h"
 #include "llmc/store/best_model.h"
 #include "llmc/store/checkpoint.h"
+#include "llmc/text/tokenizer_lookup.h"
 #include "llmc/watch/run_log.h"
 
 namespace llmc {
 
+namespace {
+
+void check_folder(const std::string& path) {
+    const OutputCheck check;
+    check.folder("-o", path);
+    for (const char* name : {kMainLogName, kMetricsName}) {
+        if (!is_stream(join_path(path, name))) check.replacement("-o", join_path(path, name), is_run_log);
+    }
+    const auto has = [&](const char* name) { return path_exists(join_path(path, name)); };
+    const bool holds_model =
+        has("config.json") && (has(kHfWeightsFile) || has(kHfIndexFile) || has("pytorch_model.bin"));
+    if (holds_model && checkpoint_steps(path).empty()) {
+        fail(
+            "%s holds a Hugging Face model, which other programs would go on finding there in place of the trained "
+            "one; choose another -o",
+            path.c_str());
+    }
+}
+
+// Checkpoints and the best model. Some may lack their DONE file, as when a user has kept the weights alone.
+std::set<std::string> saved_files(const std::string& folder) {
+    std::set<std::string> names;
+    for (const std::string& name : folder_entries(folder)) {
+        if (name == kBestModelName || is_checkpoint_file(name)) names.insert(name);
+    }
+    return names;
+}
+
+}  // namespace
+
 RunFolder::RunFolder(std::string path) : path_(std::move(path)) {
+    check_folder(path_);
     make_directories(path_);
     if (::access(path_.c_str(), W_OK) != 0) fail("cannot write to %s: %s", path_.c_str(), std::strerror(errno));
     descriptor_ = ::open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
@@ -28,6 +62,8 @@ RunFolder::RunFolder(std::string path) : path_(std::move(path)) {
         ::close(descriptor_);
         fail("another run is writing to %s; stop it, or choose another -o", path_.c_str());
     }
+    in_use_.add_folder(path_);
+    for (const char* name : {kMainLogName, kMetricsName}) in_use_.add_file(join_path(path_, name));
 }
 
 RunFolder::~RunFolder() { ::close(descriptor_); }
@@ -52,27 +88,37 @@ std::optional<Manifest> newest_whole_checkpoint(const std::string& folder) {
     return std::nullopt;
 }
 
-void RunFolder::set_earlier_run_aside() const {
+void RunFolder::check_new_tokenizer(const Tokenizer* next) const {
+    const std::string config = join_path(path_, "tokenizer_config.json");
+    if (path_exists(config) && !path_exists(join_path(path_, "tokenizer.json")) && log_file_names(path_).empty()) {
+        OutputCheck().replacement("-o", config, nullptr);
+    }
+    check_shared_tokenizer("-o", path_, {"tokenizer.json"}, next,
+                           [saved = saved_files(path_)](const std::string& name) { return saved.count(name) > 0; });
+}
+
+void RunFolder::set_earlier_run_aside(bool tokenizer_changes) const {
+    const auto has = [&](const char* name) { return path_exists(join_path(path_, name)); };
+    const bool tokenizer_goes = tokenizer_changes && (has("tokenizer.json") || has("tokenizer_config.json"));
     const std::vector<int> steps = checkpoint_steps(path_);
-    const std::string best = join_path(path_, kBestModelName);
-    if (steps.empty() && !path_exists(best)) return;
+    const std::set<std::string> saved = saved_files(path_);
+    if (saved.empty() && !tokenizer_goes) return;
     std::string aside;
     for (int n = 1; aside.empty() || path_exists(aside); n++) aside = join_path(path_, format("previous_%d", n));
     make_directories(aside);
     for (const char* name : {kMainLogName, "tokenizer.json", "tokenizer_config.json", "generation_config.json"}) {
         // Copied, not moved: the new run replaces only those that differ.
         const std::string from = join_path(path_, name);
-        if (path_exists(from)) write_file(join_path(aside, name), read_file(from, UINT32_MAX));
+        if (path_exists(from) && !is_stream(from)) write_file(join_path(aside, name), read_file(from, UINT32_MAX));
     }
     std::vector<std::string> moved = log_file_names(path_);
-    if (path_exists(best)) moved.emplace_back(kBestModelName);
-    for (const int step : steps) {
-        for (const std::string& name : checkpoint_files(path_, step)) moved.push_back(name);
-    }
+    moved.insert(moved.end(), saved.begin(), saved.end());  // DONE files sort first, so no half of a checkpoint counts
     for (const std::string& name : moved) {
         if (name != kMainLogName) std::filesystem::rename(join_path(path_, name), join_path(aside, name));
     }
-    if (steps.empty()) return notice("%s held an earlier run's model. It is now in %s", path_.c_str(), aside.c_str());
+    if (steps.empty())
+        return notice("%s held an earlier %s. It is now in %s", path_.c_str(),
+                      saved.empty() ? "tokenizer" : "run's model", aside.c_str());
     notice("%s held an earlier run, up to step %d. It is now in %s; -y 1 would have continued it", path_.c_str(),
            steps.back(), aside.c_str());
 }

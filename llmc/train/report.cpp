@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "llmc/io/notice.h"
-#include "llmc/io/utf8_stream.h"
+#include "llmc/io/standard_streams.h"
 
 namespace llmc {
 namespace {
@@ -29,7 +29,7 @@ std::string settings_table(const Run& run) {
     const std::string rule = "+" + std::string(23, '-') + "+" + std::string(52, '-') + "+\n";
     std::string table = rule;
     const auto text = [&](const char* name, const std::string& value) {
-        table += format("| %-21s | %-50s |\n", name, to_valid_utf8(value, Controls::kEscape).c_str());
+        table += format("| %-21s | %-50s |\n", name, printable(value).c_str());
     };
     const auto count = [&](const char* name, int64_t value) { text(name, std::to_string(value)); };
     const auto every = [&](const char* name, bool on, int period, const std::string& detail) {
@@ -121,8 +121,12 @@ void Report::print(const std::string& lines) {
     if (!comm::leads()) return;
     if (profile_) profile_->discard();  // whatever runs between steps prints something when it is done
     progress_.clear();
-    std::fputs(lines.c_str(), stdout);
-    std::fflush(stdout);
+    const bool failed_before = std::ferror(stdout) != 0;
+    try {
+        llmc::print(lines);
+    } catch (const Error& error) {  // the run is worth more than its lines, and run_command fails at its end
+        if (!failed_before) notice("%s", error.what());
+    }
 }
 
 void Report::step(int step, const StepResult& result) {

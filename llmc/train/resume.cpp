@@ -43,13 +43,17 @@ void announce_rate_jump(const RunPlan& o) {
     const auto steps_before = static_cast<int>(
         parse_integer("--steps", saved_setting(checkpoint, "--steps", std::to_string(o.steps)), -1, INT32_MAX));
     if (step == 0 || step > steps_before || o.steps <= steps_before) return;
-    const float before = o.schedule.rate(step - 1, steps_before), now = o.schedule.rate(step, o.steps);
+    Schedule earlier = o.schedule;
+    for (const auto& [flag, value] :
+         {std::pair{"--learning-rate", &earlier.peak}, std::pair{"--final-lr-fraction", &earlier.final_fraction}}) {
+        *value = std::strtof(saved_setting(checkpoint, flag, format("%g", *value)).c_str(), nullptr);
+    }
+    const float before = earlier.rate(step - 1, steps_before), now = o.schedule.rate(step, o.steps);
     if (step <= o.schedule.warmup_steps || now <= 2 * before) return;
-    const auto percent = [&](float rate) { return 100.0 * rate / o.schedule.peak; };
     notice(
-        "extending %s from %d to %d steps makes the learning rate jump from %.2g%% of its peak to %.0f%%, so the "
-        "loss may rise before it falls. A lower -l softens that; so does a new run from -e %s, with a warm-up",
-        step == steps_before ? "a finished run" : "the run", steps_before, o.steps, percent(before), percent(now),
+        "extending %s from %d to %d steps makes the learning rate jump from %.2g to %.2g, so the loss may rise before "
+        "it falls. A lower -l softens that; so does a new run from -e %s, with a warm-up",
+        step == steps_before ? "a finished run" : "the run", steps_before, o.steps, before, now,
         model_word(o.out).c_str());
 }
 

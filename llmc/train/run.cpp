@@ -65,8 +65,10 @@ void claim_folder(const Run& run) {
     if (!generation.empty() && path_exists(settings) && !earlier_settings) {
         fail("%s was not written by a run and would be overwritten; choose another -o", settings.c_str());
     }
+    const bool tokenizer_changes = !already_held && (o.tokenizer || earlier_runs);
+    if (tokenizer_changes) run.folder->check_new_tokenizer(o.tokenizer ? &*o.tokenizer : nullptr);
     run.folder->remove_partial_files();
-    if (!run.resumed()) run.folder->set_earlier_run_aside();
+    if (!run.resumed()) run.folder->set_earlier_run_aside(tokenizer_changes);
     if (earlier_settings) std::filesystem::remove(settings);
     if (!generation.empty()) write_file(settings, generation);
     if (already_held) return;
@@ -85,6 +87,10 @@ std::string validation_measure(const Run& run) {
 }  // namespace
 
 Run::Run(const TrainFlags& flags) : plan(resolve_in_folder(flags, folder, data)) {
+    for (const std::optional<Loader>* loader : {&data.train, &data.val}) {
+        if (!*loader) continue;
+        for (const Shard& shard : (*loader)->shards()) shards_in_use.add_file(shard.path);
+    }
     require_same_run(*this);
     if (resumed()) compare_with_saved(*this);
     check_memory(plan, device::free_bytes());

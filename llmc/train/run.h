@@ -19,6 +19,7 @@ struct Run {
     std::optional<RunFolder> folder;  // rank 0's alone, like `sampler` and `best`
     RunData data;
     const RunPlan plan;
+    InUse shards_in_use;
 
     std::unique_ptr<Model> model;
     std::unique_ptr<Runner> runner;

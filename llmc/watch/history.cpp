@@ -1,5 +1,7 @@
 #include "llmc/watch/history.h"
 
+#include <cinttypes>
+
 #include "llmc/base/error.h"
 #include "llmc/io/file.h"
 #include "llmc/io/notice.h"
@@ -73,20 +75,29 @@ std::string log_in(const std::string& folder) {
          kMainLogName);
 }
 
-}  // namespace
+// As opposed to saved again by an editor, with a byte-order mark, another encoding or other line ends.
+bool is_as_written(const std::string& log) {
+    const std::string start = first_bytes(log, 1 << 16);
+    return (starts_with(start, "{\"") || starts_with(start, "s:")) && start.find('\r') == std::string::npos;
+}
 
-History read_history(const std::string& path, int64_t step_tokens) {
+// A full disk, a crash or a write that is under way leaves part of a line, and the rest of the log is still good.
+History read_log(const std::string& path, const TextOptions& options, int64_t step_tokens) {
     History history;
-    history.name = path;
-    TextInput input(is_directory(path) ? log_in(path) : path);
-    int64_t number = 0;
+    TextInput input(path, options);
+    int64_t number = 0, torn = 0;
+    std::string first_problem;
     const auto take = [&](std::string_view line) {
         number++;
         line.remove_prefix(std::min(line.size(), line.find_first_not_of(" \t")));
         if (line.empty()) return;
         const std::string where = input.name() + " line " + std::to_string(number);
-        if (line[0] == '{') return add_metrics_row(history, Json::parse(line, where));
-        add_main_log_line(history, std::string(line), where, step_tokens);
+        try {
+            if (line[0] == '{') return add_metrics_row(history, Json::parse(line, where));
+            add_main_log_line(history, std::string(line), where, step_tokens);
+        } catch (const Error& error) {
+            if (torn++ == 0) first_problem = error.what();
+        }
     };
 
     std::string text;
@@ -98,13 +109,23 @@ History read_history(const std::string& path, int64_t step_tokens) {
         text.erase(0, start);
         if (text.size() > kMaxJsonBytes) fail("%s has a line too long for a log", input.name().c_str());
     }
-    try {
-        take(text);
-    } catch (const Error&) {
-        if (history.series.empty()) throw;
-        notice("%s ends within a line, which is left out", input.name().c_str());
-    }
+    take(text);
+    if (history.series.empty() && torn > 0) throw Error(first_problem);
     if (history.series.empty()) fail("%s holds no step or validation yet", input.name().c_str());
+    if (torn == 1) notice("note: passing over a damaged line: %s", first_problem.c_str());
+    if (torn > 1) notice("note: passing over %" PRId64 " damaged lines; the first: %s", torn, first_problem.c_str());
+    return history;
+}
+
+}  // namespace
+
+History read_history(const std::string& path, int64_t step_tokens) {
+    const std::string log = is_directory(path) ? log_in(path) : path;
+    // A tear can split a character, and a crash can leave zero bytes, so a log as a run wrote it is not decoded.
+    TextOptions options;
+    options.raw = is_as_written(log);
+    History history = read_log(log, options, step_tokens);
+    history.name = path;
     return history;
 }
 

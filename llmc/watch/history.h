@@ -27,7 +27,7 @@ struct History {
 };
 
 // `path` is a run's folder or either kind of log. main.log counts no tokens, so they come from `step_tokens` unless
-// that is 0. Where a step occurs again, the later line wins. A last line that is still being written is left out.
+// that is 0. Where a step occurs again, the later line wins. A torn line is left out, with a notice.
 History read_history(const std::string& path, int64_t step_tokens);
 
 }  // namespace llmc

@@ -3,7 +3,6 @@
 
 #include <atomic>
 #include <cstdint>
-#include <cstdio>
 #include <functional>
 #include <string>
 #include <string_view>
@@ -11,7 +10,7 @@
 namespace llmc {
 
 // Failing to open it is an Error. Failing to write is a notice: a lost line is not worth the steps since the last
-// checkpoint.
+// checkpoint. A pipe or a device in its place is written to, and never read.
 class LogFile {
   public:
     // Keeps the first `kept_bytes` of what the file holds.
@@ -20,14 +19,16 @@ class LogFile {
     LogFile(const LogFile&) = delete;
     LogFile& operator=(const LogFile&) = delete;
 
-    void append(std::string_view bytes);
-    void sync();  // to disk
+    void append(std::string_view bytes);  // all of them or none
+    void sync();                          // to disk
 
   private:
     void check(bool succeeded);
 
     std::string path_;
-    std::FILE* file_;
+    const bool is_stream_;
+    int descriptor_ = -1;
+    uint64_t size_;
     std::atomic<bool> failed_{false};  // `sync` may come from another thread
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "llmc/base/dtype.h"
+#include "llmc/io/file.h"
 #include "llmc/io/json.h"
 
 // Paths are from the checkout's root, where the compiler runs.
@@ -85,6 +86,10 @@ std::string plot_page(const std::vector<History>& runs) {
     fill(page, "@SCRIPT@", llmx_page_js);
     fill(page, "@RUNS@", data);
     return page;
+}
+
+bool is_plot_page(const std::string& path) {
+    return first_bytes(path, 1024).find("<title>llmx runs</title>") != std::string::npos;
 }
 
 }  // namespace llmc

@@ -10,5 +10,6 @@ namespace llmc {
 
 // Its size does not grow with the number of steps.
 std::string plot_page(const std::vector<History>& runs);
+bool is_plot_page(const std::string& path);  // whether it is one of those
 
 }  // namespace llmc

@@ -1,10 +1,13 @@
 #include "llmc/watch/run_log.h"
 
+#include <algorithm>
 #include <cmath>
+#include <sstream>
 
 #include "llmc/base/error.h"
 #include "llmc/io/file.h"
 #include "llmc/io/json.h"
+#include "llmc/io/utf8.h"
 #include "llmc/io/utf8_stream.h"
 
 namespace llmc {
@@ -12,10 +15,12 @@ namespace {
 
 // llm.c's log repeats the steps that its own resumes did again, so the lines to keep need not come first.
 uint64_t cut_main_log(const std::string& path, int first_step) {
+    if (is_stream(path)) return 0;
     std::string kept;
     bytes_of_leading_lines(path, [&](const std::string& line) {
         int step = 0;
-        if (std::sscanf(line.c_str(), "s:%9d", &step) == 1 && step < first_step) kept += line + "\n";
+        if (first_step > 0 && (std::sscanf(line.c_str(), "s:%9d", &step) != 1 || step < first_step))
+            kept += line + "\n";
         return first_step > 0;
     });
     write_file(path, kept);
@@ -27,9 +32,25 @@ uint64_t cut_main_log(const std::string& path, int first_step) {
 std::vector<std::string> log_file_names(const std::string& folder) {
     std::vector<std::string> names = event_file_names(folder);
     for (const char* name : {kMainLogName, kMetricsName}) {
-        if (path_exists(join_path(folder, name))) names.emplace_back(name);
+        if (path_exists(join_path(folder, name)) && !is_stream(join_path(folder, name))) names.emplace_back(name);
     }
     return names;
+}
+
+bool is_run_log(const std::string& path) {
+    constexpr std::string_view kFirstRow = R"({"kind":"start","step":)";
+    std::string start = first_bytes(path, 1 << 16);
+    if (start.empty()) return false;
+    start.erase(std::remove(start.begin(), start.end(), '\0'), start.end());  // a crash leaves those
+    if (starts_with(kFirstRow, start) || starts_with("s:0 trl:", start) || starts_with("s:0 tel:", start)) return true;
+    std::istringstream lines(start);
+    for (std::string line; std::getline(lines, line);) {
+        int used = 0;
+        std::sscanf(line.c_str(), "s:%*9d %*4[trleva]:%n", &used);
+        std::sscanf(line.c_str(), R"({"kind":"%*15[a-z]","step":%*9d,"tokens":%n)", &used);
+        if (used > 0) return true;
+    }
+    return false;
 }
 
 // Rows open as `row` writes them, which is quicker to scan than to parse.

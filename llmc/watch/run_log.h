@@ -16,8 +16,10 @@ class Json;
 constexpr const char* kMainLogName = "main.log";
 constexpr const char* kMetricsName = "metrics.jsonl";
 
-// The names of those files that a folder holds.
+// The names of those files that a folder holds, but for pipes and devices.
 std::vector<std::string> log_file_names(const std::string& folder);
+// Whether it is a main.log or a metrics.jsonl that a run wrote, however damaged.
+bool is_run_log(const std::string& path);
 
 struct StepMetrics {
     float loss, rate, grad_norm;

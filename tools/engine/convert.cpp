@@ -3,11 +3,19 @@
 #include <optional>
 
 #include "llmc/base/error.h"
+#include "llmc/data/prepared_folder.h"
+#include "llmc/formats/hf_weights.h"
+#include "llmc/formats/llmc_header.h"
 #include "llmc/formats/model_file.h"
 #include "llmc/formats/native_model.h"
 #include "llmc/io/command_line.h"
+#include "llmc/io/notice.h"
+#include "llmc/io/output_check.h"
 #include "llmc/model/config.h"
+#include "llmc/store/best_model.h"
+#include "llmc/store/checkpoint.h"
 #include "llmc/store/export.h"
+#include "llmc/text/tokenizer_lookup.h"
 #include "tools/engine/commands.h"
 
 namespace llmc {
@@ -25,6 +33,7 @@ enum class Format { Unknown, Hf, Llmc, Gguf, Llmx };
 
 struct Options {
     std::string in, out, tokenizer;
+    std::string target;  // of a single file: the end of any link at `out`
     Format format = Format::Unknown;
     std::optional<DType> dtype;
     bool force = false, no_tokenizer = false;
@@ -57,7 +66,15 @@ bool parse_flags(const std::vector<std::string>& arguments, Options& o) {
     const Format named = format_by_extension(o.out);
     if (o.format == Format::Unknown) o.format = named;
     if (o.format == Format::Unknown) fail("--to is needed: hf, llmc, gguf or llmx");
-    if (o.format == Format::Llmx && named != Format::Llmx) fail("with --to llmx, OUT must end in .safetensors");
+    // A pipe or a device with a name such as /dev/stdout has no place beside it.
+    const bool is_alone = named == Format::Unknown && is_stream(o.out);
+    if (is_alone && (o.format == Format::Llmc || o.format == Format::Llmx) && !o.no_tokenizer) {
+        if (!o.tokenizer.empty()) fail("%s takes the weights alone; leave out --tokenizer", o.out.c_str());
+        notice("%s takes the weights alone, so no tokenizer is written", o.out.c_str());
+        o.no_tokenizer = true;
+    }
+    if (o.format == Format::Llmx && named != Format::Llmx && !is_alone)
+        fail("with --to llmx, OUT must end in .safetensors");
     if (named != Format::Unknown && named != o.format)
         fail("the extension of %s is that of another format than --to names", o.out.c_str());
     if (o.no_tokenizer && o.format == Format::Gguf) fail("a GGUF file must hold a tokenizer; leave out --no-tokenizer");
@@ -69,23 +86,77 @@ std::string sidecar(const Options& o, const char* extension) {
     return std::filesystem::path(o.out).replace_extension().string() + "_tokenizer" + extension;
 }
 
-void refuse_to_replace(const Options& o, const ModelSource& source) {
-    std::error_code unused;
-    if (std::filesystem::equivalent(o.out, source.path, unused) || std::filesystem::equivalent(o.out, o.in, unused)) {
+std::string file_name(const std::string& path) { return std::filesystem::path(path).filename().string(); }
+
+bool is_same_file(const std::string& a, const std::string& b) {
+    std::error_code absent;
+    return std::filesystem::equivalent(a, b, absent);
+}
+
+// What an earlier conversion may have left in the model's own folder, as opposed to a part of the model.
+bool is_conversion(const std::string& path) {
+    const std::string name = file_name(path);
+    if (is_checkpoint_file(name) || name == kBestModelName) return false;
+    if (first_bytes(path, 4) == "GGUF" || is_file_of_kind(path, FileKind::kModel)) return true;
+    try {
+        open_native_model(path);
+        return true;
+    } catch (const Error&) {
+        return false;
+    }
+}
+
+// --force lifts only the refusal to replace a file: what is being read or is in use stays.
+void require_force(const Options& o, const std::string& path) {
+    if (!o.force && path_exists(path) && !is_stream(path)) fail("%s exists; pass --force to replace it", path.c_str());
+}
+
+void check_folder(const Options& o, const OutputCheck& check, const Tokenizer* tokenizer) {
+    const auto in_folder = [&](const std::string& name) { return join_path(o.out, name); };
+    if (path_exists(o.out) && !is_directory(o.out)) fail("%s is a file; --to hf writes a folder", o.out.c_str());
+    check.folder("OUT", o.out);
+    if (!checkpoint_steps(o.out).empty() || path_exists(in_folder(kBestModelName))) {
+        fail("%s holds a run, and would then hold two models; choose another OUT", o.out.c_str());
+    }
+    const std::string held = in_folder("tokenizer.json");
+    if (path_exists(in_folder(kPreparedManifest)) && path_exists(held) &&
+        (tokenizer == nullptr || Tokenizer::load(held) != *tokenizer)) {
+        fail("the token shards in %s would lose their tokenizer; choose another OUT", o.out.c_str());
+    }
+    for (const std::string& name : hf_export_files()) {
+        check.replacement("OUT", in_folder(name), nullptr, true);
+        require_force(o, in_folder(name));
+    }
+    check_shared_tokenizer("OUT", o.out, hf_export_files(), tokenizer,
+                           [](const std::string& name) { return name == kHfWeightsFile; });
+}
+
+// Returns where to write it.
+std::string check_file(const Options& o, const OutputCheck& check, const Tokenizer* tokenizer) {
+    if (is_directory(o.out)) fail("%s is a folder; name the file to write", o.out.c_str());
+    std::string target = check.file("OUT", o.out, is_conversion, true);
+    require_force(o, target);
+    if (tokenizer == nullptr || o.format == Format::Gguf) return target;
+    check_shared_tokenizer("OUT", parent_directory(o.out),
+                           {file_name(sidecar(o, ".json")), file_name(sidecar(o, ".bin"))}, tokenizer,
+                           [&](const std::string& name) { return name == file_name(o.out); });
+    for (const std::string& path : {sidecar(o, ".json"), sidecar(o, ".bin")}) {
+        // One that is being read has the tokens that would be written, and is left as it is.
+        if (!is_same_file(path, tokenizer->source()))
+            check.replacement("OUT", path, [](const std::string&) { return true; });
+    }
+    return target;
+}
+
+void check_outputs(Options& o, const ModelSource& source, const Tokenizer* tokenizer) {
+    if (is_same_file(o.out, source.path) || is_same_file(o.out, o.in)) {
         fail("%s is the model that is being read; choose another OUT", o.out.c_str());
     }
-    if (path_exists(o.out) && is_directory(o.out) != (o.format == Format::Hf)) {
-        fail("%s is %s", o.out.c_str(),
-             o.format == Format::Hf ? "a file; --to hf writes a folder" : "a folder; name the file to write");
-    }
-    std::vector<std::string> paths = {o.out};
-    if (o.format == Format::Hf) {
-        paths.clear();
-        for (const std::string& name : hf_export_files()) paths.push_back(join_path(o.out, name));
-    }
-    for (const std::string& path : paths) {
-        if (!o.force && path_exists(path)) fail("%s exists; pass --force to replace it", path.c_str());
-    }
+    OutputCheck check;
+    for (const std::string& input : {o.in, source.path, source.tokenizer_path}) check.add_input(input);
+    if (tokenizer != nullptr) check.add_input(tokenizer->source());
+    if (o.format == Format::Hf) return check_folder(o, check, tokenizer);
+    o.target = check_file(o, check, tokenizer);
 }
 
 // The same tokenizer may be there already, as when one model is written in two formats.
@@ -104,13 +175,15 @@ std::string plan_sidecar(const Options& o, const Tokenizer& tokenizer) {
 
 void write_sidecar(const Options& o, const std::string& path, const Tokenizer& tokenizer) {
     const std::string json = sidecar(o, ".json");
-    if (path == json) {
-        tokenizer.save_json(path);
-    } else {
-        tokenizer.save_bin(path);
-        if (path_exists(json)) tokenizer.save_json(json);  // it is found first, so it must not go stale
-    }
-    std::fprintf(stderr, "wrote %s\n", path.c_str());
+    // One that is there without --force has the same tokens, and may be the user's.
+    const auto stays = [&](const std::string& held) {
+        return path_exists(held) && (!o.force || is_same_file(held, tokenizer.source()));
+    };
+    // The JSON is found first, so it must not go stale.
+    if (path != json && path_exists(json) && !stays(json)) tokenizer.save_json(json);
+    if (stays(path)) return notice("%s already holds the tokenizer", path.c_str());
+    path == json ? tokenizer.save_json(path) : tokenizer.save_bin(path);
+    notice("wrote %s", path.c_str());
 }
 
 // llm.c has no fp16 files, and fp32 holds those values exactly.
@@ -139,14 +212,16 @@ void write_one_file(const Options& o, const ModelSource& source, const Tokenizer
     const std::string tokenizer_path = tokenizer != nullptr ? plan_sidecar(o, *tokenizer) : "";
     const auto configs = o.no_tokenizer ? std::vector<ConfigSidecar>() : config_sidecars(o.out, source, tokenizer);
     for (const auto& [path, text] : configs) {
-        if (!o.force && path_exists(path) && read_file(path, kMaxJsonBytes) != text) {
-            fail("%s exists; pass --force to replace it", path.c_str());
-        }
+        if (!path_exists(path) || read_file(path, kMaxJsonBytes) == text) continue;
+        require_force(o, path);
+        const std::string twin =
+            std::filesystem::path(o.out).replace_extension(o.format == Format::Llmc ? ".safetensors" : ".bin").string();
+        if (path_exists(twin)) fail("%s belongs to %s too; choose another OUT", path.c_str(), twin.c_str());
     }
     if (o.format == Format::Llmc) {
-        write_model_file(o.out, weights, weights.dtype);
+        write_model_file(o.target, weights, weights.dtype);
     } else {
-        OutputFile file(o.out);
+        OutputFile file(o.target);
         write_native_model(file, weights);
         file.commit();
     }
@@ -165,8 +240,7 @@ std::optional<Tokenizer> choose_tokenizer(const Options& o, const ModelSource& s
     const bool findable =
         !o.tokenizer.empty() || !source.tokenizer_path.empty() || source.weights.config.vocab_size == kGpt2VocabSize;
     if (findable || o.format == Format::Gguf) return model_tokenizer(source, o.tokenizer);
-    std::fprintf(stderr, "no tokenizer comes with %s, so none is written; --tokenizer names one\n",
-                 source.path.c_str());
+    notice("no tokenizer comes with %s, so none is written; --tokenizer names one", source.path.c_str());
     return std::nullopt;
 }
 
@@ -176,23 +250,23 @@ int convert_command(const std::vector<std::string>& arguments) {
     Options o;
     if (!parse_flags(arguments, o)) return 0;
     ModelSource source = open_model(o.in);
-    refuse_to_replace(o, source);
     source.weights = requiring_finite(source.weights, source.path);
     const DType dtype = choose_dtype(o, source.weights.dtype);
     if (dtype == DType::FP16 && source.weights.dtype != DType::FP16) refuse_overflow(source.weights);
     source.weights.dtype = dtype;
     const std::optional<Tokenizer> tokenizer = choose_tokenizer(o, source);
+    check_outputs(o, source, tokenizer ? &*tokenizer : nullptr);
     if (!o.tokenizer.empty()) source.hf_folder.clear();  // its files describe the other tokenizer
 
     if (o.format != Format::Hf) make_directories(parent_directory(o.out));
     if (o.format == Format::Hf) {
         export_hf(o.out, source, tokenizer ? &*tokenizer : nullptr);
     } else if (o.format == Format::Gguf) {
-        export_gguf(o.out, source, *tokenizer);
+        export_gguf(o.target, source, *tokenizer);
     } else {
         write_one_file(o, source, tokenizer ? &*tokenizer : nullptr);
     }
-    std::fprintf(stderr, "wrote %s in %s from %s\n", o.out.c_str(), name_of(dtype), source.path.c_str());
+    notice("wrote %s in %s from %s", o.out.c_str(), name_of(dtype), source.path.c_str());
     return 0;
 }
 

@@ -123,6 +123,12 @@ Json evaluate_text(const Options& o, LoadedModel& loaded) {
         .set("bits_per_byte", nats / std::log(2.0) / static_cast<double>(text.size()));
 }
 
+bool is_choices_file(const std::string& path) {
+    int used = 0;
+    std::sscanf(first_bytes(path, 64).c_str(), R"({"choice":%*9d,"label":%*9d,"losses":[%n)", &used);
+    return used > 0;
+}
+
 Json evaluate_hellaswag(const Options& o, LoadedModel& loaded) {
     const ModelConfig& config = loaded.config();
     std::vector<EvalExample> examples = std::filesystem::path(o.hellaswag).extension() == ".bin"
@@ -166,6 +172,9 @@ int eval_command(const std::vector<std::string>& arguments) {
     Options o;
     if (!parse_flags(arguments, o)) return 0;
     LoadedModel loaded(o.model);
+    const OutputCheck outputs = loaded.output_check({o.text, o.hellaswag});
+    if (!o.logits.empty()) o.logits = outputs.file("--logits", o.logits, is_logits_file);
+    if (!o.choices.empty()) o.choices = outputs.file("--choices", o.choices, is_choices_file);
     report(o.text.empty() ? evaluate_hellaswag(o, loaded) : evaluate_text(o, loaded), o.json);
     return 0;
 }

@@ -213,6 +213,8 @@ int generate_command(const std::vector<std::string>& arguments) {
     if (!parse_flags(arguments, o)) return 0;
     LoadedModel loaded(o.model);
     const ModelConfig& config = loaded.config();
+    const OutputCheck outputs = loaded.output_check({o.prompt_file, o.prompts});
+    if (!o.logits.empty()) o.logits = outputs.file("--logits", o.logits, is_logits_file);
     std::vector<PromptRow> rows = read_rows(o, loaded);
     follow_model(o, loaded.generation(), rows);
     std::optional<LogitsFile> logits;

@@ -6,7 +6,6 @@
 #include "llmc/io/command_line.h"
 #include "llmc/io/file.h"
 #include "llmc/io/progress.h"
-#include "llmc/io/utf8_stream.h"
 #include "tools/front/back_ends.h"
 #include "tools/front/captured.h"
 #include "tools/front/commands.h"
@@ -66,7 +65,7 @@ bool passes_self_test(const char* name, BackEnd back_end) {
     try {
         self_test(back_end);
     } catch (const std::exception& error) {
-        std::printf("FAILED: %s\n", to_valid_utf8(error.what(), Controls::kEscape).c_str());
+        std::printf("FAILED: %s\n", printable(error.what()).c_str());
         return false;
     }
     const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began;

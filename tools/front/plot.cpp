@@ -2,7 +2,8 @@
 #include "llmc/io/command_line.h"
 #include "llmc/io/file.h"
 #include "llmc/io/notice.h"
-#include "llmc/io/utf8.h"
+#include "llmc/io/output_check.h"
+#include "llmc/io/standard_streams.h"
 #include "llmc/watch/page.h"
 #include "tools/front/commands.h"
 
@@ -21,19 +22,18 @@ int plot_command(const std::vector<std::string>& arguments) {
     flags.integer("-d --step-tokens", "tokens in a step of a main.log, which does not say; 0: unknown", step_tokens, 0);
     if (!flags.parse(arguments)) return 0;
     if (paths.empty()) fail("name one run or more, as in `llmx plot run`");
-    // A slip such as `llmx plot -o run/metrics.jsonl other` must not cost a log.
-    if (out != "-" && path_exists(out) && !ends_with(out, ".html") && !ends_with(out, ".htm")) {
-        fail("--out %s exists and is not a page; choose a name that ends in .html", out.c_str());
-    }
+    OutputCheck check;
+    for (const std::string& path : paths) check.add_input(path);
+    const std::string target = out == "-" ? out : check.file("--out", out, is_plot_page);
 
     std::vector<History> runs;
     for (const std::string& path : paths) runs.push_back(read_history(path, step_tokens));
     const std::string page = plot_page(runs);
-    if (out != "-") {
-        write_file(out, page);
+    if (out == "-") {
+        print(page);
+    } else {
+        write_file(target, page);
         notice("wrote %s; open it in a browser", out.c_str());
-    } else if (std::fwrite(page.data(), 1, page.size(), stdout) != page.size() || std::fflush(stdout) != 0) {
-        fail("cannot write to stdout");
     }
     return 0;
 }

@@ -7,10 +7,13 @@
 #include "llmc/base/error.h"
 #include "llmc/data/corpus.h"
 #include "llmc/data/hellaswag.h"
+#include "llmc/formats/llmc_header.h"
 #include "llmc/formats/shard.h"
 #include "llmc/io/byte_input.h"
 #include "llmc/io/command_line.h"
 #include "llmc/io/file.h"
+#include "llmc/io/notice.h"
+#include "llmc/io/output_check.h"
 #include "llmc/io/progress.h"
 #include "llmc/store/hub_names.h"
 #include "tools/front/commands.h"
@@ -63,7 +66,7 @@ bool input_is_hellaswag(const PrepareOptions& options) {
 void print_shards(const char* split, int64_t tokens, const std::vector<std::string>& paths, const std::string& out) {
     std::string files = paths.empty() ? "no file" : paths[0];
     if (paths.size() > 1) files = format("%zu files, %s_*.bin", paths.size(), join_path(out, split).c_str());
-    std::printf("%-10s %s tokens in %s\n", split, format_count(tokens).c_str(), files.c_str());
+    std::printf("%-10s %s tokens in %s\n", split, format_count(tokens).c_str(), printable(files).c_str());
 }
 
 void print_summary(const Prepared& result, const std::string& out) {
@@ -74,7 +77,7 @@ void print_summary(const Prepared& result, const std::string& out) {
                     format_count(result.pairs).c_str(), format_count(result.longest_pair).c_str());
     }
     std::printf("%-10s %s tokens in %s\n", "tokenizer", format_count(result.vocab_size).c_str(),
-                result.tokenizer.c_str());
+                printable(result.tokenizer).c_str());
     print_shards("train", result.train_tokens, result.train_shards, out);
     print_shards("val", result.val_tokens, result.val_shards, out);
 }
@@ -87,7 +90,15 @@ void write_hellaswag(const std::string& rows, const PrepareOptions& options, con
     make_directories(options.out);
     write_eval_file(path, examples);
     std::printf("%-10s %s examples in %s\n", "hellaswag", format_count(static_cast<int64_t>(examples.size())).c_str(),
-                path.c_str());
+                printable(path).c_str());
+}
+
+// Returns where to write it.
+std::string check_hellaswag_output(const std::string& rows, const PrepareOptions& options, const std::string& path) {
+    OutputCheck check;
+    check.add_input(rows);
+    for (const std::string& input : options.inputs) check.add_input(input);
+    return check.file("--out", path, [](const std::string& held) { return is_file_of_kind(held, FileKind::kEval); });
 }
 
 }  // namespace
@@ -101,17 +112,18 @@ int prepare_command(const std::vector<std::string>& arguments) {
     options.tokenizer = locate_tokenizer(options.tokenizer);
     if (hellaswag.empty() && input_is_hellaswag(options)) hellaswag = std::exchange(options.inputs, {})[0];
 
+    std::string eval_path = join_path(options.out, "hellaswag_val.bin");
+    if (!hellaswag.empty() && !options.out.empty()) eval_path = check_hellaswag_output(hellaswag, options, eval_path);
     if (hellaswag.empty() || !options.inputs.empty()) {
         const Prepared result = prepare(options);
         print_summary(result, options.out);
         options.tokenizer = result.tokenizer;
     }
-    const std::string eval_path = join_path(options.out, "hellaswag_val.bin");
     if (!hellaswag.empty()) {
         write_hellaswag(hellaswag, options, eval_path);
     } else if (path_exists(eval_path)) {
-        std::fprintf(stderr, "note: %s is from before; if the tokenizer has changed, make it again with --hellaswag\n",
-                     eval_path.c_str());
+        notice("note: %s is from before; if the tokenizer has changed, make it again with --hellaswag",
+               eval_path.c_str());
     }
     return 0;
 }

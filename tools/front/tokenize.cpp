@@ -5,6 +5,7 @@
 #include "llmc/data/ordered_jobs.h"
 #include "llmc/io/byte_input.h"
 #include "llmc/io/command_line.h"
+#include "llmc/io/output_check.h"
 #include "llmc/io/standard_streams.h"
 #include "llmc/io/utf8_stream.h"
 #include "llmc/store/hub_names.h"
@@ -110,6 +111,7 @@ int tokenize_command(const std::vector<std::string>& arguments) {
     if (tokenizer_path.empty()) fail("--tokenizer is missing: name a file, a folder, or a model on the hub");
 
     const Tokenizer tokenizer = Tokenizer::load(locate_tokenizer(tokenizer_path));
+    OutputCheck().add_input(files.empty() ? "-" : files[0]);  // or `>> FILE` would never end
     ByteInput input(files.empty() ? "-" : files[0], ByteInput::Unpack::kNo);
     if (decode) {
         decode_stream(input, tokenizer);

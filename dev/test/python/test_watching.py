@@ -5,6 +5,7 @@ import json
 import math
 import os
 import pty
+import random
 import re
 import shutil
 import struct
@@ -140,14 +141,39 @@ def test_a_long_log_is_thinned_without_losing_a_spike(tmp_path):
     assert loss["high"][12_345 // loss["width"]] == 99 and loss["broken"] == [40_000 // loss["width"]]
 
 
+@pytest.mark.parametrize("name", ["metrics.jsonl", "main.log"])
+def test_a_torn_line_costs_only_itself_and_the_line_that_it_runs_into(folder, tmp_path, name):
+    lines = (folder / "run" / name).read_bytes().splitlines(keepends=True)
+    whole = plot(folder, f"run/{name}").runs[0]["series"]["loss"]
+    chooser = random.Random(0)
+    for rest in (b"", b"\xe2\x82", bytes(4096)):  # nothing, half a character, and what a crash leaves
+        for at in (0, *chooser.sample(range(len(lines) - 2), 3)):
+            torn = lines[at][: chooser.randrange(2, len(lines[at]) - 1)] + rest
+            (tmp_path / name).write_bytes(b"".join([*lines[:at], torn, *lines[at + 1 :]]))
+            done = llmx(tmp_path, f"plot --out - {name}")
+            assert f"a damaged line: {name} line {at + 1}" in done.stderr
+            loss = Page(done.stdout).runs[0]["series"]["loss"]
+            assert len(loss["step"]) >= 18
+            assert set(zip(loss["step"], loss["mean"], strict=True)) <= set(
+                zip(whole["step"], whole["mean"], strict=True)
+            )
+
+
+def test_a_log_that_an_editor_saved_plots_the_same(folder, tmp_path):
+    text = (folder / "run/main.log").read_text()
+    for encoding, end in (("utf-8", "\r\n"), ("utf-8-sig", "\n"), ("utf-16", "\r\n")):
+        (tmp_path / "main.log").write_bytes(text.replace("\n", end).encode(encoding))
+        assert plot(tmp_path, ".").runs[0]["series"] == plot(folder, "run/main.log").runs[0]["series"]
+
+
 def test_plot_refuses_by_name(folder):
-    (folder / "odd.log").write_text("s:0 trl:1.0\nhello \x1b[31m\n")
+    (folder / "odd.log").write_text("\nhello \x1b[31m\n")
     for arguments, words in {
         "": "name one run",
         "nowhere": "nowhere",
         "run/tokens": "holds neither",
         "odd.log": "odd.log line 2",
-        "run -o run/metrics.jsonl": "is not a page",
+        "run -o run/metrics.jsonl": "is part of run",
     }.items():
         refusal = llmx(folder, f"plot {arguments}", fails=True).stderr
         assert words in refusal and "\x1b" not in refusal

@@ -240,13 +240,16 @@ TEST_F(Prepare, AFailureLosesNothing) {
 TEST_F(Prepare, AnInterruptedCommitIsUndoneOrWhole) {
     give("empty.txt", "");
     const Documents names = {"train_000000.bin", "prepared.json"};
+    const auto text_of = [](const char* age) {
+        return format(R"({"format_version": 1, "tokenizer_fingerprint": "%s", "train_shards": 1})", age);
+    };
     for (int moves = 0; moves <= 4; moves++) {
         const std::string out = options.out = dir / std::to_string(moves);
         make_directories(out + "/.preparing");
         make_directories(out + "/.replaced");
         for (const std::string& name : names) {
-            write_bytes(out + "/" + name, "old");
-            write_bytes(out + "/.preparing/" + name, "new");
+            write_bytes(out + "/" + name, text_of("old"));
+            write_bytes(out + "/.preparing/" + name, text_of("new"));
         }
         for (int move = 0; move < moves; move++) {
             const std::string& name = names[move % 2];
@@ -254,7 +257,7 @@ TEST_F(Prepare, AnInterruptedCommitIsUndoneOrWhole) {
                                     out + (move < 2 ? "/.replaced/" : "/") + name);
         }
         EXPECT_REFUSED(prepare(options), "there is no text");
-        const char* age = moves < 4 ? "old" : "new";
+        const std::string age = text_of(moves < 4 ? "old" : "new");
         EXPECT_EQ(output(), (std::map<std::string, std::string>{{names[0], age}, {names[1], age}})) << moves;
     }
 }

@@ -60,7 +60,7 @@ TEST_F(Flags, MistakesAreRefusedByName) {
              {"--hellaswag-file none.bin", "none.bin"},
              {"--tokenizer none.json", "none.json"},
              {"-s 1 --prompt hello", "--prompt needs a tokenizer"},
-             {"-o val.bin", "cannot make the folder val.bin"},
+             {"-o val.bin", "val.bin is a file, where a folder"},
              {"--resume nowhere", "nowhere holds no checkpoint"},
              {"--max-time soon", "--max-time needs a number"},
              {"--layers 1000 --channels 60000", "GiB"},

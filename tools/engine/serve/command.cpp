@@ -1,6 +1,7 @@
 // llmx serve: OpenAI's completions API over one model.
 #include <algorithm>
 
+#include "llmc/io/standard_streams.h"
 #include "llmc/serve/routes.h"
 #include "tools/engine/commands.h"
 
@@ -64,9 +65,8 @@ int serve_command(const std::vector<std::string>& arguments) {
     // Up to this size a body is read, so that its refusal can be in JSON.
     constexpr size_t kMaxBytesRead = 2 * kMaxBodyBytes;
     server.start([&](auto exchange) { route(std::move(exchange), served, o.api_key, scheduler); }, kMaxBytesRead);
-    std::printf("serving %s at %s/v1, with %d slots of %d tokens\n", to_valid_utf8(o.name, Controls::kEscape).c_str(),
-                server.url().c_str(), plan.slots, plan.capacity);
-    std::fflush(stdout);
+    print(format("serving %s at %s/v1, with %d slots of %d tokens\n", printable(o.name).c_str(), server.url().c_str(),
+                 plan.slots, plan.capacity));
     while (server.poll(scheduler.idle())) scheduler.advance();
     scheduler.refuse_all(ApiError(503, "the server is stopping"));
     server.poll(false);
