@@ -1,6 +1,6 @@
 # The libraries. An optional one is used if it is found, and a stamp rebuilds what depends on that choice.
 
-SERVICE_LIBS := -lz -lzstd -ldl -lcurl
+SERVICE_LIBS := -lz -lzstd -ldl -lcurl -lcrypto
 
 # The static library if there is one, so that the programs start on a machine without it. $(call find_library,NAME)
 find_library = $(firstword $(filter /%,$(foreach e,a so,$(shell $(CXX) -print-file-name=lib$1.$e))))

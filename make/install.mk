@@ -69,7 +69,7 @@ package: $$(LIBRARIES) $(COMMAND) $(TRAINERS)
 install-command: $(COMMAND)
 	install -D -t "$(BINDIR)" $^
 can-build-command:
-	@$(CXX) $(CPPFLAGS) -x c++ -E $(addprefix -include ,zlib.h zstd.h curl/curl.h nlohmann/json_fwd.hpp) /dev/null > /dev/null
+	@$(CXX) $(CPPFLAGS) -x c++ -E $(addprefix -include ,zlib.h zstd.h curl/curl.h openssl/evp.h nlohmann/json_fwd.hpp) /dev/null > /dev/null
 
 ci-checks: check-install
 check-install: package

@@ -34,6 +34,7 @@ need_build_tools() {
     need zlib1g-dev has_header zlib.h
     need libzstd-dev has_header zstd.h
     need libcurl4-openssl-dev has_header curl/curl.h
+    need libssl-dev has_header openssl/evp.h
     need libevent-dev has_header event2/http.h
     need libopenmpi-dev command -v mpicc
     need openmpi-bin command -v mpirun

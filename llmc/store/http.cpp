@@ -2,11 +2,17 @@
 
 #include <curl/curl.h>
 
+#include <algorithm>
 #include <cctype>
+#include <chrono>
 #include <cstdlib>
+#include <ctime>
 #include <memory>
+#include <optional>
+#include <thread>
 
-#include "llmc/base/error.h"
+#include "llmc/io/notice.h"
+#include "llmc/io/progress.h"
 
 namespace llmc {
 namespace {
@@ -58,7 +64,49 @@ void apply_environment(CURL* curl, const std::string& url) {
     if (!proxy.empty() && url.rfind("http:", 0) == 0) curl_easy_setopt(curl, CURLOPT_PROXY, proxy.c_str());
 }
 
+// A wrong address, a certificate that is not trusted or a missing network would only fail again.
+bool was_cut_off(CURL* curl, CURLcode result) {
+    curl_off_t connected_after = 0;
+    curl_easy_getinfo(curl, CURLINFO_CONNECT_TIME_T, &connected_after);
+    const auto codes = {CURLE_OPERATION_TIMEDOUT, CURLE_PARTIAL_FILE, CURLE_GOT_NOTHING, CURLE_SEND_ERROR,
+                        CURLE_RECV_ERROR,         CURLE_HTTP2,        CURLE_HTTP2_STREAM};
+    return connected_after > 0 && std::count(codes.begin(), codes.end(), result) > 0;
+}
+
+// Retry-After holds seconds or a date. The hub's own limits come as RateLimit: "api";r=REMAINING;t=SECONDS.
+std::optional<double> seconds_asked(const HttpResponse& response) {
+    const std::string limit = response.header("ratelimit"), after = response.header("retry-after");
+    int seconds = 0;
+    if (response.status == 429 && std::sscanf(limit.c_str(), "%*[^;]; r = 0 ; t = %9d", &seconds) == 1) return seconds;
+    if (after.empty()) return std::nullopt;
+    if (after.find_first_not_of("0123456789.") == std::string::npos) return std::strtod(after.c_str(), nullptr);
+    const time_t date = curl_getdate(after.c_str(), nullptr);
+    return date < 0 ? std::nullopt : std::optional(std::difftime(date, std::time(nullptr)));
+}
+
 }  // namespace
+
+bool HttpResponse::is_transient() const {
+    return failure.empty() ? status == 408 || status == 429 || status >= 500 : cut_off;
+}
+
+std::string HttpResponse::cause() const { return failure.empty() ? format("HTTP status %ld", status) : failure; }
+
+bool Backoff::wait(const HttpResponse& response, const std::string& subject) {
+    constexpr int kMaxRetries = 5;
+    constexpr double kMaxSeconds = 600;  // twice the window of the hub's rate limits
+    if (retries_ == kMaxRetries) return false;
+    const double seconds = std::max(1.0, seconds_asked(response).value_or(std::min(1 << retries_, 8)));
+    if (seconds > kMaxSeconds) {
+        notice("%s: the server asks for a wait of %s, which is too long to sit through", subject.c_str(),
+               format_duration(std::min(seconds, 1e9)).c_str());
+        return false;
+    }
+    notice("%s: %s; trying again in %.0f s (retry %d of %d)", subject.c_str(), response.cause().c_str(), seconds,
+           ++retries_, kMaxRetries);
+    std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
+    return true;
+}
 
 std::string HttpResponse::header(const std::string& name) const {
     const auto found = headers.find(name);
@@ -99,6 +147,7 @@ HttpResponse http_request(const HttpRequest& request) {
     if (exchange.thrown) std::rethrow_exception(exchange.thrown);
     HttpResponse& response = exchange.response;
     if (result != CURLE_OK) response.failure = detail[0] != '\0' ? detail : curl_easy_strerror(result);
+    response.cut_off = was_cut_off(curl, result);
     curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &response.status);
     char* redirect = nullptr;
     curl_easy_getinfo(curl, CURLINFO_REDIRECT_URL, &redirect);

@@ -1,4 +1,4 @@
-// Single HTTP requests through libcurl, honouring the usual proxy and certificate variables.
+// Single HTTP requests through libcurl, honouring the usual proxy and certificate variables, and when to repeat one.
 #pragma once
 
 #include <cstdint>
@@ -19,12 +19,25 @@ struct HttpRequest {
 };
 
 struct HttpResponse {
-    std::string failure;  // why the exchange did not complete; empty if it did
+    std::string failure;   // why the exchange did not complete; empty if it did
+    bool cut_off = false;  // that failure came after connecting, and may not recur
     long status = 0;
     std::map<std::string, std::string> headers;  // names in lower case
     std::string redirect;                        // an absolute URL, which is not followed; or empty
 
     std::string header(const std::string& name) const;  // empty if absent
+    bool is_transient() const;                          // cut off, or the status 408, 429 or 5xx
+    std::string cause() const;                          // the failure or the status, for a message
+};
+
+// Exponential backoff, with huggingface_hub's figures: five retries, after 1, 2, 4, 8 and 8 seconds.
+class Backoff {
+  public:
+    // Says so and sleeps, for as long as the response asks if it does. False, at once, if it is time to give up.
+    bool wait(const HttpResponse& response, const std::string& subject);
+
+  private:
+    int retries_ = 0;
 };
 
 // What `receive` throws is passed on.

@@ -2,6 +2,7 @@
 
 #include <fnmatch.h>
 #include <strings.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cinttypes>
@@ -9,17 +10,32 @@
 #include <filesystem>
 #include <sstream>
 #include <utility>
+#include <vector>
 
 #include "llmc/base/error.h"
 #include "llmc/io/file.h"
+#include "llmc/io/notice.h"
 #include "llmc/io/progress.h"
-#include "llmc/store/partial_download.h"
 
 namespace llmc {
 namespace {
 
 constexpr int kMaxRedirects = 10;
-constexpr int kMaxStalls = 3;  // attempts in a row that bring no new byte
+
+// From before every repository had an owner. huggingface_hub files a model under whichever name it was asked for.
+constexpr std::pair<const char*, const char*> kShortNames[] = {{"gpt2", "openai-community/gpt2"},
+                                                               {"gpt2-medium", "openai-community/gpt2-medium"},
+                                                               {"gpt2-large", "openai-community/gpt2-large"},
+                                                               {"gpt2-xl", "openai-community/gpt2-xl"},
+                                                               {"distilgpt2", "distilbert/distilgpt2"}};
+
+// All the names of a repository, the one with an owner first.
+std::vector<std::string> names_of(const std::string& repository) {
+    for (const auto& [brief, full] : kShortNames) {
+        if (repository == brief || repository == full) return {full, brief};
+    }
+    return {repository};
+}
 
 bool is_set(std::initializer_list<const char*> names) {
     const std::string value = first_variable(names);
@@ -43,6 +59,17 @@ std::string in_hf_home(const std::string& name) {
     return join_path(!home.empty() ? home : (caches.empty() ? "~/.cache" : caches) + "/huggingface", name);
 }
 
+bool has_home(std::initializer_list<const char*> variables) {
+    return !first_variable(variables).empty() || !first_variable({"HF_HOME", "XDG_CACHE_HOME", "HOME"}).empty();
+}
+
+std::string cache_root() { return folder_variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, in_hf_home("hub")); }
+
+std::string cache_name(std::string repository) {
+    if (const size_t slash = repository.find('/'); slash != std::string::npos) repository.replace(slash, 1, "--");
+    return "models--" + repository;
+}
+
 std::string first_word(const std::string& text) {
     std::string word;
     std::istringstream(text) >> word;
@@ -50,14 +77,13 @@ std::string first_word(const std::string& text) {
 }
 
 std::string first_word_of_file(const std::string& path) {
-    return path_exists(path) ? first_word(read_file(path, 4096)) : "";
+    return first_word(first_bytes(path, 4096));  // a shared HF_HOME has its owner's token, which others cannot read
 }
 
 std::string find_token() {
     if (is_set({"HF_HUB_DISABLE_IMPLICIT_TOKEN"})) return "";
     const std::string token = first_word(first_variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}));
-    const bool has_home = !first_variable({"HF_TOKEN_PATH", "HF_HOME", "XDG_CACHE_HOME", "HOME"}).empty();
-    if (!token.empty() || !has_home) return token;
+    if (!token.empty() || !has_home({"HF_TOKEN_PATH"})) return token;
     return first_word_of_file(folder_variable({"HF_TOKEN_PATH"}, in_hf_home("token")));
 }
 
@@ -67,7 +93,7 @@ long patience(const char* variable) {
     return seconds > 0 ? std::min(seconds, kMax) : kDefault;
 }
 
-// Commits and entity tags come from the server and become file names.
+// Commits and ETags come from the server and become file names.
 bool is_hash(const std::string& text) {
     return text.size() >= 32 && text.size() <= 128 && text.find_first_not_of("0123456789abcdef") == std::string::npos;
 }
@@ -88,87 +114,132 @@ std::string bare_etag(std::string etag) {
     return etag;
 }
 
-bool is_unreachable(const HttpResponse& response) {
-    return !response.failure.empty() || response.status >= 500 || response.status == 429;
+bool has_slashes(const std::string& name, int count) {
+    const size_t at = name.find('@');
+    const std::string repository = name.substr(0, at);
+    return is_plain_path(repository) && std::count(repository.begin(), repository.end(), '/') == count &&
+           repository.find("--") == std::string::npos &&
+           (at == std::string::npos || is_plain_path(name.substr(at + 1)));
 }
 
+bool is_unreachable(const HttpResponse& response) { return !response.failure.empty() || response.is_transient(); }
+bool is_refusal(const HttpResponse& response) { return response.status == 401 || response.status == 403; }
+
+// With the hub's own words, if it gave any.
 std::string cause_of(const HttpResponse& response) {
-    return response.failure.empty() ? format("HTTP status %ld", response.status) : response.failure;
+    const std::string message = response.header("x-error-message");
+    return response.cause() + (message.empty() ? "" : ": " + message);
 }
 
-void note_absence(const std::string& marker) {
+// A note in the cache, whose loss only costs a request the next time.
+void try_to_write(const std::string& path, const std::string& text) {
     try {
-        make_directories(parent_directory(marker));
-        write_file(marker, "");
-    } catch (const Error&) {  // a read-only cache only costs the request again
+        make_directories(parent_directory(path));
+        write_file(path, text);
+    } catch (const Error&) {
     }
 }
 
 }  // namespace
 
-bool is_hub_name(const std::string& name) {
-    const size_t at = name.find('@');
-    const std::string repository = name.substr(0, at);
-    return is_plain_path(repository) && std::count(repository.begin(), repository.end(), '/') == 1 &&
-           repository.find("--") == std::string::npos &&
-           (at == std::string::npos || is_plain_path(name.substr(at + 1)));
+bool is_hub_name(const std::string& name) { return has_slashes(name, 1); }
+
+bool is_short_hub_name(const std::string& name) {
+    const std::string repository = name.substr(0, name.find('@'));
+    if (!has_slashes(name, 0)) return false;
+    if (names_of(repository).size() > 1) return true;
+    return has_home({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}) &&
+           is_directory(join_path(cache_root(), cache_name(repository)));
 }
 
-HubSnapshot::HubSnapshot(const std::string& name)
-    : repository_(name.substr(0, name.find('@'))),
+// ---- Choosing the commit
+
+HubSnapshot::HubSnapshot(const std::string& name, const IsUsable& is_usable)
+    : repository_(names_of(name.substr(0, name.find('@'))).front()),
       endpoint_(first_variable({"HF_ENDPOINT"})),
       offline_(is_set({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"})) {
-    if (!is_hub_name(name)) fail("%s is not a hub name, which has the form OWNER/NAME", name.c_str());
-    if (name != repository_) revision_ = name.substr(repository_.size() + 1);
+    if (!is_hub_name(name) && !is_short_hub_name(name)) {
+        fail("%s is not a hub name, which has the form OWNER/NAME", name.c_str());
+    }
+    if (const size_t at = name.find('@'); at != std::string::npos) revision_ = name.substr(at + 1);
     if (endpoint_.empty()) endpoint_ = "https://huggingface.co";
     endpoint_.erase(endpoint_.find_last_not_of('/') + 1);
     if (url_origin(endpoint_).empty())
         fail("HF_ENDPOINT is %s, which is not an http or https address", endpoint_.c_str());
 
-    const std::string root = folder_variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, in_hf_home("hub"));
-    std::string flat = "models--" + repository_;
-    flat.replace(flat.find('/'), 1, "--");
-    cache_ = join_path(root, flat);
-    locks_ = join_path(root, ".locks/" + flat);
     token_ = find_token();
-    resolve_revision();
+    find_in_cache(is_usable);
+    if (!offline_) {
+        resolve_revision();
+    } else if (!is_hash(commit_) || !is_directory(folder())) {
+        fail("%s is not a file or folder here, nor in the cache (%s), and HF_HUB_OFFLINE is set", name.c_str(),
+             cache_.c_str());
+    }
+}
+
+// Under the first of the repository's names that has a usable copy, or else under its full name.
+void HubSnapshot::find_in_cache(const IsUsable& is_usable) {
+    const auto look_under = [&](const std::string& name) {
+        cache_ = join_path(cache_root(), cache_name(name));
+        locks_ = join_path(cache_root(), ".locks/" + cache_name(name));
+        commit_ = is_hash(revision_) ? revision_ : first_word_of_file(cache_ + "/refs/" + revision_);
+        return is_hash(commit_) && is_usable(folder());
+    };
+    const std::vector<std::string> names = names_of(repository_);
+    cached_ = std::any_of(names.begin(), names.end(), look_under);
+    if (!cached_) look_under(repository_);
+    read_only_ = is_directory(cache_) && ::access(cache_.c_str(), W_OK) != 0;
 }
 
 void HubSnapshot::resolve_revision() {
-    commit_ = is_hash(revision_) ? revision_ : first_word_of_file(cache_ + "/refs/" + revision_);
-    const bool cached = is_hash(commit_) && path_exists(join_path(folder(), "config.json"));
+    const HttpResponse response = head(revision_, "config.json");
+    if (falls_back_on_cache(response)) return;
     const char* name = repository_.c_str();
-    if (offline_) {
-        if (cached) return;
-        fail("%s is not a file or folder here, nor in the cache (%s), and HF_HUB_OFFLINE is set", name, cache_.c_str());
-    }
-    const HttpResponse response = request(revision_, "config.json", {});
-    const bool refused = response.status == 401 || response.status == 403;
-    if (cached && (is_unreachable(response) || refused)) {
-        std::fprintf(stderr, "cannot check %s for updates (%s); using the cached copy\n", name,
-                     cause_of(response).c_str());
-        offline_ = true;
-    } else if (is_unreachable(response)) {
+    if (is_unreachable(response)) {
         fail("%s is not a file or folder here, and the hub at %s cannot be reached: %s", name, endpoint_.c_str(),
              cause_of(response).c_str());
-    } else if (refused || response.status == 404) {
+    }
+    refuse_if_gated(response);
+    // A tokenizer's repository may have no config.json, and then the 404 names the commit.
+    if (is_refusal(response) || (response.status == 404 && response.header("x-error-code") != "EntryNotFound")) {
         fail(
             "%s is not a file or folder here, and the hub has no such model at revision %s, or keeps it private "
-            "(%s). Check the name; for a private or gated model, set HF_TOKEN",
+            "(%s). Check the name; for a private model, set HF_TOKEN",
             name, revision_.c_str(), cause_of(response).c_str());
-    } else {
-        commit_ = describe(response, "config.json")->commit;
     }
+    if (response.status >= 400 && response.status != 404) fail_to_get("config.json", response);
+
+    const std::string newest = commit_of(response, "config.json");
+    if (newest == commit_) return;
+    if (cached_ && read_only_) {
+        notice("%s has a newer commit, but %s is read-only; using the cached copy", name, cache_.c_str());
+        return;
+    }
+    commit_ = newest;
+    cached_ = false;
 }
 
+bool HubSnapshot::falls_back_on_cache(const HttpResponse& response) {
+    // An answer without a commit is not the hub's: it may be a proxy's page for signing in.
+    const bool is_foreign = response.status != 404 && response.header("x-repo-commit").empty();
+    if (!cached_ || !(is_unreachable(response) || is_refusal(response) || is_foreign)) return false;
+    notice("cannot check %s for updates (%s); using the cached copy", repository_.c_str(), cause_of(response).c_str());
+    return offline_ = true;
+}
+
+// ---- Requests
+
 // A HEAD stops at the redirect that describes the file; a GET follows it to the storage host.
-HttpResponse HubSnapshot::request(const std::string& revision, const std::string& file, HttpRequest request) const {
+HttpResponse HubSnapshot::follow_redirects(const std::string& revision, const std::string& file,
+                                           HttpRequest request) const {
     request.url = endpoint_ + "/" + repository_ + "/resolve/" + url_escape(revision) + "/" + url_escape(file);
     request.patience = patience(request.receive ? "HF_HUB_DOWNLOAD_TIMEOUT" : "HF_HUB_ETAG_TIMEOUT");
     for (int hop = 0; hop <= kMaxRedirects; hop++) {
         request.bearer_token = url_origin(request.url) == url_origin(endpoint_) ? token_ : "";
         const HttpResponse response = http_request(request);
-        const bool described = !response.header("x-linked-etag").empty() && !response.header("x-linked-size").empty();
+        const bool described =
+            !response.header("x-repo-commit").empty() &&
+            (!response.header("x-linked-etag").empty() || url_origin(response.redirect) != url_origin(request.url));
         if (response.redirect.empty() || (described && !request.receive)) return response;
         if (url_origin(request.url).rfind("https:", 0) == 0 && url_origin(response.redirect).rfind("https:", 0) != 0) {
             fail("the hub redirects %s of %s away from https", file.c_str(), repository_.c_str());
@@ -178,37 +249,58 @@ HttpResponse HubSnapshot::request(const std::string& revision, const std::string
     fail("the hub redirects %s of %s more than %d times", file.c_str(), repository_.c_str(), kMaxRedirects);
 }
 
-std::optional<HubSnapshot::RemoteFile> HubSnapshot::describe(const HttpResponse& response,
-                                                             const std::string& file) const {
-    if (response.status == 404) return std::nullopt;
-    if (!response.failure.empty() || response.status >= 400) {
-        fail("cannot get %s of %s: %s", file.c_str(), repository_.c_str(), cause_of(response).c_str());
+HttpResponse HubSnapshot::head(const std::string& revision, const std::string& file) const {
+    for (Backoff backoff;;) {
+        HttpResponse response = follow_redirects(revision, file, {});
+        if (cached_ || !response.is_transient() || !backoff.wait(response, file + " of " + repository_))
+            return response;
     }
-    const auto either = [&](const char* linked, const char* plain) {
-        return response.header(response.header(linked).empty() ? plain : linked);
-    };
-    const std::string size = either("x-linked-size", "content-length");
-    const RemoteFile remote{response.header("x-repo-commit"), bare_etag(either("x-linked-etag", "etag")),
-                            std::strtoull(size.c_str(), nullptr, 10)};
-    const bool sized = !size.empty() && size.size() < 16 && size.find_first_not_of("0123456789") == std::string::npos;
-    if (!sized || !is_hash(remote.etag) || !is_hash(remote.commit)) {
-        fail(
-            "%s does not answer as a Hugging Face hub does: it gives no commit, hash and size for %s. Check "
-            "HF_ENDPOINT and any proxy",
-            endpoint_.c_str(), file.c_str());
-    }
+}
+
+void HubSnapshot::refuse_if_gated(const HttpResponse& response) const {
+    if (response.header("x-error-code") != "GatedRepo") return;
+    fail("%s is gated (%s). Ask for access at %s/%s, and %s", repository_.c_str(), cause_of(response).c_str(),
+         endpoint_.c_str(), repository_.c_str(),
+         token_.empty() ? "set HF_TOKEN to a token of that account"
+                        : "check that HF_TOKEN is of that account and may read gated repositories");
+}
+
+void HubSnapshot::fail_to_get(const std::string& file, const HttpResponse& response) const {
+    refuse_if_gated(response);
+    fail("cannot get %s of %s: %s", file.c_str(), repository_.c_str(), cause_of(response).c_str());
+}
+
+std::string HubSnapshot::commit_of(const HttpResponse& response, const std::string& file) const {
+    if (is_hash(response.header("x-repo-commit"))) return response.header("x-repo-commit");
+    fail("%s does not answer as a Hugging Face hub does: it gives no commit for %s. Check HF_ENDPOINT and any proxy",
+         endpoint_.c_str(), file.c_str());
+}
+
+HubSnapshot::RemoteFile HubSnapshot::describe(const HttpResponse& response, const std::string& file) const {
+    const std::string commit = commit_of(response, file);
+    std::string etag = bare_etag(response.header("x-linked-etag")), size = response.header("x-linked-size");
+    if (etag.empty()) etag = bare_etag(response.header("etag"));
+    if (size.empty() && response.redirect.empty()) size = response.header("content-length");
+
+    // The hub's tags are git's SHA-1 for small files and SHA-256 for large ones. A mirror's may be any text, and need
+    // not differ between files.
+    constexpr size_t kSha1Digits = 40, kSha256Digits = 64;
+    const bool of_content = is_hash(etag) && (etag.size() == kSha1Digits || etag.size() == kSha256Digits);
+    RemoteFile remote{of_content ? etag : sha256_of(commit + "/" + file + "/" + etag), "", std::nullopt};
+    if (of_content && etag.size() == kSha256Digits) remote.sha256 = etag;
+    // Some servers answer every HEAD with a length of 0, and a file that is empty is no slower without its size.
+    if (const uint64_t bytes = std::strtoull(size.c_str(), nullptr, 10); bytes > 0) remote.size = bytes;
     return remote;
 }
 
-void HubSnapshot::download(const std::string& file, const RemoteFile& remote, const std::string& blob) const {
-    make_directories(parent_directory(blob));
-    PartialDownload partial(blob, remote.size);
-    std::fprintf(stderr, "downloading %s of %s (%s)\n", file.c_str(), repository_.c_str(),
-                 format_bytes(remote.size).c_str());
-    Progress progress(file, remote.size, Progress::Unit::kBytes, partial.size());
+// ---- Fetching
+
+// Goes on from where each attempt stopped. Only attempts that bring no new byte count towards giving up.
+void HubSnapshot::receive(const std::string& file, const RemoteFile& remote, PartialDownload& partial) const {
+    Progress progress(file, remote.size.value_or(0), Progress::Unit::kBytes, partial.size());
     const bool shown = !is_set({"HF_HUB_DISABLE_PROGRESS_BARS"});
     uint64_t furthest = partial.size();
-    for (int stalls = 0; partial.size() < remote.size;) {
+    for (Backoff backoff; partial.size() != remote.size;) {
         HttpRequest get;
         get.first_byte = partial.size();
         get.receive = [&, first = true](long status, std::string_view piece) mutable {
@@ -216,15 +308,40 @@ void HubSnapshot::download(const std::string& file, const RemoteFile& remote, co
             partial.append(piece);
             if (shown) progress.update(partial.size());
         };
-        const HttpResponse response = request(commit_, file, get);
-        stalls = partial.size() > furthest ? 0 : stalls + 1;
-        furthest = std::max(furthest, partial.size());
-        if (stalls == kMaxStalls) {
-            fail("the download of %s of %s stopped at byte %" PRIu64 " of %" PRIu64 " (%s). Run again to resume it",
-                 file.c_str(), repository_.c_str(), partial.size(), remote.size, cause_of(response).c_str());
+        const HttpResponse response = follow_redirects(commit_, file, get);
+        const bool succeeded = response.failure.empty() && response.status / 100 == 2;
+        if (succeeded && !remote.size) return;
+        if (response.failure.empty() && !succeeded && !response.is_transient()) fail_to_get(file, response);
+        progress.clear();
+        if (partial.size() > furthest) {
+            furthest = partial.size();
+            backoff = {};
+        } else if (!backoff.wait(response, file + " of " + repository_)) {
+            fail("the download of %s of %s stopped at byte %" PRIu64 "%s (%s). Run again to resume it", file.c_str(),
+                 repository_.c_str(), partial.size(), remote.size ? format(" of %" PRIu64, *remote.size).c_str() : "",
+                 cause_of(response).c_str());
         }
     }
-    partial.commit();
+}
+
+// A wrong checksum gets a second try from the first byte, since the fault may lie in what an earlier run left.
+void HubSnapshot::download(const std::string& file, const RemoteFile& remote, const std::string& blob) const {
+    make_directories(parent_directory(blob));
+    PartialDownload partial(blob, remote.size);
+    notice("downloading %s of %s%s", file.c_str(), repository_.c_str(),
+           remote.size ? format(" (%s)", format_bytes(*remote.size).c_str()).c_str() : "");
+    for (bool first_try = true;; first_try = false) {
+        receive(file, remote, partial);
+        const std::string found = remote.sha256.empty() ? "" : partial.sha256();
+        if (found == remote.sha256) return partial.commit();
+        if (!first_try) {
+            partial.discard();
+            fail("%s of %s arrived damaged twice: its SHA-256 checksum is %s, and the hub says %s. Check any proxy",
+                 file.c_str(), repository_.c_str(), found.c_str(), remote.sha256.c_str());
+        }
+        notice("%s does not match its SHA-256 checksum; downloading it again", file.c_str());
+        partial.restart();
+    }
 }
 
 bool HubSnapshot::fetch(const std::string& file) {
@@ -232,23 +349,32 @@ bool HubSnapshot::fetch(const std::string& file) {
     if (path_exists(link)) return true;
     if (offline_ || path_exists(absence)) return false;
 
-    const HttpResponse response = request(commit_, file, {});
-    const std::optional<RemoteFile> remote = describe(response, file);
-    if (!remote) {
-        if (response.header("x-repo-commit") == commit_) note_absence(absence);  // a mirror's bare 404 may pass
+    const HttpResponse response = head(commit_, file);
+    if (falls_back_on_cache(response)) return false;
+    if (response.status == 404) {
+        if (response.header("x-repo-commit") == commit_) try_to_write(absence, "");  // a mirror's bare 404 may pass
         return false;
     }
+    if (!response.failure.empty() || response.status >= 400) fail_to_get(file, response);
+    if (read_only_) {
+        const std::string lack = format("%s is read-only, and lacks %s", cache_.c_str(), file.c_str());
+        if (!cached_) fail("%s; set HF_HUB_CACHE to a folder that you can write", lack.c_str());
+        notice("%s; going on without it", lack.c_str());
+        return false;
+    }
+
     // The link is made under the lock too, or one process could remove the one that another has just made.
-    make_directories(locks_);
-    const DownloadLock lock(join_path(locks_, remote->etag + ".lock"));
+    const RemoteFile remote = describe(response, file);
+    std::error_code problem;
+    std::filesystem::create_directories(locks_, problem);
+    const DownloadLock lock(join_path(locks_, remote.blob + ".lock"));
     if (path_exists(link)) return true;  // another process fetched it meanwhile
 
-    std::error_code problem;
-    const std::string blob = cache_ + "/blobs/" + remote->etag;
-    if (!path_exists(blob)) download(file, *remote, blob);
+    const std::string blob = cache_ + "/blobs/" + remote.blob;
+    if (!path_exists(blob) || (remote.size && InputFile(blob).size() != remote.size)) download(file, remote, blob);
     make_directories(folder());
     if (!path_exists(link)) std::filesystem::remove(link, problem);  // a link whose blob was deleted
-    std::filesystem::create_symlink("../../blobs/" + remote->etag, link, problem);
+    std::filesystem::create_symlink("../../blobs/" + remote.blob, link, problem);
     if (!path_exists(link)) std::filesystem::rename(blob, link, problem);  // a file system without links
     if (!path_exists(link)) fail("cannot write %s: %s", link.c_str(), problem.message().c_str());
     return true;
@@ -256,9 +382,7 @@ bool HubSnapshot::fetch(const std::string& file) {
 
 void HubSnapshot::remember() const {
     const std::string reference = cache_ + "/refs/" + revision_;
-    if (revision_ == commit_ || first_word_of_file(reference) == commit_) return;
-    make_directories(parent_directory(reference));
-    write_file(reference, commit_);
+    if (revision_ != commit_ && first_word_of_file(reference) != commit_) try_to_write(reference, commit_);
 }
 
 std::string HubSnapshot::folder() const { return cache_ + "/snapshots/" + commit_; }

@@ -4,14 +4,12 @@
 #include "llmc/io/file.h"
 #include "llmc/io/utf8.h"
 #include "llmc/text/config_files.h"
+#include "llmc/text/tokenizer.h"
 
 namespace llmc {
 
 std::string hub_name_for(const std::string& name) {
-    for (const char* gpt2 : {"gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"}) {
-        if (name == gpt2) return "openai-community/" + name;
-    }
-    if (name == "distilgpt2") return "distilbert/" + name;
+    if (is_short_hub_name(name)) return name;
     for (const char* extension : {".bin", ".safetensors", ".gguf", ".json"}) {
         if (ends_with(name, extension)) return "";
     }
@@ -30,7 +28,7 @@ void fetch_tokenizer(HubSnapshot& snapshot) {
 std::string locate_tokenizer(const std::string& name) {
     const std::string hub_name = name.empty() || path_exists(name) ? "" : hub_name_for(name);
     if (hub_name.empty()) return name;
-    HubSnapshot snapshot(hub_name);
+    HubSnapshot snapshot(hub_name, Tokenizer::folder_has_one);
     snapshot.fetch("config.json");
     fetch_tokenizer(snapshot);
     snapshot.remember();

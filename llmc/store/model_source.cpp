@@ -1,5 +1,6 @@
 #include "llmc/store/model_source.h"
 
+#include <algorithm>
 #include <filesystem>
 
 #include "llmc/base/error.h"
@@ -14,6 +15,7 @@
 #include "llmc/store/best_model.h"
 #include "llmc/store/checkpoint.h"
 #include "llmc/store/hub_names.h"
+#include "llmc/text/tokenizer_lookup.h"
 
 namespace llmc {
 namespace {
@@ -49,13 +51,7 @@ bool holds_hf_weights(const std::string& folder) {
 
 // A file's own tokenizer comes before the folder's. llm.c keeps GPT-2's in the working directory.
 std::string tokenizer_beside(const std::string& path, int vocab_size) {
-    std::string stem = std::filesystem::path(path).replace_extension().string();
-    const std::string folder = parent_directory(path);
-    std::vector<std::string> candidates = {stem + "_tokenizer.json", stem + "_tokenizer.bin"};
-    if (ends_with(stem, "_bf16")) candidates.push_back(stem.substr(0, stem.rfind('_')) + "_tokenizer.bin");
-    for (const char* name : {"tokenizer.json", "tokenizer.bin", "gpt2_tokenizer.bin"}) {
-        candidates.push_back(join_path(folder, name));
-    }
+    std::vector<std::string> candidates = tokenizer_candidates(path);
     if (vocab_size == kGpt2VocabSize) candidates.emplace_back("gpt2_tokenizer.bin");
     for (const std::string& candidate : candidates) {
         if (path_exists(candidate)) return candidate;
@@ -161,9 +157,19 @@ void fetch_weights(HubSnapshot& snapshot, const std::string& name) {
     }
 }
 
+bool holds_whole_model(const std::string& folder) {
+    const auto has = [&](const std::string& name) { return path_exists(join_path(folder, name)); };
+    if (!has("config.json") || !(has(kHfWeightsFile) || has(kHfIndexFile))) return false;
+    if (has(kHfWeightsFile)) return true;
+    const auto shards = hf_shard_names(join_path(folder, kHfIndexFile));
+    return std::all_of(shards.begin(), shards.end(), has);
+}
+
 std::string download_model(const std::string& name) {
-    HubSnapshot snapshot(name);
-    snapshot.fetch("config.json");
+    HubSnapshot snapshot(name, holds_whole_model);
+    if (!snapshot.fetch("config.json")) {
+        fail("the %s has no config.json for %s", snapshot.offline() ? "cache" : "hub", name.c_str());
+    }
     config_from_hf(load_hf_config(snapshot.folder()));  // refuse before fetching gigabytes
     fetch_tokenizer(snapshot);
     fetch_weights(snapshot, name);

@@ -6,6 +6,7 @@ import threading
 import urllib.parse
 
 REPOSITORY = "some-owner/tiny.model"
+OTHER_NAMES = ("old/name", "tiny", "gpt2", "openai-community/gpt2")  # which redirect to it
 
 
 class Server:
@@ -18,7 +19,8 @@ class Server:
                 status, headers, body = respond(self)
                 self.send_response(status)
                 for name, value in {"Content-Length": len(body), **headers}.items():
-                    self.send_header(name, str(value))
+                    if value is not None:
+                        self.send_header(name, str(value))
                 self.end_headers()
                 if self.command == "GET":
                     self.wfile.write(body)
@@ -44,7 +46,7 @@ class MockHub:
         self.commits = {}
         self.publish({path.name: path.read_bytes() for path in folder.iterdir()})
         self.token = None  # what the hub insists on
-        self.status = None  # what it answers everything with
+        self.trouble = lambda method, name: None  # may give a status and headers to answer with instead
         self.headers = {}  # replace its own
         self.alter = lambda body: body  # what the storage host makes of a body
         self.honour_ranges = True
@@ -60,10 +62,10 @@ class MockHub:
 
     def resolve(self, request):
         path = urllib.parse.urlsplit(request.path).path
-        if self.status:
-            return self.status, {}, b""
-        if path.startswith("/old/name/"):
-            return 307, {"Location": path.replace("old/name", REPOSITORY)}, b""
+        if trouble := self.trouble(request.command, path.rsplit("/", 1)[1]):
+            return *trouble, b""
+        if (asked := path.split("/resolve/")[0][1:]) in OTHER_NAMES:
+            return 307, {"Location": path.replace(asked, REPOSITORY, 1)}, b""
         allowed = self.token is None or request.headers["Authorization"] == f"Bearer {self.token}"
         if not allowed or not path.startswith(f"/{REPOSITORY}/resolve/"):
             return 401, {"X-Error-Code": "RepoNotFound"}, b""

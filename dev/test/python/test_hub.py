@@ -1,10 +1,16 @@
 """Hub names, against a mock hub on loopback and against huggingface_hub's use of the same cache."""
 
+import ctypes
+import email.utils
 import fcntl
+import hashlib
+import itertools
 import json
+import os
 import shutil
 import ssl
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
@@ -15,6 +21,7 @@ from dev.test.python.inference_support import llmx, make_folder, refusal
 from dev.test.python.mock_hub import REPOSITORY, MockHub, Server
 
 FLAGS = ["--prompt", "The", "--max-tokens", 8, "--ids"]
+DOWN_FOR_A_DAY = (503, {"Retry-After": 86400})
 
 
 @pytest.fixture(scope="module")
@@ -36,9 +43,10 @@ def hub(folder):
 
 @pytest.fixture
 def run(hub, tmp_path):
-    def run(name=REPOSITORY, fails=False, **variables):
+    def run(name=REPOSITORY, fails=False, flags=(), before=None, **variables):
         env = {"HOME": tmp_path, "HF_ENDPOINT": hub.front.url + "/", **variables}
-        done = llmx("generate", "--model", name, *FLAGS, env=env, fails=fails, cwd=tmp_path)
+        done = llmx("generate", "-m", name, *FLAGS, *flags, env=env, fails=fails, cwd=tmp_path, preexec_fn=before)
+        run.notices = done.stderr
         return done.stderr if fails else done.stdout
 
     return run
@@ -100,7 +108,8 @@ def test_token_goes_to_the_hub_alone(hub, run, cache, expected):
 
 def test_interrupted_download_leaves_no_bad_file_and_resumes(hub, run, cache, expected):
     size = len(hub.files["model.safetensors"])
-    hub.alter = lambda body: body[:5000] if len(body) == size else b""
+    hub.alter = lambda body: body[:5000]
+    hub.trouble = lambda method, name: hub.storage.requests and DOWN_FOR_A_DAY
     assert f"stopped at byte 5000 of {size}" in run(fails=True)
     assert not list(cache.glob("*/snapshots/*/model.safetensors"))
     assert all(
@@ -108,6 +117,7 @@ def test_interrupted_download_leaves_no_bad_file_and_resumes(hub, run, cache, ex
     )
     assert "HF_HUB_OFFLINE" in run(fails=True, HF_HUB_OFFLINE="1")
 
+    hub.trouble = lambda method, name: None
     hub.storage.requests.clear()
     hub.alter = lambda body: body[:40000]
     assert run() == expected
@@ -127,8 +137,129 @@ def test_bad_answers_are_refused(hub, run, cache):
     hub.alter = lambda body: body + b"more"
     assert "more than" in run(fails=True)
     assert not list(cache.glob("*/blobs/*.incomplete"))
-    for hub.headers in ({"X-Linked-Etag": "../../escape"}, {"X-Repo-Commit": "../escape"}):
-        assert "does not answer as" in run(fails=True)
+    hub.headers = {"X-Repo-Commit": "../escape"}
+    assert "does not answer as" in run(fails=True)
+
+
+def test_it_waits_as_long_as_a_busy_hub_asks(folder, tmp_path, expected):
+    def attempt(number, method, name, status, headers, times):
+        """Returns the seconds between the attempts, and how the command ended."""
+        hub, asked = MockHub(folder), []
+
+        def trouble(*request):
+            if request != (method, name):
+                return None
+            asked.append(time.monotonic())
+            return (status, headers()) if len(asked) <= times else None
+
+        hub.trouble = trouble
+        env = {"HOME": tmp_path / str(number), "HF_ENDPOINT": hub.front.url}
+        done = llmx("generate", "-m", REPOSITORY, *FLAGS, env=env, fails=times > 5)
+        hub.close()
+        return [later - earlier for earlier, later in itertools.pairwise(asked)], done
+
+    def in_four_seconds():
+        return {"Retry-After": email.utils.formatdate(time.time() + 4, usegmt=True)}
+
+    cases = [  # the request, its answer, how often, and the least waits
+        (("HEAD", "config.json", 429, lambda: {"Retry-After": 2}, 1), [2]),
+        (("HEAD", "config.json", 429, lambda: {"RateLimit": '"resolvers";r=0;t=3'}, 1), [3]),
+        (("HEAD", "tokenizer.json", 408, dict, 2), [1, 2]),
+        (("GET", "tokenizer.json", 500, dict, 1), [1]),
+        (("GET", "model.safetensors", 503, in_four_seconds, 1), [2]),
+        (("HEAD", "model.safetensors", 504, lambda: {"Retry-After": 0}, 6), [1] * 5),
+    ]
+    with ThreadPoolExecutor(len(cases)) as pool:
+        results = list(pool.map(lambda number: attempt(number, *cases[number][0]), range(len(cases))))
+    for (_, least), (waits, _) in zip(cases, results, strict=True):
+        assert all(wait >= seconds for wait, seconds in zip(waits, least, strict=False)) and len(waits) >= len(least)
+    assert [done.stdout for _, done in results] == [expected] * 5 + [""]
+    assert len(results[-1][0]) == 5 and "cannot get model.safetensors" in results[-1][1].stderr
+
+
+def test_a_download_is_checked_against_its_sha256(hub, run, cache, expected):
+    hub.alter = lambda body: body[:-1] + bytes([body[-1] ^ 1])
+    assert "SHA-256" in run(fails=True)
+    assert all(blob.read_bytes() in hub.files.values() for blob in cache.glob("*/blobs/*"))
+
+    hub.alter = lambda body: body
+    digest = hashlib.sha256(hub.files["model.safetensors"]).hexdigest()
+    (next(cache.glob("*/blobs")) / f"{digest}.incomplete").write_bytes(b"another file's start")
+    assert run() == expected
+    assert next(cache.glob("*/snapshots/*/model.safetensors")).read_bytes() == hub.files["model.safetensors"]
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"ETag": '"5f3a-1b2"', "X-Linked-Etag": None},  # as nginx's, and the same for every file
+        {"ETag": 'W/"../../../../escape+="', "X-Linked-Etag": "0123abcd" * 4 + "-2"},
+        {"ETag": "0123abcd" * 4, "X-Linked-Etag": "x" * 300},
+        dict.fromkeys(["ETag", "X-Linked-Etag", "X-Linked-Size", "Content-Length"]),
+    ],
+)
+def test_any_etag_will_do(hub, run, cache, tmp_path, expected, headers):
+    hub.headers = headers
+    assert run() == expected
+    for name, body in hub.files.items():
+        path = huggingface_hub.hf_hub_download(REPOSITORY, name, cache_dir=cache, local_files_only=True)
+        assert Path(path).read_bytes() == body and Path(path).resolve().parent.name == "blobs"
+    assert not list(tmp_path.rglob("escape*"))
+
+
+@pytest.mark.parametrize("guarded", [("HEAD", "config.json"), ("HEAD", "tokenizer.json"), ("GET", "model.safetensors")])
+def test_a_gated_repository_says_how_to_get_in(hub, run, guarded):
+    headers = {"X-Error-Code": "GatedRepo", "X-Error-Message": "Your request awaits \x1b[31ma review."}
+    hub.trouble = lambda *request: request == guarded and (403, headers)
+    for variables, advice in (({}, "set HF_TOKEN"), ({"HF_TOKEN": "made-up-token"}, "check that HF_TOKEN")):
+        message = run(fails=True, **variables)
+        for words in ("is gated", r"awaits \x1b[31ma review", f"{hub.front.url}/{REPOSITORY}", advice):
+            assert words in message
+        assert "trying again" not in message and "made-up-token" not in message
+
+
+def fill_cache(hub, cache, name, files):
+    for file in files:
+        huggingface_hub.hf_hub_download(name, file, cache_dir=cache, endpoint=hub.front.url, token=False)
+    hub.front.requests.clear()
+
+
+@pytest.mark.parametrize(
+    ("stored", "names"), [("gpt2", ["gpt2", "gpt2@main", "openai-community/gpt2"]), ("tiny", ["tiny"])]
+)
+def test_a_cache_under_a_short_name_is_found(hub, run, cache, expected, stored, names):
+    fill_cache(hub, cache, "openai-community/gpt2", ["config.json"])  # which must not hide the whole copy
+    fill_cache(hub, cache, stored, hub.files)
+    for name in names:
+        assert run(name, HF_HUB_OFFLINE="1") == run(name) == expected
+    assert not hub.downloads()
+
+
+def test_a_tokenizer_needs_no_config(hub, run, cache, folder, expected):
+    hub.publish({name: body for name, body in hub.files.items() if name.startswith("tokenizer")})
+    for variables in ({}, {"HF_HUB_OFFLINE": "1"}):
+        assert run(folder, flags=["--tokenizer", REPOSITORY], **variables) == expected
+    assert "no config.json" in run(fails=True)
+
+
+def obey_permissions():
+    """Root would write to a read-only folder all the same."""
+    pr_capbset_drop, cap_dac_override = 24, 1
+    if os.geteuid() == 0:
+        assert ctypes.CDLL(None).prctl(pr_capbset_drop, cap_dac_override, 0, 0, 0) == 0
+
+
+def test_a_read_only_cache_is_used(hub, run, cache, expected):
+    fill_cache(hub, cache, REPOSITORY, set(hub.files) - {"generation_config.json"})
+    fill_cache(hub, cache, "old/name", ["config.json"])
+    subprocess.run(["chmod", "-R", "a-w", cache], check=True)
+    listing = sorted(cache.rglob("*"))
+    assert run(before=obey_permissions) == expected and "lacks generation_config.json" in run.notices
+    assert "set HF_HUB_CACHE" in run("old/name", before=obey_permissions, fails=True)
+    hub.publish({**hub.files, "README.md": b"new"})
+    assert run(before=obey_permissions) == expected and "newer commit" in run.notices
+    assert sorted(cache.rglob("*")) == listing
+    subprocess.run(["chmod", "-R", "u+w", cache], check=True)
 
 
 def test_processes_share_one_download(hub, run, expected):
@@ -153,9 +284,9 @@ def test_the_link_is_made_under_the_lock(hub, run, cache, expected):
 
 
 def test_updates_revisions_and_outages(hub, run, expected):
-    hub.status = 503
+    hub.trouble = lambda *_: DOWN_FOR_A_DAY
     assert "cannot be reached" in run(fails=True)
-    hub.status = None
+    hub.trouble = lambda *_: None
     assert run() == expected
     first = hub.commit
     config = {**json.loads(hub.files["config.json"]), "hidden_act": "relu"}
@@ -163,12 +294,12 @@ def test_updates_revisions_and_outages(hub, run, expected):
     assert "hidden_act" in run(fails=True)
     assert hub.downloads().count("model.safetensors") == 1  # refused before the weights were fetched
     assert run(f"{REPOSITORY}@{first}") == expected
-    hub.status = 503
-    assert run() == expected  # the last whole snapshot
+    hub.trouble = lambda *_: (503, {})
+    assert run() == expected and "trying again" not in run.notices  # the last whole snapshot
 
 
 def test_proxy(hub, run, expected):
-    proxy = Server(lambda request: (502, {}, b""))
+    proxy = Server(lambda request: (502, DOWN_FOR_A_DAY[1], b""))
     assert "502" in run(fails=True, HTTP_PROXY=proxy.url)
     assert proxy.requests[0][1].startswith(hub.front.url)
     assert run(HTTP_PROXY=proxy.url, NO_PROXY="127.0.0.1") == expected
