@@ -6,18 +6,35 @@ Flags that it does not know, such as --device or --weights, go to the server. It
 """
 
 import argparse
+import contextlib
 import re
 import statistics
 import subprocess
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
 
 ROOT = Path(__file__).resolve().parents[2]
+KEY = "for-this-benchmark"
 SUBJECTS = ["The old lighthouse", "My neighbour's dog", "A new theory", "Our city council"]
 ENDINGS = ["is", "was never", "had, until last winter,", "will", "seems to", "and", "once", "could not explain why"]
+
+
+@contextlib.contextmanager
+def running_server(model: str, flags: list[str], launcher: tuple[str, ...] = ()) -> Iterator[tuple[str, int]]:
+    """Its address, up to /v1, and its process id. It calls the model "timed"."""
+    command = [*launcher, str(ROOT / "llmx"), "serve", "--model", model, "--name", "timed", "--port", "0", *flags]
+    with subprocess.Popen([*command, "--api-key", KEY], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
+        try:
+            found = re.search(r"http://\S+/v1", server.stdout.readline().decode() if server.stdout else "")
+            if not found:
+                raise SystemExit(f"error: the server did not start; try {' '.join(command)}")
+            yield found[0], server.pid
+        finally:
+            server.terminate()
 
 
 def prompts(count: int) -> list[str]:
@@ -64,29 +81,9 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=32, help="of each completion")
     parser.add_argument("--rounds", type=int, default=3)
     options, server_flags = parser.parse_known_args()
-    key = "for-this-benchmark"
-    command = [
-        str(ROOT / "llmx"),
-        "serve",
-        "--model",
-        options.model,
-        "--name",
-        "timed",
-        "--port",
-        "0",
-        "--api-key",
-        key,
-    ]
-    with subprocess.Popen([*command, *server_flags], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
-        try:
-            found = re.search(r"http://\S+/v1", server.stdout.readline().decode() if server.stdout else "")
-            if not found:
-                raise SystemExit(f"error: the server did not start; try {' '.join(command + server_flags)}")
-            direct = openai.DefaultHttpxClient(trust_env=False)
-            client = openai.OpenAI(base_url=found[0], api_key=key, http_client=direct)
-            all_same = compare(client, options.requests, options.tokens, options.rounds)
-        finally:
-            server.terminate()
+    with running_server(options.model, server_flags) as (url, _):
+        client = openai.OpenAI(base_url=url, api_key=KEY, http_client=openai.DefaultHttpxClient(trust_env=False))
+        all_same = compare(client, options.requests, options.tokens, options.rounds)
     raise SystemExit(0 if all_same else 1)
 
 

@@ -6,13 +6,16 @@ import json
 import os
 import random
 import re
+import resource
+import shutil
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
-from inference_support import PROMPTS, ROOT, generate_rows, llmx, load_theirs, make_folder, refusal
+from inference_support import PROMPTS, ROOT, edit_json, generate_rows, llmx, load_theirs, make_folder, refusal
 
 openai = pytest.importorskip("openai")
 pytestmark = [
@@ -57,6 +60,11 @@ class Server:
     def ask(self, *arguments, **options):
         with contextlib.closing(self.send(*arguments, **options)) as connection:
             return answer_of(connection)
+
+    def limit_growth(self, more_bytes):
+        """From here on an allocation fails if the server would have grown by more than this."""
+        size = int(re.search(r"VmSize:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1]) * 1024
+        resource.prlimit(self.process.pid, resource.RLIMIT_AS, (size + more_bytes, resource.RLIM_INFINITY))
 
     @contextlib.contextmanager
     def paused(self):
@@ -150,6 +158,48 @@ def test_logprobs_are_those_of_transformers(model, complete):
     assert "bytes:\\x82" in found.tokens
     for token, offset in zip(found.tokens[1:], found.text_offset[1:], strict=True):
         assert token.startswith("bytes:") or prompt[offset:].startswith(token)
+
+
+def test_a_drawn_end_of_text_is_scored_too(model, tmp_path):
+    """lm-evaluation-harness drops the last entry unseen, as that of the one token that it asked for."""
+    options = {"temperature": 0, "echo": True, "logprobs": 1, "max_tokens": 1}
+    (row,) = generate_rows(model, [{"prompt": "The", "temperature": 0, "max_tokens": 1}])
+    options["prompt"] = row["prompt_ids"]
+    ending = shutil.copytree(model, tmp_path / "ending")
+    edit_json(ending / "generation_config.json", eos_token_id=row["ids"])
+    with Server(ending, tmp_path / "log") as server:
+        stopped, going_on = (server.ask({**options, "ignore_eos": ignore})[1] for ignore in (False, True))
+    assert [answer["choices"][0]["finish_reason"] for answer in (stopped, going_on)] == ["stop", "length"]
+    assert stopped["choices"][0]["text"] == going_on["choices"][0]["text"].removesuffix(row["completion"])
+    assert stopped["choices"][0]["logprobs"] == going_on["choices"][0]["logprobs"]
+    assert len(stopped["choices"][0]["logprobs"]["tokens"]) == stopped["usage"]["total_tokens"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_large_answer_takes_little_memory_and_shuts_nobody_out(model, tmp_path, stream):
+    large = {"prompt": [5] * 254, "n": 128, "echo": True, "logprobs": 20, "max_tokens": 2, "stream": stream}
+    with Server(model, tmp_path / "log") as server:
+        server.limit_growth(12 << 20)
+        with contextlib.closing(server.send(large)) as connection:
+            response = connection.getresponse()
+            assert server.ask({"prompt": "A"})[0] == 200  # while the large one is not being read
+            assert "254 + " not in server.log.read_text()
+            body = response.read()
+    assert response.status == 200 and len(body) > 12 << 20
+    assert body.count(b'"finish_reason":"') == 128
+    assert body.endswith(b"[DONE]\n\n") if stream else len(json.loads(body)["choices"]) == 128
+
+
+def test_a_request_that_runs_out_of_memory_fails_alone(model, tmp_path):
+    with Server(model, tmp_path / "log") as server:
+        expected = server.ask({**LONG, "seed": 1})[1]["choices"]
+        server.limit_growth(12 << 20)
+        with server.paused():
+            other = server.send({**LONG, "seed": 1})
+        status, answer = server.ask(b'{"prompt": [' + b"1," * 500_000 + b"1]}")
+        assert status == 503 and "out of memory" in answer["error"]["message"]
+        assert answer_of(other)[1]["choices"] == expected
+        other.close()
 
 
 def test_stops_and_seeds(complete):
