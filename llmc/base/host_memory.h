@@ -1,8 +1,6 @@
 // How much more memory this process may take before Linux ends it.
 #pragma once
 
-#include <sys/resource.h>
-
 #include <algorithm>
 #include <cstdint>
 #include <fstream>
@@ -18,22 +16,19 @@ inline uint64_t read_number(const std::string& path, const std::string& key, uin
     return file >> number ? number : fallback;
 }
 
-// Within a container's limit and ulimit's too. File pages do not count, as they are given up on demand.
+// Within a container's limit and that of `ulimit -v` too. File pages do not count, as they are given up on demand.
 inline uint64_t free_host_bytes() {
     const auto cgroup_room = [](const std::string& folder, const char* limit_file, const char* held_key) {
         const uint64_t limit = read_number(folder + limit_file, "", UINT64_MAX);
         return limit - std::min(limit, read_number(folder + "memory.stat", held_key, 0));
     };
-    const auto ulimit_room = [](auto resource, const char* held_key) -> uint64_t {
-        rlimit limit{};
-        if (getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return UINT64_MAX;
-        return limit.rlim_cur -
-               std::min<uint64_t>(limit.rlim_cur, read_number("/proc/self/status", held_key, 0) * 1024);
-    };
+    // The line is "Max address space BYTES", or "unlimited".
+    const uint64_t address_limit = read_number("/proc/self/limits", "space", UINT64_MAX);
+    const uint64_t address_room =
+        address_limit - std::min(address_limit, read_number("/proc/self/status", "VmSize:", 0) * 1024);
     return std::min({read_number("/proc/meminfo", "MemAvailable:", UINT64_MAX / 1024) * 1024,
                      cgroup_room("/sys/fs/cgroup/", "memory.max", "anon"),
-                     cgroup_room("/sys/fs/cgroup/memory/", "memory.limit_in_bytes", "total_rss"),
-                     ulimit_room(RLIMIT_AS, "VmSize:"), ulimit_room(RLIMIT_DATA, "VmData:")});
+                     cgroup_room("/sys/fs/cgroup/memory/", "memory.limit_in_bytes", "total_rss"), address_room});
 }
 
 }  // namespace llmc

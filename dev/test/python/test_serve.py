@@ -26,13 +26,16 @@ LONG = {"prompt": "A", "max_tokens": 250, "ignore_eos": True}
 
 
 class Server:
-    def __init__(self, model, log, *flags, **environment):
+    def __init__(self, model, log, *flags, launcher=(), **environment):
         self.log = log
         command = [ROOT / "llmx-cpu", "serve", "-m", model, "--name", "own/tiny", "--port", 0, "--threads", 1, *flags]
         inherited = {name: value for name, value in os.environ.items() if name != "LLMX_API_KEY"}
         with log.open("w") as errors:
             self.process = subprocess.Popen(
-                list(map(str, command)), stdout=subprocess.PIPE, stderr=errors, env={**inherited, **environment}
+                list(map(str, [*launcher, *command])),
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                env={**inherited, **environment},
             )
         found = re.search(r"http://(.+):(\d+)/v1", self.process.stdout.readline().decode())
         assert found, log.read_text()
@@ -188,6 +191,15 @@ def test_a_large_answer_takes_little_memory_and_shuts_nobody_out(model, tmp_path
     assert response.status == 200 and len(body) > 12 << 20
     assert body.count(b'"finish_reason":"') == 128
     assert body.endswith(b"[DONE]\n\n") if stream else len(json.loads(body)["choices"]) == 128
+
+
+def test_the_slots_fit_a_cap_on_memory(model, tmp_path):
+    roomy = shutil.copytree(model, tmp_path / "roomy")
+    edit_json(roomy / "config.json", max_position_embeddings=1 << 16)  # 32 MiB of cache for each slot
+    flags = ["--context", 1 << 16]
+    with Server(roomy, tmp_path / "log", *flags, launcher=["prlimit", f"--as={600 << 20}"]) as server:
+        assert 1 < server.ask(path="/health")[1]["slots"] < 16
+        assert server.ask({"n": 16})[0] == 200
 
 
 def test_a_request_that_runs_out_of_memory_fails_alone(model, tmp_path):
