@@ -36,12 +36,18 @@ test_gpt2fp32cu: $(REFERENCE_TEST) $(call engine,cuda-FP32)
 FRONT := $(call objects,host,$(wildcard tools/front/*.cpp))
 ENGINE_COMMANDS := $(call objects,host,$(wildcard tools/engine/*.cpp))
 
-llmx: $(FRONT) $(SERVICES) | llmx-cpu $(if $(NVCC),llmx-cuda)
+llmx: $(FRONT) $(SERVICES) | llmx-cpu $(ARROW_PROGRAM) $(if $(NVCC),llmx-cuda)
 	$(call link)
 llmx-cpu: $(ENGINE_COMMANDS) $(call engine,cpu)
 	$(call link,$(CPU_LIBS))
 llmx-cuda: $(ENGINE_COMMANDS) $(call engine,$(CUDA)) $(BUILD)/cuda-choice
 	$(call link,$(CUDA_LIBS))
+
+# All three read tables through this one, if Apache Arrow was found.
+ARROW_RPATH = -Xlinker -rpath='$$ORIGIN/llmx-arrow.libs'
+llmx-arrow: $(ARROW_OBJECT) $(SERVICES)
+	@rm -rf $@.libs; $(if $(ARROW_FILES),mkdir $@.libs && ln -s $(ARROW_FILES) $@.libs)
+	$(call link,$(ARROW_LIBS) $(ARROW_RPATH))
 
 CPU_PROGRAMS := train_gpt2 test_gpt2 llmx-cpu llmx
 CUDA_PROGRAMS := train_gpt2cu test_gpt2cu profile_gpt2cu train_gpt2fp32cu test_gpt2fp32cu llmx-cuda
@@ -54,7 +60,7 @@ include make/tests.mk
 all: $(CPU_PROGRAMS) $(if $(NVCC),$(CUDA_PROGRAMS))
 
 clean:
-	rm -rf $(BUILD) $(CPU_PROGRAMS) $(CUDA_PROGRAMS)
+	rm -rf $(BUILD) $(CPU_PROGRAMS) $(CUDA_PROGRAMS) llmx-arrow llmx-arrow.libs
 
 help:
 	@echo 'llmx                              the llmx command, with CUDA if nvcc is found'

@@ -29,6 +29,28 @@ $(eval $(call stamp,utf8proc-choice,$(UTF8PROC)))
 $(BUILD)/host/llmc/text/nfc.o: $(BUILD)/utf8proc-choice
 $(BUILD)/host/llmc/text/nfc.o: FILE_FLAGS += $(if $(UTF8PROC),-DLLMC_HAS_UTF8PROC)
 
+# ---- libarchive, for compressed files and archives. Its static library needs those of the formats that we turn on.
+
+STATIC_LIBARCHIVE := $(foreach l,archive lzma bz2 nettle,$(call find_library,$l))
+LIBARCHIVE := $(if $(call links,archive.h,archive_read_support_format_zip(0) + archive_read_support_filter_xz(0), \
+    $(STATIC_LIBARCHIVE) -lz -lzstd),$(STATIC_LIBARCHIVE),-larchive)
+SERVICE_LIBS := $(LIBARCHIVE) $(SERVICE_LIBS)
+
+# ---- Apache Arrow, for Parquet, Arrow and CSV: the system's, or else what scripts/setup.sh took from pyarrow's wheel.
+# Only llmx-arrow links it. The wheel's libraries go in a folder beside that program, here and wherever it is installed.
+
+ifeq ($(origin ARROW_DIR),undefined)
+  SYSTEM_ARROW := $(shell $(CXX) $(CPPFLAGS) -x c++ -E -include parquet/parquet_version.h /dev/null > /dev/null 2>&1 && echo yes)
+  ARROW_DIR := $(if $(SYSTEM_ARROW),,$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/llmx/arrow)
+endif
+ARROW_FILES := $(if $(ARROW_DIR),$(abspath $(wildcard $(addprefix $(ARROW_DIR)/,libparquet.so.* libarrow.so.* *.txt))))
+ARROW_LIBS := $(if $(SYSTEM_ARROW),-lparquet -larrow,$(filter-out %.txt,$(ARROW_FILES)))
+ARROW_PROGRAM := $(if $(ARROW_LIBS),llmx-arrow)
+ARROW_OBJECT := $(BUILD)/host/tools/arrow/main.o
+$(eval $(call stamp,arrow-choice,$(ARROW_LIBS)))
+$(ARROW_OBJECT): $(BUILD)/arrow-choice
+$(ARROW_OBJECT): FILE_FLAGS += -std=c++20 -O1 $(ARROW_DIR:%=-isystem %/include)
+
 # ---- libevent, for `llmx serve`
 
 ifeq ($(origin LIBEVENT),undefined)

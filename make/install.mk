@@ -28,7 +28,9 @@ PREFIX ?= /usr/local
 VERSION := $(shell sed -n 's/.*kLlmxVersion = "\(.*\)".*/\1/p' llmc/base/version.h)
 ROOT = $(DESTDIR)$(PREFIX)
 
-COMMAND := llmx llmx-cpu $(if $(NVCC),llmx-cuda)
+COMMAND := llmx llmx-cpu $(ARROW_PROGRAM) $(if $(NVCC),llmx-cuda)
+# With Arrow's libraries and licence, if those came from the wheel. $(call install_command,FOLDER)
+install_command = install -D -t "$1" $(COMMAND) $(if $(ARROW_FILES),&& install -D -m 644 -t "$1/llmx-arrow.libs" $(ARROW_FILES))
 TRAINERS := train_gpt2 $(if $(NVCC),train_gpt2cu train_gpt2fp32cu)
 COMPLETIONS := bash:bash-completion/completions/llmx zsh:zsh/site-functions/_llmx fish:fish/vendor_completions.d/llmx.fish
 
@@ -46,8 +48,8 @@ install-library: $$(LIBRARIES)
 
 # llmx looks for its back ends beside its real self.
 install: install-library $(COMMAND) $(TRAINERS)
-	rm -f "$(ROOT)/libexec/llmx/llmx-cuda"
-	install -D -t "$(ROOT)/libexec/llmx" $(COMMAND)
+	rm -rf $(addprefix "$(ROOT)"/libexec/llmx/,llmx-cuda llmx-arrow llmx-arrow.libs)
+	$(call install_command,$(ROOT)/libexec/llmx)
 	install -D -t "$(ROOT)/bin" $(TRAINERS)
 	ln -sf ../libexec/llmx/llmx "$(ROOT)/bin/llmx"
 	for c in $(COMPLETIONS); do ./llmx completion $${c%%:*} | install -D -m 644 /dev/stdin "$(ROOT)/share/$${c#*:}" || exit; done
@@ -67,9 +69,9 @@ package: $$(LIBRARIES) $(COMMAND) $(TRAINERS)
 
 # For setup.py: the command alone, into the wheel's folder of programs, if its libraries are here.
 install-command: $(COMMAND)
-	install -D -t "$(BINDIR)" $^
+	$(call install_command,$(BINDIR))
 can-build-command:
-	@$(CXX) $(CPPFLAGS) -x c++ -E $(addprefix -include ,zlib.h zstd.h curl/curl.h openssl/evp.h nlohmann/json_fwd.hpp) /dev/null > /dev/null
+	@$(CXX) $(CPPFLAGS) -x c++ -E $(addprefix -include ,zlib.h zstd.h archive.h curl/curl.h openssl/evp.h nlohmann/json_fwd.hpp) /dev/null > /dev/null
 
 ci-checks: check-install
 check-install: package

@@ -174,7 +174,7 @@ FUZZ_SANITIZE := -fsanitize=fuzzer,address,undefined,float-cast-overflow -fno-sa
 FUZZ_O ?= 1
 
 # These are instrumented. What else they call comes from the ordinary build.
-FUZZ_READERS := $(addprefix llmc/io/,byte_input file json json_parse signature text_input utf8_stream) \
+FUZZ_READERS := $(addprefix llmc/io/,byte_input file json json_parse row_input signature text_input utf8_stream) \
     $(addprefix llmc/formats/,debug_state eval_file hf_config hf_weights llmc_header model_file native_model safetensors \
         shard state_file tensor_parts) \
     $(addprefix llmc/text/,added_tokens bpe char_class encoder nfc splitter tokenizer tokenizer_bin tokenizer_json_read \

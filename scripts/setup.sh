@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # Installs what is missing, on Debian or Ubuntu, as root or through sudo.
 #
-# usage: scripts/setup.sh [onednn] [test] [clients] [demo] [lint] [fuzz] [package] [python] [venv]
+# usage: scripts/setup.sh [arrow] [onednn] [test] [clients] [demo] [lint] [fuzz] [package] [python] [venv]
 #   (always)  the compiler and the libraries that the programs need; not the CUDA toolkit
+#   arrow     Apache Arrow, for Parquet and CSV, from the system or else the pyarrow wheel; the default part
 #   onednn    oneDNN, which is installed unasked only on a processor without AVX2
-#   test      GoogleTest, and oneDNN
+#   test      GoogleTest, oneDNN and Arrow
 #   clients   the other programs that the Python tests drive: zsh, fish and, on Debian, a headless Chromium
 #   demo      the fortunes text
 #   lint      clang-format and clang-tidy, and the headers of all that they parse
@@ -33,6 +34,7 @@ need_build_tools() {
     need libutf8proc-dev has_header utf8proc.h
     need zlib1g-dev has_header zlib.h
     need libzstd-dev has_header zstd.h
+    need libarchive-dev has_header archive.h
     need libcurl4-openssl-dev has_header curl/curl.h
     need libssl-dev has_header openssl/evp.h
     need libevent-dev has_header event2/http.h
@@ -61,14 +63,39 @@ fill_venv() {
     "$VENV/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile -r dev/requirements.txt >&2
 }
 
-want_venv=0
+# Debian and Ubuntu have it only from Apache's own repository. The wheel's libraries link no Python.
+has_arrow() { has_header parquet/parquet_version.h &> /dev/null || [[ -d $CACHE/arrow ]]; }
+need_arrow() {
+    if has_arrow; then return; fi
+    if [[ $(apt-cache policy libparquet-dev 2> /dev/null) =~ Candidate:\ [0-9] ]]; then
+        missing+=(libparquet-dev)
+    else
+        need python3-pip python3 -m pip --version
+        want_arrow_wheel=1
+    fi
+}
+
+unpack_arrow_wheel() (
+    say "taking Apache Arrow from the pyarrow wheel, into $CACHE/arrow"
+    mkdir -p "$CACHE" && wheel=$(mktemp -d -p "$CACHE") || exit
+    trap 'rm -rf "$wheel"' EXIT
+    python3 -m pip install --quiet --disable-pip-version-check --no-compile --no-deps --only-binary :all: \
+        --target "$wheel" 'pyarrow>=21' >&2 && cd "$wheel" && mkdir arrow &&
+        mv pyarrow/{include,libarrow.so.*,libparquet.so.*} $(find pyarrow-* -name LICENSE.txt -o -name NOTICE.txt) arrow &&
+        mv -T arrow "$CACHE/arrow"
+)
+
+want_venv=0 want_arrow_wheel=0
 need_build_tools
+(($# > 0)) || need_arrow
 for part in "$@"; do
     case $part in
+        arrow) need_arrow ;;
         onednn) need_onednn ;;
         test)
             need libgtest-dev has_header gtest/gtest.h
             need_onednn
+            need_arrow
             ;;
         clients)
             need zsh command -v zsh
@@ -82,6 +109,7 @@ for part in "$@"; do
             need git command -v git
             need libgtest-dev has_header gtest/gtest.h
             need libdnnl-dev has_header dnnl.h
+            need_arrow
             ;;
         fuzz)
             need clang command -v clang++
@@ -103,4 +131,8 @@ for part in "$@"; do
     esac
 done
 ((${#missing[@]} == 0)) || install_packages
+if ((want_arrow_wheel)) && ! unpack_arrow_wheel; then
+    [[ " $* " != *' arrow '* ]] || die "pip could not get the pyarrow wheel"
+    say "going on without Apache Arrow, so llmx will read no Parquet or CSV; scripts/setup.sh arrow tries again"
+fi
 ((want_venv == 0)) || fill_venv

@@ -48,6 +48,9 @@ def flags_for(source: Path) -> tuple[str, ...]:
     flags = ["-x", "c++", "-std=c++17", "-ferror-limit=0", "-Wno-unknown-pragmas"]
     if source.name == "mpi_world.cpp":
         flags += [*mpi_includes(), "-DOMPI_SKIP_MPICXX", "-DMPICH_SKIP_MPICXX"]
+    elif source.parent.name == "arrow":
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        flags += ["-std=c++20", f"-isystem{cache}/llmx/arrow/include"]
     elif needs_toolkit(source):
         flags += [*cuda_includes(), "-DENABLE_BF16"]
     elif source.suffix == ".cu" or "cuda" in str(source) or EMULATOR in source.parents:

@@ -1,21 +1,13 @@
 #include "llmc/data/corpus.h"
 
-#include <algorithm>
-#include <cctype>
-#include <filesystem>
 #include <utility>
 
-#include "llmc/base/error.h"
-#include "llmc/io/byte_input.h"
-#include "llmc/io/file.h"
+#include "llmc/io/notice.h"
 #include "llmc/io/progress.h"
 #include "llmc/io/utf8.h"
-#include "llmc/io/utf8_stream.h"
 
 namespace llmc {
 namespace {
-
-namespace fs = std::filesystem;
 
 constexpr size_t kBatchBytes = 1 << 20;
 
@@ -28,6 +20,10 @@ class TextBatcher {
                                                         : ""),
           cutter_(cutter),
           take_(take) {}
+
+    // The next document is a file's first.
+    void start_file(bool starts_input) { file_ = {0, starts_input}; }
+    bool has_started_file() const { return !file_; }
 
     void push(std::string_view more) {
         const size_t searched = pending_.empty() ? 0 : pending_.size() - 1;
@@ -50,6 +46,7 @@ class TextBatcher {
 
     void flush() {
         if (!batch_.pieces.empty()) take_(std::exchange(batch_, {}));
+        documents_ = 0;
     }
 
   private:
@@ -59,6 +56,9 @@ class TextBatcher {
         rest.remove_prefix(bytes);
         const bool starts_document = std::exchange(between_documents_, ends_document);
         if (piece.empty() || (starts_document && separator_ == "\n" && piece == "\n")) return;
+        if (file_) batch_.files.push_back({documents_, file_->starts_input});
+        file_.reset();
+        documents_ += starts_document;
         batch_.text += piece;
         batch_.pieces.push_back({bytes, starts_document});
         if (batch_.text.size() >= kBatchBytes) flush();
@@ -70,6 +70,8 @@ class TextBatcher {
     std::string pending_;
     bool between_documents_ = true;
     TextBatch batch_;
+    size_t documents_ = 0;  // that start in the batch
+    std::optional<TextBatch::File> file_;
 };
 
 bool looks_like_json_lines(std::string_view start) {
@@ -77,32 +79,37 @@ bool looks_like_json_lines(std::string_view start) {
     return starts_with(line, "{\"") && ends_with(line, "}");
 }
 
-void notice(const std::string& text) {
-    std::fprintf(stderr, "note: %s\n", to_valid_utf8(text, Controls::kEscape).c_str());
+constexpr const char* kFieldAdvice =
+    "--field names the field that holds the text, unless rows have a \"prompt\" and a \"completion\"; "
+    "--format text reads the file as plain text";
+
+bool is_usual_field(const std::string& field) { return field == ReadingOptions().field; }
+
+// The fields that `for_each_piece` looks at.
+Columns columns_for(const std::string& field) {
+    if (!is_usual_field(field)) return {{field}, false, kFieldAdvice};
+    return {{field, "prompt", "completion"}, false, kFieldAdvice};
+}
+
+// A row with both forms is a pair, unless --field asks for something else.
+bool is_pair(const Json& row, const std::string& field) {
+    if (!row.is_object() || !is_usual_field(field)) return false;
+    const bool has_prompt = row.find("prompt"), has_completion = row.find("completion");
+    return (has_prompt && has_completion) || ((has_prompt || has_completion) && !row.find(field));
 }
 
 const std::string& text_of(const Json& row, const std::string& field) {
+    if (row.is_string() && is_usual_field(field)) return row.string();
+    const Json* text = nullptr;
     try {
-        return row.at(field).string();
+        text = &row.at(field);
     } catch (const Error& error) {
-        fail(
-            "%s. --field names the field that holds the text, unless rows have a \"prompt\" and a \"completion\"; "
-            "--format text reads the file as plain text",
-            error.what());
+        fail("%s. %s", error.what(), kFieldAdvice);
     }
+    return text->string();
 }
 
 }  // namespace
-
-bool is_json_lines(const std::string& path, InputFormat format) {
-    if (format != InputFormat::kByName) return format == InputFormat::kJsonLines;
-    std::string name = path;
-    for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-    for (const std::string_view packed : {".gz", ".zst", ".zstd"}) {
-        if (ends_with(name, packed)) name.resize(name.size() - packed.size());
-    }
-    return ends_with(name, ".jsonl") || ends_with(name, ".ndjson") || ends_with(name, ".json");
-}
 
 void TextBatch::for_each_piece(const std::string& field,
                                const std::function<void(std::string_view, Part)>& visit) const {
@@ -112,105 +119,95 @@ void TextBatch::for_each_piece(const std::string& field,
               piece.starts_document ? Part::kDocument : Part::kContinuation);
         at += piece.bytes;
     }
-    rows.for_each_row([&](const Json& row) {
-        // A row with both forms is a pair, unless --field asks for something else.
-        const bool has_both = row.is_object() && row.find("prompt") && row.find("completion");
-        const bool has_either = row.is_object() && (row.find("prompt") || row.find("completion"));
-        const bool is_pair = field == PrepareOptions().field && (has_both || (has_either && !row.find(field)));
-        if (!is_pair) return visit(text_of(row, field), Part::kDocument);
-        visit(row.at("prompt").string(), Part::kPrompt);
-        visit(row.at("completion").string(), Part::kCompletion);
+    // Both parts of a pair are found before either is visited, so that a bad row leaves no trace.
+    const std::string *prompt = nullptr, *body = nullptr;
+    const auto read = [&](const Json& row) {
+        prompt = is_pair(row, field) ? &row.at("prompt").string() : nullptr;
+        body = prompt ? &row.at("completion").string() : &text_of(row, field);
+    };
+    rows.for_each_row(read, [&](const Json&) {
+        if (body->empty()) rows.counts->empty++;
+        if (prompt) visit(*prompt, Part::kPrompt);
+        visit(*body, prompt ? Part::kCompletion : Part::kDocument);
     });
 }
 
-Corpus::Corpus(const PrepareOptions& options) : options_(options) {
-    if (options.inputs.empty()) fail("no input: name a text file, a JSON Lines file or a folder");
-    for (const std::string& input : options.inputs) {
-        if (input != "-" && is_directory(input)) {
-            add_folder(input);
-        } else {
-            if (input != "-" && !path_exists(input)) fail("cannot open %s: No such file or directory", input.c_str());
-            files_.push_back({input, false});
-        }
+Corpus::Corpus(ReadingOptions options, const std::vector<std::string>& inputs, const std::vector<std::string>& excluded,
+               DocumentSplit auto_split)
+    : options_(std::move(options)) {
+    for (const std::string& path : inputs) inputs_.emplace_back(path, options_.format, excluded);
+    const auto only_format = inputs_.size() == 1 ? inputs_[0].format_of_only_file() : std::nullopt;
+    is_one_file_ = only_format.has_value();
+    if (auto_split == DocumentSplit::kAuto) {
+        auto_split = only_format == InputFormat::kText ? DocumentSplit::kBlankLine : DocumentSplit::kFile;
     }
-}
-
-void Corpus::add_folder(const std::string& folder) {
-    const auto is_output = [&](const fs::path& path) {
-        std::error_code not_there;
-        return fs::equivalent(path, options_.out, not_there);
-    };
-    if (is_output(folder)) fail("--out %s is also an input; give the output a folder of its own", folder.c_str());
-    std::vector<std::string> paths;
-    try {
-        for (fs::recursive_directory_iterator entry(folder), end; entry != end; ++entry) {
-            if (entry->path().filename().string()[0] == '.' || (entry->is_directory() && is_output(entry->path()))) {
-                entry.disable_recursion_pending();
-            } else if (entry->is_regular_file()) {
-                paths.push_back(entry->path().string());
-            } else if (entry->is_symlink() || !entry->is_directory()) {
-                notice("skipping " + entry->path().string() + ", which is not a regular file; name it to read it");
-            }
-        }
-    } catch (const fs::filesystem_error& error) {
-        fail("cannot list %s: %s", error.path1().empty() ? folder.c_str() : error.path1().c_str(),
-             error.code().message().c_str());
-    }
-    if (paths.empty()) fail("the folder %s has no files", folder.c_str());
-    std::sort(paths.begin(), paths.end());
-    for (std::string& path : paths) files_.push_back({std::move(path), true});
+    if (options_.split == DocumentSplit::kAuto) options_.split = auto_split;
 }
 
 std::string Corpus::one_time_input() const {
-    for (const File& file : files_) {
-        if (file.path == "-") return "stdin";
-        if (!fs::is_regular_file(file.path)) return file.path;
+    for (const Input& input : inputs_) {
+        if (!input.can_be_read_twice()) return input.name();
     }
     return "";
 }
 
 void Corpus::read(const std::string& label, const Encoder& cutter, const std::function<void(TextBatch)>& take) {
     uint64_t total = 0, done = 0;
-    for (const File& file : files_) total += regular_file_size(file.path);
+    for (const Input& input : inputs_) total += input.stored_bytes();
     Progress progress(label, one_time_input().empty() ? total : 0, Progress::Unit::kBytes);
-    const DocumentSplit usual = files_.size() == 1 ? DocumentSplit::kBlankLine : DocumentSplit::kFile;
-    TextBatcher batcher(options_.split == DocumentSplit::kAuto ? usual : options_.split, cutter, take);
+    const auto note = [&](const std::string& text) {
+        progress.clear();
+        notice("note: %s", text.c_str());
+    };
+    TextBatcher batcher(options_.split, cutter, take);
     bool may_advise = std::exchange(first_pass_, false) && options_.format == InputFormat::kByName;
 
-    const auto read_rows = [&](const std::string& path) {
-        batcher.flush();
-        JsonLinesInput input(path, options_.text);
-        for (TextBatch batch; input.read(batch.rows);) {
-            take(std::exchange(batch, {}));
-            progress.update(done + input.file_position());
-        }
-    };
-    const auto read_plain = [&](const std::string& path) {
-        TextInput input(path, options_.text);
-        bool is_start = true;
-        for (std::string part; input.read(part); part.clear()) {
-            if (std::exchange(is_start, false) && may_advise && looks_like_json_lines(part)) {
-                progress.clear();
-                notice(input.name() + " is read as plain text; if it is JSON Lines, give --format jsonl");
-                may_advise = false;
+    counts_.clear();
+    for (Input& input : inputs_) {
+        counts_.push_back(std::make_shared<RowTally>());
+        bool starts_input = true;
+        const auto read_rows = [&](ByteInput& bytes, InputFormat format) {
+            batcher.flush();
+            RowInput rows(bytes, format, options_, columns_for(options_.field), counts_.back());
+            bool is_start = true;
+            for (TextBatch batch; rows.read(batch.rows); is_start = false) {
+                if (is_start) batch.files = {{0, std::exchange(starts_input, false)}};
+                take(std::exchange(batch, {}));
+                progress.update(done + input.position(bytes));
             }
-            batcher.push(part);
-            progress.update(done + input.file_position());
-        }
-        batcher.end_file();
-    };
-    for (File& file : files_) {
-        try {
-            if (!file.skipped) is_json_lines(file.path, options_.format) ? read_rows(file.path) : read_plain(file.path);
-        } catch (const NotText& error) {
-            if (!file.from_folder) throw;
-            progress.clear();
-            notice(std::string("skipped: ") + error.what());
-            file.skipped = true;
-        }
-        done += regular_file_size(file.path);
+        };
+        const auto read_plain = [&](ByteInput& bytes) {
+            TextInput text(bytes, options_.text);
+            batcher.start_file(starts_input);
+            bool is_start = true;
+            for (std::string part; text.read(part); part.clear()) {
+                if (std::exchange(is_start, false) && may_advise && looks_like_json_lines(part)) {
+                    note(bytes.name() + " is read as plain text; if it is JSON Lines, give --format jsonl");
+                    may_advise = false;
+                }
+                batcher.push(part);
+                progress.update(done + input.position(bytes));
+            }
+            batcher.end_file();
+            if (batcher.has_started_file()) starts_input = false;
+        };
+        const auto read_file = [&](ByteInput& bytes, InputFormat format) {
+            format == InputFormat::kText ? read_plain(bytes) : read_rows(bytes, format);
+            formats_.insert(format);
+        };
+        input.for_each_file(read_file, note);
+        done += input.stored_bytes();
     }
     batcher.flush();
+}
+
+int64_t Corpus::report() const {
+    int64_t skipped = 0;
+    for (size_t i = 0; i < counts_.size(); i++) {
+        counts_[i]->report(inputs_[i].name());
+        skipped += counts_[i]->skipped;
+    }
+    return skipped;
 }
 
 }  // namespace llmc

@@ -1,14 +1,15 @@
-// The inputs of `prepare`, read as a stream of documents in batches that can be encoded apart.
+// The inputs of `prepare` and `eval`, read as a stream of documents in batches that can be encoded apart.
 #pragma once
 
 #include <cstdint>
 #include <functional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "llmc/data/prepare.h"
-#include "llmc/io/text_input.h"
+#include "llmc/data/input.h"
+#include "llmc/data/reading.h"
 #include "llmc/text/encoder.h"
 
 namespace llmc {
@@ -16,7 +17,7 @@ namespace llmc {
 // A row of `prompt` and `completion` is one document in two parts. Plain text may come in several.
 enum class Part { kDocument, kContinuation, kPrompt, kCompletion };
 
-// Plain text, or JSON Lines that are yet to be parsed.
+// Plain text, or rows that are yet to be parsed.
 struct TextBatch {
     struct Piece {
         size_t bytes;
@@ -24,7 +25,13 @@ struct TextBatch {
     };
     std::string text;
     std::vector<Piece> pieces;
-    JsonLines rows;
+    RowBatch rows;
+    // The files that begin in this batch.
+    struct File {
+        size_t first_document;  // counted in this batch
+        bool starts_input;      // it is the first of something that the user named
+    };
+    std::vector<File> files;
 
     size_t bytes() const { return text.size() + rows.text.size(); }
     void for_each_piece(const std::string& field,
@@ -33,27 +40,27 @@ struct TextBatch {
 
 class Corpus {
   public:
-    // Lists the files. Folders give theirs in the order of their paths, leaving out hidden ones and `options.out`.
-    explicit Corpus(const PrepareOptions& options);
+    // Lists the files of `inputs`, leaving out `excluded`. `auto_split`, if given, is what --split auto means.
+    Corpus(ReadingOptions options, const std::vector<std::string>& inputs, const std::vector<std::string>& excluded,
+           DocumentSplit auto_split = DocumentSplit::kAuto);
+
+    bool is_one_file() const { return is_one_file_; }
+    DocumentSplit split() const { return options_.split; }  // never kAuto
 
     // Empty if there is none: the name of an input, such as a pipe, that cannot be read twice.
     std::string one_time_input() const;
     // Long documents are cut where `cutter` allows. Shows progress under `label`.
     void read(const std::string& label, const Encoder& cutter, const std::function<void(TextBatch)>& take);
+    // Once the last `read`'s batches have all been visited: says what became of the rows. Returns how many were bad.
+    int64_t report() const;
+    const std::set<InputFormat>& formats() const { return formats_; }  // of the files read so far
 
   private:
-    struct File {
-        std::string path;
-        bool from_folder;
-        bool skipped = false;
-    };
-    void add_folder(const std::string& folder);
-
-    const PrepareOptions& options_;
-    std::vector<File> files_;
-    bool first_pass_ = true;
+    ReadingOptions options_;
+    std::vector<Input> inputs_;
+    std::vector<std::shared_ptr<RowTally>> counts_;  // of each input
+    std::set<InputFormat> formats_;
+    bool is_one_file_ = false, first_pass_ = true;
 };
-
-bool is_json_lines(const std::string& path, InputFormat format);
 
 }  // namespace llmc

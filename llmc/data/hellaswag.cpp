@@ -1,6 +1,7 @@
 #include "llmc/data/hellaswag.h"
 
 #include "llmc/base/error.h"
+#include "llmc/data/input.h"
 #include "llmc/text/encoder.h"
 
 namespace llmc {
@@ -22,7 +23,7 @@ int label_of(const Json& row) {
 }  // namespace
 
 std::vector<EvalExample> read_hellaswag(const std::string& path, const Tokenizer& tokenizer,
-                                        const TextOptions& options) {
+                                        const InputOptions& options) {
     Encoder encoder(tokenizer);
     const auto encode = [&](const char* prefix, const Json& text) {
         std::vector<int> ids;
@@ -31,17 +32,38 @@ std::vector<EvalExample> read_hellaswag(const std::string& path, const Tokenizer
         return ids;
     };
     std::vector<EvalExample> examples;
-    const auto add_row = [&](const Json& row) {
-        EvalExample& example = examples.emplace_back();
+    const auto add_row = [&](const Json& row, InputFormat) {
+        EvalExample example;
         example.context = opened_with(tokenizer.begin_of_text(), encode("", row.at("ctx")));
-        const Json& endings = row.at("endings");
-        if (endings.elements().size() != kEndings) endings.refuse("expected 4 endings");
+        const Json& given = row.at("endings");
+        const Json endings = unquoted(given);
+        if (endings.elements().size() != kEndings) given.refuse("expected 4 endings");
         for (const Json& ending : endings.elements()) example.endings.push_back(encode(" ", ending));
         example.label = label_of(row);
+        examples.push_back(std::move(example));
     };
-    read_json_lines(path, add_row, options);
+    read_rows(path, options, {{"ctx", "endings", "label"}, false, ""}, add_row);
     if (examples.empty()) fail("%s has no rows", path.c_str());
     return examples;
+}
+
+bool is_hellaswag(const std::string& path, const InputOptions& options, const std::string& other_field) {
+    const InputFormat format = format_of(path, options.format);
+    if (format == InputFormat::kText || regular_file_size(path) == 0) return false;
+    bool found = false;
+    try {
+        ByteInput bytes(path, ByteInput::Unpack::kYes);
+        RowBatch batch;
+        RowInput(bytes, format, options, {{"ctx", "endings", other_field}, false, ""}, std::make_shared<RowTally>())
+            .read(batch);
+        batch.rows.resize(std::min<size_t>(batch.rows.size(), 1));
+        batch.for_each_row([&](const Json& row) {
+            found = row.is_object() && row.find("ctx") && row.find("endings") && !row.find(other_field);
+        });
+    } catch (const Error&) {
+        return false;  // reading it as text will say what is wrong
+    }
+    return found;
 }
 
 }  // namespace llmc

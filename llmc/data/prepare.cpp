@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cinttypes>
-#include <deque>
 #include <filesystem>
 #include <optional>
 
@@ -10,6 +9,7 @@
 #include "llmc/data/corpus.h"
 #include "llmc/data/ordered_jobs.h"
 #include "llmc/data/prepared_folder.h"
+#include "llmc/data/shard_dealer.h"
 #include "llmc/formats/shard.h"
 #include "llmc/io/file.h"
 #include "llmc/text/splitter.h"
@@ -17,15 +17,6 @@
 
 namespace llmc {
 namespace {
-
-// The validation share is a twentieth, within these bounds; but never more than a tenth. The lower one is llm.c's
-// choice for Tiny Shakespeare.
-constexpr int64_t kValShare = 20, kUsualLeastVal = 32768, kMaxVal = 1 << 20;
-constexpr size_t kMaxShards = 1'000'000;  // six digits, so that names sort in order
-
-int64_t usual_val_tokens(int64_t total) {
-    return std::clamp(total / kValShare, std::min(kUsualLeastVal, total / 10), kMaxVal);
-}
 
 // Does `work` on every batch in parallel, and gives the results to `consume` in order.
 template <class Result, class Work>
@@ -65,85 +56,32 @@ Tokenizer train_tokenizer(Corpus& corpus, const PrepareOptions& options) {
     return {train_bpe(words, options.vocab_size), source};
 }
 
-// Deals a stream of tokens to the validation shards and then the training shards.
-class ShardDealer {
-  public:
-    ShardDealer(const PrepareOptions& options, std::string folder, int separator, Prepared& result)
-        : options_(options),
-          folder_(std::move(folder)),
-          separator_(separator),
-          result_(result),
-          val_tokens_(options.val_tokens) {}
-
-    // The validation share depends on the total, so tokens are held until it has reached its most.
-    void add(std::vector<int> ids) {
-        total_ += static_cast<int64_t>(ids.size());
-        held_.push_back(std::move(ids));
-        if (val_tokens_ >= 0 || total_ >= kValShare * kMaxVal) write_held();
-    }
-
-    void finish() {
-        write_held();
-        close_shard();
-    }
-
-  private:
-    void write_held() {
-        if (val_tokens_ < 0) val_tokens_ = usual_val_tokens(total_);
-        for (; !held_.empty(); held_.pop_front())
-            write(held_.front().data(), static_cast<int64_t>(held_.front().size()));
-    }
-
-    void write(const int* ids, int64_t count) {
-        const bool has_prompts = std::any_of(ids, ids + count, is_prompt);  // and so is whole examples
-        while (count > 0) {
-            const int64_t val_left = val_tokens_ - result_.val_tokens;
-            const bool is_val = val_left > 0;
-            if (!shard_) open_shard(is_val ? "val" : "train", is_val ? result_.val_shards : result_.train_shards);
-            int64_t part = std::min({count, options_.shard_tokens - shard_->size(), is_val ? val_left : count});
-            if (has_prompts) part = std::find(ids + part, ids + count, separator_) - ids;
-            shard_->write(ids, part);
-            (is_val ? result_.val_tokens : result_.train_tokens) += part;
-            if (shard_->size() >= options_.shard_tokens || (is_val && part >= val_left)) close_shard();
-            ids += part;
-            count -= part;
-        }
-    }
-
-    void open_shard(const char* split, std::vector<std::string>& paths) {
-        if (paths.size() == kMaxShards)
-            fail("--shard-tokens %" PRId64 " makes over a million shards", options_.shard_tokens);
-        const std::string name = shard_name(split, paths.size());
-        shard_.emplace(join_path(folder_, name), result_.vocab_size, separator_);
-        paths.push_back(join_path(options_.out, name));
-    }
-
-    void close_shard() {
-        if (shard_) shard_->commit();
-        shard_.reset();
-    }
-
-    const PrepareOptions& options_;
-    std::string folder_;
-    int separator_;
-    Prepared& result_;
-    int64_t val_tokens_, total_ = 0;
-    std::deque<std::vector<int>> held_;
-    std::optional<ShardWriter> shard_;
-};
-
 struct Encoded {
     std::vector<int> ids;
+    std::vector<FileStart> files;
     int64_t documents = 0, text_bytes = 0, pairs = 0, longest_pair = 0;
     int read_as_text = -1;  // the first special token that was
 };
 
-// Gives the text whose ids begin at `start`, after its separator, one begin-of-text token. The separator may be that
-// token, but not for a prompt, whose row opens without the separator.
-void open_text(std::vector<int>& ids, int64_t start, Part part, const Tokenizer& tokenizer) {
+bool separator_begins_text(const Tokenizer& tokenizer) { return tokenizer.begin_of_text() == tokenizer.end_of_text(); }
+
+// Gives the text whose ids begin at `start`, after its separator, one begin-of-text token. The separator may be that.
+void open_text(std::vector<int>& ids, int64_t start, const Tokenizer& tokenizer) {
     const int begin = tokenizer.begin_of_text();
-    if (begin < 0 || (part == Part::kDocument && begin == tokenizer.end_of_text())) return;
-    if (ids.begin() + start == ids.end() || ids[start] != begin) ids.insert(ids.begin() + start, begin);
+    const bool has_it = ids.begin() + start != ids.end() && ids[start] == begin;
+    if (separator_begins_text(tokenizer)) {
+        if (has_it) ids.erase(ids.begin() + start);
+    } else if (begin >= 0 && !has_it) {
+        ids.insert(ids.begin() + start, begin);
+    }
+}
+
+// Before each document.
+void note_file_start(const TextBatch& batch, Encoded& encoded) {
+    if (encoded.files.size() == batch.files.size()) return;
+    const TextBatch::File& next = batch.files[encoded.files.size()];
+    if (static_cast<int64_t>(next.first_document) != encoded.documents) return;
+    encoded.files.push_back({static_cast<int64_t>(encoded.ids.size()), next.starts_input});
 }
 
 // Pairs are encoded as generation will meet them: the two parts apart, and with special tokens recognised.
@@ -161,6 +99,7 @@ Encoded encode_batch(const TextBatch& batch, const PrepareOptions& options, cons
         const bool is_pair = part == Part::kPrompt || part == Part::kCompletion;
         encoded.text_bytes += static_cast<int64_t>(text.size());
         if (opens) {
+            note_file_start(batch, encoded);
             ids.push_back(separator);
             start = size();
             encoded.documents++;
@@ -177,18 +116,22 @@ Encoded encode_batch(const TextBatch& batch, const PrepareOptions& options, cons
         } else if (encoded.read_as_text < 0) {
             encoded.read_as_text = tokenizer.first_special_in(text);
         }
-        if (opens) open_text(ids, start, part, tokenizer);
+        if (opens) open_text(ids, start, tokenizer);
         if (part == Part::kPrompt) std::transform(ids.begin() + start, ids.end(), ids.begin() + start, as_prompt);
         if (part == Part::kCompletion) {
             encoded.pairs++;
-            encoded.longest_pair = std::max(encoded.longest_pair, size() - start);
+            encoded.longest_pair = std::max(encoded.longest_pair, size() - start + separator_begins_text(tokenizer));
         }
     });
     return encoded;
 }
 
-Prepared write_shards(Corpus& corpus, const Tokenizer& tokenizer, const PrepareOptions& options,
-                      const std::string& folder) {
+using Deal = std::function<void(std::vector<int> ids, const std::vector<FileStart>& files)>;
+
+// Gives the corpus's tokens to `deal` in order, and adds to the counts in `result`.
+void encode_corpus(Corpus& corpus, const std::vector<std::string>& inputs, const Tokenizer& tokenizer,
+                   const PrepareOptions& options, Prepared& result, const Deal& deal) {
+    if (inputs.empty()) return;
     std::vector<std::optional<Encoder>> encoders(job_slots(options.threads));
     const SpecialTokens special = options.special ? SpecialTokens::kRecognise : SpecialTokens::kAsText;
     int read_as_text = -1;
@@ -196,30 +139,58 @@ Prepared write_shards(Corpus& corpus, const Tokenizer& tokenizer, const PrepareO
         if (!encoders[slot]) encoders[slot].emplace(tokenizer, special);
         return encode_batch(batch, options, tokenizer, *encoders[slot]);
     };
-    Prepared result;
-    result.vocab_size = tokenizer.vocab_size();
-    result.tokenizer = join_path(options.out, "tokenizer.json");
-    ShardDealer dealer(options, folder, tokenizer.end_of_text(), result);
+    const int64_t bytes_before = result.text_bytes;
     process<Encoded>(corpus, "tokenizing", tokenizer, static_cast<int>(encoders.size()), encode, [&](Encoded encoded) {
         result.documents += encoded.documents;
         result.text_bytes += encoded.text_bytes;
         result.pairs += encoded.pairs;
         result.longest_pair = std::max(result.longest_pair, encoded.longest_pair);
         if (read_as_text < 0) read_as_text = encoded.read_as_text;
-        dealer.add(std::move(encoded.ids));
+        deal(std::move(encoded.ids), encoded.files);
     });
-    dealer.finish();
-    tokenizer.note_read_as_text(read_as_text, options.inputs.size() == 1 ? options.inputs[0] : "the text");
-    if (result.text_bytes == 0)
-        fail("there is no text in %s", options.inputs.size() == 1 ? options.inputs[0].c_str() : "the inputs");
-    if (result.train_tokens == 0 && result.pairs > 0 && options.val_tokens < 0) {
+    tokenizer.note_read_as_text(read_as_text, inputs.size() == 1 ? inputs[0] : "the text");
+    result.skipped_rows += corpus.report();
+    if (result.text_bytes == bytes_before)
+        fail("there is no text in %s", inputs.size() == 1 ? inputs[0].c_str() : "the inputs");
+}
+
+std::vector<std::string> shard_paths(const std::string& folder, const char* split, size_t count) {
+    std::vector<std::string> paths(count);
+    for (size_t i = 0; i < count; i++) paths[i] = join_path(folder, shard_name(split, i));
+    return paths;
+}
+
+Prepared write_shards(Corpus& corpus, Corpus& val_corpus, const Tokenizer& tokenizer, const PrepareOptions& options,
+                      const std::string& folder) {
+    using Validation = ShardDealer::Validation;
+    Validation validation = corpus.is_one_file() ? Validation::kFront : Validation::kAcrossFiles;
+    if (!options.val_inputs.empty()) validation = Validation::kGiven;
+    const ShardLayout layout{folder, tokenizer.vocab_size(), tokenizer.end_of_text(), separator_begins_text(tokenizer),
+                             options.shard_tokens};
+    ShardDealer dealer(layout, validation, options.val_tokens);
+    Prepared result;
+    encode_corpus(val_corpus, options.val_inputs, tokenizer, options, result,
+                  [&](const std::vector<int>& ids, const auto& files) { dealer.add_validation(ids, files); });
+    encode_corpus(corpus, options.inputs, tokenizer, options, result,
+                  [&](std::vector<int> ids, const auto& files) { dealer.add(std::move(ids), files); });
+    dealer.finish(result.longest_pair);
+    std::set<InputFormat> formats = corpus.formats();
+    formats.insert(val_corpus.formats().begin(), val_corpus.formats().end());
+    note_unused_flags(options, formats);
+
+    result.vocab_size = tokenizer.vocab_size();
+    result.tokenizer = join_path(options.out, "tokenizer.json");
+    result.train_tokens = dealer.train().tokens();
+    result.train_shards = shard_paths(options.out, "train", dealer.train().shards());
+    result.val_tokens = dealer.val().tokens();
+    result.val_shards = shard_paths(options.out, "val", dealer.val().shards());
+    result.val_parts = dealer.val_parts();
+    if (result.train_tokens > 0 || options.inputs.empty()) return result;
+    if (result.pairs > 0 && options.val_tokens < 0) {
         fail("validation takes whole examples, and these are too few to leave any to train on");
     }
-    if (result.train_tokens == 0) {
-        fail("--val-tokens %" PRId64 " leaves nothing to train on: the text has %" PRId64 " tokens", options.val_tokens,
-             result.val_tokens);
-    }
-    return result;
+    fail("--val-tokens %" PRId64 " leaves nothing to train on: the text has %" PRId64 " tokens", options.val_tokens,
+         result.val_tokens);
 }
 
 Json manifest(const Prepared& result, const Tokenizer& tokenizer) {
@@ -229,11 +200,38 @@ Json manifest(const Prepared& result, const Tokenizer& tokenizer) {
         .set("tokenizer_fingerprint", tokenizer.fingerprint_text())
         .set("document_start", tokenizer.begin_of_text() >= 0 ? tokenizer.begin_of_text() : tokenizer.end_of_text())
         .set("documents", result.documents)
+        .set("skipped_rows", result.skipped_rows)
         .set("text_bytes", result.text_bytes)
         .set("train_tokens", result.train_tokens)
         .set("train_shards", result.train_shards.size())
         .set("val_tokens", result.val_tokens)
-        .set("val_shards", result.val_shards.size());
+        .set("val_shards", result.val_shards.size())
+        .set("val_parts", result.val_parts);
+}
+
+bool is_among(const std::string& path, const std::vector<std::string>& others) {
+    return std::any_of(others.begin(), others.end(), [&](const std::string& other) {
+        std::error_code not_there;
+        return path == other || std::filesystem::equivalent(path, other, not_there);
+    });
+}
+
+void check_inputs(const PrepareOptions& options) {
+    if (options.inputs.empty() && (options.val_inputs.empty() || options.tokenizer.empty()))
+        fail("no input: name a file of text or rows, an archive or a folder");
+    if (is_among(options.out, options.inputs) || is_among(options.out, options.val_inputs))
+        fail("--out %s is also an input; give the output a folder of its own", options.out.c_str());
+    if (!options.val_inputs.empty() && options.val_tokens >= 0)
+        fail("--val-text is all the validation, so --val-tokens has nothing to hold out; give one");
+    for (const std::string& input : options.inputs) {
+        bool is_inside = is_among(input, options.val_inputs);
+        std::error_code not_there;
+        for (auto path = std::filesystem::canonical(input, not_there); path.has_relative_path() && !is_inside;) {
+            path = path.parent_path();
+            is_inside = is_among(path.string(), options.val_inputs);
+        }
+        if (is_inside) fail("%s is both an input and part of --val-text; keep the two apart", input.c_str());
+    }
 }
 
 void check(const PrepareOptions& options) {
@@ -259,7 +257,12 @@ bool is_kept_in(const std::string& folder, const Tokenizer& tokenizer) {
 
 Prepared prepare(const PrepareOptions& options) {
     check(options);
-    Corpus corpus(options);
+    check_inputs(options);
+    std::vector<std::string> not_for_training = options.val_inputs;
+    not_for_training.push_back(options.out);
+    Corpus corpus(options, options.inputs, not_for_training);
+    Corpus val_corpus(options, options.val_inputs, {options.out},
+                      options.inputs.empty() ? DocumentSplit::kAuto : corpus.split());
     std::optional<Tokenizer> tokenizer;
     if (!options.tokenizer.empty()) tokenizer = Tokenizer::load(options.tokenizer);
     if (tokenizer && tokenizer->end_of_text() < 0) {
@@ -269,10 +272,11 @@ Prepared prepare(const PrepareOptions& options) {
     const bool tokenizer_is_there = tokenizer && is_kept_in(options.out, *tokenizer);
     OutputCheck outputs;
     for (const std::string& input : options.inputs) outputs.add_input(input);
+    for (const std::string& input : options.val_inputs) outputs.add_input(input);
     PreparedFolder folder(options.out, tokenizer_is_there, outputs);
     if (!tokenizer) tokenizer = train_tokenizer(corpus, options);
     if (!tokenizer_is_there) folder.stage_tokenizer(*tokenizer);
-    Prepared result = write_shards(corpus, *tokenizer, options, folder.staging());
+    Prepared result = write_shards(corpus, val_corpus, *tokenizer, options, folder.staging());
     Json record = manifest(result, *tokenizer);
     if (folder.keeps_users_tokenizer()) record.set(kUsersTokenizerKey, true);
     record.save(join_path(folder.staging(), kPreparedManifest));

@@ -10,11 +10,12 @@
 namespace llmc {
 
 struct PrepareOptions : ReadingOptions {
-    std::vector<std::string> inputs;  // files and folders; "-" is stdin
-    std::string out;                  // a folder
-    std::string tokenizer;            // a path, or empty to train one of at most `vocab_size` tokens
+    std::vector<std::string> inputs;      // files and folders; "-" is stdin
+    std::vector<std::string> val_inputs;  // if there are any, they are all of the validation
+    std::string out;                      // a folder
+    std::string tokenizer;                // a path, or empty to train one of at most `vocab_size` tokens
     int vocab_size = 0;
-    int64_t val_tokens = -1;  // taken from the front; -1 chooses by the size of the text
+    int64_t val_tokens = -1;  // held out of the inputs; -1 chooses by the size of the text
     int64_t shard_tokens = 100'000'000;
     int threads = 0;  // 0 for every core; the output does not depend on it
 };
@@ -25,7 +26,8 @@ struct Prepared {
     std::vector<std::string> train_shards, val_shards;  // paths, in order
     std::string tokenizer;                              // the path of its tokenizer.json
     int vocab_size = 0;
-    int64_t train_tokens = 0, val_tokens = 0, documents = 0, text_bytes = 0;
+    int64_t train_tokens = 0, val_tokens = 0, documents = 0, text_bytes = 0, skipped_rows = 0;
+    int64_t val_parts = 0;                // the places in the text that validation comes from
     int64_t pairs = 0, longest_pair = 0;  // documents that are a prompt and a completion; in tokens
 };
 

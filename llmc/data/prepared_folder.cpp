@@ -97,7 +97,8 @@ std::string shard_name(const std::string& split, size_t index) { return format("
 PreparedRecord read_prepared_record(const std::string& folder) {
     const Json manifest = Json::load(join_path(folder, kPreparedManifest));
     return {folder, manifest.at("tokenizer_fingerprint").string(),
-            static_cast<int>(manifest.integer_or("document_start", -1, 0, kMaxTokens))};
+            static_cast<int>(manifest.integer_or("document_start", -1, 0, kMaxTokens)),
+            manifest.integer_or("val_parts", 1)};
 }
 
 std::string prepared_folder_of(const std::string& shard) {

@@ -19,6 +19,7 @@ struct PreparedRecord {
     std::string folder;
     std::string fingerprint;  // as Tokenizer::fingerprint_text gives it
     int document_start = -1;  // the id that opens every document, if it is recorded
+    int64_t val_parts = 1;    // the places in the text that validation comes from, one after another
 };
 PreparedRecord read_prepared_record(const std::string& folder);
 // The folder whose manifest describes this shard: the one that it lies in, or that a link to it does. Empty if neither.

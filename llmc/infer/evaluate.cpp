@@ -21,6 +21,31 @@ int row_length(const ModelConfig& config, const std::vector<EvalExample>& exampl
     return static_cast<int>(std::min<int64_t>(round_up(longest_row(examples), 4), config.max_seq_len));
 }
 
+// A row's inputs are tokens[start, end), and it scores those of tokens[first_scored, end] that follow them.
+struct Window {
+    const int* tokens;
+    int64_t start, first_scored, end;
+};
+
+// By the length of row that they run in: T, or for a short text T halved as often as it still fits.
+std::map<int, std::vector<Window>> lay_out(const std::vector<ScoredText>& texts, const Windows& windows,
+                                           bool in_order) {
+    constexpr int kShortestRow = 16;
+    std::map<int, std::vector<Window>> rows;
+    for (const ScoredText& text : texts) {
+        const int64_t total = static_cast<int64_t>(text.tokens.size()) - 1;
+        int T = windows.T;
+        while (!in_order && T / 2 >= std::max<int64_t>(total, kShortestRow)) T /= 2;
+        for (int64_t start = 0, next = text.first_scored; next <= total; start += windows.stride) {
+            const int64_t end = std::min(start + T, total);
+            if (end < next) continue;
+            rows[T].push_back({text.tokens.data(), start, next, end});
+            next = end + 1;
+        }
+    }
+    return rows;
+}
+
 struct LengthGroup {
     std::vector<EvalExample> rows;                   // with one ending each
     std::vector<std::pair<size_t, size_t>> origins;  // the example and the ending
@@ -28,28 +53,32 @@ struct LengthGroup {
 
 }  // namespace
 
-double text_loss(Model& model, const std::vector<int>& tokens, const Windows& windows, int batch,
+double text_loss(Model& model, const std::vector<ScoredText>& texts, const Windows& windows, int batch,
                  const OnProgress& on_progress, const std::function<void(const float*, int64_t)>& on_logits) {
-    const int64_t total = static_cast<int64_t>(tokens.size()) - 1, count = windows.count(total);
-    const int64_t B = even_batch(count, batch), T = windows.T, V = model.config.vocab_size;
-    Runner runner(model, evaluation_plan(B, windows.T));
+    const int64_t V = model.config.vocab_size;
     double sum = 0;
     int64_t scored = 0;
-    for (int64_t first = 0; first < count; first += B) {
-        std::vector<int> inputs(B * T, 0), targets(B * T, -1);
-        for (int64_t row = 0; row < std::min(B, count - first); row++) {
-            const int64_t start = (first + row) * windows.stride, end = std::min(start + T, total);
-            std::copy(&tokens[start], &tokens[end], &inputs[row * T]);
-            for (; scored < end; scored++) targets[row * T + scored - start] = tokens[scored + 1];
+    for (const auto& [T, rows] : lay_out(texts, windows, on_logits != nullptr)) {
+        const auto count = static_cast<int64_t>(rows.size());
+        const int64_t B = even_batch(count, batch * (windows.T / T));
+        Runner runner(model, evaluation_plan(B, T));
+        for (int64_t first = 0; first < count; first += B) {
+            std::vector<int> inputs(B * T, 0), targets(B * T, -1);
+            for (int64_t row = 0; row < std::min(B, count - first); row++) {
+                const auto [tokens, start, first_scored, end] = rows[first + row];
+                std::copy(tokens + start, tokens + end, &inputs[row * T]);
+                std::copy(tokens + first_scored, tokens + end + 1, &targets[row * T + first_scored - 1 - start]);
+            }
+            const std::vector<float> losses = runner.token_losses(inputs.data(), targets.data());
+            const std::vector<float> logits = on_logits ? runner.logits(inputs.data()) : std::vector<float>();
+            for (int64_t i = 0; i < B * T; i++) {
+                if (targets[i] < 0) continue;
+                sum += losses[i];
+                scored++;
+                if (on_logits) on_logits(&logits[i * V], 1);
+            }
+            on_progress(scored);
         }
-        const std::vector<float> losses = runner.token_losses(inputs.data(), targets.data());
-        const std::vector<float> logits = on_logits ? runner.logits(inputs.data()) : std::vector<float>();
-        for (int64_t i = 0; i < B * T; i++) {
-            if (targets[i] < 0) continue;
-            sum += losses[i];
-            if (on_logits) on_logits(&logits[i * V], 1);
-        }
-        on_progress(scored);
     }
     return sum;
 }

@@ -1,4 +1,4 @@
-// Scores a model on a text or on multiple-choice examples. Each row is laid out alike at any batch size.
+// Scores a model on texts or on multiple-choice examples. Each row is laid out alike at any batch size.
 #pragma once
 
 #include <functional>
@@ -16,8 +16,16 @@ struct Windows {
     int64_t count(int64_t targets) const { return 1 + ceil_div(std::max<int64_t>(targets - T, 0), stride); }
 };
 
-// The summed loss, in nats, of every token but the first. `on_logits` is optional and gets a row of V for each.
-double text_loss(Model& model, const std::vector<int>& tokens, const Windows& windows, int batch,
+struct ScoredText {
+    std::vector<int> tokens;
+    int64_t first_scored = 1;  // the tokens before it are context alone
+    int64_t scored() const { return static_cast<int64_t>(tokens.size()) - first_scored; }
+};
+
+// The summed loss, in nats. Each text has windows of its own, so its loss does not depend on the others. `batch` counts
+// whole windows: short texts run in shorter rows, and more at once. `on_logits` is optional, and gets a row of V for
+// each scored token, in order.
+double text_loss(Model& model, const std::vector<ScoredText>& texts, const Windows& windows, int batch,
                  const OnProgress& on_progress,
                  const std::function<void(const float* logits, int64_t rows)>& on_logits);
 

@@ -22,6 +22,7 @@ void ModelFlags::declare(CommandLine& command_line) {
     command_line.text("-m --model", "NAME", "an llm.c .bin, a run's folder, a Hugging Face folder, or a hub name",
                       model);
     command_line.text("--tokenizer", "NAME", "a tokenizer to use instead of the model's own", tokenizer);
+    command_line.on_repeat(CommandLine::Repeat::kRefused, {"--model", "--tokenizer"});
     command_line.choice<WeightFormat>(
         "--weights", "how matrices are held; native is fp32 on the CPU and the build's type on a GPU", weights,
         {{"native", WeightFormat::Native}, {"bf16", WeightFormat::BF16}, {"int8", WeightFormat::Int8}});

@@ -8,6 +8,7 @@
 #include <sstream>
 
 #include "llmc/base/error.h"
+#include "llmc/io/notice.h"
 
 namespace llmc {
 namespace {
@@ -118,6 +119,22 @@ void CommandLine::positionals(std::vector<std::string>& target, size_t most) {
     most_positionals_ = most;
 }
 
+void CommandLine::on_repeat(Repeat repeat, const std::vector<std::string>& names) {
+    for (const std::string& name : names) flags_.at(index_of(name)).repeat = repeat;
+}
+
+void CommandLine::take(Flag& flag, const std::string& name, const std::string& value) const {
+    if (flag.given && value != flag.value) {
+        if (flag.repeat == Repeat::kRefused) fail("%s is given twice, and takes only one value", name.c_str());
+        if (flag.repeat == Repeat::kOverrides && notes_overrides_) {
+            notice("note: %s is given again, and the later value counts", name.c_str());
+        }
+    }
+    flag.set(name, value);
+    flag.given = true;
+    flag.value = value;
+}
+
 size_t CommandLine::index_of(const std::string& name) const {
     const auto has_name = [&](const Flag& flag) { return std::count(flag.names.begin(), flag.names.end(), name) > 0; };
     return std::find_if(flags_.begin(), flags_.end(), has_name) - flags_.begin();
@@ -158,15 +175,14 @@ bool CommandLine::parse(const std::vector<std::string>& arguments) {
             if (index == flags_.size()) refuse_unknown(name);
             Flag& flag = flags_[index];
             if (equals != std::string::npos) {
-                flag.set(name, word.substr(equals + 1));
+                take(flag, name, word.substr(equals + 1));
             } else if (flag.placeholder.empty()) {
-                flag.set(name, "1");
+                take(flag, name, "1");
             } else if (++i < arguments.size()) {
-                flag.set(name, arguments[i]);
+                take(flag, name, arguments[i]);
             } else {
                 fail("%s needs a value (%s); --help lists the flags", name.c_str(), flag.placeholder.c_str());
             }
-            flag.given = true;
         }
     }
     return true;

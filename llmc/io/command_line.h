@@ -17,7 +17,7 @@ bool parse_boolean(const std::string& flag, const std::string& text);  // 0, 1, 
 size_t parse_choice(const std::string& flag, const std::string& text, const std::vector<std::string>& words);
 
 // `names` is one or more spellings, such as "-b --batch-size". A value follows its flag, or is joined to a long one by
-// `=`. The last repeat wins. Help shows a target's value at declaration as the default.
+// `=`. Help shows a target's value at declaration as the default.
 class CommandLine {
   public:
     using Setter = std::function<void(const std::string& flag, const std::string& value)>;
@@ -57,6 +57,12 @@ class CommandLine {
         });
     }
 
+    // What it means to give a flag again, with another value. An override, the default, draws a notice: a script may
+    // put its own settings first and its user's last. A flag that names what to read should take all, or refuse.
+    enum class Repeat { kOverrides, kAdds, kRefused };
+    void on_repeat(Repeat repeat, const std::vector<std::string>& names);
+    void override_in_silence() { notes_overrides_ = false; }  // as llm.c's programs do
+
     // Words that are not flags go here, up to `most` of them; so do `-` and everything after `--`.
     void positionals(std::vector<std::string>& target, size_t most = SIZE_MAX);
 
@@ -73,7 +79,10 @@ class CommandLine {
         std::string help;
         Setter set;
         bool given = false;
+        Repeat repeat = Repeat::kOverrides;
+        std::string value{};  // the last that was given
     };
+    void take(Flag& flag, const std::string& name, const std::string& value) const;
     size_t index_of(const std::string& name) const;
     [[noreturn]] void refuse_unknown(const std::string& name) const;
 
@@ -81,6 +90,7 @@ class CommandLine {
     std::vector<Flag> flags_;
     std::vector<std::string>* positionals_ = nullptr;
     size_t most_positionals_ = 0;
+    bool notes_overrides_ = true;
 };
 
 }  // namespace llmc

@@ -177,6 +177,7 @@ void Json::dump_to(std::string& out, int indent, int depth) const {
         case Type::kInteger: out += std::to_string(integer_); return;
         case Type::kString: dump_string(out, string_); return;
         case Type::kReal: {
+            if (!string_.empty()) return static_cast<void>(out += string_);  // as it was read
             const std::string digits = std::isfinite(real_) ? shortest_decimal(real_) : "null";
             // Python tells 10000 from 10000.0, and transformers checks which it got.
             out += digits + (digits.find_first_of(".en") == std::string::npos ? ".0" : "");

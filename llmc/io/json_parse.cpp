@@ -48,8 +48,15 @@ class Json::Builder {
     bool null() { return add(Json()); }
     bool boolean(bool value) { return add(value); }
     bool number_integer(int64_t value) { return add(value); }
-    bool number_unsigned(uint64_t value) { return value > INT64_MAX ? add(static_cast<double>(value)) : add(value); }
-    bool number_float(double value, const std::string&) { return add(value); }
+    bool number_unsigned(uint64_t value) {
+        return value > INT64_MAX ? number_float(static_cast<double>(value), std::to_string(value)) : add(value);
+    }
+    // The digits are kept for `dump`, since a double cannot hold a long id or decimal.
+    bool number_float(double value, const std::string& digits) {
+        Json number(value);
+        number.string_ = digits;
+        return add(std::move(number));
+    }
     bool string(std::string& value) { return add(std::move(value)); }
     bool binary(nlohmann::json::binary_t&) { return false; }  // JSON text has none
     bool start_object(size_t) { return open(object()); }

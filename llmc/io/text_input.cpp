@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <cinttypes>
 #include <utility>
 
 #include "llmc/io/byte_input.h"
@@ -28,18 +27,6 @@ constexpr ByteOrderMark kByteOrderMarks[] = {
     {"\xEF\xBB\xBF", "UTF-8"}, {"\xFF\xFE\0\0"sv, "UTF-32LE"}, {"\0\0\xFE\xFF"sv, "UTF-32BE"},
     {"\xFF\xFE", "UTF-16LE"},  {"\xFE\xFF", "UTF-16BE"},
 };
-
-int64_t count_lines(std::string_view text) {
-    int64_t lines = 0;
-    for (size_t at = text.find('\n'); at != std::string::npos; at = text.find('\n', at + 1)) lines++;
-    return lines;
-}
-
-// A stray zero byte is kept as text. UTF-16 has many, and an image has them among bytes that are not UTF-8.
-bool looks_binary(std::string_view start) {
-    const size_t zeros = std::count(start.begin(), start.end(), '\0');
-    return zeros * 8 > start.size() || (zeros > 0 && valid_utf8_length(start) + 3 < start.size());
-}
 
 // Text in another encoding is seldom valid UTF-8 by chance, unless it is all ASCII.
 bool is_utf8_beyond_ascii(std::string_view start) {
@@ -98,18 +85,35 @@ class Transcoder {
     iconv_t converter_ = nullptr;
 };
 
+// A stray zero byte is kept as text. UTF-16 that is read as another encoding has many. An image has them among bytes
+// that are not UTF-8, and in any other encoding those fail to decode or give control characters: a tenth of random
+// bytes do.
+bool looks_binary(std::string start, const std::string& encoding) {
+    const bool zero_and_not_utf8 = start.find('\0') != std::string::npos && valid_utf8_length(start) + 3 < start.size();
+    std::string text;
+    const bool decodes = Transcoder(encoding).decode(start, text);
+    text += start;
+    const size_t zeros = std::count(text.begin(), text.end(), '\0');
+    const size_t controls = std::count_if(text.begin(), text.end(), [](unsigned char byte) {
+        return byte < '\a' || (byte > '\r' && byte < ' ' && byte != '\x1b');
+    });
+    return zeros * 8 > text.size() || (zero_and_not_utf8 && (!decodes || controls * 32 > text.size()));
+}
+
 }  // namespace
 
 struct TextInput::State {
-    ByteInput input;
+    std::unique_ptr<ByteInput> own_input;
+    ByteInput& input;
     TextOptions options;
+    InvalidUtf8 invalid;
     std::string undecoded;
     std::unique_ptr<Transcoder> decoder;
     bool after_return = false;
     int64_t line = 1;
 
-    State(const std::string& path, TextOptions options)
-        : input(path, ByteInput::Unpack::kYes), options(std::move(options)) {
+    State(ByteInput& input, TextOptions options, InvalidUtf8 invalid)
+        : input(input), options(std::move(options)), invalid(invalid) {
         if (this->options.raw && !this->options.encoding.empty())
             fail("--raw does no decoding, so it cannot go with --encoding");
     }
@@ -124,21 +128,18 @@ struct TextInput::State {
             has_mark = true;
             break;
         }
-        if (const char* kind = foreign_format(undecoded)) {
-            throw NotText(format("%s is %s, not text; unpack or convert it first", name, kind));
-        }
-        if (options.encoding.empty()) {
-            if (looks_binary(std::string_view(undecoded).substr(0, kSniffedBytes))) {
-                throw NotText(
-                    format("%s has zero bytes, so it is not UTF-8 text; if it is UTF-16 with no byte-order mark, "
-                           "give --encoding utf-16le",
-                           name));
-            }
-            options.encoding = "UTF-8";
+        refuse_other_format(input.name(), undecoded, "text");
+        const bool is_named = !options.encoding.empty();
+        const bool means_utf8 = !is_named || !::strcasecmp(options.encoding.c_str(), "UTF-8") ||
+                                !::strcasecmp(options.encoding.c_str(), "UTF8");
+        if (means_utf8) options.encoding = "UTF-8";
+        if (!has_mark && looks_binary(undecoded.substr(0, kSniffedBytes), options.encoding)) {
+            throw NotText(
+                format("%s has zero bytes, so it is not %s text%s", name, options.encoding.c_str(),
+                       is_named ? "" : "; if it is UTF-16 with no byte-order mark, give --encoding utf-16le"));
         }
         decoder = std::make_unique<Transcoder>(options.encoding);
-        const bool means_utf8 =
-            !::strcasecmp(options.encoding.c_str(), "UTF-8") || !::strcasecmp(options.encoding.c_str(), "UTF8");
+        if (!means_utf8) invalid = InvalidUtf8::kRefuse;
         if (!means_utf8 && !has_mark && is_utf8_beyond_ascii(undecoded)) {
             notice("note: %s looks like UTF-8, and --encoding %s will garble it; save all the inputs in one encoding",
                    name, options.encoding.c_str());
@@ -162,26 +163,31 @@ struct TextInput::State {
         for (bool more = true; more && text.size() == start;) {
             more = input.read(undecoded);
             if (!decoder) choose_decoder();
+            if (invalid == InvalidUtf8::kKeep) text += std::exchange(undecoded, {});
             const bool decoded = decoder->decode(undecoded, text);
             if (!more) decoder->flush(text);
             unify_line_ends(text, start);
             line += count_lines(std::string_view(text).substr(start));
             if (decoded && (more || undecoded.empty())) continue;
-            fail("%s line %" PRId64
-                 " is not %s (byte 0x%02X); save it as UTF-8, or name its encoding, as in "
-                 "--encoding windows-1252",
-                 input.name().c_str(), line, options.encoding.c_str(), static_cast<unsigned char>(undecoded[0]));
+            refuse_undecodable(input.name() + " line " + std::to_string(line), options.encoding, undecoded[0]);
         }
         return text.size() > start;
     }
 };
 
-TextInput::TextInput(const std::string& path, const TextOptions& options) : state_(new State(path, options)) {}
+TextInput::TextInput(const std::string& path, const TextOptions& options) {
+    auto bytes = std::make_unique<ByteInput>(path, ByteInput::Unpack::kYes);
+    state_ = std::make_unique<State>(*bytes, options, InvalidUtf8::kRefuse);
+    state_->own_input = std::move(bytes);
+}
+
+TextInput::TextInput(ByteInput& bytes, const TextOptions& options, InvalidUtf8 invalid)
+    : state_(new State(bytes, options, invalid)) {}
+
 TextInput::~TextInput() = default;
 
 bool TextInput::read(std::string& text) { return state_->options.raw ? state_->input.read(text) : state_->read(text); }
 const std::string& TextInput::name() const { return state_->input.name(); }
-uint64_t TextInput::file_position() const { return state_->input.file_position(); }
 
 std::string read_text(const std::string& path, const TextOptions& options) {
     TextInput input(path, options);
@@ -190,46 +196,22 @@ std::string read_text(const std::string& path, const TextOptions& options) {
     return text;
 }
 
-void JsonLines::for_each_row(const std::function<void(const Json& row)>& visit) const {
-    int64_t number = first_line;
-    for (size_t start = 0; start < text.size(); number++) {
-        const size_t end = std::min(text.find('\n', start), text.size());
-        const std::string_view line = std::string_view(text).substr(start, end - start);
-        start = end + 1;
-        const size_t first = line.find_first_not_of(" \t\r");
-        if (first == std::string::npos) continue;
-        const size_t length = line.find_last_not_of(" \t\r") + 1 - first;
-        const std::string source = name + " line " + std::to_string(number);
-        if (length == 1 && (line[first] == '[' || line[first] == '{')) {
-            fail("%s opens JSON that spans lines, and JSON Lines has one object to a line; `jq -c '%s'` converts it",
-                 source.c_str(), line[first] == '[' ? ".[]" : ".");
-        }
-        visit(Json::parse(line, source));
-    }
+void refuse_undecodable(const std::string& where, const std::string& encoding, char byte) {
+    fail("%s is not %s (byte 0x%02X); save it as UTF-8, or name its encoding, as in --encoding windows-1252",
+         where.c_str(), encoding.c_str(), static_cast<unsigned char>(byte));
 }
 
-bool JsonLinesInput::read(JsonLines& lines) {
-    lines = {input_.name(), std::exchange(unfinished_line_, {}), next_line_};
-    std::string& text = lines.text;
-    for (size_t searched = text.size(); input_.read(text); searched = text.size()) {
-        if (text.find('\n', searched) != std::string::npos) {
-            const size_t whole = text.rfind('\n') + 1;
-            unfinished_line_ = text.substr(whole);
-            text.resize(whole);
-            break;
-        }
-        if (text.size() > kMaxJsonBytes) {
-            fail("%s line %" PRId64 " is over the limit of 256 MiB for JSON", lines.name.c_str(), next_line_);
-        }
-    }
-    next_line_ += count_lines(text);
-    return !text.empty();
+void refuse_other_format(const std::string& name, std::string_view start, const char* expected) {
+    const char* kind = foreign_format(start);
+    if (!kind || std::string_view(kind) == expected) return;
+    throw NotText(format("%s is %s, not %s; convert it, or give it its usual extension if --help lists its format",
+                         name.c_str(), kind, expected));
 }
 
-void read_json_lines(const std::string& path, const std::function<void(const Json& row)>& visit,
-                     const TextOptions& options) {
-    JsonLinesInput input(path, options);
-    for (JsonLines lines; input.read(lines);) lines.for_each_row(visit);
+int64_t count_lines(std::string_view text) {
+    int64_t lines = 0;
+    for (size_t at = text.find('\n'); at != std::string::npos; at = text.find('\n', at + 1)) lines++;
+    return lines;
 }
 
 }  // namespace llmc

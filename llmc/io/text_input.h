@@ -2,18 +2,15 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <string>
-#include <vector>
+#include <string_view>
 
 #include "llmc/base/error.h"
-#include "llmc/io/json.h"
 
 namespace llmc {
 
-// kByName takes .jsonl, .ndjson and .json (before any .gz or .zst) for JSON Lines, and the rest for plain text.
-enum class InputFormat { kByName, kText, kJsonLines };
+class ByteInput;
 
 struct TextOptions {
     // Any name that iconv knows. Empty means UTF-8, unless a byte-order mark says otherwise.
@@ -27,17 +24,20 @@ class NotText : public Error {
     using Error::Error;
 };
 
-// Unpacks gzip and zstd, drops the byte-order mark, decodes, and turns CRLF and CR into LF. Bytes that are not text in
+// Decompresses, drops the byte-order mark, decodes, and turns CRLF and CR into LF. Bytes that are not text in
 // the encoding are an Error that gives the line. "-" is stdin.
 class TextInput {
   public:
+    // kKeep passes on bytes that are not UTF-8, for a reader of rows, to which they spoil one row and not the file.
+    enum class InvalidUtf8 { kRefuse, kKeep };
+
     explicit TextInput(const std::string& path, const TextOptions& options = {});
+    TextInput(ByteInput& bytes, const TextOptions& options, InvalidUtf8 invalid = InvalidUtf8::kRefuse);
     ~TextInput();
 
     // Appends the next part, of a megabyte or so. False, with nothing appended, at the end.
     bool read(std::string& text);
     const std::string& name() const;
-    uint64_t file_position() const;  // bytes taken from the file, for progress
 
   private:
     struct State;
@@ -46,30 +46,11 @@ class TextInput {
 
 std::string read_text(const std::string& path, const TextOptions& options = {});
 
-// Whole lines of a JSON Lines file, which any thread can parse.
-struct JsonLines {
-    std::string name, text;
-    int64_t first_line = 1;
+// `where` is a file and a line, at which `byte` starts no character of the encoding.
+[[noreturn]] void refuse_undecodable(const std::string& where, const std::string& encoding, char byte);
+// Throws NotText if these first bytes are those of a format that is known by its signature, and is not `expected`.
+void refuse_other_format(const std::string& name, std::string_view start, const char* expected);
 
-    void for_each_row(const std::function<void(const Json& row)>& visit) const;
-};
-
-// A line may be as long as kMaxJsonBytes.
-class JsonLinesInput {
-  public:
-    JsonLinesInput(const std::string& path, const TextOptions& options) : input_(path, options) {}
-
-    bool read(JsonLines& lines);  // a megabyte or so; false at the end
-    uint64_t file_position() const { return input_.file_position(); }
-
-  private:
-    TextInput input_;
-    std::string unfinished_line_;
-    int64_t next_line_ = 1;
-};
-
-// Calls `visit` with each row, skipping blank lines. A row's errors name the file and line.
-void read_json_lines(const std::string& path, const std::function<void(const Json& row)>& visit,
-                     const TextOptions& options = {});
+int64_t count_lines(std::string_view text);  // its newlines
 
 }  // namespace llmc

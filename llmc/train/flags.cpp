@@ -223,6 +223,10 @@ void declare_sources(CommandLine& flags, TrainFlags& o, bool llmx, std::vector<s
     if (llmx) {
         flags.custom("--text", "PATH", "a text file or folder (repeatable); flags left out are then chosen to suit it",
                      "", [&](const auto&, const auto& value) { o.text.push_back(value); });
+        flags.custom("--val-text", "PATH",
+                     "a text file or folder to validate on (repeatable), so that none is held out", "",
+                     [&](const auto&, const auto& value) { o.val_text.push_back(value); });
+        flags.on_repeat(CommandLine::Repeat::kAdds, {"--text", "--val-text"});
         flags.custom("--time-budget", "TIME", "how long --text should take, as 90s, 10m or 2h", "3m",
                      [&](const auto& flag, const auto& value) { o.time_budget = parse_seconds(flag, value); });
         declare_reading_flags(flags, o.reading);
@@ -306,6 +310,7 @@ void inherit_settings(CommandLine& line, const std::vector<Setting>& table, Trai
     notice("--text is not read again: %s goes on with its own tokens", folder.c_str());
     o.shape.fields.erase("vocab_size");  // it was only a limit
     o.text.clear();
+    o.val_text.clear();
 }
 
 void note_typed_flags(const CommandLine& line, const std::vector<Setting>& table, TrainFlags& o) {
@@ -354,10 +359,14 @@ void check_combination(const TrainFlags& o) {
     needs_muon("--muon-ramp-steps", o.muon.ramp_steps);
     if (o.out.empty() && o.resume) fail("-y 1 needs -o, the folder to resume from");
     if (o.out.empty() && !o.text.empty()) fail("--text needs --out, a folder for the model");
+    if (o.out.empty() && !o.val_text.empty()) fail("--val-text needs --out, a folder for its tokens");
     if (o.out.empty() && o.checkpoint_every > 0) notice("no checkpoints will be written: -n needs -o");
     if (o.out.empty() && o.saves_at_end) notice("the model will not be saved: --out names a folder for it");
     if (o.typed(o.zero_stage) && o.zero_stage > 1) {
         notice("-z %d runs as -z 1: weights and gradients are not sharded", o.zero_stage);
+    }
+    if (o.text.empty() && !o.val_text.empty() && comm::expected_place(o.rendezvous).count > 1) {
+        fail("for several ranks, give --val-text to `llmx prepare`, and its shards to -j");
     }
     if (!o.text.empty() && comm::expected_place(o.rendezvous).count > 1) {
         fail("--text plans a run for one device. For several ranks, use `llmx prepare` and then --data");
@@ -392,12 +401,19 @@ std::optional<TrainFlags> parse_train_flags(const std::vector<std::string>& argu
     declare_sources(line, o, llmx, data_folders);
     const std::vector<Setting> table = declare_settings(line, o);
     declare_process(line, o, folder);
+    line.on_repeat(CommandLine::Repeat::kAdds, {"--data", "-i", "-j"});
+    if (llmx) {
+        line.on_repeat(CommandLine::Repeat::kRefused,
+                       {"--model", "--tokenizer", "--resume", "--data-weights", "--hellaswag-file"});
+    } else {
+        line.override_in_silence();
+    }
     if (!line.parse(arguments)) return std::nullopt;
     note_typed_flags(line, table, o);
     notices_muted = comm::expected_place(o.rendezvous).rank != 0;
     gather_data(line, data_folders, program, o);
 
-    if (const char* flag = llmx && o.text.empty() ? given_reading_flag(line) : nullptr) {
+    if (const char* flag = llmx && o.text.empty() && o.val_text.empty() ? given_reading_flag(line) : nullptr) {
         fail("%s says how to read --text, which is not given", flag);
     }
     if (llmx && o.text.empty() && line.given("--time-budget")) {
@@ -415,6 +431,7 @@ std::optional<TrainFlags> parse_train_flags(const std::vector<std::string>& argu
         if (folder.empty() && !o.text.empty() && line.given(flag))
             fail("--text and %s both name the data; give one", flag);
     }
+    if (!o.val_text.empty() && line.given("-j")) fail("--val-text and -j both name the validation data; give one");
     if (!folder.empty()) inherit_settings(line, table, o, folder);
 
     if (o.typed(o.hellaswag_file) && !o.typed(o.hellaswag)) o.hellaswag = true;

@@ -30,8 +30,9 @@ struct TrainFlags {
     DataOrder data_order = DataOrder::Llmc;
     ValOrder val_order = ValOrder::Auto;
     std::vector<std::string> text;  // `llmx train` alone
-    ReadingOptions reading;         // of `text`
-    double time_budget = 180;       // seconds, for `text`
+    std::vector<std::string> val_text;
+    ReadingOptions reading;    // of those two
+    double time_budget = 180;  // seconds, for `text`
 
     // Model
     std::string model = "gpt2_124M_bf16.bin";

@@ -6,6 +6,7 @@
 
 #include "llmc/base/error.h"
 #include "llmc/base/noise.h"
+#include "llmc/data/prepared_folder.h"
 #include "llmc/infer/multiple_choice.h"
 #include "llmc/io/notice.h"
 #include "llmc/ops/fp8.h"
@@ -83,11 +84,15 @@ LoaderOptions loader_options(const char* flag, const std::vector<std::string>& p
     return {patterns, o.B, o.T, o.config.vocab_size, false, static_cast<uint32_t>(o.seed), o.ranks.own, o.ranks.count};
 }
 
-// One shard is read from its start, and so are llm.c's several in the orders that came before the mixed one.
+// One shard of one text is read from its start, and so are llm.c's several in the orders that came before the mixed
+// one.
 bool spreads_validation(const RunPlan& o) {
     if (o.val_order != ValOrder::Auto) return o.val_order == ValOrder::Spread;
     if (o.overfit) return false;
-    return o.val_data.size() > 1 || (o.data_order == DataOrder::Mixed && matching_files(o.val_data[0]).size() > 1);
+    const std::vector<std::string> shards = matching_files(o.val_data[0]);
+    if (o.val_data.size() > 1 || (o.data_order == DataOrder::Mixed && shards.size() > 1)) return true;
+    const std::string folder = shards.empty() ? "" : prepared_folder_of(shards[0]);
+    return !folder.empty() && read_prepared_record(folder).val_parts > 1;
 }
 
 // A resumed run keeps the micro-batch that it had, since free memory varies.

@@ -4,6 +4,7 @@
 #include <cinttypes>
 #include <filesystem>
 
+#include "llmc/data/input.h"
 #include "llmc/data/prepare.h"
 #include "llmc/io/notice.h"
 #include "llmc/io/progress.h"
@@ -14,6 +15,7 @@
 #include "llmc/store/model_source.h"
 #include "llmc/store/run_folder.h"
 #include "llmc/train/memory_check.h"
+#include "llmc/train/pairing.h"
 #include "llmc/train/recipe.h"
 
 namespace llmc {
@@ -21,18 +23,11 @@ namespace {
 
 // As stored, so compressed text counts for less than it is. A pipe counts as a few megabytes.
 uint64_t stored_bytes(const std::vector<std::string>& paths) {
-    namespace fs = std::filesystem;
     uint64_t bytes = 0;
     for (const std::string& path : paths) {
         if (path != "-" && !path_exists(path)) fail("--text: %s does not exist", path.c_str());
-        if (!is_directory(path)) {
-            bytes += fs::is_regular_file(path) ? fs::file_size(path) : 4 << 20;
-            continue;
-        }
-        for (const auto& entry :
-             fs::recursive_directory_iterator(path, fs::directory_options::skip_permission_denied)) {
-            if (entry.is_regular_file()) bytes += entry.file_size();
-        }
+        const Input input(path, InputFormat::kByName);
+        bytes += input.can_be_read_twice() ? input.stored_bytes() : 4 << 20;
     }
     return bytes;
 }
@@ -49,6 +44,7 @@ Prepared prepare_text(RunPlan& o, const std::string& tokenizer, int vocab_size) 
     PrepareOptions request;
     static_cast<ReadingOptions&>(request) = o.reading;
     request.inputs = o.text;
+    request.val_inputs = o.val_text;
     request.out = folder_for_tokens(o.out);
     request.tokenizer = tokenizer;
     request.vocab_size = tokenizer.empty() ? vocab_size : 0;
@@ -163,6 +159,21 @@ TrainFlags flags_for_text(const TrainFlags& flags) {
             format_duration(o.time_budget).c_str(), o.steps, format_duration(o.steps * step_seconds).c_str());
     }
     return o;
+}
+
+TrainFlags flags_for_val_text(TrainFlags flags) {
+    const std::optional<Tokenizer> tokenizer = agreed_tokenizer(flags, "");
+    if (!tokenizer) fail("--val-text needs the tokenizer of the training shards; name it with --tokenizer");
+    const RunFolder folder(flags.out);
+    PrepareOptions request;
+    static_cast<ReadingOptions&>(request) = flags.reading;
+    request.val_inputs = flags.val_text;
+    request.out = join_path(flags.out, "val_tokens");
+    request.tokenizer = tokenizer->source();
+    request.threads = flags.device.threads;
+    prepare(request);
+    flags.val_data = {join_path(glob_literal(request.out), "val_*.bin")};
+    return flags;
 }
 
 }  // namespace llmc

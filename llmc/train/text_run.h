@@ -9,4 +9,7 @@ namespace llmc {
 // a few steps to see how many fit in the budget. Says on stderr what it chose.
 TrainFlags flags_for_text(const TrainFlags& flags);
 
+// For --val-text without --text: encodes it with the tokenizer of the training data, and validates on that.
+TrainFlags flags_for_val_text(TrainFlags flags);
+
 }  // namespace llmc

@@ -4,6 +4,7 @@
 
 #include "llmc/base/error.h"
 #include "llmc/io/file.h"
+#include "llmc/io/json.h"
 #include "llmc/io/notice.h"
 #include "llmc/io/text_input.h"
 #include "llmc/io/utf8.h"

@@ -57,6 +57,7 @@ bool parse_flags(const std::vector<std::string>& arguments, Options& o) {
     flags.text("--tokenizer", "NAME", "a tokenizer to use instead of the model's own", o.tokenizer);
     flags.toggle("--no-tokenizer", "write the weights alone", o.no_tokenizer);
     flags.toggle("--force", "replace what is at OUT", o.force);
+    flags.on_repeat(CommandLine::Repeat::kRefused, {"--tokenizer"});
     if (!flags.parse(arguments)) return false;
 
     if (names.size() != 2 || names[1].empty())

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "llmc/base/error.h"
+#include "llmc/data/corpus.h"
 #include "llmc/data/hellaswag.h"
 #include "llmc/formats/logits_file.h"
 #include "llmc/infer/evaluate.h"
@@ -16,45 +17,57 @@ namespace llmc {
 namespace {
 
 constexpr const char* kUsage =
-    R"(usage: llmx eval --model NAME (--text FILE | --hellaswag FILE) [--device cpu|cuda] [options]
+    R"(usage: llmx eval --model NAME (--text INPUT | --hellaswag FILE) [--device cpu|cuda] [options]
 
-Prints the loss, perplexity and bits per byte of a text, or the accuracy on HellaSwag.)";
+Prints the loss, perplexity and bits per byte of a text, or the accuracy on HellaSwag.
+An INPUT is whatever `llmx prepare` reads.)";
 
 constexpr int kDefaultContext = 1024;
 
 struct Options {
     ModelFlags model;
-    std::string text, hellaswag, logits, choices;
-    TextOptions reading;
+    std::string hellaswag, logits, choices;
+    std::vector<std::string> text;
+    ReadingOptions reading;
     int batch = 0, context = 0, stride = 0, limit = 0;
     bool json = false;
 };
+
+bool is_eval_file(const std::string& path) { return std::filesystem::path(path).extension() == ".bin"; }
 
 bool parse_flags(const std::vector<std::string>& arguments, Options& o) {
     CommandLine flags(kUsage);
     o.model.declare(flags);
     flags.section("A text");
-    flags.text("--text", "FILE", "the text to score; - is stdin", o.text);
+    flags.custom("--text", "INPUT", "what to score; - is stdin; may be repeated", "",
+                 [&](const auto&, const auto& value) { o.text.push_back(value); });
     flags.integer("--context", "tokens in a window; 0 is the model's context, up to 1024", o.context, 0);
     flags.integer("--stride", "tokens from one window to the next; 0 is a whole window", o.stride, 0);
-    flags.toggle("--raw", "score the file's bytes as they are, line ends included", o.reading.raw);
     flags.text("--logits", "FILE", "write the logits that predict each token as a NumPy array", o.logits);
     flags.section("HellaSwag");
-    flags.text("--hellaswag", "FILE", "its JSON Lines, or llm.c's .bin", o.hellaswag);
+    flags.text("--hellaswag", "FILE", "its rows, or llm.c's .bin", o.hellaswag);
     flags.integer("--limit", "score only the first N examples; 0 is all", o.limit, 0);
     flags.text("--choices", "FILE", "write each example's choice and losses as JSON Lines", o.choices);
     flags.section("Both");
     flags.integer("-b --batch --batch-size", "rows to run at once, which does not change the score; 0 chooses", o.batch,
                   0, 1 << 16);
-    flags.text("--encoding", "NAME", "of the file, if it is not UTF-8", o.reading.encoding);
     flags.toggle("--json", "print the results as one JSON object", o.json);
+    flags.section("Reading");
+    declare_reading_flags(flags, o.reading);
+    flags.on_repeat(CommandLine::Repeat::kAdds, {"--text"});
+    flags.on_repeat(CommandLine::Repeat::kRefused, {"--hellaswag"});
     if (!flags.parse(arguments)) return false;
 
-    if (o.text.empty() == o.hellaswag.empty()) fail("give either --text FILE or --hellaswag FILE");
-    const std::vector<const char*> of_text = {"--context", "--stride", "--raw", "--logits"};
+    const bool has_text = !o.text.empty();
+    if (has_text != o.hellaswag.empty()) fail("give either --text FILE or --hellaswag FILE");
+    const std::vector<const char*> of_text = {"--context", "--stride", "--raw",    "--logits",
+                                              "--split",   "--field",  "--special"};
     const std::vector<const char*> of_hellaswag = {"--limit", "--choices"};
-    for (const char* flag : o.text.empty() ? of_text : of_hellaswag) {
-        if (flags.given(flag)) fail("%s goes with %s", flag, o.text.empty() ? "--text" : "--hellaswag");
+    for (const char* flag : has_text ? of_hellaswag : of_text) {
+        if (flags.given(flag)) fail("%s goes with %s", flag, has_text ? "--hellaswag" : "--text");
+    }
+    if (const char* flag = is_eval_file(o.hellaswag) ? given_reading_flag(flags) : nullptr) {
+        fail("%s says how to read rows, and %s holds tokens", flag, o.hellaswag.c_str());
     }
     return true;
 }
@@ -89,13 +102,48 @@ Windows choose_windows(const Options& o, const ModelConfig& config, int64_t targ
     return {static_cast<int>(std::min<int64_t>(context, targets)), o.stride > 0 ? o.stride : context};
 }
 
+struct Documents {
+    std::vector<ScoredText> texts;
+    int64_t bytes = 0, skipped_rows = 0;
+};
+
+// Of a pair only the completion is scored, as in training; both parts are encoded as generation would meet them.
+Documents read_documents(const Options& o, const LoadedModel& loaded) {
+    const ReadingOptions& reading = o.reading;
+    Documents read;
+    const Tokenizer& tokenizer = loaded.tokenizer();
+    Encoder as_text(tokenizer), with_special(tokenizer, SpecialTokens::kRecognise);
+    int read_as_text = -1;
+    const auto add = [&](std::string_view text, Part part) {
+        if (part == Part::kPrompt) {
+            const std::vector<int> ids = loaded.encode_prompt(text);
+            return read.texts.push_back({ids, static_cast<int64_t>(ids.size())});
+        }
+        if (part == Part::kDocument) read.texts.emplace_back();
+        std::vector<int>& ids = read.texts.back().tokens;
+        const bool special = part == Part::kCompletion || reading.special;
+        (special ? with_special : as_text).encode(text, ids);
+        if (!special && read_as_text < 0) read_as_text = tokenizer.first_special_in(text);
+        if (part == Part::kDocument) ids = opened_with(loaded.start_token(), std::move(ids));
+        read.bytes += static_cast<int64_t>(text.size());
+    };
+    Corpus corpus(reading, o.text, {}, DocumentSplit::kFile);
+    corpus.read("reading", with_special, [&](const TextBatch& batch) { batch.for_each_piece(reading.field, add); });
+    tokenizer.note_read_as_text(read_as_text, o.text.size() == 1 ? o.text[0] : "the text");
+    read.skipped_rows = corpus.report();
+    note_unused_flags(reading, corpus.formats());
+    return read;
+}
+
 Json evaluate_text(const Options& o, LoadedModel& loaded) {
     const ModelConfig& config = loaded.config();
-    const std::string text = read_text(o.text, o.reading);
-    std::vector<int> tokens = loaded.tokenizer().encode(text);
-    if (tokens.empty()) fail("%s holds no text", o.text.c_str());
-    const auto count = static_cast<int64_t>(tokens.size());
-    tokens.insert(tokens.begin(), loaded.start_token());
+    const Documents documents = read_documents(o, loaded);
+    int64_t count = 0, longest = 0;
+    for (const ScoredText& text : documents.texts) {
+        count += text.scored();
+        longest = std::max(longest, static_cast<int64_t>(text.tokens.size()) - 1);
+    }
+    if (count == 0) fail("%s holds no text", o.text.size() == 1 ? o.text[0].c_str() : "--text");
 
     std::optional<LogitsFile> logits;
     std::function<void(const float*, int64_t)> keep_logits;
@@ -103,24 +151,26 @@ Json evaluate_text(const Options& o, LoadedModel& loaded) {
         logits.emplace(o.logits, config.vocab_size);
         keep_logits = [&](const float* values, int64_t rows) { logits->append(values, rows); };
     }
-    const Windows windows = choose_windows(o, config, count);
+    const Windows windows = choose_windows(o, config, longest);
+    int64_t rows = 0;
+    for (const ScoredText& text : documents.texts) rows += windows.count(static_cast<int64_t>(text.tokens.size()) - 1);
     BatchPlan plan;
     plan.T = windows.T;
-    plan.B = static_cast<int>(std::min<int64_t>(choose_batch(o, config, windows.T), windows.count(count)));
+    plan.B = static_cast<int>(std::min<int64_t>(choose_batch(o, config, windows.T), rows));
     Model& model = loaded.load(memory_needed(config, plan), "Lower --batch or --context");
     Progress progress("tokens", count);
     const double nats = text_loss(
-        model, tokens, windows, plan.B, [&](int64_t done) { progress.update(done); }, keep_logits);
+        model, documents.texts, windows, plan.B, [&](int64_t done) { progress.update(done); }, keep_logits);
     if (!std::isfinite(nats)) fail("the loss is not finite: the model's weights are damaged");
     if (logits) logits->commit();
 
     const double loss = nats / static_cast<double>(count);
-    return Json::object()
-        .set("tokens", count)
-        .set("bytes", text.size())
-        .set("loss", loss)
-        .set("perplexity", std::exp(loss))
-        .set("bits_per_byte", nats / std::log(2.0) / static_cast<double>(text.size()));
+    Json results = Json::object().set("tokens", count).set("bytes", documents.bytes);
+    results.set("loss", loss).set("perplexity", std::exp(loss));
+    results.set("bits_per_byte", nats / std::log(2.0) / static_cast<double>(documents.bytes));
+    if (documents.texts.size() > 1) results.set("documents", documents.texts.size());
+    if (o.reading.skip_bad_rows) results.set("skipped_rows", documents.skipped_rows);
+    return results;
 }
 
 bool is_choices_file(const std::string& path) {
@@ -131,7 +181,7 @@ bool is_choices_file(const std::string& path) {
 
 Json evaluate_hellaswag(const Options& o, LoadedModel& loaded) {
     const ModelConfig& config = loaded.config();
-    std::vector<EvalExample> examples = std::filesystem::path(o.hellaswag).extension() == ".bin"
+    std::vector<EvalExample> examples = is_eval_file(o.hellaswag)
                                             ? read_eval_file(o.hellaswag, config.vocab_size)
                                             : read_hellaswag(o.hellaswag, loaded.tokenizer(), o.reading);
     if (o.limit > 0 && examples.size() > static_cast<size_t>(o.limit)) examples.resize(o.limit);
@@ -172,7 +222,8 @@ int eval_command(const std::vector<std::string>& arguments) {
     Options o;
     if (!parse_flags(arguments, o)) return 0;
     LoadedModel loaded(o.model);
-    const OutputCheck outputs = loaded.output_check({o.text, o.hellaswag});
+    OutputCheck outputs = loaded.output_check({o.hellaswag});
+    for (const std::string& input : o.text) outputs.add_input(input);
     if (!o.logits.empty()) o.logits = outputs.file("--logits", o.logits, is_logits_file);
     if (!o.choices.empty()) o.choices = outputs.file("--choices", o.choices, is_choices_file);
     report(o.text.empty() ? evaluate_hellaswag(o, loaded) : evaluate_text(o, loaded), o.json);

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "llmc/base/error.h"
+#include "llmc/data/reading.h"
 #include "llmc/formats/logits_file.h"
 #include "llmc/infer/prompt_file.h"
 #include "llmc/infer/speed_report.h"
@@ -28,7 +29,7 @@ enum class Settings { Auto, Model, None };
 struct Options {
     ModelFlags model;
     std::string prompt, prompt_file, prompts, logits;
-    TextOptions text;
+    InputOptions reading;
     Request request;
     int64_t seed = 1337;
     int batch = 0;
@@ -43,8 +44,8 @@ bool parse_flags(const std::vector<std::string>& arguments, Options& o) {
     flags.section("Input");
     flags.text("-p --prompt", "TEXT", "the text to continue; without one, the model starts a new text", o.prompt);
     flags.text("--prompt-file", "FILE", "take the prompt from a file; - is stdin", o.prompt_file);
-    flags.text("--prompts", "FILE", "JSON Lines with a \"prompt\" each, answered as JSON Lines; - is stdin", o.prompts);
-    flags.text("--encoding", "NAME", "of those files, if it is not UTF-8", o.text.encoding);
+    flags.text("--prompts", "FILE", "rows with a \"prompt\" each, answered as JSON Lines; - is stdin", o.prompts);
+    declare_input_flags(flags, o.reading);
     flags.integer("-b --batch", "prompts to run at once; 0 chooses", o.batch, 0, 4096);
     flags.section("Sampling");
     flags.real("--temperature", "0 is greedy", o.request.rule.temperature, 0, 1e6);
@@ -66,6 +67,8 @@ bool parse_flags(const std::vector<std::string>& arguments, Options& o) {
     flags.section("Output");
     flags.toggle("--ids", "print the new ids, separated by spaces; with --prompts, add them to each row", o.ids);
     flags.text("--logits", "FILE", "write the logits of each new token as a NumPy array", o.logits);
+    flags.on_repeat(CommandLine::Repeat::kAdds, {"--stop"});
+    flags.on_repeat(CommandLine::Repeat::kRefused, {"--prompt", "--prompt-file", "--prompts"});
     if (!flags.parse(arguments)) return false;
 
     if (flags.given("--prompt") + flags.given("--prompt-file") + flags.given("--prompts") > 1) {
@@ -77,6 +80,12 @@ bool parse_flags(const std::vector<std::string>& arguments, Options& o) {
     for (const char* flag : {"--temperature", "--top-k", "--top-p", "--max-tokens", "--stop"}) {
         if (flags.given(flag)) o.typed.insert(flag);
     }
+    for (const char* flag : {"--format", "--no-quoting", "--skip-bad-rows"}) {
+        if (flags.given(flag) && o.prompts.empty()) fail("%s goes with --prompts", flag);
+    }
+    if (flags.given("--encoding") && o.prompts.empty() && o.prompt_file.empty()) {
+        fail("--encoding goes with --prompt-file or --prompts");
+    }
     o.request.rule.rng = rng_from_seed(o.seed);
     o.request.keep_logits = !o.logits.empty();
     return true;
@@ -85,9 +94,9 @@ bool parse_flags(const std::vector<std::string>& arguments, Options& o) {
 std::vector<PromptRow> read_rows(const Options& o, const LoadedModel& model) {
     Request request = o.request;
     if (!o.ignore_eot) request.stop_tokens = model.stop_tokens();
-    if (!o.prompts.empty()) return read_prompt_file(o.prompts, o.text, model, request);
+    if (!o.prompts.empty()) return read_prompt_file(o.prompts, o.reading, model, request);
 
-    request.prompt = model.encode_prompt(o.prompt_file.empty() ? o.prompt : read_text(o.prompt_file, o.text));
+    request.prompt = model.encode_prompt(o.prompt_file.empty() ? o.prompt : read_text(o.prompt_file, o.reading.text));
     const int context = model.config().max_seq_len;
     if (request.prompt.size() > static_cast<size_t>(context)) {
         const std::string problem =
@@ -125,7 +134,7 @@ void follow_model(const Options& o, const GenerationConfig& generation, std::vec
     if (follows) note_unimplemented(settings);
     for (PromptRow& row : rows) {
         const auto is_open = [&](const char* flag, const char* field) {
-            return o.typed.count(flag) == 0 && !(row.fields.is_object() && row.fields.find(field) != nullptr);
+            return o.typed.count(flag) == 0 && row.own_settings.count(field) == 0;
         };
         const bool temperature = is_open("--temperature", "temperature"), top_k = is_open("--top-k", "top_k"),
                    top_p = is_open("--top-p", "top_p");

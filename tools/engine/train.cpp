@@ -10,7 +10,7 @@ namespace llmc {
 int train_command(const std::vector<std::string>& arguments) {
     const std::optional<TrainFlags> flags = parse_train_flags(arguments, TrainProgram::LlmxTrain);
     if (!flags) return 0;
-    if (flags->text.empty()) return train(*flags);
+    if (flags->text.empty()) return train(flags->val_text.empty() ? *flags : flags_for_val_text(*flags));
     const int exit_code = train(flags_for_text(*flags));
     if (exit_code == 0 && !checkpoint_steps(flags->out).empty()) {
         notice("next: llmx generate --model %s --prompt 'The'", shell_word(flags->out).c_str());

@@ -1,15 +1,12 @@
 // `llmx prepare`: text to token shards, and HellaSwag to llm.c's eval file.
 #include "llmc/data/prepare.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "llmc/base/error.h"
-#include "llmc/data/corpus.h"
 #include "llmc/data/hellaswag.h"
 #include "llmc/formats/llmc_header.h"
 #include "llmc/formats/shard.h"
-#include "llmc/io/byte_input.h"
 #include "llmc/io/command_line.h"
 #include "llmc/io/file.h"
 #include "llmc/io/notice.h"
@@ -25,7 +22,8 @@ constexpr const char* kUsage =
     "usage: llmx prepare INPUT... --out DIR (--tokenizer NAME | --vocab-size N)\n"
     "       llmx prepare --hellaswag FILE --out DIR --tokenizer NAME\n\n"
     "Turns text into DIR/train_*.bin and DIR/val_*.bin, and saves the tokenizer beside them.\n"
-    "An INPUT is a text file, a JSON Lines file, a folder of those, or - for stdin; plain, gzip or zstd.";
+    "An INPUT is a file of text, JSON, CSV, TSV, Parquet or Arrow; a folder, zip or tar of those; or - for stdin.\n"
+    "A file may be compressed with gzip, zstd, xz or bzip2.";
 
 void declare_flags(CommandLine& flags, PrepareOptions& options, std::string& hellaswag) {
     flags.positionals(options.inputs);
@@ -36,31 +34,23 @@ void declare_flags(CommandLine& flags, PrepareOptions& options, std::string& hel
                  [&](const auto& flag, const auto& value) {
                      options.vocab_size = static_cast<int>(parse_integer(flag, value, kMinVocabSize, kMaxTokens));
                  });
-    flags.text("--hellaswag", "FILE", "write DIR/hellaswag_val.bin from HellaSwag's JSON Lines", hellaswag);
+    flags.custom("--val-text", "INPUT", "the text for validation, so that none is held out; may be repeated", "",
+                 [&](const auto&, const auto& value) { options.val_inputs.push_back(value); });
+    flags.text("--hellaswag", "FILE", "write DIR/hellaswag_val.bin from HellaSwag's rows", hellaswag);
 
     flags.section("Reading");
     declare_reading_flags(flags, options);
 
     flags.section("Writing");
     flags.custom(
-        "--val-tokens", "N", "tokens held out from the front for validation", "by the size of the text",
+        "--val-tokens", "N", "tokens held out for validation, from every file", "by the size of the text",
         [&](const auto& flag, const auto& value) { options.val_tokens = parse_integer(flag, value, 0, INT64_MAX); });
     flags.integer("--shard-tokens", "tokens in each shard", options.shard_tokens, 1, kMaxShardTokens);
     flags.integer("--threads", "0 uses every core; the output is the same", options.threads, 0, 1024);
 }
 
 bool input_is_hellaswag(const PrepareOptions& options) {
-    if (options.inputs.size() != 1) return false;
-    const std::string& path = options.inputs[0];
-    if (!is_json_lines(path, options.format) || regular_file_size(path) == 0) return false;
-    JsonLines lines;
-    JsonLinesInput(path, options.text).read(lines);
-    lines.text.resize(std::min(lines.text.size(), lines.text.find('\n', lines.text.find('{'))));
-    bool found = false;
-    lines.for_each_row([&](const Json& row) {
-        found = row.is_object() && row.find("ctx") && row.find("endings") && !row.find(options.field);
-    });
-    return found;
+    return options.inputs.size() == 1 && is_hellaswag(options.inputs[0], options, options.field);
 }
 
 void print_shards(const char* split, int64_t tokens, const std::vector<std::string>& paths, const std::string& out) {
@@ -86,7 +76,7 @@ void write_hellaswag(const std::string& rows, const PrepareOptions& options, con
     if (options.out.empty()) fail("--out is missing: name a folder for hellaswag_val.bin");
     if (options.tokenizer.empty())
         fail("--tokenizer is missing: HellaSwag needs the tokenizer of the model that it scores");
-    const std::vector<EvalExample> examples = read_hellaswag(rows, Tokenizer::load(options.tokenizer), options.text);
+    const std::vector<EvalExample> examples = read_hellaswag(rows, Tokenizer::load(options.tokenizer), options);
     make_directories(options.out);
     write_eval_file(path, examples);
     std::printf("%-10s %s examples in %s\n", "hellaswag", format_count(static_cast<int64_t>(examples.size())).c_str(),
@@ -98,6 +88,7 @@ std::string check_hellaswag_output(const std::string& rows, const PrepareOptions
     OutputCheck check;
     check.add_input(rows);
     for (const std::string& input : options.inputs) check.add_input(input);
+    for (const std::string& input : options.val_inputs) check.add_input(input);
     return check.file("--out", path, [](const std::string& held) { return is_file_of_kind(held, FileKind::kEval); });
 }
 
@@ -108,13 +99,20 @@ int prepare_command(const std::vector<std::string>& arguments) {
     std::string hellaswag;
     CommandLine flags(kUsage);
     declare_flags(flags, options, hellaswag);
+    flags.on_repeat(CommandLine::Repeat::kAdds, {"--val-text"});
+    flags.on_repeat(CommandLine::Repeat::kRefused, {"--tokenizer", "--hellaswag"});
     if (!flags.parse(arguments)) return 0;
     options.tokenizer = locate_tokenizer(options.tokenizer);
     if (hellaswag.empty() && input_is_hellaswag(options)) hellaswag = std::exchange(options.inputs, {})[0];
 
     std::string eval_path = join_path(options.out, "hellaswag_val.bin");
     if (!hellaswag.empty() && !options.out.empty()) eval_path = check_hellaswag_output(hellaswag, options, eval_path);
-    if (hellaswag.empty() || !options.inputs.empty()) {
+    const bool has_text = hellaswag.empty() || !options.inputs.empty() || !options.val_inputs.empty();
+    for (const char* flag : {"--vocab-size", "--split", "--field", "--val-tokens", "--shard-tokens"}) {
+        if (!has_text && flags.given(flag) && !options.tokenizer.empty())
+            fail("%s is for text, and %s is read as HellaSwag", flag, hellaswag.c_str());
+    }
+    if (has_text) {
         const Prepared result = prepare(options);
         print_summary(result, options.out);
         options.tokenizer = result.tokenizer;

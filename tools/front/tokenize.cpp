@@ -107,6 +107,7 @@ int tokenize_command(const std::vector<std::string>& arguments) {
     flags.toggle("--decode", "read ids and print their text", decode);
     flags.toggle("--special", "read <|endoftext|> and its like as those tokens, not as plain text", special);
     flags.integer("--threads", "0 uses every core", threads, 0, 1024);
+    flags.on_repeat(CommandLine::Repeat::kRefused, {"--tokenizer"});
     if (!flags.parse(arguments)) return 0;
     if (tokenizer_path.empty()) fail("--tokenizer is missing: name a file, a folder, or a model on the hub");
 

@@ -101,7 +101,7 @@ void write_texts(const TempDir& dir, const KeepExample& keep) {
     std::string packed(ZSTD_compressBound(row.size()), '\0'), wide = "\xFF\xFE";
     packed.resize(ZSTD_compress(packed.data(), packed.size(), row.data(), row.size(), 1));
     for (const char byte : row) wide += {byte, '\0'};
-    for (const std::string& bytes : {row, "\xEF\xBB\xBF" + row, wide, packed + packed}) {
+    for (const std::string& bytes : {row, "\xEF\xBB\xBF" + row, wide, packed + packed, "[" + row + "," + row + "]"}) {
         write_bytes(path, bytes);
         keep();
     }

@@ -196,7 +196,7 @@ TEST_P(Inference, TextLossScoresEachTokenOnceAtAnyBatchSize) {
         }
         for (const int batch : {1, 2, 64}) {
             EXPECT_NEAR(text_loss(
-                            *model, tokens, windows, batch, [](int64_t) {}, nullptr) /
+                            *model, {{tokens}}, windows, batch, [](int64_t) {}, nullptr) /
                             45,
                         expected / 45, 1e-5);
         }

@@ -15,6 +15,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from inference_support import ROOT, corpus, make_folder
 
@@ -22,7 +24,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 LAB_GUIDE = ROOT / "dev/cuda/README.md"
 SOURCE_PATH = r"(?:llmc|dev|tools|bindings|make|scripts)/[\w/.*-]*|\w+_gpt2\.cu"
 RUN = ["README", "installing", "training", "fine-tuning", "watching", "text", "generating", "serving", "models"]
-RUN += ["from-llmc", "norm-library"]
+RUN += ["data", "from-llmc", "norm-library"]
 OURS = re.compile(r"(?:^|[\s(])(?:\./)?(llmx [a-z]+|train_gpt2\w*)((?: +(?:\"[^\"]*\"|'[^']*'|[^\s|;)]+))*)")
 NOT_RUN = r"(\w+=\S* +)*(make|sudo|pip|pytest|python|mpirun|srun|sbatch|tensorboard|scripts/\S+) "
 # Later flags win, so these shrink whatever a page asks for.
@@ -128,6 +130,10 @@ def home(tmp_path_factory):
         (home / name).parent.mkdir(exist_ok=True)
         (home / name).write_text(corpus(300))
     (home / "pairs.jsonl").write_text((json.dumps({"prompt": "the sea\n", "completion": "la mer"}) + "\n") * 50)
+    (home / "reviews.csv").write_text('stars,review\n5,"Long, and worth it."\n')
+    (home / "fineweb/sample/10BT").mkdir(parents=True)
+    for name in ("000_00000", "001_00000"):
+        pq.write_table(pa.table({"text": [corpus(30)] * 10}), home / f"fineweb/sample/10BT/{name}.parquet")
     # A zstd frame of one stored block.
     row = b'{"text": "A row."}\n'
     (home / "more.jsonl.zst").write_bytes(b"\x28\xb5\x2f\xfd\x20" + bytes([len(row), len(row) << 3 | 1, 0, 0]) + row)

@@ -55,6 +55,8 @@ def test_a_separator_that_is_begin_of_text_is_not_repeated(encode, tmp_path):
     tokenizer.save_pretrained(tmp_path / "tokenizer")
     ids, _ = prepare(tmp_path / "tokenizer", [{"text": "a"}, {"text": f"{BEGIN}b"}], tmp_path, "--special")
     assert ids == encode(f"{BEGIN}a{BEGIN}b")
+    pairs = [{"prompt": prompt, "completion": "e"} for prompt in ("d", f"{BEGIN}d")]
+    assert prepare(tmp_path / "tokenizer", pairs, tmp_path)[0] == encode(f"{BEGIN}de" * 2)
 
 
 def test_spelled_tokens_stay_text_with_a_notice(model, encode, tmp_path):

@@ -6,6 +6,8 @@
 
 #include <filesystem>
 #include <map>
+#include <random>
+#include <set>
 
 #include "dev/test/text/samples.h"
 #include "llmc/data/prepared_folder.h"
@@ -68,7 +70,7 @@ TEST(TextInput, NamesTheCause) {
         {"caf\xE9", "--encoding windows-1252"},
         {"a\0b\0"s, "--encoding utf-16le"},
         {"\xFF\xFE\x61\0\x62"s, "is not UTF-16LE"},
-        {"\xFD\x37zXZ", "an xz archive"},
+        {"%PDF-1.7", "is a PDF, not text"},
         {gz.substr(0, gz.size() - 1), "cut short"},
         {zst.substr(0, zst.size() - 1), "cut short"},
         {gz + "junk", "damaged gzip"},
@@ -166,6 +168,7 @@ TEST_F(Prepare, ReadsAFolderInOrderWithoutItsOwnOutput) {
     write_bytes(dir / "in/.git/config", "hidden");
     options.inputs = {dir / "in"};
     options.out = dir / "in/out";
+    options.val_tokens = 0;
     for (int run = 0; run < 2; run++) EXPECT_EQ(documents(), (Documents{"one\n\nmore", "two", "three", "four"}));
 }
 
@@ -215,6 +218,66 @@ TEST_F(Prepare, SizesTheShardsAndLeavesNoStaleOnes) {
     for (const auto& file : output()) names.push_back(file.first);
     EXPECT_EQ(names, (Documents{"gpt2_tokenizer.bin", "notes.txt", "prepared.json", "tokenizer.json",
                                 "tokenizer_config.json", "train_000000.bin"}));
+}
+
+// Each file has a letter of its own, so a token tells where it came from.
+TEST_F(Prepare, ValidationTakesEachFilesShareAndLosesNoToken) {
+    std::mt19937 rng(1);
+    for (int trial = 0; trial < 12; trial++) {
+        SCOPED_TRACE(trial);
+        const TempDir in;
+        const bool pairs = trial % 3 == 2;
+        const int files = 2 + static_cast<int>(rng() % 5);
+        for (int file = 0; file < files; file++) {
+            std::string text;
+            for (int rows = 40 + static_cast<int>(rng() % 400); rows > 0; rows--) {
+                const std::string body(1 + rng() % 9, static_cast<char>('U' + file));
+                text += pairs ? R"({"prompt": "??", "completion": ")" + body + "!\"}\n" : body + "\n";
+            }
+            write_bytes(in / format("%d.%s", file, pairs ? "jsonl" : "txt"), text);
+        }
+        options.inputs = {in.path()};
+        options.split = trial % 3 == 1 ? DocumentSplit::kLine : DocumentSplit::kAuto;
+        options.shard_tokens = trial % 2 == 0 ? 100'000 : 700;  // some of the small shards are all validation
+        options.val_tokens = 0;
+        const std::vector<int> all = ids_of(prepare(options));
+        options.val_tokens = static_cast<int64_t>(all.size()) / (2 + trial / 2);
+        const Prepared result = prepare(options);
+        const std::vector<int> dealt = ids_of(result);
+
+        EXPECT_TRUE(std::multiset<int>(all.begin(), all.end()) == std::multiset<int>(dealt.begin(), dealt.end()));
+        EXPECT_EQ(matching_files(dir / "out/train_*.bin"), result.train_shards);
+        EXPECT_GE(result.val_tokens, options.val_tokens);
+        EXPECT_LE(result.val_tokens, options.val_tokens + result.longest_pair);
+        for (int file = 0; file < files; file++) {
+            const int id = tokenizer.encode(std::string(1, static_cast<char>('U' + file))).at(0);
+            const auto held = static_cast<double>(std::count(dealt.begin(), dealt.begin() + result.val_tokens, id));
+            const auto whole = static_cast<double>(std::count(all.begin(), all.end(), id));
+            EXPECT_NEAR(held * (2 + trial / 2) / whole, 1, 0.4) << "file " << file;
+        }
+        for (size_t at = 1; pairs && at < dealt.size(); at++) {
+            const bool ends_example = tokenizer.token_bytes(dealt[at - 1]) == "!";
+            ASSERT_EQ(dealt[at] == tokenizer.end_of_text(), ends_example) << at;
+        }
+        for (const std::string& path : pairs ? matching_files(dir / "out/*_0*.bin") : Documents{}) {
+            int opening[2];
+            ShardReader(path).read_marked(0, 2, opening);
+            EXPECT_TRUE(opening[0] == tokenizer.end_of_text() && is_prompt(opening[1])) << path;
+        }
+    }
+}
+
+TEST_F(Prepare, ValidationTakesWholeSmallFilesFromAllOverAFolder) {
+    make_directories(dir / "in");
+    for (int file = 0; file < 2000; file++)
+        write_bytes(dir / format("in/%04d.txt", file), std::string(4, 'U' + file / 400));
+    options.inputs = {dir / "in"};
+    const Prepared result = prepare(options);
+    ASSERT_EQ(result.val_tokens, 1000);
+    const std::vector<int> ids = ids_of(result);
+    const std::string held = tokenizer.decode({ids.begin(), ids.begin() + 1000});
+    for (const char letter : "UVWXY"s) EXPECT_NEAR(std::count(held.begin(), held.end(), letter), 160, 30) << letter;
+    for (size_t at = 0; at < ids.size(); at += 5) ASSERT_EQ(ids[at], tokenizer.end_of_text()) << at;
 }
 
 TEST_F(Prepare, AFailureLosesNothing) {

@@ -145,6 +145,20 @@ TEST(MixedLoader, WeighsExamplesAndPlainText) {
     EXPECT_EQ(loader.target_share(), 0.625f);
 }
 
+TEST(ExampleRows, OpenWithTheSeparatorOnlyIfItIsBeginOfText) {
+    const TempDir dir;
+    for (const bool begins_text : {false, true}) {
+        const std::vector<int> marked = {9, as_prompt(1), 2};
+        ShardWriter writer(dir / "pair.bin", 10, 9, begins_text);
+        writer.write(marked.data(), 3);
+        writer.commit();
+        const ShardReader shard(dir / "pair.bin");
+        std::vector<int> row(6);  // the inputs, then the targets
+        ExampleRows(shard, 3).read(shard, 0, 10, &row[0], &row[3]);
+        EXPECT_EQ(row, (begins_text ? std::vector{9, 1, 2, -1, 2, 9} : std::vector{1, 2, 0, 2, 9, -1}));
+    }
+}
+
 TEST(ExampleRows, AreTheSameFromTheTemporaryFile) {
     const TempDir dir;
     std::shared_ptr<ExampleRows::SpillFile> file;
