@@ -8,7 +8,7 @@ find_library = $(firstword $(filter /%,$(foreach e,a so,$(shell $(CXX) -print-fi
 # Says yes if a program that makes this call compiles and links. It is in C, as nccl.h takes a second in C++.
 # $(call links,HEADER,CALL,FLAGS)
 links = $(shell echo 'int main() { int n, m; return $2; }' | \
-    $(CXX) $(CPPFLAGS) $(CXXFLAGS) -Wno-error -w -include $1 -x c - $(LDFLAGS) $3 -o /dev/null 2>/dev/null && echo yes)
+    $(CXX) $(CPPFLAGS) $(CXXFLAGS) -Wno-error -w -include $1 -x c - -x none $(LDFLAGS) $3 -o /dev/null 2>/dev/null && echo yes)
 library_in = $(foreach d,$(wildcard $1/lib $1/lib64),-L$d -Wl,-rpath,$(abspath $d))
 
 # ---- oneDNN, for the GEMMs of processors without AVX2
