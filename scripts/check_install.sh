@@ -29,6 +29,10 @@ check_command() {
     expect 'Writing checkpoint at step 400' llmx train --data data --out run --layers 1 --channels 64 --heads 1 \
         --context 64 -b 4 -x 400 -n 400 -l 0.003 -u 20 -q 0 -s 0 -v 0 --threads 1
     expect 'with five dozen liq' llmx generate --model run --prompt 'Pack my box' --temperature 0 --max-tokens 20
+    if [[ -e $checkout/llmx-arrow ]]; then
+        printf 'id,text\n1,one\n2,two\n' > rows.csv
+        expect 'in 2 documents' llmx prepare rows.csv --tokenizer data --out rows
+    fi
     say "llmx prepares, trains and generates"
 }
 
