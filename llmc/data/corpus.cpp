@@ -91,11 +91,14 @@ Columns columns_for(const std::string& field) {
     return {{field, "prompt", "completion"}, false, kFieldAdvice};
 }
 
-// A row with both forms is a pair, unless --field asks for something else.
+// A row with both forms is a pair, unless --field asks for something else, or the pair is the empty cells of a table
+// that holds both kinds.
 bool is_pair(const Json& row, const std::string& field) {
     if (!row.is_object() || !is_usual_field(field)) return false;
-    const bool has_prompt = row.find("prompt"), has_completion = row.find("completion");
-    return (has_prompt && has_completion) || ((has_prompt || has_completion) && !row.find(field));
+    const Json *prompt = row.find("prompt"), *completion = row.find("completion");
+    if (!row.find(field)) return prompt || completion;
+    const auto is_empty = [](const Json* value) { return value->is_string() && value->string().empty(); };
+    return prompt && completion && !(is_empty(prompt) && is_empty(completion));
 }
 
 const std::string& text_of(const Json& row, const std::string& field) {

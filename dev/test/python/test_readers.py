@@ -283,6 +283,17 @@ def test_eval_scores_only_the_completion_of_a_pair(model):
     assert 5 * pair["loss"] == pytest.approx(9 * whole["loss"] - 4 * prompt["loss"], rel=1e-5)
 
 
+def test_a_table_may_hold_both_texts_and_pairs(model):
+    scored = score(model, "--text", write("a.csv", "text,prompt,completion\nfour,,\n,ask ,yes\n"))
+    assert (scored["documents"], scored["bytes"]) == (2, 7)
+
+
+def test_eval_reads_special_tokens_as_prepare_does(model):
+    text = write("a.txt", "<|endoftext|>a<|endoftext|>b")
+    assert "--special" in llmx("eval", "--model", model, "--text", text).stderr
+    assert [score(model, "--text", text, *flag)["tokens"] for flag in ([], ["--special"])] == [28, 3]
+
+
 def answers(model, name, content):
     return llmx("generate", "--model", model, "--prompts", write(name, content), "-n", 3, "--threads", 1).stdout
 
