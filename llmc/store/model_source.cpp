@@ -218,6 +218,11 @@ Tokenizer paired_with(const ModelSource& source, const Tokenizer& tokenizer) {
         try {
             if (tokenizer.source() == Tokenizer::file_of(source.tokenizer_path)) return tokenizer;
             const Tokenizer own = Tokenizer::load(source.tokenizer_path);
+            if (source.tokenizer_fingerprint.empty() &&
+                own.encoding_fingerprint() != tokenizer.encoding_fingerprint()) {
+                notice_once(format("%s gives other ids than the model's own %s", tokenizer.source().c_str(),
+                                   own.source().c_str()));
+            }
             if (own == tokenizer) return tokenizer.completed_by(own);
         } catch (const Error&) {  // that may be why another was named
         }
@@ -226,12 +231,12 @@ Tokenizer paired_with(const ModelSource& source, const Tokenizer& tokenizer) {
 }
 
 void require_fingerprint(const std::string& model, const std::string& trained_with, const Tokenizer& tokenizer) {
-    if (trained_with.empty() || trained_with == tokenizer.fingerprint_text()) return;
+    if (trained_with.empty() || trained_with == tokenizer.encoding_fingerprint()) return;
     fail(
         "%s was trained with another tokenizer than %s: the fingerprint was %s, and is %s. Put the right one back, "
         "or name it with --tokenizer",
         model.c_str(), tokenizer.source().c_str(), quote(trained_with).c_str(),
-        quote(tokenizer.fingerprint_text()).c_str());
+        quote(tokenizer.encoding_fingerprint()).c_str());
 }
 
 }  // namespace llmc

@@ -24,7 +24,8 @@ struct ModelSource {
     std::string tokenizer_fingerprint{};  // of the one that a run trained it with; empty if nothing tells
 };
 
-// A run's directory gives its newest whole checkpoint: model_STEP.bin or model_STEP.safetensors, with DONE_STEP.
+// A run's directory gives its best model, or else its newest whole checkpoint. One that also holds a Hugging Face model
+// is an Error.
 // A model file's tokenizer is looked for beside it, under the names that docs/models.md lists.
 // A hub name, OWNER/NAME or OWNER/NAME@REVISION, is downloaded first. Notices and progress go to stderr.
 ModelSource open_model(const std::string& name);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cinttypes>
+#include <set>
 #include <utility>
 
 #include "llmc/base/error.h"
@@ -61,6 +62,17 @@ std::string prefix_of(const std::string& path) {
     const bool of_one_model = ends_with(path, "_tokenizer.json") || ends_with(path, "_tokenizer.bin");
     return of_one_model ? path.substr(0, path.rfind('_') + 1) : "";
 }
+
+// Runs and shards keep the fingerprints that this gives, so it must never change.
+struct Fnv1a {
+    uint64_t value = 0xCBF29CE484222325;
+
+    void add(uint64_t number) { value = (value ^ number) * 0x100000001B3; }
+    void add(const std::string& bytes) {
+        add(bytes.size());
+        for (const unsigned char byte : bytes) add(byte);
+    }
+};
 
 Vocabulary checked(Vocabulary vocabulary, const std::string& source) {
     const std::vector<std::string>& tokens = vocabulary.tokens;
@@ -171,8 +183,11 @@ void Tokenizer::note_read_as_text(int id, const std::string& input) const {
 }
 
 int Tokenizer::needed_vocab_size() const {
+    std::set<int> spare;
+    for (const AddedToken& added : vocabulary().added) spare.insert(added.id);
+    for (const int id : {end_of_text(), begin_of_text()}) spare.erase(id);
     int size = vocab_size();
-    while (is_special(size - 1) && size - 1 != end_of_text() && size - 1 != begin_of_text()) size--;
+    while (spare.count(size - 1) > 0) size--;
     return size;
 }
 
@@ -217,18 +232,22 @@ std::string Tokenizer::decode(const std::vector<int>& ids) const {
     return text;
 }
 
-// FNV-1a. Runs keep this value, so it must never change.
 uint64_t Tokenizer::fingerprint() const {
-    uint64_t hash = 0xCBF29CE484222325;
-    const auto mix = [&](uint64_t value) { hash = (hash ^ value) * 0x100000001B3; };
-    for (const std::string& token : vocabulary().tokens) {
-        mix(token.size());
-        for (const unsigned char byte : token) mix(byte);
-    }
-    return hash;
+    Fnv1a hash;
+    for (const std::string& token : vocabulary().tokens) hash.add(token);
+    return hash.value;
 }
 
 std::string Tokenizer::fingerprint_text() const { return format("%016" PRIx64, fingerprint()); }
+
+std::string Tokenizer::encoding_fingerprint() const {
+    const Vocabulary& rules = vocabulary();
+    Fnv1a hash{fingerprint()};
+    for (const Merge& merge : rules.merges) hash.add(uint64_t{static_cast<uint32_t>(merge.left)} << 32 | merge.right);
+    for (const std::string& pattern : rules.split_patterns) hash.add(pattern);
+    for (const int setting : {int{rules.nfc}, int{rules.ignore_merges}, rules.begin_of_text + 1}) hash.add(setting);
+    return format("%016" PRIx64, hash.value);
+}
 
 void Tokenizer::save_json(const std::string& path) const { tokenizer_json(vocabulary(), source()).save(path); }
 

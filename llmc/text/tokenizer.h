@@ -50,7 +50,7 @@ class Tokenizer {
     std::string decode(const std::vector<int>& ids) const;
 
     int vocab_size() const { return static_cast<int>(vocabulary().tokens.size()); }
-    // The ids that a model must have. Special tokens are often added at the end, such as one for padding, without
+    // The ids that a model must have. Tokens are often added at the end, such as one for padding, without
     // giving the model rows for them; it works until a text holds one.
     int needed_vocab_size() const;
     int end_of_text() const { return vocabulary().end_of_text; }      // -1 if the files name none
@@ -71,7 +71,9 @@ class Tokenizer {
 
     // Of the bytes that each id stands for: the same for one tokenizer in any of its file formats.
     uint64_t fingerprint() const;
-    std::string fingerprint_text() const;  // as files keep it
+    std::string fingerprint_text() const;  // as prepared.json keeps it
+    // Also of the rules that turn text into those ids, but not of templates and roles. A run's weights keep this.
+    std::string encoding_fingerprint() const;
     bool operator==(const Tokenizer& other) const { return vocabulary().tokens == other.vocabulary().tokens; }
     bool operator!=(const Tokenizer& other) const { return !(*this == other); }
 

@@ -65,7 +65,13 @@ std::optional<Tokenizer> agreed_tokenizer(const TrainFlags& flags, const std::st
         if (path->empty() || std::find(paths.begin(), path, *path) != path) continue;
         const Tokenizer other = Tokenizer::load(*path);
         if (!agreed) agreed = other;
-        if (other == *agreed) continue;
+        // A resumed run goes on with the shards that it began with, however they were split.
+        if (other == *agreed && (flags.resume || other.encoding_fingerprint() == agreed->encoding_fingerprint()))
+            continue;
+        if (other == *agreed) {
+            fail("%s and %s have the same tokens, but give a text other ids. %s", agreed->source().c_str(),
+                 other.source().c_str(), kShareOne);
+        }
         fail("%s (%d tokens) and %s (%d) are different tokenizers. %s", agreed->source().c_str(), agreed->vocab_size(),
              other.source().c_str(), other.vocab_size(), kShareOne);
     }

@@ -71,7 +71,7 @@ void resolve_model(RunPlan& o) {
     }
     if (!o.tokenizer) return;
     require_fingerprint(o.checkpoint ? o.out : o.model, o.tokenizer_fingerprint, *o.tokenizer);
-    o.tokenizer_fingerprint = o.tokenizer->fingerprint_text();
+    o.tokenizer_fingerprint = o.tokenizer->encoding_fingerprint();
 }
 
 LoaderOptions loader_options(const char* flag, const std::vector<std::string>& patterns, const RunPlan& o) {

@@ -42,9 +42,9 @@ bool holds_tokenizer(const std::string& folder, const RunPlan& o, bool is_ours) 
     const std::string path = join_path(folder, "tokenizer.json");
     if (!o.tokenizer || !path_exists(path)) return false;
     const Tokenizer held = Tokenizer::load(path);
-    if (held != *o.tokenizer) return false;
-    if (o.checkpoint || (!o.pretrained && !is_ours)) return true;
-    return held.config_text() == o.tokenizer->config_text() && held.begin_of_text() == o.tokenizer->begin_of_text();
+    if (o.checkpoint) return held == *o.tokenizer;
+    if (held.encoding_fingerprint() != o.tokenizer_fingerprint) return false;
+    return (!o.pretrained && !is_ours) || held.config_text() == o.tokenizer->config_text();
 }
 
 // The folder is to hold this run's checkpoints, tokenizer and generation settings, and no others. A resumed run leaves
@@ -57,7 +57,7 @@ void claim_folder(const Run& run) {
     const bool earlier_runs = path_exists(in_folder("main.log")) && !has_data;
     const bool already_held = holds_tokenizer(run.folder->path(), o, earlier_runs);
     if (o.tokenizer && path_exists(held) && !already_held && !earlier_runs &&
-        !(has_data && Tokenizer::load(held) == *o.tokenizer)) {
+        !(has_data && Tokenizer::load(held).encoding_fingerprint() == o.tokenizer_fingerprint)) {
         fail("%s is not this run's tokenizer and would be overwritten; choose another -o", held.c_str());
     }
     const std::string generation = run.resumed() ? "" : generation_of(o).stored_text();

@@ -164,7 +164,8 @@ void check_outputs(Options& o, const ModelSource& source, const Tokenizer* token
 std::string plan_sidecar(const Options& o, const Tokenizer& tokenizer) {
     const bool bin = o.format == Format::Llmc && tokenizer.fits_bin();
     for (const std::string& path : {sidecar(o, ".json"), sidecar(o, ".bin")}) {
-        if (!o.force && path_exists(path) && Tokenizer::load(path) != tokenizer) {
+        if (!o.force && path_exists(path) &&
+            Tokenizer::load(path).encoding_fingerprint() != tokenizer.encoding_fingerprint()) {
             fail("%s exists; pass --force to replace it", path.c_str());
         }
     }

@@ -11,6 +11,7 @@
 #include "llmc/infer/evaluate.h"
 #include "llmc/infer/loaded_model.h"
 #include "llmc/io/progress.h"
+#include "llmc/io/utf8_stream.h"
 #include "tools/engine/commands.h"
 
 namespace llmc {
@@ -102,6 +103,16 @@ Windows choose_windows(const Options& o, const ModelConfig& config, int64_t targ
     return {static_cast<int>(std::min<int64_t>(context, targets)), o.stride > 0 ? o.stride : context};
 }
 
+// A tokenizer may end with added tokens for which the model has no rows.
+void require_rows(const std::vector<int>& ids, const LoadedModel& loaded) {
+    const int V = loaded.config().vocab_size;
+    for (const int id : ids) {
+        if (id < V) continue;
+        fail("the text has %s, which is the id %d; the model has %d tokens",
+             quote(loaded.tokenizer().token_bytes(id)).c_str(), id, V);
+    }
+}
+
 struct Documents {
     std::vector<ScoredText> texts;
     int64_t bytes = 0, skipped_rows = 0;
@@ -129,6 +140,7 @@ Documents read_documents(const Options& o, const LoadedModel& loaded) {
     };
     Corpus corpus(reading, o.text, {}, DocumentSplit::kFile);
     corpus.read("reading", with_special, [&](const TextBatch& batch) { batch.for_each_piece(reading.field, add); });
+    for (const ScoredText& text : read.texts) require_rows(text.tokens, loaded);
     tokenizer.note_read_as_text(read_as_text, o.text.size() == 1 ? o.text[0] : "the text");
     read.skipped_rows = corpus.report();
     note_unused_flags(reading, corpus.formats());
@@ -185,6 +197,10 @@ Json evaluate_hellaswag(const Options& o, LoadedModel& loaded) {
                                             ? read_eval_file(o.hellaswag, config.vocab_size)
                                             : read_hellaswag(o.hellaswag, loaded.tokenizer(), o.reading);
     if (o.limit > 0 && examples.size() > static_cast<size_t>(o.limit)) examples.resize(o.limit);
+    for (const EvalExample& example : examples) {
+        require_rows(example.context, loaded);
+        for (const std::vector<int>& ending : example.endings) require_rows(ending, loaded);
+    }
     int64_t endings = 0;
     for (const EvalExample& example : examples) endings += static_cast<int64_t>(example.endings.size());
     std::optional<OutputFile> choices;

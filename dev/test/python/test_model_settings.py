@@ -96,12 +96,19 @@ def test_llama_cpp_renders_the_chat_and_stops_at_every_end_token(tmp_path):
             assert answer["tokens"] == row["ids"]
 
 
-def test_a_run_refuses_another_tokenizer_of_its_size(runs, tmp_path):
+@pytest.mark.parametrize("change", ["ids", "merges", "splitting"])
+def test_a_run_refuses_another_tokenizer_of_its_size(change, runs, tmp_path):
     run = shutil.copytree(runs["gpt2"], tmp_path / "run")
     expected = drawn(run)
     whole = json.loads((run / "tokenizer.json").read_text())
     vocab = whole["model"]["vocab"]
-    vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
+    if change == "ids":
+        vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
+    elif change == "merges":
+        whole["model"]["merges"].pop()
+    else:
+        steps = [{"type": "Digits", "individual_digits": True}, whole["pre_tokenizer"]]
+        whole["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
     (run / "tokenizer.json").write_text(json.dumps(whole))
     for command in [
         ("generate", "--model", run),
@@ -110,7 +117,8 @@ def test_a_run_refuses_another_tokenizer_of_its_size(runs, tmp_path):
         ("train", "--model", run, "--text", runs["gpt2"].parent / "text.txt", "--out", tmp_path / "next", "-x", 1),
     ]:
         assert "fingerprint" in refusal(*command)
-    assert drawn(run, "--tokenizer", runs["gpt2"]) == expected
+    assert drawn(run, "--tokenizer", runs["gpt2"] / "tokens/gpt2_tokenizer.bin") == expected
+    assert "must share one" in refusal("train", "--data", run / "tokens", "--tokenizer", run, "--layers", 1)
     (run / "tokens/tokenizer.json").write_text(json.dumps(whole))
     assert "fingerprint" in refusal("train", "--resume", run, "-x", 3)
 

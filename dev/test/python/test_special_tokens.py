@@ -2,12 +2,23 @@
 
 import json
 import os
+import shutil
 
 import numpy as np
 import pytest
 import tokenizers
+import transformers
 
-from dev.test.python.inference_support import END, corpus, front, generate_rows, llmx, make_folder, make_tokenizer
+from dev.test.python.inference_support import (
+    END,
+    corpus,
+    front,
+    generate_rows,
+    llmx,
+    make_folder,
+    make_tokenizer,
+    refusal,
+)
 from dev.test.python.mock_hub import REPOSITORY, MockHub
 
 BEGIN = "<|begin|>"
@@ -47,6 +58,9 @@ def test_every_document_begins_once(model, encode, tmp_path):
     assert said == ""
     answers = generate_rows(model, ["a", f"{BEGIN}a"], "-n", 1)
     assert [row["prompt_ids"] for row in answers] == [ids[1:3]] * 2
+    score = ["eval", "--model", model, "--text", "-", "--json", "--special"]
+    losses = [json.loads(llmx(*score, input=text.encode()).stdout)["loss"] for text in ("a b", f"{BEGIN}a b")]
+    assert losses[0] == losses[1]
 
 
 def test_a_separator_that_is_begin_of_text_is_not_repeated(encode, tmp_path):
@@ -65,9 +79,22 @@ def test_spelled_tokens_stay_text_with_a_notice(model, encode, tmp_path):
     assert ids == encode(END + BEGIN) + encode(text, special=False)
     tokenized = front("tokenize", "--tokenizer", model, text=text)
     assert list(map(int, tokenized.stdout.split())) == ids[2:]
-    for notice in (said, tokenized.stderr):
+    scored = llmx("eval", "--model", model, "--text", tmp_path / "rows.jsonl", "--json")
+    assert json.loads(scored.stdout)["tokens"] == len(ids) - 2
+    for notice in (said, tokenized.stderr, scored.stderr):
         assert END in notice and "--special" in notice
     assert prepare(model, [{"text": "a <| b"}], tmp_path)[1] == ""
+
+
+def test_added_tokens_that_the_model_lacks_matter_only_in_a_text(model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens([f"<tool {number}>" for number in range(5)])  # the model has three spare rows
+    tokenizer.save_pretrained(folder)
+    assert generate_rows(folder, ["a<tool 0>"], "-n", 1)[0]["prompt_ids"] == tokenizer("a<tool 0>").input_ids
+    (tmp_path / "text.txt").write_text("a<tool 4>")
+    for command in [("generate", "--prompt", "a<tool 4>"), ("eval", "--text", tmp_path / "text.txt")]:
+        assert str(len(tokenizer) - 1) in refusal(*command, "--model", folder)
 
 
 def test_tokenizer_may_be_a_hub_name(model, encode, tmp_path):
