@@ -1,6 +1,7 @@
 // The model and its training loop, top to bottom: tensors, activations, forward, backward, update, loop.
 // It calls the ops of llmc/ops.h, and the linker picks the back end, so this one file serves the CPU and the GPU.
-// GPT-2 and Llama are two configurations of it: a tensor that a model lacks is a null pointer, which the ops skip.
+// GPT-2, Llama and `modern` are configurations of it: a tensor that a model lacks is a null pointer, which the ops
+// skip.
 //
 // The letters in the shapes:
 //   B   sequences in a micro-batch      C    channels, the width of the residual stream     L   blocks
@@ -10,6 +11,8 @@
 //   ATT NH * HS                         QKV  (NH + 2 * NKV) * HS
 #include <algorithm>
 #include <cmath>
+#include <map>
+#include <tuple>
 
 #include "llmc/base/error.h"
 #include "llmc/base/noise.h"
@@ -19,7 +22,9 @@
 #include "llmc/model/fp8_network.h"
 #include "llmc/model/gradient_exchange.h"
 #include "llmc/model/position_tables.h"
+#include "llmc/model/training_head.h"
 #include "llmc/model/update_plan.h"
+#include "llmc/ops/key_shift.h"
 #include "llmc/ops/muon.h"
 #include "llmc/ops/profile.h"
 #include "llmc/ops/residual.h"
@@ -42,6 +47,8 @@ TensorTable tensor_table(const ModelConfig& config) {
     const int64_t maxT = config.max_seq_len, QKV = config.heads().qkv_width(), ATT = config.heads().out_width();
     const int64_t FC = is_gated(config.activation) ? 2 * H : H;
     const bool wpe = config.positions == Positions::Learned, norm_bias = config.norm.kind == NormKind::Layer;
+    const int64_t HS = config.head_size, qk_gains = config.qk_norm == QkNorm::Learned;
+    const int64_t KV = config.num_kv_heads * HS;
     // clang-format off
     const TensorSpec rows[] = {
         //                                           how many, or 0           rows  cols
@@ -62,6 +69,8 @@ TensorTable tensor_table(const ModelConfig& config) {
         {LNFW,     "lnfw",     Role::Gain,           1,                       C,    1},    // the final norm
         {LNFB,     "lnfb",     Role::Bias,           norm_bias,               C,    1},
         {HEADW,    "headw",    Role::Vocabulary,     !config.tied_head,       Vp,   C},    // a tied head is wte
+        {QKNORMW,  "qknormw",  Role::Gain,           L * qk_gains,            2*HS, 1},    // of queries, then of keys
+        {VALUEW,   "valuew",   Role::Vocabulary,     config.value_tables(),   Vp,   KV},   // value embeddings
     };
     // clang-format on
     static_assert(std::size(rows) == NUM_TENSORS, "each TensorId needs a row");
@@ -101,10 +110,16 @@ Model::Model(const ModelConfig& shape)
     net.activation = config.activation;
     net.wte = weights(WTE);
     net.wpe = weights(WPE);
+    net.qk_norm = config.qk_norm;
+    net.embedding_norm = config.embedding_norm;
+    net.logit_cap = config.logit_cap;
+    net.document_opener = config.document_masks ? config.document_token : -1;
     for (int l = 0; l < config.num_layers; l++) {
         net.blocks.push_back({norm(LN1W, LN1B, l), linear(QKVW, weights(QKVB, l), l),
                               linear(ATTPROJW, weights(ATTPROJB, l), l), norm(LN2W, LN2B, l),
-                              linear(FCW, weights(FCB, l), l), linear(FCPROJW, weights(FCPROJB, l), l)});
+                              linear(FCW, weights(FCB, l), l), linear(FCPROJW, weights(FCPROJB, l), l),
+                              weights(QKNORMW, l), config.window_of(l), config.shifts_keys(l),
+                              weights(VALUEW, config.value_table_of(l))});
     }
     net.lnf = norm(LNFW, LNFB, 0);
     net.head = linear(head_tensor(config), nullptr, 0);
@@ -116,7 +131,13 @@ Model::Model(const ModelConfig& shape)
     };
     switch (config.positions) {
         case Positions::Learned: break;  // those are wpe
-        case Positions::Rope: net.rope_table = upload(rope_table(config)); break;
+        case Positions::Rope: {
+            std::vector<float> table = rope_table(config);
+            for (const float frequency : rope_frequencies(config)) table.push_back(frequency);
+            net.rope_table = upload(table);
+            net.rope_frequencies = net.rope_table + int64_t{config.max_seq_len} * config.head_size;
+            break;
+        }
         case Positions::Alibi: net.heads.alibi = upload(alibi_slopes(config.num_heads)); break;
     }
 }
@@ -135,18 +156,26 @@ struct BlockActs {
     floatX* ln1;          // (N,C)
     NormStats ln1_stats;  // (N) each row's mean and 1 / deviation
     floatX* qkv;          // (N,QKV)
+    QkStats qk_stats;     // QK-norm's
+    floatX* unshifted;    // (N,NKV * HS / 2) the columns of the keys that key shift replaces
     floatX* atty;         // (N,ATT) attention's output
+    e4m3* atty8;          // (N,ATT) a copy, if its projection is in FP8
     float* lse;           // (B,NH,T) log-sum-exp of each query's scores, from which backward rebuilds the softmax
     floatX* residual;     // (N,C) the stream after attention
     floatX* ln2;          // (N,C)
     NormStats ln2_stats;  // (N)
     floatX* fch;          // (N,FC) before the activation; the backward pass turns it into its own gradient
     floatX* act;          // (N,H) after it
+
+    const floatX* attproj_input() const { return atty8 ? reinterpret_cast<const floatX*>(atty8) : atty; }
 };
 
 struct Activations {
     std::vector<BlockActs> blocks;  // L + 1: the last holds only the final norm, as its input and ln1
     floatX* branch;                 // (N,C) a branch's output before it joins the stream, or a norm output's gradient
+    floatX* embedded = nullptr;     // (N,C) the embeddings before their norm, if they have one
+    NormStats embedded_stats{};     // (N)
+    DocumentSpan* documents = nullptr;  // (N), with document masks
 };
 
 namespace {
@@ -154,12 +183,16 @@ namespace {
 constexpr int kKeepNothing = 4;  // the recompute level of inference
 
 // What a recompute level does not keep is one buffer that all layers share.
-Activations lay_out_activations(Arena& arena, const ModelConfig& config, int64_t N, int recompute) {
+Activations lay_out_activations(Arena& arena, const ModelConfig& config, int64_t N, int recompute,
+                                bool fp8_projection = false) {
     const int64_t C = config.channels, FC = tensor_table(config)[FCW].rows;
     const Heads heads = config.heads();
     const auto rows = [&](int64_t width) { return arena.take<floatX>(N * width); };
     const auto stats = [&] { return NormStats{arena.take<float>(N), arena.take<float>(N)}; };
     Activations acts{{}, rows(C)};
+    if (config.embedding_norm) acts.embedded = rows(C), acts.embedded_stats = stats();
+    if (config.document_masks) acts.documents = arena.take<DocumentSpan>(N);
+    const int qk_heads = heads.NH + heads.NKV;
     BlockActs a{};
     for (int l = 0; l <= config.num_layers; l++) {
         const auto own_below = [&](int level) { return l == 0 || recompute < level; };
@@ -170,7 +203,11 @@ Activations lay_out_activations(Arena& arena, const ModelConfig& config, int64_t
             if (own_below(2)) a.ln2 = rows(C);
             if (own_below(3)) {
                 a.qkv = rows(heads.qkv_width());
+                if (config.qk_norm != QkNorm::None) a.qk_stats.rstd = arena.take<float>(N * qk_heads);
+                if (config.qk_norm == QkNorm::Learned) a.qk_stats.normed = rows(int64_t{qk_heads} * heads.HS);
+                if (config.key_shift && (l == 0 || config.shifts_keys(l))) a.unshifted = rows(heads.NKV * heads.HS / 2);
                 a.atty = rows(heads.out_width());
+                if (fp8_projection) a.atty8 = arena.take<e4m3>(N * heads.out_width());
                 a.lse = arena.take<float>(N * heads.NH);
                 a.residual = rows(C);
                 a.ln2_stats = stats();
@@ -193,6 +230,19 @@ std::shared_ptr<const Activations> lay_out_inference(Arena& arena, const ModelCo
 
 namespace {
 
+Documents documents_of(const Activations& acts, const Pass& pass) {
+    return pass.caches ? pass.cached_documents : Documents{acts.documents, pass.T};
+}
+
+// Block l's attention, with the keys that it may see in this pass.
+Heads heads_of(const NetworkWeights& net, const Activations& acts, const Pass& pass, int l) {
+    Heads heads = net.heads;
+    const bool may_be_short = (net.blocks.size() - 1 - l) % 4 != 0;
+    heads.window = std::min(net.blocks[l].window, may_be_short ? pass.short_window : kNoWindow);
+    heads.documents = documents_of(acts, pass);
+    return heads;
+}
+
 // One transformer block. It takes the residual stream x, and returns it with two branches added:
 //
 //     x = x + attention(norm(x))      tokens gather from earlier tokens
@@ -206,20 +256,26 @@ Residual block_forward(const NetworkWeights& net, const Activations& acts, const
     const BlockActs& a = acts.blocks[l];
     const int64_t N = pass.N();
     const int B = pass.B, T = pass.T, C = net.C;
+    const Heads heads = heads_of(net, acts, pass, l);
 
     layernorm_forward(a.ln1, a.ln1_stats, x, w.ln1, N, C);  // (N,C) -> (N,C)
-    matmul_forward(a.qkv, a.ln1, w.qkv, N);                 // (N,C) -> (N,QKV): one GEMM makes all of Q, K and V
-    // RoPE turns Q and K by their positions, so that a score depends on how far apart two tokens are.
-    if (net.rope_table) rope_forward(a.qkv, net.rope_table, pass.positions(), net.heads, B, T);
+    // One GEMM makes all of Q, K and V: (N,C) -> (N,QKV). QK-norm then gives each query and key the same length, and
+    // RoPE turns them by their positions, so that a score depends on how far apart two tokens are.
+    qkv_forward(a.qkv, a.qk_stats, a.ln1, w.qkv, net.qk_transform(l), pass.positions(), heads, B, T);
+    // The values of a deep layer are far from the token that they came from. This hands it to them again.
+    if (w.value_table) add_value_embeddings(a.qkv, w.value_table, pass.tokens, heads, N);
     // softmax(Q K^T / sqrt(HS)) V for each head: (N,QKV) -> (N,ATT). The T x T scores are never stored.
     if (pass.step) {
-        attention_decode(a.atty, a.qkv, pass.caches[l], *pass.step, net.heads);  // earlier K and V are in the cache
+        if (w.shifts_keys) key_shift_decode(a.qkv, pass.caches[l], *pass.step, heads);
+        attention_decode(a.atty, a.qkv, pass.caches[l], *pass.step, heads);  // earlier K and V are in the cache
     } else {
-        if (pass.caches) cache_prompt(pass.caches[l], pass.prompt_slot, a.qkv, net.heads, T);
-        attention_forward(a.atty, a.lse, a.qkv, net.heads, B, T);
+        if (w.shifts_keys) key_shift_forward(a.qkv, a.unshifted, heads, B, T);
+        if (w.shifts_keys && pass.caches) key_shift_prompt(pass.caches[l], pass.prompt_slot, a.unshifted, heads, T);
+        if (pass.caches) cache_prompt(pass.caches[l], pass.prompt_slot, a.qkv, heads, T);
+        attention_forward(a.atty, a.lse, a.qkv, heads, B, T, a.atty8);
     }
     const Branch attention{w.attproj, pass.dropout_at(2 * l + 1), acts.branch};
-    x = residual_forward(a.residual, a.input, a.atty, attention, N);  // (N,C) + (N,ATT) -> (N,C)
+    x = residual_forward(a.residual, a.input, a.attproj_input(), attention, N);  // (N,C) + (N,ATT) -> (N,C)
 
     layernorm_forward(a.ln2, a.ln2_stats, x, w.ln2, N, C);                                // (N,C) -> (N,C)
     matmul_activation_forward(a.act, a.fch, a.ln2, w.fc, net.activation, N, pass.saved);  // (N,C) -> (N,FC) -> (N,H)
@@ -233,8 +289,15 @@ Residual block_forward(const NetworkWeights& net, const Activations& acts, const
 const floatX* forward(const NetworkWeights& net, const Activations& acts, const Pass& pass) {
     const int L = static_cast<int>(net.blocks.size()), C = net.C;
     const int64_t N = pass.N();
+    if (net.document_opener >= 0) {
+        if (pass.step) extend_documents(*pass.step, net.document_opener);
+        if (!pass.step) find_documents(documents_of(acts, pass), pass.tokens, net.document_opener, pass.B);
+    }
     Residual x{acts.blocks[0].input};
-    encoder_forward(x.sum, pass.tokens, pass.positions(), net.wte, net.wpe, pass.B, pass.T, C);  // (B,T) -> (N,C)
+    floatX* const embedded = net.embedding_norm ? acts.embedded : x.sum;
+    encoder_forward(embedded, pass.tokens, pass.positions(), net.wte, net.wpe, pass.B, pass.T, C);  // (B,T) -> (N,C)
+    // With a norm, a frequent token and a rare one enter the stream at the same size, however fast their rows grow.
+    if (net.embedding_norm) layernorm_forward(x.sum, acts.embedded_stats, embedded, net.embedding_norm_weights(), N, C);
     if (pass.dropout_rate > 0) dropout(x.sum, nullptr, x.sum, pass.dropout_at(0), N, C);
     for (int l = 0; l < L; l++) x = block_forward(net, acts, pass, l, x);
     const BlockActs& last = acts.blocks[L];
@@ -264,10 +327,12 @@ struct BatchBuffers {
     floatX* datty;      // (N,ATT)
     floatX* dqkv;       // (N,QKV)
     Fp8Network fp8;
+    TrainingHead head;
 
     void lay_out(Arena& arena, const ModelConfig& config, const BatchPlan& plan) {
         const int64_t N = int64_t{plan.B} * plan.T, Vp = config.padded_vocab_size;
-        acts = lay_out_activations(arena, config, N, plan.training ? plan.recompute : kKeepNothing);
+        acts = lay_out_activations(arena, config, N, plan.training ? plan.recompute : kKeepNothing,
+                                   Fp8Network::takes_projection(config, plan));
         inputs = arena.take<int>(N);
         targets = arena.take<int>(N);
         losses = arena.take<float>(N);
@@ -275,7 +340,8 @@ struct BatchBuffers {
         shard_norms = arena.take<float>(plan.ranks.count);
         update = arena.take<UpdateState>(1);
         dropout_seed = arena.take<uint32_t>(1);
-        if (plan.fp8) fp8.lay_out(arena, config, N);
+        if (plan.fp8) fp8.lay_out(arena, config, plan);
+        if (plan.training) head.lay_out(arena, config, plan);
         chunk_rows = head_chunk_rows(N, Vp);
         arena.overlay([&] { logits = arena.take<floatX>(chunk_rows * Vp); },
                       [&] {
@@ -284,7 +350,10 @@ struct BatchBuffers {
                           datty = arena.take<floatX>(N * config.heads().out_width());
                           dqkv = arena.take<floatX>(N * config.heads().qkv_width());
                       },
-                      [&] { arena.take<floatX>(plan.training ? muon_spare(plan_update(config, plan).muon) : 0); });
+                      [&] {
+                          if (plan.training)
+                              arena.take<floatX>(muon_spare(plan_update(config, plan).muon, plan.muon_iteration));
+                      });
     }
 };
 
@@ -313,7 +382,9 @@ struct Runner::State : BatchBuffers {
     OptimizerState optimizer;
     const GradientExchange exchange{model.config, plan};  // with the other ranks, in data-parallel training
     device::Graph loss_graph, update_graph;
-    device::Graph micro_batch_graphs[2][2];  // by `accumulate` and `reduce`
+    // A micro-batch is three graphs, each recorded once for every combination of its function's arguments.
+    std::map<std::tuple<bool, int>, device::Graph> forward_graphs, head_graphs;
+    std::map<std::tuple<bool, bool, int>, device::Graph> backward_graphs;
 
     State(Model& trained, const BatchPlan& batches)
         : BatchBuffers{}, model(trained), net(model.network()), plan(batches), N(int64_t{plan.B} * plan.T) {}
@@ -322,9 +393,9 @@ struct Runner::State : BatchBuffers {
     float dloss() const {
         return 1.0f / (static_cast<float>(N) * plan.micro_batches * plan.ranks.count * plan.target_share);
     }
-    Pass training_pass() const {
-        return {inputs,       plan.B,       plan.T,
-                plan.dropout, dropout_seed, plan.recompute == 0 ? Saved::Derivative : Saved::Input};
+    Pass training_pass(int short_window = kNoWindow) const {
+        const Saved saved = plan.recompute == 0 ? Saved::Derivative : Saved::Input;
+        return {inputs, plan.B, plan.T, plan.dropout, dropout_seed, saved, short_window};
     }
     float* grad(TensorId id, int layer = 0) const { return slice<float>(grads, model.tensors[id], layer); }
     Branch attention_branch(int l) const {
@@ -334,15 +405,12 @@ struct Runner::State : BatchBuffers {
         return {net.blocks[l].fcproj, training_pass().dropout_at(2 * l + 2), acts.branch, grad(FCPROJB, l)};
     }
 
-    void load(const int* host_inputs, const int* host_targets) const {
-        device::upload(inputs, host_inputs, N * sizeof(int));
-        device::upload(targets, host_targets, N * sizeof(int));
-    }
-
     // Evaluation: the forward pass, then use(first row, rows) with each chunk's logits in place.
     template <class Use>
     void for_each_logits_chunk(Use use) const {
-        const floatX* lnf = forward(model.network(), acts, {inputs, plan.B, plan.T});
+        Activations in_floatx = acts;
+        for (BlockActs& block : in_floatx.blocks) block.atty8 = nullptr;
+        const floatX* lnf = forward(model.network(), in_floatx, {inputs, plan.B, plan.T});
         for (int64_t row = 0; row < N; row += chunk_rows) {
             const int64_t rows = std::min(chunk_rows, N - row);
             matmul_forward(logits, lnf + row * net.C, net.head, rows);  // (rows,C) -> (rows,Vp)
@@ -351,8 +419,10 @@ struct Runner::State : BatchBuffers {
     }
 
     void zero_grads() const;
-    void block_backward(int l, bool accumulate) const;
-    void forward_and_backward(bool accumulate, bool reduce) const;
+    void training_forward(bool accumulate, int short_window) const;
+    void loss_backward(bool accumulate, int sampled) const;
+    void block_backward(const Pass& pass, int l, bool accumulate) const;
+    void backward(bool accumulate, bool reduce, int short_window) const;
     void take_gradient_norm() const;
 };
 
@@ -361,7 +431,8 @@ Runner::Runner(Model& model, const BatchPlan& plan) : state_(std::make_unique<St
         fail("sequences of %d tokens are longer than the model's context of %d", plan.T, model.config.max_seq_len);
     }
     State& s = *state_;
-    if (plan.fp8) Fp8Network::check(model.config, s.N);
+    const std::string obstacle = plan.fp8 ? Fp8Network::obstacle(model.config, s.N) : "";
+    if (!obstacle.empty()) fail("%s", obstacle.c_str());
     s.arena.allocate([&](Arena& arena) { s.lay_out(arena, model.config, plan); });
     if (plan.fp8) s.net = s.fp8.view(s.net, s.dloss());
     if (!plan.training) return;
@@ -383,10 +454,11 @@ OptimizerState& Runner::optimizer() { return state_->optimizer; }
 
 std::vector<float> Runner::token_losses(const int* inputs, const int* targets) {
     State& s = *state_;
-    s.load(inputs, targets);
+    device::upload(s.inputs, inputs, s.N * sizeof(int));
+    device::upload(s.targets, targets, s.N * sizeof(int));
     s.loss_graph.run([&] {
         s.for_each_logits_chunk([&](int64_t row, int64_t rows) {
-            classifier(s.logits, s.losses + row, s.targets + row, 0.0f, rows, s.net.V, s.net.head.OC);
+            classifier(s.logits, s.losses + row, s.targets + row, 0.0f, rows, s.net.V, s.net.head.OC, s.net.logit_cap);
         });
     });
     std::vector<float> losses(s.N);
@@ -412,6 +484,9 @@ std::vector<float> Runner::logits(const int* inputs) {
             convert(&logits[(row + r) * V], DType::FP32, &padded[r * Vp], dtype_of<floatX>, V);
         }
     });
+    if (const float cap = s.net.logit_cap; cap > 0) {
+        for (float& logit : logits) logit = cap * std::tanh(logit / cap);
+    }
     return logits;
 }
 
@@ -430,17 +505,34 @@ void Runner::State::zero_grads() const {
     }
 }
 
+void Runner::State::training_forward(bool accumulate, int short_window) const {
+    if (!accumulate) {
+        device::zero(&totals->loss, sizeof(float));
+        if (plan.fp8) fp8.round_weights(net);
+        zero_grads();
+    }
+    forward(net, acts, training_pass(short_window));
+}
+
+// The head and the loss, there and back: from the final norm's output (N,C) to its gradient, in acts.branch.
+void Runner::State::loss_backward(bool accumulate, int sampled) const {
+    head.backward({acts.branch, grad(head_tensor(model.config)), losses, logits, acts.blocks.back().ln1, targets,
+                   net.head, dloss(), N, net.V, accumulate, net.logit_cap},
+                  sampled);
+    add_sum(&totals->loss, losses, dloss(), N);
+}
+
 // Takes dresidual (N,C) from the block's output to its input. The gradient of x + branch(x) goes both ways, so
 // dresidual passes through as it is, and each norm adds its branch's part to it.
-void Runner::State::block_backward(int l, bool accumulate) const {
+void Runner::State::block_backward(const Pass& pass, int l, bool accumulate) const {
     const BlockWeights& w = net.blocks[l];
     const BlockActs& a = acts.blocks[l];
     const int B = plan.B, T = plan.T, C = net.C, H = w.fcproj.C;
-    const Pass pass = training_pass();
     const Branch attention = attention_branch(l), mlp = mlp_branch(l), earlier_mlp = mlp_branch(std::max(l - 1, 0));
     floatX* const dln = acts.branch;  // (N,C) the gradient of a norm's output
     const auto weight_backward = [&](TensorId id, const Linear& linear, const floatX* dout, const floatX* inp) {
-        matmul_backward_weight(grad(id, l), dout, inp, N, linear.C, linear.OC, accumulate, linear.fp8.dout);
+        const Fp8Out<e5m2> dout8{linear.fp8.dout.data, linear.fp8.dout.scale * linear.fp8.inp_scale};
+        matmul_backward_weight(grad(id, l), dout, inp, N, linear.C, linear.OC, accumulate, dout8);
     };
 
     // First, whatever the forward pass did not keep.
@@ -451,7 +543,7 @@ void Runner::State::block_backward(int l, bool accumulate) const {
     }
     if (plan.recompute == 1 || plan.recompute == 2) activation_forward(a.act, a.fch, net.activation, N, H, plan.fp8);
 
-    // The MLP. Once its weight gradient is taken, `act` is free to be scratch memory.
+    // The MLP.
     const floatX* dmlp = residual_backward(dresidual, mlp, N);  // (N,C)
     weight_backward(FCPROJW, w.fcproj, dmlp, a.act);            // (C,H)
     floatX* const dfch = a.fch;
@@ -462,38 +554,36 @@ void Runner::State::block_backward(int l, bool accumulate) const {
     layernorm_backward(dresidual, grad(LN2W, l), grad(LN2B, l), dln, dresidual, a.residual, a.ln2_stats, w.ln2,
                        &attention, N, C);
 
-    // Attention. Its backward pass also turns the gradients of Q and K back through RoPE.
+    // Attention. Its backward pass also turns the gradients of Q and K back through RoPE and QK-norm.
     const floatX* dattention = residual_backward(dresidual, attention, N);  // (N,C)
-    weight_backward(ATTPROJW, w.attproj, dattention, a.atty);               // (C,ATT)
+    weight_backward(ATTPROJW, w.attproj, dattention, a.attproj_input());    // (C,ATT)
     matmul_backward_input(datty, dattention, w.attproj, N);                 // (N,C) -> (N,ATT)
-    attention_backward(dqkv, grad(QKVB, l), datty, a.qkv, a.atty, a.lse, net.rope_table, net.heads, B, T,
-                       w.qkv.fp8.dout);          // (N,ATT) -> (N,QKV)
+    const Heads heads = heads_of(net, acts, pass, l);
+    const AttentionBackward job{
+        dqkv,       grad(QKVB, l),    datty,         a.qkv, a.atty, a.lse, heads, B, T, net.qk_transform(l),
+        a.qk_stats, grad(QKNORMW, l), w.qkv.fp8.dout};
+    if (w.shifts_keys) {  // that lies between the two
+        attention_backward({dqkv, nullptr, datty, a.qkv, a.atty, a.lse, heads, B, T});
+        key_shift_backward(dqkv, a.qkv, a.unshifted, heads, B, T);
+        qk_transform_backward(job);
+    } else {
+        attention_backward(job);  // (N,ATT) -> (N,QKV)
+    }
+    if (w.value_table) {
+        value_embeddings_backward(grad(VALUEW, model.config.value_table_of(l)), dqkv, job.dqkv8, inputs, heads, N);
+    }
     weight_backward(QKVW, w.qkv, dqkv, a.ln1);   // (QKV,C)
     matmul_backward_input(dln, dqkv, w.qkv, N);  // (N,QKV) -> (N,C)
     layernorm_backward(dresidual, grad(LN1W, l), grad(LN1B, l), dln, dresidual, a.input, a.ln1_stats, w.ln1,
                        l > 0 ? &earlier_mlp : nullptr, N, C);
 }
 
-// One micro-batch. With `reduce`, each bucket of finished gradients is summed over the ranks while the next one is
-// computed.
-void Runner::State::forward_and_backward(bool accumulate, bool reduce) const {
+// From the final norm down to the embeddings. With `reduce`, each bucket of finished gradients is summed over the ranks
+// while the next one is computed.
+void Runner::State::backward(bool accumulate, bool reduce, int short_window) const {
     const int L = model.config.num_layers, C = net.C;
-    const Pass pass = training_pass();
-    if (!accumulate) {
-        device::zero(&totals->loss, sizeof(float));
-        if (plan.fp8) fp8.round_weights(net);
-        zero_grads();
-    }
-    const floatX* lnf = forward(net, acts, pass);
-
-    // The loss is cross entropy, whose gradient is just softmax(logits) - one-hot(target). So one visit to a chunk of
-    // logits gives both, and the chunk need not be kept: (rows,C) -> (rows,Vp) -> (rows,C).
-    floatX* const dlnf = acts.branch;
-    for (int64_t row = 0; row < N; row += chunk_rows) {
-        head_backward({dlnf + row * C, grad(head_tensor(model.config)), losses + row, logits, lnf + row * C,
-                       targets + row, net.head, dloss(), std::min(chunk_rows, N - row), net.V, accumulate || row > 0});
-    }
-    add_sum(&totals->loss, losses, dloss(), N);
+    const Pass pass = training_pass(short_window);
+    const floatX* dlnf = acts.branch;
     if (reduce) exchange.reduce_head(grads);
 
     const BlockActs& last = acts.blocks[L];
@@ -501,25 +591,35 @@ void Runner::State::forward_and_backward(bool accumulate, bool reduce) const {
     layernorm_backward(dresidual, grad(LNFW), grad(LNFB), dlnf, nullptr, last.input, last.ln1_stats, net.lnf, &last_mlp,
                        N, C);
     for (int l = L - 1; l >= 0; l--) {
-        block_backward(l, accumulate);
+        block_backward(pass, l, accumulate);
         if (reduce) exchange.reduce_block(grads, l);
     }
     if (plan.dropout > 0) dropout(dresidual, nullptr, dresidual, pass.dropout_at(0), N, C);
+    if (net.embedding_norm) {
+        layernorm_backward(dresidual, nullptr, nullptr, nullptr, dresidual, nullptr, acts.embedded, acts.embedded_stats,
+                           net.embedding_norm_weights(), N, C);
+    }
     encoder_backward(grad(WTE), grad(WPE), dresidual, inputs, plan.B, plan.T, C, net.V);  // (N,C) -> their rows
     if (!reduce) return;
     profile::mark({"waiting for the gradients' sums"});
     exchange.reduce_rest(grads, &totals->loss);
 }
 
-void Runner::accumulate(const int* inputs, const int* targets, int micro_batch, uint32_t dropout_seed) {
+void Runner::accumulate(const int* inputs, const int* targets, int micro_batch, uint32_t seed,
+                        const Approximation& approximation) {
     State& s = *state_;
-    s.load(inputs, targets);
-    if (s.plan.dropout > 0) device::upload(s.dropout_seed, &dropout_seed, sizeof dropout_seed);
-    const bool last = micro_batch == s.plan.micro_batches - 1, reduce = last && s.plan.ranks.count > 1;
+    const bool adds = micro_batch > 0, last = micro_batch == s.plan.micro_batches - 1;
+    const bool reduce = last && s.plan.ranks.count > 1;
+    const int window = approximation.window;
+    device::upload(s.inputs, inputs, s.N * sizeof(int));
+    if (s.plan.dropout > 0) device::upload(s.dropout_seed, &seed, sizeof seed);
     std::optional<comm::Waiting> waiting;
     if (reduce) waiting.emplace();
     // A micro-batch is hundreds of kernels. A graph records them once, and then launches all with one call.
-    s.micro_batch_graphs[micro_batch > 0][reduce].run([&] { s.forward_and_backward(micro_batch > 0, reduce); });
+    s.forward_graphs[{adds, window}].run([&] { s.training_forward(adds, window); });
+    const int sampled = s.head.load(s.targets, targets, s.N, s.net.V, approximation.vocabulary_share, seed);
+    s.head_graphs[{adds, sampled}].run([&] { s.loss_backward(adds, sampled); });
+    s.backward_graphs[{adds, reduce, window}].run([&] { s.backward(adds, reduce, window); });
     if (last) s.take_gradient_norm();
 }
 
@@ -563,7 +663,7 @@ StepTotals Runner::update(const UpdateRule& rule) {
                                        optimizer.m.as<float>(),     optimizer.v.as<float>(),
                                        s.grads.as<float>(),         own.first};
         if (!own.adamw.empty()) adamw_update(vectors, own.adamw, s.update, s.totals);
-        if (!own.muon.empty()) muon_update(vectors, own.muon, s.logits, s.update, s.totals);
+        if (!own.muon.empty()) muon_update(vectors, own.muon, s.logits, s.update, s.totals, s.plan.muon_iteration);
         if (s.plan.ranks.sharded) profile::mark({"sharing the weights"});
         s.exchange.all_gather(s.model.params);
     });
@@ -614,7 +714,8 @@ StepResult train_step(Run& run, int step) {
     double shares = 0;  // of the batches' targets that count
     for (int micro_batch = 0; micro_batch < plan.micro_batches(); micro_batch++) {
         data.next();
-        run.runner->accumulate(data.inputs(), data.targets(), micro_batch, plan.dropout_seed(step, micro_batch));
+        run.runner->accumulate(data.inputs(), data.targets(), micro_batch, plan.dropout_seed(step, micro_batch),
+                               plan.approximation_at(step));
         shares += data.batch_share();
     }
 

@@ -12,7 +12,7 @@ namespace llmc::cuda {
 // value(x) is f(x) and derivative(x) is f'(x), as exact as results of type E need. They spell out every rounding, with
 // __fmul_rn and fmaf. Otherwise the compiler could contract them differently in each kernel that inlines them, and an
 // activation that is computed again would not have the bits of the first. A gated activation has two inputs, so in
-// place of `derivative` it has `backward`, which replaces both with their gradients.
+// place of `derivative` it has `derivatives`, one by each. An invertible one has `derivative_at_value`.
 template <Activation kKind, class E>
 struct ActivationFunctor;
 
@@ -41,19 +41,41 @@ struct ActivationFunctor<Activation::Gelu, E> : ActivationTraits<Activation::Gel
 // SwiGLU's gate is SiLU: x * sigmoid(x).
 template <class E>
 struct ActivationFunctor<Activation::SwiGlu, E> : ActivationTraits<Activation::SwiGlu> {
-    static LLMC_DEVICE float sigmoid(float x) { return __frcp_rn(__fadd_rn(1.0f, exp2_approx(__fmul_rn(x, -kLog2E)))); }
+    // One Newton step makes the reciprocal correctly rounded. The limit keeps infinity out of it.
+    static LLMC_DEVICE float sigmoid(float x) {
+        const float divisor = fminf(__fadd_rn(1.0f, exp2_approx(__fmul_rn(x, -kLog2E))), 0x1p125f);
+        const float guess = reciprocal_approx(divisor);
+        return fmaf(guess, fmaf(-divisor, guess, 1.0f), guess);
+    }
 
     static LLMC_DEVICE float value(float x) { return x * sigmoid(x); }
 
-    // dgate = dact * up * f'(gate), and dup = dact * f(gate).
-    static LLMC_DEVICE void backward(float dact, float& gate, float& up) {
+    // Of f(gate) * up: up * f'(gate), and f(gate).
+    static LLMC_DEVICE float2 derivatives(float gate, float up) {
         const float open = sigmoid(gate), silu = gate * open;
-        gate = dact * up * (open + silu * (1.0f - open));
-        up = dact * silu;
+        return {__fmul_rn(up, fmaf(silu, __fsub_rn(1.0f, open), open)), silu};
     }
 };
 
-// An ungated activation's derivative is rounded to this type, whether it is saved or computed again, so that both give
+template <class E>
+struct ActivationFunctor<Activation::Relu2, E> : ActivationTraits<Activation::Relu2> {
+    static LLMC_DEVICE float value(float x) { return __fmul_rn(fmaxf(x, 0.0f), fmaxf(x, 0.0f)); }
+    // Where the value is y * unit, and `unit` is a constant.
+    static LLMC_DEVICE float derivative_at_value(float y, float unit) { return sqrt_approx(y) * (2.0f * sqrtf(unit)); }
+};
+
+// What an output of type Act is multiplied by.
+template <class F, class Act>
+inline constexpr float kStoredScale = sizeof(Act) == 1 ? F::fp8_scale : 1.0f;
+
+// An invertible activation's derivative, from its output as that was stored. Where e4m3 has cut it off, it is flat.
+template <class F, class Act>
+LLMC_DEVICE float derivative_at_stored(float stored) {
+    const float derivative = F::derivative_at_value(stored, 1.0f / kStoredScale<F, Act>);
+    return sizeof(Act) == 1 && stored >= e4m3::kLargest ? 0.0f : derivative;
+}
+
+// A derivative is rounded to this type, whether it is saved or computed again, so that both give
 // the same bits. fp16 has three more bits than bf16, and a derivative must stay within its range of 65,504.
 template <class E>
 using DerivativeOf = std::conditional_t<sizeof(E) == 2, fp16, float>;
@@ -64,31 +86,41 @@ template <class F, int W, class Act, class E>
 __global__ void activation_forward_kernel(Act* act, DerivativeOf<E>* derivatives, const E* pre, int64_t count) {
     const int64_t at = global_thread() * W;
     if (at >= count) return;
-    Span<W> x = load_span<W>(pre + at), derivative;
+    Span<W> x = load_span<W>(pre + at);
+    [[maybe_unused]] Span<W> derivative;
 #pragma unroll
     for (int i = 0; i < W; i++) {
-        derivative[i] = F::derivative(x[i]);
-        x[i] = F::value(x[i]);
+        if constexpr (!F::invertible) derivative[i] = F::derivative(x[i]);
+        x[i] = F::value(x[i]) * kStoredScale<F, Act>;
     }
     store_span(act + at, x);
-    if (derivatives) store_span(derivatives + at, derivative);
+    if constexpr (!F::invertible) {
+        if (derivatives) store_span(derivatives + at, derivative);
+    }
 }
 
 // act (N,H) = f(gate) * up, where a row of pre (N,2H) is H gates and then H ups.
 template <class F, int W, class Act, class E>
-__global__ void gated_forward_kernel(Act* act, const E* pre, int64_t count, int H) {
+__global__ void gated_forward_kernel(Act* act, DerivativeOf<E>* derivatives, const E* pre, int64_t count, int H) {
     const int64_t at = global_thread() * W;
     if (at >= count) return;
-    const E* gates = pre + at + at / H * H;
-    Span<W> gate = load_span<W>(gates);
-    const Span<W> up = load_span<W>(gates + H);
+    const int64_t gates = at + at / H * H;
+    Span<W> gate = load_span<W>(pre + gates), up = load_span<W>(pre + gates + H), out;
 #pragma unroll
-    for (int i = 0; i < W; i++) gate[i] = F::value(gate[i]) * up[i];
-    store_span(act + at, gate);
+    for (int i = 0; i < W; i++) out[i] = F::value(gate[i]) * up[i] * kStoredScale<F, Act>;
+    store_span(act + at, out);
+    if (derivatives == nullptr) return;
+#pragma unroll
+    for (int i = 0; i < W; i++) {
+        const float2 both = F::derivatives(gate[i], up[i]);
+        gate[i] = both.x, up[i] = both.y;
+    }
+    store_span(derivatives + gates, gate);
+    store_span(derivatives + gates + H, up);
 }
 
-// Act is E, or e4m3 if everything is aligned to packets. An ungated activation also fills any `derivatives`, which may
-// be `pre` itself.
+// Act is E, or e4m3 if everything is aligned to packets. Unless it is invertible, an activation also fills any
+// `derivatives`, which may be `pre` itself.
 template <class Act, class E>
 void activation_forward(Act* act, const E* pre, Activation activation, int64_t N, int H, cudaStream_t stream,
                         DerivativeOf<E>* derivatives = nullptr) {
@@ -98,7 +130,7 @@ void activation_forward(Act* act, const E* pre, Activation activation, int64_t N
         with_activation(activation, [&](auto traits) {
             using F = ActivationFunctor<decltype(traits)::kind, E>;
             if constexpr (F::gated) {
-                launch(gated_forward_kernel<F, W, Act, E>, how, act, pre, N * H, H);
+                launch(gated_forward_kernel<F, W, Act, E>, how, act, derivatives, pre, N * H, H);
             } else {
                 launch(activation_forward_kernel<F, W, Act, E>, how, act, derivatives, pre, N * H);
             }
@@ -149,24 +181,53 @@ struct ActivationGradient {
     }
 };
 
+// The same for an invertible activation, where `pre` comes in holding dact.
+template <class F, class E, class Act>
+struct GradientFromOutput {
+    E* pre;
+    const Act* act;
+    Fp8Out<e5m2> dpre8;
+
+    template <int W>
+    LLMC_DEVICE Span<W> at(int64_t index) const {
+        Span<W> gradient = load_span<W>(pre + index);
+        const Span<W> stored = load_span<W>(act + index);
+#pragma unroll
+        for (int i = 0; i < W; i++) gradient[i] *= derivative_at_stored<F, Act>(stored[i]);
+        store_gradient(dpre8.data ? nullptr : pre, dpre8, index, gradient);
+        return gradient;
+    }
+};
+
 template <class F, int W, class E>
-__global__ void gated_backward_kernel(E* dpre, Fp8Out<e5m2> dpre8, const E* pre, const E* dact, int64_t count, int H) {
+__global__ void gated_backward_kernel(E* dpre, Fp8Out<e5m2> dpre8, const E* pre, const E* dact, int64_t count, int H,
+                                      Saved saved) {
+    using Derivative = DerivativeOf<E>;
     const int64_t at = global_thread() * W;
     if (at >= count) return;
     const int64_t gates = at + at / H * H;
-    Span<W> gate = load_span<W>(pre + gates), up = load_span<W>(pre + gates + H);
+    const auto load = [&](int64_t index) {
+        return saved == Saved::Input ? load_span<W>(pre + index)
+                                     : load_span<W>(reinterpret_cast<const Derivative*>(pre) + index);
+    };
+    Span<W> gate = load(gates), up = load(gates + H);
     const Span<W> dout = load_span<W>(dact + at);
 #pragma unroll
-    for (int i = 0; i < W; i++) F::backward(dout[i], gate[i], up[i]);
+    for (int i = 0; i < W; i++) {
+        const float2 both = saved == Saved::Input ? F::derivatives(gate[i], up[i]) : float2{gate[i], up[i]};
+        gate[i] = dout[i] * to_float(from_float<Derivative>(both.x));
+        up[i] = dout[i] * to_float(from_float<Derivative>(both.y));
+    }
     store_gradient(dpre, dpre8, gates, gate);
     store_gradient(dpre, dpre8, gates + H, up);
 }
 
 inline size_t activation_backward_workspace(int64_t N, int H) { return column_sums_workspace(N, 2 * H); }
 
-// Adds the gradient's column sums to dbias, if there is one. A gated activation always saves its input.
+// Adds the gradient's column sums to dbias, if there is one. `other` is
+// dact. For an invertible activation it is `act`, in e4m3 if there is a dpre8, and dact is in `pre`.
 template <class E>
-void activation_backward(E* pre, float* dbias, const E* dact, Activation activation, int64_t N, int H, void* workspace,
+void activation_backward(E* pre, float* dbias, const E* other, Activation activation, int64_t N, int H, void* workspace,
                          cudaStream_t stream, Fp8Out<e5m2> dpre8 = {}, Saved saved = Saved::Input) {
     const auto run = [&](auto width) {
         constexpr int W = decltype(width)::value;
@@ -174,15 +235,21 @@ void activation_backward(E* pre, float* dbias, const E* dact, Activation activat
             using F = ActivationFunctor<decltype(traits)::kind, E>;
             if constexpr (F::gated) {
                 E* dpre = dpre8.data && !dbias ? nullptr : pre;
-                launch(gated_backward_kernel<F, W, E>, thread_per_item(N * H / W, stream), dpre, dpre8, pre, dact,
-                       N * H, H);
+                launch(gated_backward_kernel<F, W, E>, thread_per_item(N * H / W, stream), dpre, dpre8, pre, other,
+                       N * H, H, saved);
                 if (dbias) bias_backward(dbias, pre, N, 2 * H, workspace, stream);
+            } else if constexpr (F::invertible) {
+                if constexpr (W == 8) {
+                    const GradientFromOutput<F, E, e4m3> in_fp8{pre, reinterpret_cast<const e4m3*>(other), dpre8};
+                    if (dpre8.data) return add_column_sums<W>(dbias, in_fp8, N, H, workspace, stream);
+                }
+                add_column_sums<W>(dbias, GradientFromOutput<F, E, E>{pre, other, {}}, N, H, workspace, stream);
             } else {
-                add_column_sums<W>(dbias, ActivationGradient<F, E>{pre, dact, dpre8, saved}, N, H, workspace, stream);
+                add_column_sums<W>(dbias, ActivationGradient<F, E>{pre, other, dpre8, saved}, N, H, workspace, stream);
             }
         });
     };
-    with_span_width<E>(run, H, pre, dact);
+    with_span_width<E>(run, H, pre, other);
 }
 
 }  // namespace llmc::cuda

@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kAdamThreads)
     const float norm = totals->grad_norm;
     if (!isfinite(norm) || !isfinite(totals->loss)) return;  // one bad batch must not spoil the weights
     const float clipping = rule.clipping(norm);
-    const float decay = table.groups[g].decay ? rule.weight_decay : 0.0f;
+    const float rate = rule.rate_of(table.groups[g].rate), decay = table.groups[g].decay ? rule.decay_at(rate) : 0.0f;
     const float unbias1 = 1.0f / step.correction1, unbias2 = 1.0f / step.correction2;
     WeightSpan<W, floatX> rounded;
 #pragma unroll
@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kAdamThreads)
         const float grad = grads[i] * clipping;
         m[i] = rule.beta1 * m[i] + (1.0f - rule.beta1) * grad;
         v[i] = rule.beta2 * v[i] + (1.0f - rule.beta2) * grad * grad;
-        weights[i] -= rule.learning_rate * (m[i] * unbias1 / (sqrtf(v[i] * unbias2) + rule.eps) + decay * weights[i]);
+        weights[i] -= rate * (m[i] * unbias1 / (sqrtf(v[i] * unbias2) + rule.eps) + decay * weights[i]);
         // Stochastic rounding keeps, on average, a step that is smaller than bf16's last place.
         rounded.values[i] = round_stochastically<floatX>(weights[i], step.rounding_seed, at + i);
     }

@@ -8,12 +8,13 @@
 //   simt   no tensor cores: any GPU, head size and alignment. It is the shortest, and the one to read first.
 #pragma once
 
+#include <algorithm>
+
 #include "llmc/cuda/attention/delta.cuh"
 #include "llmc/cuda/attention/simt.cuh"
 #include "llmc/cuda/attention/sm80.cuh"
 #include "llmc/cuda/attention/sm90.cuh"
 #include "llmc/cuda/common/column_sums.cuh"
-#include "llmc/rope.cuh"
 
 namespace llmc::cuda {
 
@@ -21,10 +22,17 @@ namespace llmc::cuda {
 enum class AttentionKernels { Simt, Sm80, Sm90 };
 
 template <class E>
+bool takes_sm90([[maybe_unused]] const Attention<E>& job, [[maybe_unused]] AttentionKernels best) {
+    if constexpr (dtype_of<E> == DType::BF16) {
+        if (best == AttentionKernels::Sm90 && sm90_attention::supports(job)) return true;
+    }
+    return false;
+}
+
+template <class E>
 void attention_forward(const Attention<E>& job, AttentionKernels best, cudaStream_t stream) {
     if constexpr (dtype_of<E> == DType::BF16) {
-        if (best == AttentionKernels::Sm90 && sm90_attention::supports(job))
-            return sm90_attention::forward(job, stream);
+        if (takes_sm90(job, best)) return sm90_attention::forward(job, stream);
     }
     if (best == AttentionKernels::Simt || !sm80_attention::forward(job, stream)) simt_attention::forward(job, stream);
 }
@@ -37,39 +45,23 @@ struct AttentionWorkspace {
     AttentionWorkspace(const Heads& heads, int B, int T)
         : sm90(heads, B, T),
           band_sums(sm90.bytes),
-          bytes(band_sums + std::max(column_sums_workspace(sm90.sum_rows, heads.qkv_width()),
-                                     column_sums_workspace(int64_t{B} * T, heads.qkv_width()))) {}
+          bytes(band_sums + std::max({column_sums_workspace(sm90.sum_rows, heads.qkv_width()),
+                                      column_sums_workspace(int64_t{B} * T, heads.qkv_width()),
+                                      sizeof(float) * kMaxColumnBands * heads.HS})) {}
 };
 
-// Also rotates the gradient back through RoPE, and adds its column sums to dbias. Hopper's kernels take those sums and
-// write FP8 themselves, unless a rotation must come first. Returns whether the gradient went to `dqkv8`, in which case
-// job.dqkv was left alone.
+// Only Hopper's kernels take an epilogue.
 template <class E>
-bool attention_backward(Attention<E> job, float* dbias, const float* rope_table, AttentionKernels best, void* workspace,
-                        cudaStream_t stream, Fp8Out<e5m2> dqkv8 = {}) {
-    const AttentionWorkspace at(job.heads, job.B, job.T);
-    char* const base = static_cast<char*>(workspace);
-    const int width = job.heads.qkv_width();
-    bool done = false;
+void attention_backward(Attention<E> job, AttentionKernels best, void* workspace, cudaStream_t stream,
+                        [[maybe_unused]] const sm90_attention::GradientEpilogue& epilogue = {}) {
     if constexpr (dtype_of<E> == DType::BF16) {
-        done = best == AttentionKernels::Sm90 && sm90_attention::supports(job);
-        if (done && !rope_table) {
-            sm90_attention::backward(job, dqkv8, at.sm90, dbias != nullptr, base, stream);
-            const auto* warp_sums = reinterpret_cast<const float*>(base + at.sm90.column_sums);
-            if (dbias) bias_backward(dbias, warp_sums, at.sm90.sum_rows, width, base + at.band_sums, stream);
-            return dqkv8.data != nullptr;
-        }
-        if (done) sm90_attention::backward(job, {}, at.sm90, false, base, stream);
+        const sm90_attention::Workspace at(job.heads, job.B, job.T);
+        if (takes_sm90(job, best))
+            return sm90_attention::backward(job, epilogue, at, static_cast<char*>(workspace), stream);
     }
-    if (!done) {
-        job.delta = reinterpret_cast<float*>(base);
-        attention_delta(job, stream);
-        if (best == AttentionKernels::Simt || !sm80_attention::backward(job, stream))
-            simt_attention::backward(job, stream);
-    }
-    if (rope_table) rope(job.dqkv, rope_table, nullptr, job.heads, job.B, job.T, -1.0f, stream);
-    if (dbias) bias_backward(dbias, job.dqkv, int64_t{job.B} * job.T, width, base + at.band_sums, stream);
-    return false;
+    job.delta = static_cast<float*>(workspace);
+    attention_delta(job, stream);
+    if (best == AttentionKernels::Simt || !sm80_attention::backward(job, stream)) simt_attention::backward(job, stream);
 }
 
 }  // namespace llmc::cuda

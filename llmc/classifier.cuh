@@ -3,8 +3,8 @@
 // The logits are a step's largest tensor, so the aim is one read and one write of them. A persistent block takes a row
 // at a time, and makes three passes over it: for its maximum, for its sum of exponentials, and for the gradient. Where
 // the row fits in shared memory, all three read it there. A thread starts the cp.async of a packet of the next row as
-// soon as it has written that packet's gradient, so the loads overlap the stores. On Hopper, training does without this
-// kernel (llmc/cuda/matmul/sm90_softmax.cuh).
+// soon as it has written that packet's gradient, so the loads overlap the stores. On Hopper, training mostly does
+// without this kernel (llmc/cuda/matmul/sm90_softmax.cuh).
 #pragma once
 
 #include "llmc/cuda/common/spans.cuh"
@@ -19,6 +19,11 @@ struct Classification {
     float dloss;  // 0: the loss only
     int64_t N;
     int V, Vp;
+    float cap = 0;  // 0: none
+
+    LLMC_DEVICE float capped(float logit) const {
+        return cap * (dtype_of<E> == DType::FP32 ? tanhf(logit / cap) : tanh_approx(__fdividef(logit, cap)));
+    }
 };
 
 // A thread only ever reads the packets that it fetched itself, so the staged row needs no barrier.
@@ -35,6 +40,10 @@ __global__ void __launch_bounds__(1024) classifier_kernel(Classification<E> job)
         E* row = job.logits + n * job.Vp;
         const auto read = [&](int column) {
             Span<W> x = load_span<W>((kStaged ? staged : row) + column);
+            if (job.cap > 0) {
+#pragma unroll
+                for (int i = 0; i < W; i++) x[i] = job.capped(x[i]);
+            }
             if (column + W > job.V) {
 #pragma unroll
                 for (int i = 0; i < W; i++) x[i] = column + i < job.V ? x[i] : -INFINITY;
@@ -43,7 +52,8 @@ __global__ void __launch_bounds__(1024) classifier_kernel(Classification<E> job)
         };
         // The target's logit is read now, before the gradient overwrites it.
         const int target = job.targets[n];
-        const float target_logit = threadIdx.x == 0 && target >= 0 ? to_float(row[target]) : 0.0f;
+        float target_logit = threadIdx.x == 0 && target >= 0 ? to_float(row[target]) : 0.0f;
+        if (job.cap > 0) target_logit = job.capped(target_logit);
         commit_copies();
         wait_for_copies<0>();
 
@@ -69,12 +79,20 @@ __global__ void __launch_bounds__(1024) classifier_kernel(Classification<E> job)
         const float scale = target >= 0 ? job.dloss / sum : 0.0f;
         for (int column = first; column < job.Vp; column += stride) {
             if (job.dloss != 0.0f) {
-                Span<W> x = read(column);
+                const Span<W> logits = read(column);
+                Span<W> x;
 #pragma unroll
-                for (int i = 0; i < W; i++) x[i] = exp2_approx((x[i] - row_max) * kLog2E) * scale;
+                for (int i = 0; i < W; i++) x[i] = exp2_approx((logits[i] - row_max) * kLog2E) * scale;
                 if (target >= column && target < column + W) {
 #pragma unroll
                     for (int i = 0; i < W; i++) x[i] -= column + i == target ? job.dloss : 0.0f;
+                }
+                if (job.cap > 0) {  // its derivative is 1 - tanh^2
+#pragma unroll
+                    for (int i = 0; i < W; i++) {
+                        const float tanh = fmaxf(__fdividef(logits[i], job.cap), -1.0f);
+                        x[i] *= fmaf(-tanh, tanh, 1.0f);
+                    }
                 }
                 store_span(row + column, x);
             }

@@ -1,4 +1,4 @@
-// Token and position embeddings, forward and backward.
+// Token, position and value embeddings, forward and backward.
 //
 // The backward pass is a scatter-add: row n of dout (N,C) is added to row tokens[n] of dwte (V,C). Atomics would add a
 // token's rows in a different order each time. So it is a sort and a segmented reduction, all on the device:
@@ -36,6 +36,23 @@ void encoder_forward(E* out, const int* tokens, const int* positions, const E* w
                N, T, C);
     };
     with_span_width<E>(run, C, out, wte, wpe);
+}
+
+// The C values at rows + n * stride gain table[tokens[n]].
+template <int W, class E>
+__global__ void add_embeddings_kernel(E* rows, int stride, const E* table, const int* tokens, int64_t N, int C) {
+    const int64_t at = global_thread() * W, n = at / C, c = at - n * C;
+    if (n >= N) return;
+    Span<W> sum = load_span<W>(rows + n * stride + c);
+    sum += load_span<W>(table + int64_t{tokens[n]} * C + c);
+    store_span(rows + n * stride + c, sum);
+}
+
+// table[ids[i]] += rows[i], for ids that are all different.
+template <int W>
+__global__ void add_rows_kernel(float* table, const float* rows, const int* ids, int count, int C) {
+    const int64_t at = global_thread() * W, i = at / C;
+    if (i < count) add_span(table + at + (ids[i] - i) * C, load_span<W>(rows + at));
 }
 
 // ---- Sorting. A key is a token above its row, so keys are distinct and a token's rows keep their order.
@@ -94,9 +111,17 @@ struct TokenPieces {
     LLMC_DEVICE int token_at(int64_t i) const { return i >= 0 && i < N ? token_of(sorted[i]) : -1; }
 };
 
+// The gradient that is scattered: row n is at data + n * stride, and is multiplied by `scale`.
+template <class E>
+struct GradientRows {
+    const E* data;
+    int stride;
+    float scale = 1.0f;
+};
+
 // A token that begins in this piece is added to dwte. One that began earlier goes to `carried`.
 template <int W, class E>
-__global__ void sum_pieces_kernel(float* dwte, const E* dout, TokenPieces pieces) {
+__global__ void sum_pieces_kernel(float* dwte, GradientRows<E> dout, TokenPieces pieces) {
     const int64_t C = pieces.C, piece = global_thread() * W / C, c = global_thread() * W - piece * C;
     if (piece >= pieces.count()) return;
     const int64_t first = piece * pieces.length, end = min(pieces.N, first + pieces.length);
@@ -104,7 +129,9 @@ __global__ void sum_pieces_kernel(float* dwte, const E* dout, TokenPieces pieces
     Span<W> sum{};
     for (int64_t i = first; i < end; i++) {
         const RowKey key = pieces.sorted[i];
-        sum += load_span<W>(dout + row_of(key) * C + c);
+        const Span<W> row = load_span<W>(dout.data + row_of(key) * dout.stride + c);
+#pragma unroll
+        for (int k = 0; k < W; k++) sum[k] = fmaf(row[k], dout.scale, sum[k]);
         if (i + 1 < end && pieces.token_at(i + 1) == token_of(key)) continue;
         if (token_of(key) == carried_token) {
             store_span(pieces.carried + piece * C + c, sum);
@@ -152,21 +179,36 @@ inline size_t encoder_backward_workspace(int64_t N, int C) {
     return 2 * round_up(N, kSortTile) * sizeof(RowKey) + ceil_div(N, token_piece_length(N)) * C * sizeof(float);
 }
 
+// table[tokens[n]] += row n of dout, which is C wide. In FP8, everything must be aligned to packets.
 template <class E>
-void encoder_backward(float* dwte, float* dwpe, const E* dout, const int* tokens, int B, int T, int C, void* workspace,
-                      cudaStream_t stream) {
-    const int64_t N = int64_t{B} * T, padded = round_up(N, kSortTile), TC = int64_t{T} * C;
+void scatter_add(float* table, GradientRows<E> dout, const int* tokens, int64_t N, int C, void* workspace,
+                 cudaStream_t stream) {
+    const int64_t padded = round_up(N, kSortTile);
     RowKey *tiles = static_cast<RowKey*>(workspace), *sorted = tiles + padded;
     launch(sort_tiles_kernel<kSortTile>, thread_per_item(padded / 2, stream, kSortTile / 2), tiles, tokens, N);
     launch(merge_tiles_kernel<kSortTile>, thread_per_item(N, stream, 128), sorted, tiles, N);
     const TokenPieces pieces{sorted, N, token_piece_length(N), C, reinterpret_cast<float*>(sorted + padded)};
     const auto run = [&](auto W) {
         const Launch per_piece = thread_per_item(pieces.count() * C / W(), stream, 128);
-        launch(sum_pieces_kernel<W(), E>, per_piece, dwte, dout, pieces);
-        launch(add_carried_kernel<W()>, per_piece, dwte, pieces);
-        if (dwpe) launch(position_backward_kernel<W(), E>, thread_per_item(TC / W(), stream), dwpe, dout, B, TC);
+        launch(sum_pieces_kernel<W(), E>, per_piece, table, dout, pieces);
+        launch(add_carried_kernel<W()>, per_piece, table, pieces);
     };
-    with_span_width<E>(run, C, dwte, dwpe, dout);
+    if constexpr (sizeof(E) == 1) {
+        run(std::integral_constant<int, 8>{});
+    } else {
+        with_span_width<E>(run, C | dout.stride, table, dout.data);
+    }
+}
+
+template <class E>
+void encoder_backward(float* dwte, float* dwpe, const E* dout, const int* tokens, int B, int T, int C, void* workspace,
+                      cudaStream_t stream) {
+    const int64_t TC = int64_t{T} * C;
+    scatter_add(dwte, GradientRows<E>{dout, C}, tokens, int64_t{B} * T, C, workspace, stream);
+    const auto run = [&](auto W) {
+        launch(position_backward_kernel<W(), E>, thread_per_item(TC / W(), stream), dwpe, dout, B, TC);
+    };
+    if (dwpe) with_span_width<E>(run, C, dwpe, dout);
 }
 
 }  // namespace llmc::cuda

@@ -2,6 +2,7 @@
 // Call device::open first. Pointers here are host memory, and token ids must be below the vocabulary size.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <functional>
 #include <memory>
@@ -38,8 +39,27 @@ struct ModelConfig {
     RopeScaling rope_scaling;
     bool qkv_bias = true, attproj_bias = true, mlp_bias = true;
     bool tied_head = true;
+    QkNorm qk_norm = QkNorm::None;
+    bool embedding_norm = false;   // RMSNorm without a weight, on the embeddings
+    float logit_cap = 0;           // logits become cap * tanh(logit / cap); 0: none
+    int window = 0;                // the keys that a query sees, its own included; 0: all
+    int full_attention_every = 0;  // the last layer and every so many before it have no window; 0: all have it
+    bool document_masks = false;   // a query sees nothing before the last document_token
+    int document_token = 0;
+    bool key_shift = false;    // see ops/key_shift.h. It is in the last layer and in every fourth before it
+    int value_embeddings = 0;  // the most tables of them, for the last layer and every second before it
 
     Heads heads() const { return {num_heads, num_kv_heads, head_size}; }
+    int window_of(int layer) const {
+        const bool full = full_attention_every > 0 && (num_layers - 1 - layer) % full_attention_every == 0;
+        return window == 0 || full ? kNoWindow : window;
+    }
+    bool shifts_keys(int layer) const { return key_shift && (num_layers - 1 - layer) % 4 == 0; }
+    int value_tables() const { return std::min(value_embeddings, (num_layers + 1) / 2); }
+    int value_table_of(int layer) const {  // -1: none
+        const int back = num_layers - 1 - layer;
+        return back % 2 == 0 && back / 2 < value_embeddings ? back / 2 : -1;
+    }
 };
 
 // ---- The tensor table
@@ -48,13 +68,13 @@ struct ModelConfig {
 // clang-format off
 enum TensorId {
     WTE, WPE, LN1W, LN1B, QKVW, QKVB, ATTPROJW, ATTPROJB, LN2W, LN2B, FCW, FCB, FCPROJW, FCPROJB, LNFW, LNFB, HEADW,
-    NUM_TENSORS
+    QKNORMW, VALUEW, NUM_TENSORS
 };
 // clang-format on
 
 // The role decides the initial values and weight decay, which touches all but biases and the norms' weights.
 enum class TensorRole {
-    Vocabulary,  // (Vp,C), of which V rows are real
+    Vocabulary,  // (Vp,cols), of which V rows are real
     Positions,
     Gain,
     Bias,
@@ -111,6 +131,9 @@ struct Ranks {
     bool sharded = false;  // ZeRO-1: each keeps the optimizer's state for its share of the parameters alone
 };
 
+// What FP8 training multiplies in FP8: a block's QKV and MLP matrices, or attention's projection and the head as well.
+enum class Fp8Scope { Wide, All };
+
 struct BatchPlan {
     int B = 4, T = 1024;
     bool training = false;
@@ -124,6 +147,18 @@ struct BatchPlan {
     float dropout = 0;       // of the embeddings and of each branch that joins the residual stream, in training steps
     float target_share = 1;  // the share of targets that are not negative, over all of the data
     bool fp8 = false;        // see model/fp8_network.h
+    Fp8Scope fp8_scope = Fp8Scope::Wide;
+    MuonIteration muon_iteration = MuonIteration::Jordan;
+    bool sampled_softmax = false;  // makes room for an Approximation's
+};
+
+// Ways to make a training step cheaper that leave the model as it is. A run drops them before its end.
+struct Approximation {
+    // Sampled softmax: the loss is over the micro-batch's targets, filled up with other tokens to this share of the
+    // vocabulary. See model/training_head.h.
+    float vocabulary_share = 1;
+    // Attention sees only this many keys, except in the last layer and in every fourth before it.
+    int window = kNoWindow;
 };
 
 // The device memory that a Model and a Runner need together. It allocates nothing.
@@ -150,7 +185,9 @@ class Runner {
     std::vector<float> logits(const int* inputs);                            // (B,T,V)
 
     // A training step is `accumulate` for each micro-batch in turn, from 0, and then `update`.
-    void accumulate(const int* inputs, const int* targets, int micro_batch, uint32_t dropout_seed = 0);
+    // The seed is for dropout and for sampled softmax.
+    void accumulate(const int* inputs, const int* targets, int micro_batch, uint32_t seed = 0,
+                    const Approximation& approximation = {});
     // Waits for the step's loss and gradient norm. Only needed to decide whether to update at all.
     StepTotals totals();
     // Clips and applies the gradient, unless the loss or the norm is not finite. Waits, and returns both.

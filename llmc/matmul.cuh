@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(SimtTile::kThreads) simt_gemm_kernel(Gemm p) {
     });
 }
 
-// The output is E or fp32.
+// The output is E or fp32. Beside bf16, everything may also be fp16, as Muon has it.
 template <class E>
 void simt_gemm(const Gemm& p, cudaStream_t stream) {
     const auto tiles = static_cast<unsigned>(ceil_div(p.M, SimtTile::kSide) * ceil_div(p.N, SimtTile::kSide));
@@ -45,6 +45,7 @@ void simt_gemm(const Gemm& p, cudaStream_t stream) {
         if (p.a.fp8 == Fp8Format::E4M3) kernel = simt_gemm_kernel<E, E, e4m3, e4m3>;
         if (p.a.fp8 == Fp8Format::E5M2)
             kernel = to_fp32 ? simt_gemm_kernel<float, E, e5m2, e4m3> : simt_gemm_kernel<E, E, e5m2, e4m3>;
+        if (p.type == DType::FP16) kernel = simt_gemm_kernel<fp16, fp16>;
     }
     launch(kernel, {{tiles, static_cast<unsigned>(p.batch)}, SimtTile::kThreads, 0, stream}, p);
 }

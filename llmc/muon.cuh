@@ -4,7 +4,7 @@
 //
 //   1. muon_momentum_kernel updates the momentum, and writes the direction X with partial sums of its squares.
 //   2. muon_normalise_kernel divides X by its Frobenius norm, which brings every singular value to 1 or below.
-//   3. Five rounds of three strided-batched GEMMs move the singular values towards 1.
+//   3. Five rounds of strided-batched GEMMs move the singular values towards 1.
 //   4. muon_apply_kernel takes the step, with weight decay, and rounds the working weights.
 //
 // The three kernels are memory-bound sweeps with 128-bit accesses. The norm passes from the first to the second as a
@@ -68,8 +68,8 @@ __global__ void __launch_bounds__(MuonBatch::kThreads)
     if (threadIdx.x == 0) squares[blockIdx.y * gridDim.x + blockIdx.x] = sum;
 }
 
-// Every block adds up its matrix's partial sums for itself.
-template <int W>
+// Every block adds up its matrix's partial sums for itself. X becomes the iteration's type T in place.
+template <int W, class T>
 __global__ void __launch_bounds__(MuonBatch::kThreads)
     muon_normalise_kernel(floatX* x, const float* squares, const __grid_constant__ MuonBatch batch) {
     static_assert(MuonBatch::kMaxBlocks <= MuonBatch::kThreads);
@@ -79,14 +79,14 @@ __global__ void __launch_bounds__(MuonBatch::kThreads)
         Span<W> values = load_span<W>(x + in_batch);
 #pragma unroll
         for (int i = 0; i < W; i++) values[i] *= scale;
-        store_span(x + in_batch, values);
+        store_span(reinterpret_cast<T*>(x) + in_batch, values);
     });
 }
 
 // w -= lr * (stretch * X + decay * w), on the master weights if there are any.
-template <int W>
+template <int W, class T>
 __global__ void __launch_bounds__(MuonBatch::kThreads)
-    muon_apply_kernel(OptimizerVectors vectors, const floatX* x, const __grid_constant__ MuonBatch batch,
+    muon_apply_kernel(OptimizerVectors vectors, const T* x, const __grid_constant__ MuonBatch batch,
                       const UpdateState* state, const StepTotals* totals) {
     if (!isfinite(totals->grad_norm) || !isfinite(totals->loss)) return;
     const UpdateState step = *state;
@@ -105,45 +105,59 @@ __global__ void __launch_bounds__(MuonBatch::kThreads)
     });
 }
 
-// Two batches of matrices and two of their Gram matrices, each starting on a multiple of 256 bytes.
+// Two batches of matrices and several of squares, each starting on a multiple of 256 bytes.
 struct MuonSpare {
-    int64_t matrices, grams;
+    int64_t matrices, grams, squares;
 
-    explicit MuonSpare(const MatrixGroup& group)
+    MuonSpare(const MatrixGroup& group, MuonIteration iteration)
         : matrices(round_up(MuonBatch::capacity(group) * group.size(), 128)),
-          grams(round_up(MuonBatch::capacity(group) * group.gram_size(), 128)) {}
-    int64_t size() const { return 2 * (matrices + grams); }
+          grams(round_up(MuonBatch::capacity(group) * group.gram_size(), 128)),
+          squares(muon_squares(group, iteration)) {}
+    int64_t size() const { return 2 * matrices + squares * grams; }
 };
 
-// The iteration on the `count` matrices at the start of `spare`. Returns where the results are. A round is A = X X^T,
-// then P = kQuintic A A + kCubic A, then X = P X + kLinear X, with the additions done by each GEMM's alpha and beta. A
-// tall matrix is multiplied from the right, which spares transposing it. A and P are symmetric.
-template <class RunGemm>
-const floatX* orthogonalise(floatX* spare, const MatrixGroup& group, int count, RunGemm run_gemm) {
-    const MuonSpare sizes(group);
-    const bool tall = group.rows > group.cols;
-    const int64_t side = std::min(group.rows, group.cols);
-    floatX *x = spare, *next = x + sizes.matrices, *gram = next + sizes.matrices, *polynomial = gram + sizes.grams;
-    const auto batched_gemm = [&](floatX* out, Operand a, Operand b, int64_t M, int64_t N, int64_t K,
-                                  AlphaBeta alpha_beta) {
-        Gemm batched{out, dtype_of<floatX>, a, b, dtype_of<floatX>, M, N, K};
+// A thread for each row of a batch of squares.
+template <class T>
+__global__ void add_to_diagonal_kernel(T* squares, float value, int64_t side, int64_t rows) {
+    const int64_t row = global_thread(), at = row * side + row % side;
+    if (row < rows) squares[at] = from_float<T>(to_float(squares[at]) + value);
+}
+
+// The GEMMs of llmc/ops/muon.h's `orthogonalise`, on `count` matrices at once. Each GEMM's alpha and beta do the
+// additions. A tall matrix is multiplied from the right, which spares transposing it; the squares are symmetric.
+template <class T>
+struct MuonGemms {
+    int64_t rows, cols;
+    int count;
+    cudaStream_t stream;
+    int64_t side = std::min(rows, cols);
+    bool tall = rows > cols;
+
+    void run(T* out, Operand a, Operand b, int64_t M, int64_t N, int64_t K, AlphaBeta alpha_beta) const {
+        Gemm batched{out, dtype_of<T>, a, b, dtype_of<T>, M, N, K};
         batched.batch = count;
         batched.alpha_beta = alpha_beta;
         run_gemm(batched);
-    };
-    for (int round = 0; round < NewtonSchulz::kRounds; round++, std::swap(x, next)) {
-        batched_gemm(gram, {x, tall}, {x, tall}, side, side, std::max(group.rows, group.cols), {});
-        batched_gemm(polynomial, {gram, false}, {gram, false}, side, side, side,
-                     {NewtonSchulz::kQuintic, gram, NewtonSchulz::kCubic});
-        batched_gemm(next, {tall ? x : polynomial, false}, {tall ? polynomial : x, !tall}, group.rows, group.cols, side,
-                     {1.0f, x, NewtonSchulz::kLinear});
     }
-    return x;
-}
+    void gram(T* r, const T* x) const { run(r, {x, tall}, {x, tall}, side, side, std::max(rows, cols), {}); }
+    void multiply(T* out, const T* a, const T* b, float alpha, const T* addend, float beta) const {
+        run(out, {a, false}, {b, a != b}, side, side, side, {alpha, addend, beta});
+    }
+    void add_to_diagonal(T* q, float value) const {
+        launch(add_to_diagonal_kernel<T>, thread_per_item(count * side, stream), q, value, side, count * side);
+    }
+    void apply(T* next, const T* q, float value, const T* x) const {
+        const AlphaBeta identity = value == 0 ? AlphaBeta{} : AlphaBeta{1.0f, x, value};
+        run(next, {tall ? x : q, false}, {tall ? q : x, !tall}, rows, cols, side, identity);
+    }
+};
 
-template <class RunGemm>
-void muon_update(const OptimizerVectors& vectors, const MatrixGroup& group, floatX* spare, const UpdateState* state,
-                 const StepTotals* totals, void* workspace, RunGemm run_gemm, cudaStream_t stream) {
+// T is the iteration's type, which is as wide as floatX.
+template <class T>
+void muon_update(const OptimizerVectors& vectors, const MatrixGroup& group, MuonIteration iteration, floatX* spare,
+                 const UpdateState* state, const StepTotals* totals, void* workspace, cudaStream_t stream) {
+    const MuonSpare sizes(group, iteration);
+    T* const first = reinterpret_cast<T*>(spare);
     auto* squares = static_cast<float*>(workspace);
     const auto blocks = static_cast<unsigned>(std::min<int64_t>(MuonBatch::kMaxBlocks, ceil_div(group.size(), 8192)));
     const auto total = static_cast<int64_t>(group.offsets.size());
@@ -155,9 +169,11 @@ void muon_update(const OptimizerVectors& vectors, const MatrixGroup& group, floa
         const Launch sweep{{blocks, count}, MuonBatch::kThreads, 0, stream};
         const auto run = [&](auto W) {
             launch(muon_momentum_kernel<W()>, sweep, spare, squares, vectors, batch, state, totals);
-            launch(muon_normalise_kernel<W()>, sweep, spare, squares, batch);
-            const floatX* x = orthogonalise(spare, group, static_cast<int>(count), run_gemm);
-            launch(muon_apply_kernel<W()>, sweep, vectors, x, batch, state, totals);
+            launch(muon_normalise_kernel<W(), T>, sweep, spare, squares, batch);
+            const T* x =
+                orthogonalise(first, first + sizes.matrices, first + 2 * sizes.matrices, sizes.grams, group, iteration,
+                              MuonGemms<T>{group.rows, group.cols, static_cast<int>(count), stream});
+            launch(muon_apply_kernel<W(), T>, sweep, vectors, x, batch, state, totals);
         };
         with_span_width<floatX>(run, edges, vectors.params, vectors.master, vectors.m, vectors.grads, spare);
     }

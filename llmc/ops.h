@@ -1,5 +1,5 @@
 // The ops of a training step. The linker picks who implements them: llmc/cuda or llmc/cpu. The rest are in llmc/ops/:
-// decode.h, dropout.h, fp8.h and muon.h.
+// decode.h, dropout.h, fp8.h, key_shift.h and muon.h.
 //
 // Pointers are device memory, dense and row-major, aligned for their element type and no more. Outputs overlap nothing
 // unless stated. A null bias, or a null gradient for it, means that there is none. Sums are taken in fp32, in an order
@@ -26,12 +26,19 @@ void encoder_forward(floatX* out, const int* tokens, const int* positions, const
                      int T, int C);
 // Adds dout (N,C) to the rows of dwte (V,C) and of dwpe (T,C), which may be null.
 void encoder_backward(float* dwte, float* dwpe, const floatX* dout, const int* tokens, int B, int T, int C, int V);
+// Value embeddings: the values of row n of qkv gain table[tokens[n]], where the table is (V,NKV * HS).
+void add_value_embeddings(floatX* qkv, const floatX* table, const int* tokens, const Heads& heads, int64_t N);
+// Adds the values' gradient to the rows of dtable. It is read from dqkv8 if that is given.
+void value_embeddings_backward(float* dtable, const floatX* dqkv, Fp8Out<e5m2> dqkv8, const int* tokens,
+                               const Heads& heads, int64_t N);
+// Adds row i of rows (count,C) to row ids[i] of `table`. The ids are all different.
+void add_rows(float* table, const float* rows, const int* ids, int count, int C);
 
 // ---- LayerNorm, and RMSNorm where `spec` says so. norm.h gives the order of rounding.
 
 struct NormWeights {
     NormSpec spec;
-    const floatX* weight;  // (C)
+    const floatX* weight;  // (C); null: all ones
     const floatX* bias;    // (C)
     bool e4m3_out = false;
 };
@@ -71,6 +78,7 @@ struct Fp8Layer {
     const e4m3 *weight = nullptr, *transposed = nullptr;  // (OC,C) and (C,OC)
     const float* unscale = nullptr;                       // weight = *unscale * their values
     Fp8Out<e5m2> dout;                                    // read in place of every op's `dout`
+    float inp_scale = 1.0f;                               // what its input was multiplied by before it was rounded
 };
 
 struct Linear {
@@ -104,30 +112,85 @@ void matmul_activation_forward(floatX* act, floatX* pre, const floatX* inp, cons
 // The same `act` again, from a `pre` that holds the input.
 void activation_forward(floatX* act, const floatX* pre, Activation activation, int64_t N, int H, bool e4m3_out = false);
 // Back through the down projection and the activation: replaces `pre` with its gradient, given dout (N,down.OC), and
-// adds that gradient's column sums to dbias. `spare` (N,H) is overwritten. If `down` is in FP8 the gradient goes to
-// dpre8, and `pre` may then hold anything.
+// adds that gradient's column sums to dbias. `spare` (N,H) holds `act`, and is overwritten. If `down` is in FP8 the
+// gradient goes to dpre8, and `pre` may then hold anything.
 void matmul_activation_backward(floatX* pre, float* dbias, floatX* spare, const floatX* dout, const Linear& down,
                                 Activation activation, int64_t N, Fp8Out<e5m2> dpre8 = {}, Saved saved = Saved::Input);
 
-// ---- Attention, causal
+// ---- Attention, causal, and within the window and the documents that `heads` gives
 
-// Rotates the pair (i, i + HS/2) of every query and key head of qkv in place. A row of `table` is one position's HS/2
-// cosines, then its HS/2 sines. Positions are as for encoder_forward.
+// Fills in the spans of B sequences of documents.length tokens. A document starts at position 0, and at each `opener`.
+void find_documents(Documents documents, const int* tokens, int opener, int B);
+
+// What happens to each query and key head between the QKV GEMM and attention: first QK-norm, and then RoPE.
+struct QkTransform {
+    // RoPE rotates the pair (i, i + HS/2). A row of the table is one position's HS/2 cosines, then its HS/2 sines.
+    // Given the frequencies (HS/2) that it was made from, a kernel may compute those itself.
+    const float *rope_table = nullptr, *rope_frequencies = nullptr;
+    QkNorm norm = QkNorm::None;
+    float eps = 0;
+    const floatX* gains = nullptr;  // if Learned: HS for the queries, then HS for the keys
+};
+// What QK-norm leaves for the backward pass.
+struct QkStats {
+    float* rstd = nullptr;     // (N,NH + NKV)
+    floatX* normed = nullptr;  // if Learned: the queries (N,NH,HS) and then the keys (N,NKV,HS), before their gains
+};
+
+// Both work in place on qkv. The second is RoPE alone. Positions are as for encoder_forward.
+void qk_norm_forward(floatX* qkv, QkStats stats, const QkTransform& transform, const int* positions, const Heads& heads,
+                     int B, int T);
 void rope_forward(floatX* qkv, const float* table, const int* positions, const Heads& heads, int B, int T);
-// out (B,T,NH,HS). lse (B,NH,T) is the natural log of each row's sum of exp(score).
-void attention_forward(floatX* out, float* lse, const floatX* qkv, const Heads& heads, int B, int T);
-// dqkv, shaped like qkv. Given a `rope_table`, it is rotated back to the gradient of what rope_forward was handed.
-// Adds its column sums to dbias. Given dqkv8 it goes there, and `dqkv` may then hold anything.
-void attention_backward(floatX* dqkv, float* dbias, const floatX* dout, const floatX* qkv, const floatX* out,
-                        const float* lse, const float* rope_table, const Heads& heads, int B, int T,
-                        Fp8Out<e5m2> dqkv8 = {});
+// matmul_forward and the transform in one kernel, at positions 0 to T - 1. False, with nothing done, if there is none.
+bool matmul_qk_forward(floatX* qkv, QkStats stats, const floatX* inp, const Linear& linear,
+                       const QkTransform& transform, const Heads& heads, int B, int T);
+
+// qkv (N,QKV) = the transform of inp * weight^T + bias, in whichever way the back end is fastest.
+inline void qkv_forward(floatX* qkv, QkStats stats, const floatX* inp, const Linear& linear,
+                        const QkTransform& transform, const int* positions, const Heads& heads, int B, int T) {
+    if (positions == nullptr && matmul_qk_forward(qkv, stats, inp, linear, transform, heads, B, T)) return;
+    matmul_forward(qkv, inp, linear, int64_t{B} * T);
+    if (transform.norm != QkNorm::None) return qk_norm_forward(qkv, stats, transform, positions, heads, B, T);
+    if (transform.rope_table) rope_forward(qkv, transform.rope_table, positions, heads, B, T);
+}
+
+// out (B,T,NH,HS), of which out8 gets a copy. lse (B,NH,T) is the natural log of each row's sum of exp(score).
+void attention_forward(floatX* out, float* lse, const floatX* qkv, const Heads& heads, int B, int T,
+                       e4m3* out8 = nullptr);
+
+// Back through attention, and through the transform that made `qkv`, to the output of the QKV GEMM.
+struct AttentionBackward {
+    floatX* dqkv;  // shaped like qkv. Given dqkv8 the gradient goes there, and this may then hold anything
+    float* dbias;  // its column sums are added to this
+    const floatX *dout, *qkv, *out;
+    const float* lse;
+    Heads heads;
+    int B, T;
+    QkTransform transform{};
+    QkStats stats{};          // `normed` is overwritten
+    float* dgains = nullptr;  // added to
+    Fp8Out<e5m2> dqkv8{};
+};
+void attention_backward(const AttentionBackward& job);
+// Its second half alone, for a `dqkv` that holds the gradient of `qkv` itself: the transform, dbias and dqkv8.
+void qk_transform_backward(const AttentionBackward& job);
+
+// The same, where the transform is RoPE or nothing.
+inline void attention_backward(floatX* dqkv, float* dbias, const floatX* dout, const floatX* qkv, const floatX* out,
+                               const float* lse, const float* rope_table, const Heads& heads, int B, int T,
+                               Fp8Out<e5m2> dqkv8 = {}) {
+    attention_backward({dqkv, dbias, dout, qkv, out, lse, heads, B, T, {rope_table}, {}, nullptr, dqkv8});
+}
 
 // ---- The loss
 
 // losses (N) = cross entropy of the first V of logits (N,Vp). If dloss is not 0, logits are replaced by
 // dloss * (softmax - one-hot), with zeros in the padding. A negative target gives a loss and a gradient of 0.
-void classifier(floatX* logits, float* losses, const int* targets, float dloss, int64_t N, int V, int Vp);
-// The head, the loss and both of their gradients.
+// With a `cap` above 0, the softmax is of cap * tanh(logit / cap), and the gradient goes back through that too.
+void classifier(floatX* logits, float* losses, const int* targets, float dloss, int64_t N, int V, int Vp,
+                float cap = 0);
+// The head, the loss and both of their gradients. If head.fp8 is set, a back end may multiply in FP8. `inp` is floatX
+// either way, and head.fp8.dout is not used.
 struct HeadBackward {
     floatX* dinp;    // (N,C)
     float* dweight;  // (Vp,C); added to if `accumulate`
@@ -140,6 +203,7 @@ struct HeadBackward {
     int64_t N;
     int V;
     bool accumulate;
+    float cap = 0;
 };
 void head_backward(const HeadBackward& job);
 
@@ -152,10 +216,11 @@ inline int64_t head_chunk_rows(int64_t N, int64_t Vp) {
 
 // What head_backward computes, and how a back end does it when it has nothing better.
 inline void head_backward_in_passes(const HeadBackward& job) {
-    matmul_forward(job.spare, job.inp, job.head, job.N);
-    classifier(job.spare, job.losses, job.targets, job.dloss, job.N, job.V, job.head.OC);
-    matmul_backward_weight(job.dweight, job.spare, job.inp, job.N, job.head.C, job.head.OC, job.accumulate);
-    matmul_backward_input(job.dinp, job.spare, job.head, job.N);
+    const Linear head{job.head.weight, nullptr, job.head.OC, job.head.C, {}};
+    matmul_forward(job.spare, job.inp, head, job.N);
+    classifier(job.spare, job.losses, job.targets, job.dloss, job.N, job.V, head.OC, job.cap);
+    matmul_backward_weight(job.dweight, job.spare, job.inp, job.N, head.C, head.OC, job.accumulate);
+    matmul_backward_input(job.dinp, job.spare, head, job.N);
 }
 
 // *total += scale * sum(values).
@@ -175,8 +240,9 @@ struct OptimizerVectors {
 };
 
 // Clips by totals->grad_norm, then AdamW: w -= lr * (m^ / (sqrt(v^) + eps) + decay * w), over at most kMaxParamGroups
-// groups. params[i] = round_stochastically(w, rounding_seed, i). Changes nothing unless both totals are finite.
-inline constexpr int kMaxParamGroups = 20;
+// groups, each at its own rate. params[i] = round_stochastically(w, rounding_seed, i). Changes nothing unless both
+// totals are finite.
+inline constexpr int kMaxParamGroups = 24;
 void adamw_update(const OptimizerVectors& vectors, const std::vector<ParamGroup>& groups, const UpdateState* state,
                   const StepTotals* totals);
 // params[i] = round_stochastically(master[i], seed, i): what the update with that seed left there.

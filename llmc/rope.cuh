@@ -8,6 +8,20 @@
 
 namespace llmc::cuda {
 
+// The cosine and sine of a pair's angle, for kernels that would rather compute them than load them. Adding and taking
+// away 1.5 * 2^23 rounds to the nearest whole turn.
+LLMC_DEVICE float2 rope_turn(float position, float frequency) {
+    constexpr float kTurn = 6.283185307179586f, kRounder = 0x1.8p23f;
+    const float angle = __fmul_rn(position, frequency), turns = __fsub_rn(fmaf(angle, 1 / kTurn, kRounder), kRounder);
+    return cos_sin_approx(fmaf(turns, -kTurn, angle));
+}
+
+// `turn` is a cosine and a sine.
+LLMC_DEVICE float2 rotated(float2 pair, float2 turn) {
+    return {pair.x * turn.x - pair.y * turn.y, pair.y * turn.x + pair.x * turn.y};
+}
+LLMC_DEVICE float2 rotated_back(float2 pair, float2 turn) { return rotated(pair, {turn.x, -turn.y}); }
+
 // A thread for each W pairs. `direction` is 1, or -1 for the backward pass: a rotation's transpose is its inverse.
 template <int W, class E>
 __global__ void rope_kernel(E* qkv, const float* table, const int* positions, Heads heads, int64_t N, int T,

@@ -35,12 +35,14 @@ $(BUILD)/pch-$1/precompiled.h.gch: make/precompiled.h $(BUILD)/host-flags
 	$(SHOW)$$(CXX) $2 $(BASE_FLAGS) -x c++-header -c $$(basename $$@) -o $$@
 endef
 $(eval $(call precompile,O2,-O2))
+# GCC before 15 forgets a precompiled header's pragmas, with which std::string silences its false alarms.
+PCH_WARNINGS := -Wno-array-bounds -Wno-stringop-overflow -Wno-stringop-overread -Wno-unknown-warning-option
 
 # $(call host_rules,VARIANT,FLAGS,PRECOMPILED HEADER). FLAGS come first, so that their include paths win.
 define host_rule
 $(BUILD)/$1/%.o: %.$2 $(BUILD)/host-flags $(4:%=%.gch)
 	@mkdir -p $$(@D); echo 'c++   $1: $$<'
-	$(SHOW)$$(CXX) $3 $(BASE_FLAGS) $$(FILE_FLAGS) $(4:%=-include %) -MMD -MP -x c++ -c $$< -o $$@
+	$(SHOW)$$(CXX) $3 $(BASE_FLAGS) $$(FILE_FLAGS) $(4:%=-include % $(PCH_WARNINGS)) -MMD -MP -x c++ -c $$< -o $$@
 endef
 host_rules = $(foreach e,cpp cu,$(eval $(call host_rule,$1,$e,$2,$(call pch_header,$3))))
 

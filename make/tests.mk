@@ -30,7 +30,7 @@ $(eval $(call op_suite,cpu,FP32,$$(CPU_LIBS)))
 $(foreach p,BF16 FP32,$(eval $(call op_suite,cuda-$p,$p,$$(CUDA_LIBS))) $(eval $(call op_suite,emulator-$p,$p)))
 
 # The op suite's attention reference is most of its running time on a GPU.
-$(BUILD)/test-%/dev/test/ops/attention_reference.o: FILE_FLAGS += -O3
+$(BUILD)/test-%/dev/test/ops/attention_reference.o: FILE_FLAGS += -ftree-vectorize
 
 # GPU_TESTS run only where there is a GPU.
 HOST_TESTS += $(addprefix $(BUILD)/tests/,$(HOST_SUITES) ops-cpu ops-emulator-BF16 ops-emulator-FP32)

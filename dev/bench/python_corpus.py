@@ -1,13 +1,14 @@
 """Makes the corpus of the time-to-quality benchmark: real text that every machine with PyTorch has.
 
-It is every UTF-8 .py file under site-packages, sorted by path, one document each. Exact copies are dropped, and every
-50th file is held out.
+It is every UTF-8 .py file under site-packages, one document each. Exact copies are dropped, the rest are put in the
+order of the SHA-256 of their text, which mixes the packages, and every 50th is held out. Each split is one shard.
 usage: python -m dev.bench.python_corpus --tokenizer GPT2_FOLDER --out DIR
 """
 
 from __future__ import annotations
 
 import argparse
+import hashlib
 import json
 import subprocess
 import tempfile
@@ -37,11 +38,20 @@ def text_of(path: str) -> str | None:
 def documents(folder: Path) -> list[str]:
     with ThreadPoolExecutor(32) as pool:
         texts = pool.map(text_of, sorted(map(str, folder.rglob("*.py"))))
-    return [text for text in dict.fromkeys(texts) if text is not None]
+    distinct = {text for text in texts if text is not None}
+    return sorted(distinct, key=lambda text: hashlib.sha256(text.encode()).digest())
 
 
 def prepare(texts: list[str], tokenizer: Path, out: Path) -> list[Path]:
-    command = [str(ROOT / "llmx"), "prepare", "-", "--format=jsonl", "--raw", "--val-tokens=0"]
+    command = [
+        str(ROOT / "llmx"),
+        "prepare",
+        "-",
+        "--format=jsonl",
+        "--raw",
+        "--val-tokens=0",
+        "--shard-tokens=2000000000",
+    ]
     lines = "".join(json.dumps({"text": text}) + "\n" for text in texts)
     subprocess.run(
         [*command, "--tokenizer", tokenizer, "--out", out], input=lines.encode(), stdout=subprocess.DEVNULL, check=True

@@ -35,7 +35,7 @@ class AttentionProblem : public Problem {
     // The check, which runs on no stream, starts from poisoned outputs and so always needs the forward pass.
     void run(int variant, int, int set, cudaStream_t stream) override {
         if (forward_ || stream == nullptr) cuda::attention_forward(job(set), kernels(variant), stream);
-        if (backward_) cuda::attention_backward(job(set), nullptr, nullptr, kernels(variant), workspace_.at(0), stream);
+        if (backward_) cuda::attention_backward(job(set), kernels(variant), workspace_.at(0), stream);
     }
 
     void compute_reference() override {}  // the gradient's depends on the forward result as it was stored

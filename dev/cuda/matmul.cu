@@ -176,8 +176,9 @@ class MatmulProblem : public Problem {
             fp8::transpose(b_.transposed, b_.rounded.get(), K_, N_, stream);
             split<e5m2, e4m3>().run(out, false, false, 1, a_.rounded.get(), b_.transposed, workspace_.at(0), stream);
         } else if constexpr (kBackward) {
-            own::run_with_activation_backward<GeluFunctor, Saved::Input>(p, out_.at<bf16>(set), {dpre8_.at<e5m2>(set)},
-                                                                         dbias_.at<float>(0), workspace_.at(0), stream);
+            own::run_with_activation_backward<GeluFunctor, Saved::Input>(p, out_.at<bf16>(set), act_.at<bf16>(set),
+                                                                         {dpre8_.at<e5m2>(set)}, dbias_.at<float>(0),
+                                                                         workspace_.at(0), stream);
         } else if constexpr (kGelu) {
             own::run_with_activation<GeluFunctor, Saved::Input>(p, act_.at<bf16>(set), stream);
         } else {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal
 
-FAMILIES = ("gpt2", "llama", "qwen2", "alibi")
+FAMILIES = ("gpt2", "llama", "qwen2", "alibi", "modern", "speedrun", "masked")
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Config:
     hidden: int = 3072
     norm: Literal["layer", "rms"] = "layer"
     norm_eps: float = 1e-5
-    activation: Literal["gelu", "swiglu"] = "gelu"
+    activation: Literal["gelu", "swiglu", "relu2"] = "gelu"
     positions: Literal["learned", "rope", "alibi"] = "learned"
     rope_theta: float = 10000.0
     rope_scaling: RopeScaling = RopeScaling()
@@ -40,6 +40,20 @@ class Config:
     attproj_bias: bool = True
     mlp_bias: bool = True
     tied_head: bool = True
+    qk_norm: Literal["none", "fixed", "learned"] = "none"
+    embedding_norm: bool = False
+    logit_cap: float = 0.0
+    window: int = 0
+    full_attention_every: int = 0
+    document_masks: bool = False
+    document_token: int = 0
+    key_shift: bool = False
+    value_embeddings: int = 0
+
+    def window_of(self, layer: int) -> int:
+        """0 if the layer has none."""
+        every = self.full_attention_every
+        return 0 if every and (self.num_layers - 1 - layer) % every == 0 else self.window
 
     @property
     def padded_vocab_size(self) -> int:
@@ -69,7 +83,10 @@ def family_config(
     head_size: int | None = None,
     hidden: int | None = None,
 ) -> Config:
-    """`alibi` is GPT-2 with ALiBi for positions. `llama` has an untied head; `qwen2` ties it and has a QKV bias."""
+    """`alibi` is GPT-2 with ALiBi for positions. `llama` has an untied head; `qwen2` ties it and has a QKV bias.
+
+    `masked` is a Llama with learned QK gains, a cap, windows and document masks, each set so that a short text shows it.
+    """
     if heads % (kv_heads or heads):
         raise ValueError(f"{kv_heads} KV heads do not divide {heads} heads")
     if not head_size and channels % heads:
@@ -86,7 +103,7 @@ def family_config(
     )
     if family in ("gpt2", "alibi"):
         return replace(gpt2, positions="alibi") if family == "alibi" else gpt2
-    return replace(
+    llama = replace(
         gpt2,
         hidden=hidden or channels // 3 * 8,
         norm="rms",
@@ -97,3 +114,10 @@ def family_config(
         mlp_bias=False,
         tied_head=family == "qwen2",
     )
+    if family in ("modern", "speedrun"):
+        modern = replace(llama, hidden=gpt2.hidden, activation="relu2", qk_norm="fixed", embedding_norm=True)
+        return modern if family == "modern" else replace(modern, logit_cap=15.0, key_shift=True, value_embeddings=4)
+    if family == "masked":
+        windowed = replace(llama, window=max(2, max_seq_len // 8), full_attention_every=2)
+        return replace(windowed, qk_norm="learned", logit_cap=2.0, document_masks=True, document_token=vocab_size - 6)
+    return llama

@@ -82,7 +82,7 @@ def write_weights(prefix: str, model: Transformer) -> Path:
     if model.config.is_gpt2:
         llmc_files.write_model(path := Path(f"{prefix}.bin"), model, torch.float32)
         llmc_files.write_model(Path(f"{prefix}_bf16.bin"), model, torch.bfloat16)
-    elif model.config.positions == "rope":
+    elif model.config.positions == "rope" and model.config.qk_norm == "none":
         hugging_face.write_llama_folder(path := Path(prefix), model, torch.bfloat16)
     else:
         native_file.write_model(path := Path(f"{prefix}.safetensors"), model, torch.bfloat16)

@@ -34,14 +34,15 @@ void adamw_update(const OptimizerVectors& vectors, const std::vector<ParamGroup>
     const UpdateRule& rule = state->rule;
     const float clip = rule.clipping(totals->grad_norm);
     for (const ParamGroup& group : groups) {
+        const float rate = rule.rate_of(group.rate);
         const AdamStep step{clip,
                             rule.beta1,
                             rule.beta2,
                             state->correction1,
                             state->correction2,
                             rule.eps,
-                            rule.learning_rate,
-                            group.decay ? rule.weight_decay : 0};
+                            rate,
+                            group.decay ? rule.decay_at(rate) : 0};
         parallel_chunks(group.size, kTaskElements, [&](int64_t begin, int64_t end) {
             const int64_t at = group.offset + begin, held = at - vectors.first, count = end - begin;
             float* weights = vectors.master ? vectors.master + held : vectors.params + at;

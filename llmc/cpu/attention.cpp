@@ -1,10 +1,11 @@
-// RoPE, attention and the KV cache: shares the kernels' tasks among the threads.
+// QK-norm, RoPE, attention and the KV cache: shares the kernels' tasks among the threads.
 #include "llmc/cpu/attention.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "llmc/cpu/elementwise.h"
-#include "llmc/ops/decode.h"
+#include "llmc/ops/key_shift.h"
 #include "llmc/ops/profile.h"
 
 namespace llmc {
@@ -21,6 +22,42 @@ void rotate(float* qkv, const float* table, const int* positions, const Heads& h
     });
 }
 
+// Calls body(offset in qkv, index in stats.rstd, offset in stats.normed, offset in the gains) for each query and key
+// head.
+template <class Body>
+void for_each_qk_head(const Heads& heads, int64_t N, Body body) {
+    const int count = heads.NH + heads.NKV, HS = heads.HS;
+    parallel_rows(N, heads.qkv_width(), [&](int64_t n) {
+        for (int h = 0; h < count; h++) {
+            body(n * heads.qkv_width() + int64_t{h} * HS, n * count + h, heads.normed_row(N, n, h) * HS,
+                 h < heads.NH ? 0 : HS);
+        }
+    });
+}
+
+// A rotation keeps lengths and dot products. So with one gain for all columns, the norm's gradient can be taken from
+// the rotated heads, before it is turned back.
+void fixed_qk_norm_backward(const AttentionBackward& job, int64_t N) {
+    for_each_qk_head(job.heads, N, [&](int64_t at, int64_t index, int64_t, int) {
+        const auto kernel = LLMC_FOR_ISA(normalise_head_backward);
+        kernel(job.dqkv + at, job.qkv + at, 1 / kQkGain, kQkGain * job.stats.rstd[index], job.heads.HS);
+    });
+}
+
+void learned_qk_norm_backward(const AttentionBackward& job, int64_t N) {
+    const int HS = job.heads.HS;
+    for_each_qk_head(job.heads, N, [&](int64_t at, int64_t index, int64_t normed_at, int gains_at) {
+        float *grad = job.dqkv + at, *normed = job.stats.normed + normed_at;
+        auto* before_gains = static_cast<float*>(thread_scratch(HS * sizeof(float)));
+        std::copy_n(grad, HS, before_gains);
+        LLMC_FOR_ISA(multiply_by)(grad, job.transform.gains + gains_at, HS);
+        LLMC_FOR_ISA(normalise_head_backward)(grad, normed, 1, job.stats.rstd[index], HS);
+        LLMC_FOR_ISA(multiply_by)(normed, before_gains, HS);  // this head's term of the gains' gradient
+    });
+    add_column_sums(job.dgains, job.stats.normed, N * job.heads.NH, HS);
+    add_column_sums(job.dgains + HS, job.stats.normed + N * job.heads.out_width(), N * job.heads.NKV, HS);
+}
+
 void cache_token(const KvCache& cache, const Heads& heads, int slot, int position, const float* qkv) {
     for (int kv = 0; kv < heads.NKV; kv++) {
         const KvView head(cache, heads, slot, kv);
@@ -31,12 +68,47 @@ void cache_token(const KvCache& cache, const Heads& heads, int slot, int positio
 
 }  // namespace
 
+void find_documents(Documents documents, const int* tokens, int opener, int B) {
+    const int T = documents.length;
+    for (int64_t row = 0; row < int64_t{B} * T; row += T) {
+        for (int first = 0, end = 1; first < T; first = end++) {
+            while (end < T && tokens[row + end] != opener) end++;
+            std::fill(documents.spans + row + first, documents.spans + row + end, DocumentSpan{first, end - 1});
+        }
+    }
+}
+
+void extend_documents(const DecodeRows& rows, int opener) {
+    for (int n = 0; n < rows.N; n++) rows.extend_document(n, opener);
+}
+
+void qk_norm_forward(floatX* qkv, QkStats stats, const QkTransform& transform, const int* positions, const Heads& heads,
+                     int B, int T) {
+    const int64_t N = int64_t{B} * T;
+    const int HS = heads.HS;
+    profile::mark_pass("QK-norm", 2 * N * (heads.NH + heads.NKV) * HS);
+    for_each_qk_head(heads, N, [&](int64_t at, int64_t index, int64_t normed_at, int gains_at) {
+        float* head = qkv + at;
+        const float mean_square = LLMC_FOR_ISA(sum_of_squares)(head, HS) / static_cast<float>(HS);
+        const float rstd = stats.rstd[index] = 1 / std::sqrt(mean_square + transform.eps);
+        LLMC_FOR_ISA(scale_by)(head, transform.gains ? rstd : rstd * kQkGain, HS);
+        if (transform.gains == nullptr) return;
+        std::copy_n(head, HS, stats.normed + normed_at);
+        LLMC_FOR_ISA(multiply_by)(head, transform.gains + gains_at, HS);
+    });
+    if (transform.rope_table) rotate(qkv, transform.rope_table, positions, heads, N, T, 1);
+}
+
+bool matmul_qk_forward(floatX*, QkStats, const floatX*, const Linear&, const QkTransform&, const Heads&, int, int) {
+    return false;
+}
+
 void rope_forward(floatX* qkv, const float* table, const int* positions, const Heads& heads, int B, int T) {
     profile::mark_pass("rotary positions", int64_t{2} * B * T * (heads.NH + heads.NKV) * heads.HS);
     rotate(qkv, table, positions, heads, int64_t{B} * T, T, 1);
 }
 
-void attention_forward(floatX* out, float* lse, const floatX* qkv, const Heads& heads, int B, int T) {
+void attention_forward(floatX* out, float* lse, const floatX* qkv, const Heads& heads, int B, int T, e4m3*) {
     profile::mark_attention("attention", 2, heads, B, T);
     const int64_t blocks = ceil_div(T, kQueryBlock);
     parallel_for(blocks * B * heads.NH, [&](int64_t task) {
@@ -48,19 +120,39 @@ void attention_forward(floatX* out, float* lse, const floatX* qkv, const Heads& 
     });
 }
 
-void attention_backward(floatX* dqkv, float* dbias, const floatX* dout, const floatX* qkv, const floatX* out,
-                        const float* lse, const float* rope_table, const Heads& heads, int B, int T, Fp8Out<e5m2>) {
-    profile::mark_attention("attention backward", 5, heads, B, T);
-    parallel_for(int64_t{B} * heads.NKV, [&](int64_t task) {
+void attention_backward(const AttentionBackward& job) {
+    const Heads& heads = job.heads;
+    const int T = job.T;
+    profile::mark_attention("attention backward", 5, heads, job.B, T);
+    parallel_for(int64_t{job.B} * heads.NKV, [&](int64_t task) {
         const int64_t b = task / heads.NKV, row = b * T, wide = row * heads.qkv_width(),
                       narrow = row * heads.out_width();
-        const AttentionInputs inputs{qkv + wide, heads, heads.mask(static_cast<int>(b)), T};
+        const AttentionInputs inputs{job.qkv + wide, heads, heads.mask(static_cast<int>(b)), T};
         const auto kernel = LLMC_FOR_ISA(attend_backward);
-        kernel(dqkv + wide, dout + narrow, out + narrow, lse + row * heads.NH, inputs,
+        kernel(job.dqkv + wide, job.dout + narrow, job.out + narrow, job.lse + row * heads.NH, inputs,
                static_cast<int>(task % heads.NKV));
     });
-    if (rope_table) rotate(dqkv, rope_table, nullptr, heads, int64_t{B} * T, T, -1);
-    add_column_sums(dbias, dqkv, int64_t{B} * T, heads.qkv_width());
+    qk_transform_backward(job);
+}
+
+void qk_transform_backward(const AttentionBackward& job) {
+    const Heads& heads = job.heads;
+    const int64_t N = int64_t{job.B} * job.T;
+    if (job.transform.norm == QkNorm::Fixed) fixed_qk_norm_backward(job, N);
+    if (job.transform.rope_table) rotate(job.dqkv, job.transform.rope_table, nullptr, heads, N, job.T, -1);
+    if (job.transform.norm == QkNorm::Learned) learned_qk_norm_backward(job, N);
+    add_column_sums(job.dbias, job.dqkv, N, heads.qkv_width());
+}
+
+void run_key_shift(const KeyShift& job) {
+    struct Four {
+        float values[4];
+    };
+    profile::mark_pass("key shift", 2 * job.still.count());
+    const int step = job.still.run() % 4 == 0 ? 4 : 1;
+    parallel_chunks(job.still.count(), kTaskElements, [&](int64_t begin, int64_t end) {
+        for (int64_t i = begin; i < end; i += step) step == 4 ? job.move<Four>(i) : job.move<float>(i);
+    });
 }
 
 void cache_prompt(const KvCache& cache, int slot, const floatX* qkv, const Heads& heads, int T) {

@@ -39,6 +39,11 @@ LLMC_PER_ISA(
     // Returns the sum of exp((values - shift) * scale), and stores the terms if `out` is given.
     float sum_of_exp(float* out, const float* values, float shift, float scale, int64_t count);
     void scale_by(float* values, float factor, int64_t count);
+    // In place: cap * tanh(value / cap). `slopes`, if given, gets the derivatives.
+    void soft_cap(float* values, float* slopes, float cap, int64_t count);
+    // values = alpha * values + beta * addend
+    void blend(float* values, float alpha, const float* addend, float beta, int64_t count);
+    void multiply_by(float* values, const float* factors, int64_t count);
 
     // Of `count` adjacent hidden units in a row of H. If the activation is gated, `pre` has their gates, and their
     // `up` inputs lie H further on. The backward pass replaces `pre` with its gradient.
@@ -46,6 +51,8 @@ LLMC_PER_ISA(
     void activate_backward(Activation activation, float* pre, const float* dact, int H, int64_t count);
     // Rotates adjacent heads by one row of a RoPE table: forwards if `direction` is 1, back if it is -1.
     void rotate_heads(float* heads, int count, int HS, const float* angles, float direction);
+    // RMSNorm's gradient for one head, in place, where its normalised values were unit * unit_scale.
+    void normalise_head_backward(float* grad, const float* unit, float unit_scale, float rstd, int HS);
 
     void adamw(float* params, float* m, float* v, const float* grads, const AdamStep& step, int64_t count);
 )

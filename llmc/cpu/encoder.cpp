@@ -22,20 +22,53 @@ void encoder_forward(floatX* out, const int* tokens, const int* positions, const
     });
 }
 
-// Each row of a table belongs to one task, which adds to it in the order of the batch.
-void encoder_backward(float* dwte, float* dwpe, const floatX* dout, const int* tokens, int B, int T, int C, int) {
-    profile::mark_pass("embedding backward", int64_t{B} * T * C);
-    const int64_t N = int64_t{B} * T;
+namespace {
+
+// table[row_of(n)] += the C values at rows + n * stride. Each row of the table belongs to one task, which adds to it in
+// the order of the batch.
+template <class RowOf>
+void scatter_add(float* table, const float* rows, int64_t stride, int64_t N, int C, RowOf row_of) {
     const int owners = thread_count();
     const auto add = LLMC_FOR_ISA(add);
     parallel_for(owners, [&](int64_t owner) {
-        const auto add_if_owned = [&](float* table, int64_t row, int64_t n) {
-            if (row % owners == owner) add(table + row * C, table + row * C, dout + n * C, C);
-        };
         for (int64_t n = 0; n < N; n++) {
-            add_if_owned(dwte, tokens[n], n);
-            if (dwpe) add_if_owned(dwpe, n % T, n);
+            const int64_t row = row_of(n);
+            if (row % owners == owner) add(table + row * C, table + row * C, rows + n * stride, C);
         }
+    });
+}
+
+}  // namespace
+
+void encoder_backward(float* dwte, float* dwpe, const floatX* dout, const int* tokens, int B, int T, int C, int) {
+    const int64_t N = int64_t{B} * T;
+    profile::mark_pass("embedding backward", N * C);
+    scatter_add(dwte, dout, C, N, C, [&](int64_t n) { return tokens[n]; });
+    if (dwpe) scatter_add(dwpe, dout, C, N, C, [&](int64_t n) { return n % T; });
+}
+
+void add_value_embeddings(floatX* qkv, const floatX* table, const int* tokens, const Heads& heads, int64_t N) {
+    const int width = heads.NKV * heads.HS;
+    profile::mark_pass("value embeddings", 3 * N * width);
+    parallel_rows(N, width, [&](int64_t n) {
+        float* values = qkv + (n + 1) * heads.qkv_width() - width;
+        LLMC_FOR_ISA(add)(values, values, table + int64_t{tokens[n]} * width, width);
+    });
+}
+
+void value_embeddings_backward(float* dtable, const floatX* dqkv, Fp8Out<e5m2>, const int* tokens, const Heads& heads,
+                               int64_t N) {
+    const int width = heads.NKV * heads.HS;
+    profile::mark_pass("value embeddings backward", N * width);
+    scatter_add(dtable, dqkv + heads.qkv_width() - width, heads.qkv_width(), N, width,
+                [&](int64_t n) { return tokens[n]; });
+}
+
+void add_rows(float* table, const float* rows, const int* ids, int count, int C) {
+    profile::mark_pass<float>("add rows", int64_t{3} * count * C);
+    parallel_rows(count, C, [&](int64_t i) {
+        float* row = table + int64_t{ids[i]} * C;
+        LLMC_FOR_ISA(add)(row, row, rows + i * C, C);
     });
 }
 

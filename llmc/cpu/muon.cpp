@@ -14,28 +14,32 @@ using namespace cpu;
 
 namespace {
 
-// The Newton-Schulz iteration of llmc/ops/muon.h. Returns where the result is. `spare` holds another (rows,cols), and
-// two squares of the short side.
-const float* orthogonalise(float* x, float* spare, int64_t rows, int64_t cols) {
-    const bool tall = rows > cols;
-    const int64_t side = std::min(rows, cols);
-    float *next = spare, *gram = next + rows * cols, *polynomial = gram + side * side;
-    for (int round = 0; round < NewtonSchulz::kRounds; round++, std::swap(x, next)) {
-        run_gemm({gram, {x, tall}, {x, !tall}, side, side, std::max(rows, cols)});
-        const auto finish_polynomial = [&](const Block& block) {
+// The GEMMs of llmc/ops/muon.h's `orthogonalise`. A tall matrix is multiplied from the right, which spares transposing
+// it.
+struct Gemms {
+    int64_t rows, cols, side = std::min(rows, cols);
+    bool tall = rows > cols;
+
+    void gram(float* r, const float* x) const {
+        run_gemm({r, {x, tall}, {x, !tall}, side, side, std::max(rows, cols)});
+    }
+    void multiply(float* out, const float* a, const float* b, float alpha, const float* addend, float beta) const {
+        const auto finish = [&](const Block& block) {
             for (int64_t row = block.row; row < block.row + block.rows; row++) {
-                for (int64_t col = block.col; col < block.col + block.cols; col++) {
-                    const int64_t at = row * side + col;
-                    polynomial[at] = NewtonSchulz::kQuintic * polynomial[at] + NewtonSchulz::kCubic * gram[at] +
-                                     (row == col ? NewtonSchulz::kLinear : 0);
-                }
+                const int64_t at = row * side + block.col;
+                LLMC_FOR_ISA(blend)(out + at, alpha, addend + at, beta, block.cols);
             }
         };
-        run_gemm({polynomial, {gram, false}, {gram, false}, side, side, side}, Epilogue(&finish_polynomial));
-        run_gemm({next, {tall ? x : polynomial, false}, {tall ? polynomial : x, false}, rows, cols, side});
+        run_gemm({out, {a, false}, {b, false}, side, side, side}, Epilogue(&finish));
     }
-    return x;
-}
+    void add_to_diagonal(float* q, float value) const {
+        for (int64_t i = 0; i < side; i++) q[i * side + i] += value;
+    }
+    void apply(float* next, float* q, float value, const float* x) const {
+        add_to_diagonal(q, value);
+        run_gemm({next, {tall ? x : q, false}, {tall ? q : x, false}, rows, cols, side});
+    }
+};
 
 template <class Body>
 void for_each_element(int64_t count, Body body) {
@@ -46,14 +50,16 @@ void for_each_element(int64_t count, Body body) {
 
 }  // namespace
 
-int64_t muon_spare(const std::vector<MatrixGroup>& groups) {
+int64_t muon_spare(const std::vector<MatrixGroup>& groups, MuonIteration iteration) {
     int64_t most = 0;
-    for (const MatrixGroup& group : groups) most = std::max(most, 2 * (group.size() + group.gram_size()));
+    for (const MatrixGroup& group : groups) {
+        most = std::max(most, 2 * group.size() + muon_squares(group, iteration) * group.gram_size());
+    }
     return most;
 }
 
 void muon_update(const OptimizerVectors& vectors, const std::vector<MatrixGroup>& groups, floatX* spare,
-                 const UpdateState* state, const StepTotals* totals) {
+                 const UpdateState* state, const StepTotals* totals, MuonIteration iteration) {
     profile::mark({"Muon"});
     if (!std::isfinite(totals->loss) || !std::isfinite(totals->grad_norm)) return;
     const UpdateRule rule = state->rule;
@@ -71,7 +77,8 @@ void muon_update(const OptimizerVectors& vectors, const std::vector<MatrixGroup>
             const float scale = 1 / std::max(l2_norm(spare, size), NewtonSchulz::kMinNorm);
             for_each_element(size, [=](int64_t i) { spare[i] *= scale; });
 
-            const float* x = orthogonalise(spare, spare + size, group.rows, group.cols);
+            const float* x = orthogonalise(spare, spare + size, spare + 2 * size, group.gram_size(), group, iteration,
+                                           Gemms{group.rows, group.cols});
             float* weights = vectors.master ? vectors.master + (offset - vectors.first) : params;
             for_each_element(size, [=](int64_t i) {
                 params[i] = weights[i] -= rule.muon_rate * (stretch * x[i] + rule.weight_decay * weights[i]);

@@ -59,7 +59,7 @@ class Plan {
             set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
         }
         // Fast accumulation keeps about 14 bits: enough for a bf16 result, and not for a weight gradient.
-        if (p.is_fp8()) set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{p.out_type != DType::FP32});
+        if (p.is_fp8()) set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{p.out_type != DType::FP32 && !p.long_sums});
         if (p.unscale) set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, p.unscale);
         describe(b_, cublas_type(p.b, p.type), p.b.transposed ? p.N : p.K, p.b.transposed ? p.K : p.N, p.batch);
         describe(a_, cublas_type(p.a, p.type), p.a.transposed ? p.M : p.K, p.a.transposed ? p.K : p.M, p.batch);
@@ -181,7 +181,7 @@ class Plan {
 struct Library {
     cublasLtHandle_t handle = nullptr;
     void* workspace = device::allocate(kWorkspaceBytes);
-    std::map<std::array<int64_t, 17>, Plan> plans;
+    std::map<std::array<int64_t, 18>, Plan> plans;
 
     Library() { check(cublasLtCreate(&handle), "start"); }
 };
@@ -196,7 +196,7 @@ bool cublas_gemm(const Gemm& p, bool tf32, cudaStream_t stream, Fingerprint fing
     static Library* const library = new Library;  // outlives CUDA itself
     if (library->plans.size() > kMaxPlans) library->plans.clear();
     // All that the heuristic's choice depends on. Asking it for every call would slow the host.
-    const std::array<int64_t, 17> key = {p.M,
+    const std::array<int64_t, 18> key = {p.M,
                                          p.N,
                                          p.K,
                                          p.batch,
@@ -205,6 +205,7 @@ bool cublas_gemm(const Gemm& p, bool tf32, cudaStream_t stream, Fingerprint fing
                                          p.a.transposed,
                                          static_cast<int>(p.a.fp8),
                                          p.unscale != nullptr,
+                                         p.long_sums,
                                          p.b.transposed,
                                          p.accumulate,
                                          tf32,
@@ -215,9 +216,11 @@ bool cublas_gemm(const Gemm& p, bool tf32, cudaStream_t stream, Fingerprint fing
                                          p.bias ? alignment(p.bias) : 0};
     Plan& plan = library->plans.try_emplace(key, library->handle, p, tf32).first->second;
     const Call call{p, library->handle, library->workspace, stream};
-    // Autotuning runs a GEMM many times, so it must not be one that adds to its own output.
+    // Autotuning runs a GEMM many times, so it must not be one that adds to its own output. The head's long sums in FP8
+    // change their shape several times in a run, and their first algorithm is at 70% of an H200's peak as it is.
     const bool repeatable = p.batch == 1 && p.applied_alpha_beta().addend != p.out && alignment(p.out) >= 4;
-    if (fingerprint && repeatable && p.M * p.N * p.K >= kMinTunedTerms) plan.autotune(call, fingerprint);
+    if (fingerprint && repeatable && !p.long_sums && p.M * p.N * p.K >= kMinTunedTerms)
+        plan.autotune(call, fingerprint);
     return plan.run(call);
 }
 

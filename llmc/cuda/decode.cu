@@ -8,6 +8,26 @@ namespace llmc {
 
 using namespace cuda;
 
+namespace {
+
+__global__ void extend_documents_kernel(DecodeRows rows, int opener) {
+    if (global_thread() < rows.N) rows.extend_document(static_cast<int>(global_thread()), opener);
+}
+
+__global__ void cap_logits_kernel(float* logits, float cap, int64_t count) {
+    if (global_thread() < count) logits[global_thread()] = cap * tanhf(logits[global_thread()] / cap);
+}
+
+}  // namespace
+
+void extend_documents(const DecodeRows& rows, int opener) {
+    launch(extend_documents_kernel, thread_per_item(rows.N, stream()), rows, opener);
+}
+
+void cap_logits(float* logits, float cap, int64_t count) {
+    launch(cap_logits_kernel, thread_per_item(count, stream()), logits, cap, count);
+}
+
 void cache_prompt(const KvCache& cache, int slot, const floatX* qkv, const Heads& heads, int T) {
     const bool packed = heads.HS % x128::size == 0 && aligned16(qkv, cache.keys, cache.values);
     const int64_t pieces = int64_t{T} * heads.NKV * heads.HS / (packed ? x128::size : 1);

@@ -8,9 +8,9 @@
 
 namespace llmc {
 
-void classifier(floatX* logits, float* losses, const int* targets, float dloss, int64_t N, int V, int Vp) {
+void classifier(floatX* logits, float* losses, const int* targets, float dloss, int64_t N, int V, int Vp, float cap) {
     profile::mark_pass("classifier", 2 * N * Vp);
-    cuda::classifier<floatX>({logits, losses, targets, dloss, N, V, Vp}, cuda::stream());
+    cuda::classifier<floatX>({logits, losses, targets, dloss, N, V, Vp, cap}, cuda::stream());
 }
 
 void add_sum(float* total, const float* values, float scale, int64_t count) {
@@ -28,18 +28,20 @@ void adamw_update(const OptimizerVectors& vectors, const std::vector<ParamGroup>
     cuda::adamw_update(vectors, groups, state, totals, cuda::stream());
 }
 
-int64_t muon_spare(const std::vector<MatrixGroup>& groups) {
+int64_t muon_spare(const std::vector<MatrixGroup>& groups, MuonIteration iteration) {
     int64_t most = 0;
-    for (const MatrixGroup& group : groups) most = std::max(most, cuda::MuonSpare(group).size());
+    for (const MatrixGroup& group : groups) most = std::max(most, cuda::MuonSpare(group, iteration).size());
     return most;
 }
 
 void muon_update(const OptimizerVectors& vectors, const std::vector<MatrixGroup>& groups, floatX* spare,
-                 const UpdateState* state, const StepTotals* totals) {
+                 const UpdateState* state, const StepTotals* totals, MuonIteration iteration) {
     profile::mark({"Muon"});
+    using Finer = std::conditional_t<sizeof(floatX) == 2, fp16, float>;
     void* workspace = cuda::scratch(cuda::kMuonWorkspace);
     for (const MatrixGroup& group : groups) {
-        cuda::muon_update(vectors, group, spare, state, totals, workspace, cuda::run_gemm, cuda::stream());
+        const auto run = iteration == MuonIteration::Jordan ? cuda::muon_update<floatX> : cuda::muon_update<Finer>;
+        run(vectors, group, iteration, spare, state, totals, workspace, cuda::stream());
     }
 }
 

@@ -26,6 +26,20 @@ struct WeightGradient {
         launcher.run(dweight, out_transposed, accumulate, scale, wide, narrow_t, workspace, cuda::stream());
     }
 
+    // On an H100, cuBLASLt is as good with few tiles (768x768), and better where they overhang (1600x1600).
+    template <int kColumns, class E>
+    bool stream_k_in_bf16(const E* wide, int rows, const E* narrow, int columns, bool out_transposed) const {
+        const int64_t padded = round_up(rows, stream_k::kSide) * round_up(columns, kColumns);
+        const bool is_large =
+            10 * padded >= int64_t{stream_k::kSide} * stream_k::kSide * cuda::device_limits().sm_count;
+        const bool suits = is_large && 10 * padded <= 11 * int64_t{OC} * C && (OC | C) % 8 == 0;
+        if (!suits || !stream_k::pays(N, OC, C) || !cuda::aligned16(dweight, wide, narrow)) return false;
+        const stream_k::Launcher<E, E, kColumns> launcher(N, rows, columns);
+        void* workspace = cuda::scratch(launcher.workspace_bytes());
+        launcher.run(dweight, out_transposed, accumulate, 1.0f, wide, narrow, workspace, cuda::stream());
+        return true;
+    }
+
     template <class Gradient>
     void in_fp8(const Gradient* dout, const e4m3* inp) const {
         if (stream_k::pays(N, OC, C))
@@ -52,16 +66,10 @@ struct WeightGradient {
     void run(const E* dout, const E* inp, const std::conditional_t<sizeof(E) == 2, e5m2, void>* dout8) const {
         if constexpr (dtype_of<E> == DType::BF16) {
             if (dout8) return in_fp8(dout8, reinterpret_cast<const e4m3*>(inp));
-            // On an H100, cuBLASLt is as good with few tiles (768x768), and better where they overhang (1600x1600).
-            const int64_t padded = round_up(OC, stream_k::kSide) * round_up(C, stream_k::kSide);
-            const bool is_large =
-                10 * padded >= int64_t{stream_k::kSide} * stream_k::kSide * cuda::device_limits().sm_count;
-            const bool suits = is_large && 10 * padded <= 11 * int64_t{OC} * C && (OC | C) % 8 == 0;
-            if (suits && stream_k::pays(N, OC, C) && cuda::aligned16(dweight, dout, inp)) {
-                const stream_k::Launcher<E, E> launcher(N, OC, C);
-                return launcher.run(dweight, false, accumulate, 1.0f, dout, inp,
-                                    cuda::scratch(launcher.workspace_bytes()), cuda::stream());
-            }
+            if (stream_k_in_bf16<stream_k::kSide>(dout, OC, inp, C, false)) return;
+            if (OC >= C ? stream_k_in_bf16<192>(dout, OC, inp, C, false)
+                        : stream_k_in_bf16<192>(inp, C, dout, OC, true))
+                return;
         }
         cuda::run_gemm({dweight, DType::FP32, {dout, true}, {inp, true}, dtype_of<E>, OC, C, N, nullptr, accumulate});
     }

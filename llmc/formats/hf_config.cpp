@@ -45,6 +45,16 @@ bool is_waived(const std::string& key) {
     return waived != nullptr && matches(key, waived);
 }
 
+struct HfClass {
+    HfArchitecture architecture;
+    const char *model_type, *name;
+    int vocab_size, context, hidden;  // transformers' defaults
+};
+constexpr HfClass kLlamaFamily[] = {{HfArchitecture::Llama, "llama", "LlamaForCausalLM", 32000, 2048, 11008},
+                                    {HfArchitecture::Qwen2, "qwen2", "Qwen2ForCausalLM", 151936, 32768, 22016},
+                                    {HfArchitecture::Qwen3, "qwen3", "Qwen3ForCausalLM", 151936, 32768, 22016},
+                                    {HfArchitecture::Apertus, "apertus", "ApertusForCausalLM", 131072, 65536, 14336}};
+
 // An object that knows which of its members have been read, so that none of the others is passed over in silence.
 class Options {
   public:
@@ -171,23 +181,51 @@ void read_rope(Options& options, ModelConfig& config) {
     rope.pass_over_leftovers();
 }
 
-ModelConfig read_llama_family(Options& options, bool qwen2) {
-    options.require_one_of("hidden_act", {"silu", "swish"});
-    options.require_one_of("layer_types", {"full_attention"});
+Json layer_types(const ModelConfig& config) {
+    Json types = Json::array();
+    for (int l = 0; l < config.num_layers; l++)
+        types.push(config.window_of(l) == kNoWindow ? "full_attention" : "sliding_attention");
+    return types;
+}
+
+// Qwen3's. Our layers without a window come at even steps back from the last, so those are the patterns that we take.
+void read_windows(Options& options, ModelConfig& config) {
+    options.find("sliding_window");  // unused without use_sliding_window
+    if (!options.flag("use_sliding_window", false)) return options.require_one_of("layer_types", {"full_attention"});
+    config.window = options.size("sliding_window", 4096);
+    const std::string types = options.at("layer_types").dump();
+    for (int& every = config.full_attention_every; every <= std::min(config.num_layers, 1 << 10); every++) {
+        if (config.num_layers <= 1 << 10 && layer_types(config).dump() == types) return;
+    }
+    options.at("layer_types").refuse("llmx implements full attention only in the last layer and every Nth before it");
+}
+
+ModelConfig read_llama_family(Options& options, const HfClass& of) {
+    const bool qwen3 = of.architecture == HfArchitecture::Qwen3, apertus = of.architecture == HfArchitecture::Apertus;
+    if (apertus) options.at("hidden_act");  // its default is xIELU
+    options.require_one_of("hidden_act",
+                           apertus ? std::vector<std::string>{"relu2"} : std::vector<std::string>{"silu", "swish"});
     ModelConfig config;
-    config.vocab_size = options.size("vocab_size", qwen2 ? 151936 : 32000);
-    config.max_seq_len = options.size("max_position_embeddings", qwen2 ? 32768 : 2048);
+    config.vocab_size = options.size("vocab_size", of.vocab_size);
+    config.max_seq_len = options.size("max_position_embeddings", of.context);
     config.num_layers = options.size("num_hidden_layers", 32);
     config.channels = options.size("hidden_size", 4096);
     config.num_heads = options.size("num_attention_heads", 32);
     config.num_kv_heads = options.size("num_key_value_heads", config.num_heads);
-    config.head_size = options.size("head_dim", config.channels / config.num_heads);
-    config.hidden = options.size("intermediate_size", qwen2 ? 22016 : 11008);
-    config.norm = {NormKind::Rms, options.real("rms_norm_eps", 1e-6f)};
-    config.activation = Activation::SwiGlu;
+    config.head_size = options.size("head_dim", qwen3 ? 128 : config.channels / config.num_heads);
+    config.hidden = options.size("intermediate_size", of.hidden);
+    config.norm = {NormKind::Rms, options.real("rms_norm_eps", apertus ? 1e-5f : 1e-6f)};
+    config.activation = apertus ? Activation::Relu2 : Activation::SwiGlu;
     config.tied_head = options.flag("tie_word_embeddings", false);
+    if (apertus && !options.find("rope_scaling")) options.at("rope_parameters");  // its default is a scaled RoPE
     read_rope(options, config);
-    if (qwen2) {
+    if (qwen3) read_windows(options, config);
+    if (!qwen3) options.require_one_of("layer_types", {"full_attention"});
+    if (qwen3 || apertus) {
+        config.qk_norm = QkNorm::Learned;
+        config.qkv_bias = config.attproj_bias = options.flag("attention_bias", false);
+        config.mlp_bias = false;
+    } else if (of.architecture == HfArchitecture::Qwen2) {
         options.find("sliding_window");  // unused without use_sliding_window
         config.attproj_bias = config.mlp_bias = false;
     } else {
@@ -217,10 +255,11 @@ Json gpt2_options(const ModelConfig& config) {
 }
 
 // In the spelling of transformers 4, which 5 reads too.
-Json llama_family_options(const ModelConfig& config, bool qwen2) {
+Json llama_family_options(const ModelConfig& config, const HfClass& of) {
+    const bool apertus = of.architecture == HfArchitecture::Apertus;
     Json json = Json::object()
-                    .set("architectures", Json::array().push(qwen2 ? "Qwen2ForCausalLM" : "LlamaForCausalLM"))
-                    .set("model_type", qwen2 ? "qwen2" : "llama")
+                    .set("architectures", Json::array().push(of.name))
+                    .set("model_type", of.model_type)
                     .set("max_position_embeddings", config.max_seq_len)
                     .set("num_hidden_layers", config.num_layers)
                     .set("hidden_size", config.channels)
@@ -228,10 +267,18 @@ Json llama_family_options(const ModelConfig& config, bool qwen2) {
                     .set("num_key_value_heads", config.num_kv_heads)
                     .set("head_dim", config.head_size)
                     .set("intermediate_size", config.hidden)
-                    .set("hidden_act", "silu")
+                    .set("hidden_act", apertus ? "relu2" : "silu")
                     .set("rms_norm_eps", config.norm.eps)
                     .set("rope_theta", config.rope_theta);
-    if (!qwen2) json.set("attention_bias", config.qkv_bias).set("mlp_bias", config.mlp_bias);
+    if (of.architecture != HfArchitecture::Qwen2) json.set("attention_bias", config.qkv_bias);
+    if (of.architecture == HfArchitecture::Llama) json.set("mlp_bias", config.mlp_bias);
+    if (of.architecture == HfArchitecture::Qwen3 && config.window > 0) {
+        json.set("use_sliding_window", true)
+            .set("sliding_window", config.window)
+            .set("layer_types", layer_types(config));
+    }
+    if (apertus)
+        json.set("rope_scaling", Json::object().set("rope_type", "default").set("rope_theta", config.rope_theta));
     if (const RopeScaling& scaling = config.rope_scaling; scaling.factor != 1.0f) {
         json.set("rope_scaling", Json::object()
                                      .set("rope_type", "llama3")
@@ -246,15 +293,20 @@ Json llama_family_options(const ModelConfig& config, bool qwen2) {
 // Checks the options, but not that the sizes agree.
 ModelConfig read_config(const Json& json) {
     Options options(json);
-    options.require_one_of("model_type", {"gpt2", "llama", "qwen2"});
+    options.require_one_of("model_type", {"gpt2", "llama", "qwen2", "qwen3", "apertus"});
     require_language_model(options);
     options.require("is_causal", true);
-    for (const char* key : {"add_cross_attention", "is_encoder_decoder", "tie_encoder_decoder", "use_sliding_window",
-                            "rope_interleaved", "use_mrope"}) {
+    for (const char* key :
+         {"add_cross_attention", "is_encoder_decoder", "tie_encoder_decoder", "rope_interleaved", "use_mrope"}) {
         options.require(key, false);
     }
     const std::string& type = options.at("model_type").string();
-    ModelConfig config = type == "gpt2" ? read_gpt2(options) : read_llama_family(options, type == "qwen2");
+    if (type != "qwen3") options.require("use_sliding_window", false);
+    const auto is_it = [&](const HfClass& of) { return type == of.model_type; };
+    ModelConfig config =
+        type == "gpt2"
+            ? read_gpt2(options)
+            : read_llama_family(options, *std::find_if(std::begin(kLlamaFamily), std::end(kLlamaFamily), is_it));
     if (config.vocab_size > INT32_MAX / 2) options.at("vocab_size").refuse("that is too many tokens");
     config.padded_vocab_size = padded_vocabulary(config.vocab_size);
     if (const Json* own = options.find(kOwnHfKey)) {
@@ -293,8 +345,11 @@ const std::vector<OptionalBias>& optional_biases() {
 }
 
 ModelConfig widen_for_hf(ModelConfig config, HfArchitecture architecture) {
+    config = in_stock_terms(config);
+    // Any longer period leaves the same layers without a window.
+    config.full_attention_every = std::min(config.full_attention_every, config.num_layers);
     if (architecture == HfArchitecture::Gpt2) config.qkv_bias = config.attproj_bias = config.mlp_bias = true;
-    if (architecture == HfArchitecture::Llama && (config.qkv_bias || config.attproj_bias)) {
+    if (architecture != HfArchitecture::Qwen2 && (config.qkv_bias || config.attproj_bias)) {
         config.qkv_bias = config.attproj_bias = true;
     }
     return config;
@@ -302,11 +357,13 @@ ModelConfig widen_for_hf(ModelConfig config, HfArchitecture architecture) {
 
 Json config_to_hf(const ModelConfig& config, HfArchitecture architecture, DType dtype) {
     const ModelConfig wide = widen_for_hf(config, architecture);
-    Json json = architecture == HfArchitecture::Gpt2
-                    ? gpt2_options(wide)
-                    : llama_family_options(wide, architecture == HfArchitecture::Qwen2);
+    const auto is_it = [&](const HfClass& of) { return architecture == of.architecture; };
+    Json json =
+        architecture == HfArchitecture::Gpt2
+            ? gpt2_options(wide)
+            : llama_family_options(wide, *std::find_if(std::begin(kLlamaFamily), std::end(kLlamaFamily), is_it));
     const char* dtype_name = dtype == DType::FP32 ? "float32" : dtype == DType::BF16 ? "bfloat16" : "float16";
-    json.set("vocab_size", config.vocab_size).set("tie_word_embeddings", config.tied_head);
+    json.set("vocab_size", config.vocab_size).set("tie_word_embeddings", wide.tied_head);
     json.set("torch_dtype", dtype_name).set("dtype", dtype_name);
 
     Json own = Json::object(), zero_biases = Json::array();

@@ -1,4 +1,4 @@
-// Hugging Face's config.json for GPT-2, Llama and Qwen2, in the spellings of transformers 4 and 5.
+// Hugging Face's config.json for the architectures below, in the spellings of transformers 4 and 5.
 #pragma once
 
 #include <vector>
@@ -11,9 +11,10 @@ namespace llmc {
 // An option that is not implemented is an Error that names it. A leftover key that transformers ignores gets a notice.
 ModelConfig config_from_hf(const Json& json);
 
-enum class HfArchitecture { Gpt2, Llama, Qwen2 };
+// Qwen3 is Llama with QK-norm. Apertus is that with an ungated MLP, which for us must be squared ReLU.
+enum class HfArchitecture { Gpt2, Llama, Qwen2, Qwen3, Apertus };
 
-// The configuration with the biases that the architecture cannot do without.
+// The configuration in_stock_terms, and with the biases that the architecture cannot do without.
 ModelConfig widen_for_hf(ModelConfig config, HfArchitecture architecture);
 // Describes widen_for_hf(config), and notes under kOwnHfKey what is needed to get `config` back.
 Json config_to_hf(const ModelConfig& config, HfArchitecture architecture, DType dtype);

@@ -27,7 +27,8 @@ struct HfNames {
     std::string gpt2, llama;
 };
 
-HfNames hf_names(TensorId id) {
+// Of Llama's family, only Apertus has an ungated MLP, and it has its own names for the norms.
+HfNames hf_names(TensorId id, bool apertus) {
     const auto block = [](const char* gpt2, std::initializer_list<const char*> llama_parts, const char* kind) {
         return HfNames{format("h.{}.%s.%s", gpt2, kind), part_names("model.layers.{}.", llama_parts, kind)};
     };
@@ -35,28 +36,32 @@ HfNames hf_names(TensorId id) {
     switch (id) {
         case WTE: return {"wte.weight", "model.embed_tokens.weight"};
         case WPE: return {"wpe.weight", ""};
-        case LN1W: return block("ln_1", {"input_layernorm"}, "weight");
+        case LN1W: return block("ln_1", {apertus ? "attention_layernorm" : "input_layernorm"}, "weight");
         case LN1B: return block("ln_1", {}, "bias");
         case QKVW: return block("attn.c_attn", qkv, "weight");
         case QKVB: return block("attn.c_attn", qkv, "bias");
         case ATTPROJW: return block("attn.c_proj", {"self_attn.o_proj"}, "weight");
         case ATTPROJB: return block("attn.c_proj", {"self_attn.o_proj"}, "bias");
-        case LN2W: return block("ln_2", {"post_attention_layernorm"}, "weight");
+        case LN2W: return block("ln_2", {apertus ? "feedforward_layernorm" : "post_attention_layernorm"}, "weight");
         case LN2B: return block("ln_2", {}, "bias");
-        case FCW: return block("mlp.c_fc", {"mlp.gate_proj", "mlp.up_proj"}, "weight");
+        case FCW:
+            return apertus ? block("mlp.c_fc", {"mlp.up_proj"}, "weight")
+                           : block("mlp.c_fc", {"mlp.gate_proj", "mlp.up_proj"}, "weight");
         case FCB: return block("mlp.c_fc", {"mlp.gate_proj", "mlp.up_proj"}, "bias");
         case FCPROJW: return block("mlp.c_proj", {"mlp.down_proj"}, "weight");
         case FCPROJB: return block("mlp.c_proj", {"mlp.down_proj"}, "bias");
         case LNFW: return {"ln_f.weight", "model.norm.weight"};
         case LNFB: return {"ln_f.bias", ""};
         case HEADW: return {kHeadName, kHeadName};
+        case QKNORMW: return block("", {"self_attn.q_norm", "self_attn.k_norm"}, "weight");
+        case VALUEW:  // no class has it
         case NUM_TENSORS: break;
     }
     return {};
 }
 
 std::vector<TensorPart> hf_parts(const ModelConfig& config, const TensorSpec& spec, int layer) {
-    const HfNames names = hf_names(spec.id);
+    const HfNames names = hf_names(spec.id, !is_gated(config.activation));
     return tensor_parts(config, spec, family_of(config) == ModelFamily::Gpt2 ? names.gpt2 : names.llama, layer);
 }
 

@@ -1,9 +1,12 @@
 #include "llmc/formats/tensor_parts.h"
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 #include <sstream>
 
 #include "llmc/base/error.h"
+#include "llmc/io/notice.h"
 #include "llmc/model/config_fields.h"
 
 namespace llmc {
@@ -45,11 +48,33 @@ std::string part_names(const char* prefix, std::initializer_list<const char*> pa
     return names;
 }
 
-Weights with_zero_biases(const Weights& weights, const ModelConfig& wider) {
+ModelConfig in_stock_terms(ModelConfig config) {
+    if (config.qk_norm == QkNorm::Fixed) config.qk_norm = QkNorm::Learned;
+    if (config.embedding_norm && config.positions != Positions::Learned)
+        config.embedding_norm = config.tied_head = false;
+    config.document_masks = false, config.document_token = 0;
+    return config;
+}
+
+Weights restated(const Weights& weights, const ModelConfig& wider) {
+    const ModelConfig& own = weights.config;
+    if (own.document_masks) notice("the export has no document masks: it is the same model on one document at a time");
+    const auto normalise_rows = [own](float* values) {
+        for (float* row = values; row < values + int64_t{own.vocab_size} * own.channels; row += own.channels) {
+            const double squares = std::inner_product(row, row + own.channels, row, 0.0);
+            const auto rstd = static_cast<float>(1 / std::sqrt(squares / own.channels + own.norm.eps));
+            std::transform(row, row + own.channels, row, [rstd](float value) { return value * rstd; });
+        }
+    };
+    const bool folds_norm = own.embedding_norm && !wider.embedding_norm;
     return {wider, weights.dtype,
-            [read = weights.read, table = tensor_table(weights.config)](TensorId id, int layer, float* values) {
-                if (table[id].layers > 0) return read(id, layer, values);
-                std::fill_n(values, table[id].layer_size(), 0.0f);
+            [=, read = weights.read, table = tensor_table(own)](TensorId id, int layer, float* values) {
+                if (table[id].layers > 0 || id == HEADW) {
+                    read(table[id].layers > 0 ? id : WTE, layer, values);
+                } else {
+                    std::fill_n(values, table[id].layer_size(), id == QKNORMW ? kQkGain : 0.0f);
+                }
+                if (id == WTE && folds_norm) normalise_rows(values);
             }};
 }
 

@@ -9,7 +9,7 @@
 
 namespace llmc {
 
-enum class ModelFamily { Gpt2, Llama };  // Qwen2 is of Llama's
+enum class ModelFamily { Gpt2, Llama };  // Qwen2, Qwen3 and Apertus are of Llama's
 
 // The one that a configuration is nearest to. Whether it is one is for each format to say.
 ModelFamily family_of(const ModelConfig& config);
@@ -27,13 +27,16 @@ struct TensorPart {
     int64_t size() const { return rows * cols; }
 };
 
-// In `names`, {} stands for the layer, and + joins Q, K and V, or gate and up.
+// In `names`, {} stands for the layer, and + joins Q, K and V, gate and up, or the gains of Q and K.
 std::vector<TensorPart> tensor_parts(const ModelConfig& config, const TensorSpec& spec, const std::string& names,
                                      int layer);
 // Such names, each of the form PREFIXpart.KIND.
 std::string part_names(const char* prefix, std::initializer_list<const char*> parts, const char* kind);
 
-// The same network under a configuration that has more biases, which are zero.
-Weights with_zero_biases(const Weights& weights, const ModelConfig& wider);
+// Other programs have no fixed QK gain, embedding norm or document masks, and need none. The gain becomes a learned
+// one, the norm is applied to the table's rows beforehand, and on a single document the masks do nothing.
+ModelConfig in_stock_terms(ModelConfig config);
+// The same network under `wider`, which is in_stock_terms of its config, and may have more biases or an untied head.
+Weights restated(const Weights& weights, const ModelConfig& wider);
 
 }  // namespace llmc

@@ -49,26 +49,52 @@ const Preset* find_preset(const std::string& name) {
 }  // namespace
 
 const std::vector<Preset>& presets() {
-    static const std::vector<Preset> all = {
-        {"gpt2", {}, "norm"},
-        {"llama",
-         {{"norm", choice(NormKind::Rms)},
-          {"activation", choice(Activation::SwiGlu)},
-          {"positions", choice(Positions::Rope)},
-          {"qkv_bias", false},
-          {"attproj_bias", false},
-          {"mlp_bias", false}},
-         "norm"},
-    };
+    static const std::vector<Preset> all = [] {
+        const FieldValues llama = {{"norm", choice(NormKind::Rms)},
+                                   {"activation", choice(Activation::SwiGlu)},
+                                   {"positions", choice(Positions::Rope)},
+                                   {"qkv_bias", false},
+                                   {"attproj_bias", false},
+                                   {"mlp_bias", false}};
+        const auto changed = [](const FieldValues& base, FieldValues changes) {
+            changes.insert(base.begin(), base.end());
+            return changes;
+        };
+        // All that transformers' and llama.cpp's Apertus can hold.
+        const FieldValues modern = changed(llama, {{"norm_eps", 1e-6f},
+                                                   {"activation", choice(Activation::Relu2)},
+                                                   {"tied_head", false},
+                                                   {"qk_norm", choice(QkNorm::Fixed)},
+                                                   {"embedding_norm", true}});
+        const FieldValues speedrun =
+            changed(modern, {{"logit_cap", 15}, {"key_shift", true}, {"rope_theta", 1024}, {"value_embeddings", 4}});
+        return std::vector<Preset>{{"gpt2", {}, "norm"},
+                                   {"llama", llama, "norm"},
+                                   {"modern", modern, "qk_norm", true},
+                                   {"speedrun", speedrun, "logit_cap", true}};
+    }();
     return all;
 }
 
 const Preset& preset_named(const std::string& name) { return *find_preset(name); }
 
+int usual_head_size(int channels, const Preset& preset) {
+    if (!preset.modern) return std::min(channels, 64);
+    // Heads of 128 are the fastest on a GPU. A narrow model does better with two or three small ones.
+    for (const int HS : {128, 64, 32}) {
+        if (channels % HS == 0 && channels >= 2 * HS) return HS;
+    }
+    return std::min(channels, 64);
+}
+
 ModelConfig with_preset(const ModelConfig& sizes, const Preset& preset) {
     ModelConfig config =
         gpt2_config(sizes.max_seq_len, sizes.vocab_size, sizes.num_layers, sizes.num_heads, sizes.channels);
     set_fields(config, preset.values);
+    if (const int HS = usual_head_size(config.channels, preset); preset.modern && config.channels % HS == 0) {
+        config.head_size = HS;
+        config.num_heads = config.num_kv_heads = config.channels / HS;
+    }
     config.hidden = usual_hidden_width(config.channels, config.activation);
     return config;
 }
@@ -127,33 +153,15 @@ ModelConfig config_from_descriptor(const std::string& descriptor) {
 }
 
 std::string beyond_fused_decoder(const ModelConfig& config) {
-    const ModelConfig fused = with_fields({}, config,
-                                          {"max_seq_len",
-                                           "vocab_size",
-                                           "padded_vocab_size",
-                                           "num_layers",
-                                           "channels",
-                                           "num_heads",
-                                           "num_kv_heads",
-                                           "head_size",
-                                           "hidden",
-                                           "norm=layer",
-                                           "norm=rms",
-                                           "norm_eps",
-                                           "activation=gelu",
-                                           "activation=swiglu",
-                                           "positions=learned",
-                                           "positions=rope",
-                                           "positions=alibi",
-                                           "rope_theta",
-                                           "rope_factor",
-                                           "rope_low_freq_factor",
-                                           "rope_high_freq_factor",
-                                           "rope_original_seq_len",
-                                           "qkv_bias",
-                                           "attproj_bias",
-                                           "mlp_bias",
-                                           "tied_head"});
+    // clang-format off
+    const ModelConfig fused = with_fields({}, config, {
+        "max_seq_len", "vocab_size", "padded_vocab_size", "num_layers", "channels", "num_heads", "num_kv_heads",
+        "head_size", "hidden", "norm=layer", "norm=rms", "norm_eps", "activation=gelu", "activation=swiglu",
+        "activation=relu2", "positions=learned", "positions=rope", "positions=alibi", "rope_theta", "rope_factor",
+        "rope_low_freq_factor", "rope_high_freq_factor", "rope_original_seq_len", "qkv_bias", "attproj_bias",
+        "mlp_bias", "tied_head", "qk_norm=fixed", "qk_norm=learned", "embedding_norm", "logit_cap", "window",
+        "full_attention_every", "document_masks", "document_token", "key_shift", "value_embeddings"});
+    // clang-format on
     return inexpressible_part(config, fused);
 }
 

@@ -19,7 +19,10 @@ struct Preset {
     const char* name;
     FieldValues values;     // where it differs from GPT-2
     const char* signature;  // the key that best tells it from the others
+    bool modern = false;    // it has wide heads, and comes with the settings of train/modern_recipe.h
 };
+// The head size that a new model gets unless its flags say another. It may not divide an odd width.
+int usual_head_size(int channels, const Preset& preset);
 const std::vector<Preset>& presets();
 const Preset& preset_named(const std::string& name);  // which must be one of them
 // A new model of that architecture, with the context, vocabulary, depth, width and heads of `sizes`.

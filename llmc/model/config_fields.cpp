@@ -34,6 +34,7 @@ ConfigField::Choice choice_of(Activation activation) {
     switch (activation) {
         case Activation::Gelu: return {"gelu", "GELU"};
         case Activation::SwiGlu: return {"swiglu", "SwiGLU"};
+        case Activation::Relu2: return {"relu2", "squared ReLU"};
     }
     return {};
 }
@@ -43,6 +44,15 @@ ConfigField::Choice choice_of(Positions positions) {
         case Positions::Learned: return {"learned", "learned positions"};
         case Positions::Rope: return {"rope", "RoPE"};
         case Positions::Alibi: return {"alibi", "ALiBi positions"};
+    }
+    return {};
+}
+
+ConfigField::Choice choice_of(QkNorm norm) {
+    switch (norm) {
+        case QkNorm::None: return {"none", "attention without QK-norm"};
+        case QkNorm::Fixed: return {"fixed", "QK-norm"};
+        case QkNorm::Learned: return {"learned", "QK-norm with learned gains"};
     }
     return {};
 }
@@ -80,6 +90,8 @@ Row make_row(const char* key, double (*get)(const ModelConfig&), void (*set)(Mod
 
 bool has_rope(const ModelConfig& config) { return config.positions == Positions::Rope; }
 bool scales_rope(const ModelConfig& config) { return has_rope(config) && config.rope_scaling.factor != 1.0f; }
+bool has_window(const ModelConfig& config) { return config.window > 0; }
+bool masks_documents(const ModelConfig& config) { return config.document_masks; }
 
 // How many scalars initialise a struct, those of its inner structs included.
 struct AnyScalar {
@@ -138,6 +150,46 @@ std::vector<ConfigField> make_table() {
         FIELD("tied_head", tied_head)
             .flag("--tied-head", "the output layer is the token embedding [1]")
             .means("an untied head"),
+        FIELD("qk_norm", qk_norm).flag("--qk-norm", "RMSNorm on each query and key head, and its gain").when_absent(0),
+        FIELD("embedding_norm", embedding_norm)
+            .flag("--embedding-norm", "RMSNorm on the embeddings")
+            .means("a normalised embedding")
+            .when_absent(0),
+        FIELD("logit_cap", logit_cap)
+            .range(0, 1e4)
+            .flag("--logit-cap", "logits become X tanh(logit / X); 0: no cap")
+            .means("a logit cap")
+            .when_absent(0),
+        FIELD("window", window)
+            .range(0, kMaxPositions)
+            .flag("--window", "sliding window: the tokens that attention sees; 0: all")
+            .means("a sliding window")
+            .when_absent(0),
+        FIELD("full_attention_every", full_attention_every)
+            .range(0, kMaxLayers)
+            .flag("--full-attention-every", "the last layer and every Nth before it have no window; 0: all have it")
+            .means("layers without the window")
+            .only_if(has_window)
+            .when_absent(0),
+        FIELD("document_masks", document_masks)
+            .flag("--document-masks", "attention stays within a document")
+            .means("document masks")
+            .when_absent(0),
+        FIELD("document_token", document_token)
+            .range(0, kMaxVocabulary)
+            .flag("--document-token", "the id that opens a document [the tokenizer's]")
+            .only_if(masks_documents)
+            .when_absent(0),
+        FIELD("key_shift", key_shift)
+            .flag("--key-shift",
+                  "RoPE turns half of a head; in one layer of four, a key's other half is the last token's")
+            .means("shifted keys")
+            .when_absent(0),
+        FIELD("value_embeddings", value_embeddings)
+            .range(0, kMaxLayers)
+            .flag("--value-embeddings", "tables of token embeddings that are added to the values of alternate layers")
+            .means("value embeddings")
+            .when_absent(0),
     };
     static_assert(sizeof rows / sizeof *rows == count_scalars<ModelConfig>(0), "each field of ModelConfig needs a row");
     std::vector<ConfigField> table;
@@ -218,6 +270,13 @@ void validate_config(const ModelConfig& config, const std::string& source) {
     if (has_rope(config) && config.head_size % 2 != 0) {
         fail("%s: head_size is %d; RoPE needs an even one", where, config.head_size);
     }
+    if (config.qk_norm != QkNorm::None && config.head_size % 2 != 0) {
+        fail("%s: head_size is %d; QK-norm needs an even one", where, config.head_size);
+    }
+    if (config.key_shift && config.head_size % 4 != 0) {
+        fail("%s: head_size is %d; key shift needs a multiple of 4", where, config.head_size);
+    }
+    if (config.document_masks) check_range(where, "document_token", config.document_token, 0, config.vocab_size - 1);
     if (scales_rope(config) && config.rope_scaling.high_freq_factor <= config.rope_scaling.low_freq_factor) {
         fail("%s: RoPE scaling's high_freq_factor must be above its low_freq_factor", where);
     }

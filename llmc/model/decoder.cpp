@@ -35,7 +35,8 @@ struct DecodeBuffers {
     int* tokens;  // a prompt, or the newest token of each row
     int *positions, *slots, *drawn;
     SamplingRule* rules;
-    float* logits;  // (slots,Vp), or a chunk of a prompt's
+    DocumentSpan* documents;  // (slots,capacity), or null
+    float* logits;            // (slots,Vp), or a chunk of a prompt's
 
     void lay_out(Arena& arena, const ModelConfig& config, const DecoderPlan& plan) {
         const int64_t rows = std::max(plan.slots, plan.capacity), cached = int64_t{plan.slots} * plan.capacity;
@@ -49,6 +50,7 @@ struct DecodeBuffers {
         positions = arena.take<int>(plan.slots);
         slots = arena.take<int>(plan.slots);
         drawn = arena.take<int>(cached);
+        documents = config.document_masks ? arena.take<DocumentSpan>(cached) : nullptr;
         rules = arena.take<SamplingRule>(plan.slots);
         logits = arena.take<float>(int64_t{std::max(plan.slots, kPromptChunkRows)} * config.padded_vocab_size);
     }
@@ -98,13 +100,14 @@ struct Decoder::State : DecodeBuffers {
     }
 
     void run_steps(int N, int steps) {
-        const DecodeRows rows{N, tokens, positions, slots, rules, drawn, plan.capacity};
+        const DecodeRows rows{N, tokens, positions, slots, rules, drawn, plan.capacity, documents};
         if (fused && N <= fused->max_rows()) return fused->extend(rows, logits, steps);
         for (int step = 0; step < steps; step++) {
             step_graphs[N].run([&] {
                 Pass pass{tokens, N, 1};
-                pass.caches = caches.data(), pass.step = &rows;
+                pass.caches = caches.data(), pass.step = &rows, pass.cached_documents = {documents, plan.capacity};
                 logits_forward(logits, forward(net, *acts, pass), net.head, N);
+                if (net.logit_cap > 0) cap_logits(logits, net.logit_cap, int64_t{N} * net.head.OC);
                 sample_next(rows, logits, net.V, net.head.OC);
             });
         }
@@ -137,6 +140,7 @@ Sequence Decoder::prefill(int slot, const std::vector<int>& prompt, const Sampli
         device::upload(s.tokens, prompt.data(), T * sizeof(int));
         Pass pass{s.tokens, 1, T};
         pass.caches = s.caches.data(), pass.prompt_slot = slot;
+        if (s.documents) pass.cached_documents = {s.documents + int64_t{slot} * s.plan.capacity, T};
         const floatX* lnf = forward(s.net, *s.acts, pass);
         if (on_logits) s.visit_logits(lnf, T, on_logits);
     }

@@ -16,11 +16,13 @@ struct Pass {
     float dropout_rate = 0;
     const uint32_t* dropout_seed = nullptr;
     Saved saved = Saved::Input;
+    int short_window = kNoWindow;  // an Approximation's
 
     // Decoding. A prompt (prefill) fills one slot of the KV caches; a step reads them, with T = 1.
     const KvCache* caches = nullptr;  // (L)
     int prompt_slot = 0;
     const DecodeRows* step = nullptr;
+    Documents cached_documents{};  // the slot's for a prompt, and all slots' for a step
 
     int64_t N() const { return int64_t{B} * T; }
     const int* positions() const { return step ? step->positions : nullptr; }  // null: 0 to T - 1

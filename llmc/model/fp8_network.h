@@ -1,7 +1,9 @@
-// The network as FP8 training sees it. A block's three wide matrices are multiplied in FP8. Attention, its projection
-// and the head stay in floatX, and so does everything when the model is evaluated.
+// The blocks as FP8 training sees them. Their three wide matrices are multiplied in FP8, and with Fp8Scope::All so is
+// attention's projection. training_head.h does the same for the head. Attention itself stays in floatX, and so does
+// everything when the model is evaluated.
 // No scale has a history, so a checkpoint needs nothing more. Weights are scaled by their largest value each step.
-// Activations have none, and saturate at 448. Gradients are scaled as if one token were the whole loss.
+// Activations have a fixed scale, mostly 1, and are cut off at 448. Gradients are scaled as if one token were the whole
+// loss.
 #pragma once
 
 #include <cmath>
@@ -16,27 +18,37 @@ namespace llmc {
 
 class Fp8Network {
   public:
-    // Throws, with the reason, if this device or these shapes cannot train in FP8.
-    static void check(const ModelConfig& config, int64_t N) {
-        constexpr int kWidestNorm = 8192;  // that every GPU holds in registers
-        const std::string obstacle = why_no_fp8();
-        if (!obstacle.empty()) fail("--fp8: %s", obstacle.c_str());
+    // Why this device or these shapes cannot train in FP8, as an error's text. Empty if they can.
+    static std::string obstacle(const ModelConfig& config, int64_t N) {
+        constexpr int kWidestNorm = 8192;  // that every card holds in registers
+        if (const std::string reason = why_no_fp8(); !reason.empty()) return "--fp8: " + reason;
         const int C = config.channels, QKV = config.heads().qkv_width();
         if ((C | QKV | config.hidden) % 16 != 0 || C > kWidestNorm) {
-            fail("--fp8 needs widths that are multiples of 16, and at most %d channels; this model's are %d, %d and %d",
-                 kWidestNorm, C, QKV, config.hidden);
+            return format(
+                "--fp8 needs widths that are multiples of 16, and at most %d channels; this model's are %d, %d and %d",
+                kWidestNorm, C, QKV, config.hidden);
         }
-        if (N % 16 != 0) fail("--fp8 needs -b x -t to be a multiple of 16; it is %lld", static_cast<long long>(N));
+        if (N % 16 == 0) return "";
+        return format("--fp8 needs -b x -t to be a multiple of 16; it is %lld", static_cast<long long>(N));
     }
 
-    void lay_out(Arena& arena, const ModelConfig& config, int64_t N) {
+    static bool takes_projection(const ModelConfig& config, const BatchPlan& plan) {
+        return plan.fp8 && plan.fp8_scope == Fp8Scope::All && config.heads().out_width() % 16 == 0;
+    }
+
+    void lay_out(Arena& arena, const ModelConfig& config, const BatchPlan& plan) {
+        const int64_t N = int64_t{plan.B} * plan.T;
         const TensorTable table = tensor_table(config);
+        matrices_ = {{QKVW, &BlockWeights::qkv}, {FCW, &BlockWeights::fc}, {FCPROJW, &BlockWeights::fcproj}};
+        if (takes_projection(config, plan)) matrices_.push_back({ATTPROJW, &BlockWeights::attproj});
+        // A gradient is used up before the next of its width is made, so two buffers serve them all.
         e5m2* wide_gradient = arena.take<e5m2>(N * std::max(table[QKVW].rows, table[FCW].rows));
+        e5m2* stream_gradient = arena.take<e5m2>(N * config.channels);
         for (Matrices& m : matrices_) {
             m.rounded = arena.take<e4m3>(table[m.id].size());
             m.transposed = arena.take<e4m3>(table[m.id].size());
             m.unscales = arena.take<float>(int64_t{kUnscaleStride} * config.num_layers);
-            m.dout = m.id == FCPROJW ? arena.take<e5m2>(N * config.channels) : wide_gradient;
+            m.dout = table[m.id].role == TensorRole::ResidualMatrix ? stream_gradient : wide_gradient;
         }
     }
 
@@ -53,6 +65,7 @@ class Fp8Network {
                 linear.fp8 = {
                     m.rounded + at, m.transposed + at, m.unscales + l * kUnscaleStride, {m.dout, gradient_scale}};
             }
+            block.fcproj.fp8.inp_scale = fp8_scale_of(net.activation);
         }
         return net;
     }
@@ -74,7 +87,7 @@ class Fp8Network {
         float* unscales = nullptr;
         e5m2* dout = nullptr;
     };
-    Matrices matrices_[3] = {{QKVW, &BlockWeights::qkv}, {FCW, &BlockWeights::fc}, {FCPROJW, &BlockWeights::fcproj}};
+    std::vector<Matrices> matrices_;
 };
 
 }  // namespace llmc

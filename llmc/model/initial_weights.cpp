@@ -25,11 +25,42 @@ void threaded_normals(float* values, int64_t groups, float deviation) {
     for (auto& helper : helpers) helper.get();
 }
 
+float gpt2_deviation(const ModelConfig& config, const TensorSpec& tensor) {
+    if (tensor.role != TensorRole::ResidualMatrix) return kDeviation;
+    return kDeviation * (1.0f / std::sqrt(2.0f * static_cast<float>(config.num_layers)));
+}
+
+// With zero projections each block starts as the identity, and with a tiny head every token as equally likely. The
+// other matrices keep the size of their input, but for the MLP's, whose activation would otherwise enlarge it.
+float modern_deviation(const ModelConfig& config, const TensorSpec& tensor) {
+    const float keeps_size = 1.0f / std::sqrt(static_cast<float>(tensor.cols));
+    switch (tensor.role) {
+        case TensorRole::Vocabulary:
+            if (tensor.id == HEADW) return 0.001f;
+            if (tensor.id == VALUEW) return keeps_size;
+            [[fallthrough]];
+        case TensorRole::Positions: return config.tied_head ? kDeviation : 1.0f;
+        case TensorRole::Matrix:
+            return tensor.id != FCW ? keeps_size : keeps_size * (is_gated(config.activation) ? 0.6f : 0.4f);
+        case TensorRole::ResidualMatrix:
+        case TensorRole::Gain:
+        case TensorRole::Bias: break;
+    }
+    return 0;
+}
+
+float deviation_of(InitScheme scheme, const ModelConfig& config, const TensorSpec& tensor) {
+    switch (scheme) {
+        case InitScheme::Gpt2: break;
+        case InitScheme::Modern: return modern_deviation(config, tensor);
+    }
+    return gpt2_deviation(config, tensor);
+}
+
 }  // namespace
 
-void initialize_weights(Model& model, uint32_t seed) {
+void initialize_weights(Model& model, uint32_t seed, InitScheme scheme) {
     const ModelConfig& config = model.config;
-    const float residual_deviation = kDeviation * (1.0f / std::sqrt(2.0f * static_cast<float>(config.num_layers)));
     Mt19937 rng(seed);
     std::vector<float> values;
     // Layer by layer, not in the order of the files: the order in which PyTorch's modules draw.
@@ -41,9 +72,10 @@ void initialize_weights(Model& model, uint32_t seed) {
             if (values.size() < static_cast<size_t>(count)) values.resize(count);
             if (tensor.role == TensorRole::Gain) {
                 std::fill_n(values.begin(), count, 1.0f);
-            } else {
-                const float deviation = tensor.role == TensorRole::ResidualMatrix ? residual_deviation : kDeviation;
+            } else if (const float deviation = deviation_of(scheme, config, tensor); deviation > 0) {
                 fill_normal(values.data(), count, deviation, rng, threaded_normals);
+            } else {
+                std::fill_n(values.begin(), count, 0.0f);
             }
             model.params.write(tensor.offset + layer * tensor.layer_size(), values.data(), count);
         }

@@ -10,7 +10,9 @@ namespace llmc {
 
 // Radians per position for pair i of a head. In fp32 throughout, as the models were trained.
 inline float rope_frequency(const ModelConfig& config, int i) {
-    const float frequency = 1.0f / std::pow(config.rope_theta, static_cast<float>(2 * i) / config.head_size);
+    const int turned = config.key_shift ? config.head_size / 2 : config.head_size;  // columns
+    if (2 * i >= turned) return 0;
+    const float frequency = 1.0f / std::pow(config.rope_theta, static_cast<float>(2 * i) / turned);
     const RopeScaling& scaling = config.rope_scaling;
     const float turns = scaling.original_seq_len / (2 * static_cast<float>(M_PI) / frequency);
     if (scaling.factor == 1.0f || turns >= scaling.high_freq_factor) return frequency;
@@ -31,6 +33,13 @@ inline std::vector<float> rope_table(const ModelConfig& config) {
         }
     }
     return table;
+}
+
+// (HS/2)
+inline std::vector<float> rope_frequencies(const ModelConfig& config) {
+    std::vector<float> frequencies(config.head_size / 2);
+    for (int i = 0; i < config.head_size / 2; i++) frequencies[i] = rope_frequency(config, i);
+    return frequencies;
 }
 
 // (NH): a geometric series down to 2^-8 for the largest power of two of heads; the rest take the steps in between.

@@ -49,8 +49,8 @@ void declare_shape_flags(CommandLine& flags, ShapeFlags& shape) {
     std::vector<std::string> names;
     for (const Preset& preset : presets()) names.emplace_back(preset.name);
     flags.section("The shape of a new model, as changes to the descriptor in -e, or to d12");
-    flags.custom("--arch", alternatives(names), "llama is RMSNorm, RoPE and SwiGLU, without biases", "",
-                 [&shape, names, note](const auto& flag, const auto& value) {
+    flags.custom("--arch", alternatives(names), "modern learns fastest of those that export; speedrun is faster still",
+                 "", [&shape, names, note](const auto& flag, const auto& value) {
                      shape.preset = &presets()[parse_choice(flag, value, names)];
                      note(flag);
                  });
@@ -71,7 +71,7 @@ ModelConfig apply_shape_flags(const ModelConfig& base, const ShapeFlags& shape) 
 
     const int C = config.channels;
     if (!shape.has("num_heads") && (shape.has("channels") || shape.has("head_size"))) {
-        const int HS = shape.size_or("head_size", std::min(C, 64));
+        const int HS = shape.size_or("head_size", usual_head_size(C, shape.preset ? *shape.preset : presets()[0]));
         if (C % HS != 0) fail("%d channels are no whole number of heads of %d; give --heads", C, HS);
         config.num_heads = C / HS;
     }
@@ -80,6 +80,8 @@ ModelConfig apply_shape_flags(const ModelConfig& base, const ShapeFlags& shape) 
     config.hidden = shape.size_or("hidden", usual_hidden_width(C, config.activation));
     config.padded_vocab_size = padded_vocabulary(config.vocab_size);
     if (shape.has("rope_theta") && config.positions != Positions::Rope) fail("--rope-theta needs --positions rope");
+    if (shape.has("full_attention_every") && config.window == 0) fail("--full-attention-every needs --window");
+    if (shape.has("document_token") && !config.document_masks) fail("--document-token needs --document-masks 1");
     validate_config(config, "the shape flags");
     return config;
 }

@@ -13,6 +13,18 @@ bool takes_muon(const TensorSpec& tensor, Optimizer optimizer) {
     return optimizer == Optimizer::Muon && tensor.is_block_matrix();
 }
 
+RateGroup rate_group(const TensorSpec& tensor) {
+    switch (tensor.role) {
+        case TensorRole::Vocabulary: return tensor.id == HEADW ? RateGroup::Head : RateGroup::Embeddings;
+        case TensorRole::Positions: return RateGroup::Embeddings;
+        case TensorRole::Gain:
+        case TensorRole::Bias: return RateGroup::Scalars;
+        case TensorRole::Matrix:
+        case TensorRole::ResidualMatrix: break;
+    }
+    return RateGroup::Matrices;
+}
+
 // The heights of the matrices that are stacked in one layer of a tensor.
 std::vector<int64_t> stacked_rows(const ModelConfig& config, int id, int64_t rows) {
     const int64_t kv = int64_t{config.num_kv_heads} * config.head_size;
@@ -56,7 +68,7 @@ UpdatePlan plan_update(const ModelConfig& config, const BatchPlan& plan) {
         const int64_t end = std::min(tensor.offset + tensor.size(), cuts[owner + 1]);
         if (begin >= end) continue;
         if (!takes_muon(tensor, plan.optimizer)) {
-            update.adamw.push_back({begin, end - begin, tensor.decays()});
+            update.adamw.push_back({begin, end - begin, tensor.decays(), rate_group(tensor)});
             continue;
         }
         for (int64_t offset = begin; offset < end;) {

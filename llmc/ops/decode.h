@@ -41,13 +41,24 @@ struct DecodeRows {
     SamplingRule* rules;
     int* drawn;  // (slots, capacity): drawn[slot][p] is the token that was drawn to follow position p
     int capacity;
+    DocumentSpan* documents = nullptr;  // (slots, capacity), with document masks; only `first` is kept up
+
+    // Row n's part of extend_documents.
+    LLMC_HOST_DEVICE void extend_document(int n, int opener) const {
+        DocumentSpan* own = documents + int64_t{slots[n]} * capacity + positions[n];
+        own->first = positions[n] == 0 || tokens[n] == opener ? positions[n] : own[-1].first;
+    }
 };
 
+// find_documents for each row's newest token, given the spans of the positions before it.
+void extend_documents(const DecodeRows& rows, int opener);
 // Stores the keys and values of qkv (T rows) at positions 0 to T - 1 of a slot.
 void cache_prompt(const KvCache& cache, int slot, const floatX* qkv, const Heads& heads, int T);
 // Stores each row's key and value at its position; out (N,NH,HS) attends to that position and to those before it that
 // the mask allows. A row's result does not depend on the other rows.
 void attention_decode(floatX* out, const floatX* qkv, const KvCache& cache, const DecodeRows& rows, const Heads& heads);
+// In place: cap * tanh(logit / cap).
+void cap_logits(float* logits, float cap, int64_t count);
 // Draws each row's next token from the first V of logits (N,Vp), which are left as they are. Records it in `drawn`,
 // makes it the row's token, and advances the row's position and generator.
 void sample_next(const DecodeRows& rows, const float* logits, int V, int Vp);
@@ -59,6 +70,10 @@ struct BlockWeights {
     Linear qkv, attproj;
     NormWeights ln2;
     Linear fc, fcproj;
+    const floatX* qk_gains = nullptr;  // QkTransform's
+    int window = kNoWindow;
+    bool shifts_keys = false;
+    const floatX* value_table = nullptr;  // (V,NKV * HS)
 };
 
 struct NetworkWeights {
@@ -70,6 +85,17 @@ struct NetworkWeights {
     std::vector<BlockWeights> blocks;
     NormWeights lnf;
     Linear head;  // OC is Vp
+
+    const float* rope_frequencies = nullptr;
+    QkNorm qk_norm = QkNorm::None;  // it has lnf's eps, as does the embedding's norm
+    bool embedding_norm = false;
+    float logit_cap = 0;       // 0: none
+    int document_opener = -1;  // the token; -1: no document masks
+
+    QkTransform qk_transform(int l) const {
+        return {rope_table, rope_frequencies, qk_norm, lnf.spec.eps, blocks[l].qk_gains};
+    }
+    NormWeights embedding_norm_weights() const { return {{NormKind::Rms, lnf.spec.eps}, nullptr, nullptr}; }
 };
 
 // With few rows a step is bound by the gaps between kernels, so a back end may offer all of it as one megakernel. That

@@ -42,9 +42,10 @@ inline void mark_gemm(const char* name, int64_t N, int64_t from, int64_t to, boo
     mark({name, from, to, 2.0 * static_cast<double>(N * from * to), 0, fp8});
 }
 
-// Forward is two GEMMs, each halved by the causal mask, and backward needs five.
+// Forward is two GEMMs, each halved by the causal mask and cut further by a window, and backward needs five.
 inline void mark_attention(const char* name, int gemms, const Heads& heads, int B, int T) {
-    mark({name, 0, 0, static_cast<double>(gemms) * B * T * T * heads.out_width()});
+    const double hidden = heads.window < T ? T - heads.window : 0;
+    mark({name, 0, 0, (static_cast<double>(T) * T - hidden * hidden) * gemms * B * heads.out_width()});
 }
 
 // Reads the gradient, and reads and writes both moments and the weights.

@@ -16,8 +16,8 @@ struct NormSpec {
 };
 
 // What an MLP keeps of its first GEMM for the backward pass. With Derivative, a back end may keep the
-// activation's derivative in the input's place, in a form of its own. That spares the backward pass work, and gives it
-// the same bits. Slope is its name in 0.1.
+// activation's derivative in the input's place, in a form of its own, or nothing if the output tells it. That spares
+// the backward pass work, and gives it the same bits. Slope is its name in 0.1.
 enum class Saved { Input, Derivative, Slope = Derivative };
 
 // The shape of attention. A row of qkv is NH query heads, NKV key heads, then NKV value heads, each HS wide. Query head
@@ -26,19 +26,39 @@ enum class Saved { Input, Derivative, Slope = Derivative };
 struct Heads {
     int NH = 0, NKV = 0, HS = 0;
     const float* alibi = nullptr;  // (NH) ALiBi slopes on the device: a score gains slope * (key - query position)
+    int window = kNoWindow;
+    Documents documents{};
 
     LLMC_HOST_DEVICE int group() const { return NH / NKV; }
     LLMC_HOST_DEVICE int out_width() const { return NH * HS; }
     LLMC_HOST_DEVICE int qkv_width() const { return (NH + 2 * NKV) * HS; }
+    // With the query heads of all N rows first and then their key heads, the place of row n's head h.
+    LLMC_HOST_DEVICE int64_t normed_row(int64_t N, int64_t n, int h) const {
+        return h < NH ? n * NH + h : N * NH + n * NKV + (h - NH);
+    }
     // Where every kernel gets its mask. `sequence` is an index into the batch, or a slot of the KV cache.
-    LLMC_HOST_DEVICE AttentionMask mask(int /*sequence*/) const { return {}; }
+    LLMC_HOST_DEVICE AttentionMask mask(int sequence) const {
+        DocumentSpan* own = documents.spans ? documents.spans + int64_t{sequence} * documents.length : nullptr;
+        return {window, {own, documents.length}};
+    }
 };
+
+// QK-norm is RMSNorm over each query and key head. It bounds the scores, which lets a model learn at a higher rate.
+// Fixed multiplies both by kQkGain, so that attention can still be sharp. Learned has a gain for each column.
+enum class QkNorm { None, Fixed, Learned };
+inline constexpr float kQkGain = 1.203125f;  // the usual 1.2, as bf16 holds it, so that an export is exact
 
 // How matrices are held for inference. Native is floatX.
 enum class WeightFormat { Native, BF16, Int8 };
 
 // With Muon, AdamW still takes the embeddings, the head, the norms' weights and the biases.
 enum class Optimizer { AdamW, Muon };
+
+// How Muon makes its step orthogonal. ops/muon.h describes both.
+enum class MuonIteration { Jordan, PolarExpress };
+
+// The parameters that AdamW can give a rate of their own. Scalars are gains and biases.
+enum class RateGroup { Matrices, Embeddings, Head, Scalars };
 
 // One step of the optimizer.
 struct UpdateRule {
@@ -48,6 +68,23 @@ struct UpdateRule {
     float clip = 1.0f;  // a gradient norm above this is scaled down to it; 0: never
     int step = 1;       // t of the bias correction, from 1
     float muon_rate = 0.01f, muon_momentum = 0.95f;
+    float embedding_rate = -1, head_rate = -1, scalar_rate = -1;  // negative: learning_rate
+
+    LLMC_HOST_DEVICE float rate_of(RateGroup group) const {
+        float own = -1;
+        switch (group) {
+            case RateGroup::Matrices: break;
+            case RateGroup::Embeddings: own = embedding_rate; break;
+            case RateGroup::Head: own = head_rate; break;
+            case RateGroup::Scalars: own = scalar_rate; break;
+        }
+        return own < 0 ? learning_rate : own;
+    }
+    // The decay that goes with such a rate. Weights shrink by learning_rate * weight_decay whatever their rate, since
+    // an embedding's may be a hundred times larger.
+    LLMC_HOST_DEVICE float decay_at(float rate) const {
+        return rate == learning_rate || rate == 0 ? weight_decay : weight_decay * learning_rate / rate;
+    }
 
     // What the gradient is multiplied by.
     LLMC_HOST_DEVICE float clipping(float norm) const { return clip > 0 && norm > clip ? clip / norm : 1.0f; }
@@ -68,6 +105,7 @@ struct StepTotals {
 struct ParamGroup {
     int64_t offset, size;
     bool decay;
+    RateGroup rate = RateGroup::Matrices;
 };
 
 // Matrices of one shape within the flat parameter vector.

@@ -1,4 +1,4 @@
-// The GGUF file of export.h, for llama.cpp's architectures gpt2 and llama.
+// The GGUF file of export.h, for llama.cpp's architectures gpt2, llama, qwen3 and apertus.
 #include <algorithm>
 
 #include "llmc/base/error.h"
@@ -11,8 +11,21 @@
 namespace llmc {
 namespace {
 
-std::string gguf_names(TensorId id, ModelFamily family) {
-    const bool fused = family == ModelFamily::Gpt2;
+std::string architecture_of(const ModelConfig& config) {
+    if (family_of(config) == ModelFamily::Gpt2) return "gpt2";
+    return config.qk_norm == QkNorm::None ? "llama" : is_gated(config.activation) ? "qwen3" : "apertus";
+}
+
+// With the tensors that its architecture cannot do without.
+ModelConfig widen_for_gguf(const ModelConfig& own) {
+    ModelConfig config = in_stock_terms(own);
+    if (architecture_of(config) == "gpt2") config.qkv_bias = config.attproj_bias = config.mlp_bias = true;
+    if (architecture_of(config) == "apertus") config.tied_head = false;
+    return config;
+}
+
+std::string gguf_names(TensorId id, const ModelConfig& config) {
+    const bool fused = family_of(config) == ModelFamily::Gpt2;
     const auto block = [](std::initializer_list<const char*> parts, const char* kind) {
         return part_names("blk.{}.", parts, kind);
     };
@@ -20,7 +33,7 @@ std::string gguf_names(TensorId id, ModelFamily family) {
         return fused ? block({"attn_qkv"}, kind) : block({"attn_q", "attn_k", "attn_v"}, kind);
     };
     const auto fc = [&](const char* kind) {
-        return fused ? block({"ffn_up"}, kind) : block({"ffn_gate", "ffn_up"}, kind);
+        return !is_gated(config.activation) ? block({"ffn_up"}, kind) : block({"ffn_gate", "ffn_up"}, kind);
     };
     switch (id) {
         case WTE: return "token_embd.weight";
@@ -40,14 +53,15 @@ std::string gguf_names(TensorId id, ModelFamily family) {
         case LNFW: return "output_norm.weight";
         case LNFB: return "output_norm.bias";
         case HEADW: return "output.weight";
+        case QKNORMW: return block({"attn_q_norm", "attn_k_norm"}, "weight");
+        case VALUEW:  // no architecture has it
         case NUM_TENSORS: break;
     }
     return "";
 }
 
 void describe_network(GgufWriter& gguf, const ModelConfig& config, DType dtype) {
-    const bool gpt2 = family_of(config) == ModelFamily::Gpt2;
-    const std::string architecture = gpt2 ? "gpt2" : "llama";
+    const std::string architecture = architecture_of(config);
     gguf.set_text("general.architecture", architecture);
     gguf.set_integer("general.file_type", dtype == DType::FP32 ? 0 : dtype == DType::FP16 ? 1 : 32);
     gguf.set_integer(architecture + ".context_length", config.max_seq_len);
@@ -55,14 +69,21 @@ void describe_network(GgufWriter& gguf, const ModelConfig& config, DType dtype) 
     gguf.set_integer(architecture + ".embedding_length", config.channels);
     gguf.set_integer(architecture + ".feed_forward_length", config.hidden);
     gguf.set_integer(architecture + ".attention.head_count", config.num_heads);
-    if (gpt2) return gguf.set_real("gpt2.attention.layer_norm_epsilon", config.norm.eps);
-    gguf.set_integer("llama.vocab_size", config.vocab_size);
-    gguf.set_integer("llama.attention.head_count_kv", config.num_kv_heads);
-    gguf.set_integer("llama.attention.key_length", config.head_size);
-    gguf.set_integer("llama.attention.value_length", config.head_size);
-    gguf.set_real("llama.attention.layer_norm_rms_epsilon", config.norm.eps);
-    gguf.set_integer("llama.rope.dimension_count", config.head_size);
-    gguf.set_real("llama.rope.freq_base", config.rope_theta);
+    if (architecture == "gpt2") return gguf.set_real("gpt2.attention.layer_norm_epsilon", config.norm.eps);
+    gguf.set_integer(architecture + ".vocab_size", config.vocab_size);
+    gguf.set_integer(architecture + ".attention.head_count_kv", config.num_kv_heads);
+    gguf.set_integer(architecture + ".attention.key_length", config.head_size);
+    gguf.set_integer(architecture + ".attention.value_length", config.head_size);
+    gguf.set_real(architecture + ".attention.layer_norm_rms_epsilon", config.norm.eps);
+    gguf.set_integer(architecture + ".rope.dimension_count", config.head_size);
+    gguf.set_real(architecture + ".rope.freq_base", config.rope_theta);
+    if (architecture != "apertus") return;
+    // Its activation is xIELU: softplus(alpha_p) x^2 + beta x above 0, and a curve times beta + softplus(alpha_n)
+    // below. These values make that squared ReLU.
+    gguf.set_real("xielu.alpha_p", static_cast<float>(std::log(M_E - 1)));
+    gguf.set_real("xielu.alpha_n", -40);
+    gguf.set_real("xielu.beta", 0);
+    gguf.set_real("xielu.eps", -1e-6f);
 }
 
 // What llama.cpp divides each RoPE frequency by: 1 for short wavelengths, the factor for long ones, a blend between.
@@ -80,7 +101,8 @@ std::vector<float> rope_divisors(const ModelConfig& config) {
     return divisors;
 }
 
-// We rotate a head's rows i and i + HS/2 together, and llama.cpp rows 2i and 2i + 1. Only Q and K are rotated.
+// We rotate a head's rows i and i + HS/2 together, and the architecture llama rows 2i and 2i + 1. Only Q and K are
+// rotated.
 void interleave_rope_pairs(std::vector<float>& qkv, const ModelConfig& config, int64_t cols) {
     const int64_t half = config.head_size / 2;
     for (int64_t head = 0; head < config.num_heads + config.num_kv_heads; head++) {
@@ -94,33 +116,33 @@ void interleave_rope_pairs(std::vector<float>& qkv, const ModelConfig& config, i
 
 }  // namespace
 
-std::string beyond_gguf(const ModelConfig& config) {
+std::string beyond_gguf(const ModelConfig& own) {
     // The fields that describe_network and the tensors carry, over what llama.cpp's architecture fixes.
+    const ModelConfig config = widen_for_gguf(own);
     const ModelConfig sized =
         with_fields({}, config, {"max_seq_len", "vocab_size", "num_layers", "channels", "num_heads"});
-    const bool gpt2 = family_of(config) == ModelFamily::Gpt2;
-    ModelConfig held =
-        with_fields(with_preset(sized, preset_named(gpt2 ? "gpt2" : "llama")), config,
-                    {"padded_vocab_size", "hidden", "norm_eps", "qkv_bias", "attproj_bias", "mlp_bias", "tied_head"});
-    if (!gpt2) {
-        held = with_fields(held, config,
-                           {"num_kv_heads", "head_size", "rope_theta", "rope_factor", "rope_low_freq_factor",
-                            "rope_high_freq_factor", "rope_original_seq_len"});
+    const std::string architecture = architecture_of(config);
+    ModelConfig held = with_fields(with_preset(sized, preset_named(architecture == "gpt2" ? "gpt2" : "llama")), config,
+                                   {"padded_vocab_size", "hidden", "norm_eps", "tied_head"});
+    const auto carry = [&](const std::vector<std::string>& keys) { held = with_fields(held, config, keys); };
+    if (architecture != "gpt2") carry({"num_kv_heads", "head_size", "rope_theta"});
+    if (architecture == "llama") {
+        carry({"qkv_bias", "attproj_bias", "mlp_bias", "rope_factor", "rope_low_freq_factor", "rope_high_freq_factor",
+               "rope_original_seq_len"});
     }
+    if (architecture == "qwen3" || architecture == "apertus") carry({"qk_norm=learned", "activation=relu2"});
     return beyond_family(config, held);
 }
 
 void export_gguf(const std::string& path, const ModelSource& source, const Tokenizer& tokenizer) {
-    ModelConfig config = source.weights.config;
-    if (const std::string beyond = beyond_gguf(config); !beyond.empty()) {
-        fail("llama.cpp's GPT-2 and Llama cannot hold %s. --to llmx holds any model", beyond.c_str());
+    if (const std::string beyond = beyond_gguf(source.weights.config); !beyond.empty()) {
+        fail("llama.cpp's GPT-2, Llama, Qwen3 and Apertus cannot hold %s. --to llmx holds any model", beyond.c_str());
     }
-    const ModelFamily family = family_of(config);
-    if (family == ModelFamily::Gpt2) config.qkv_bias = config.attproj_bias = config.mlp_bias = true;
-    const Weights weights = with_zero_biases(source.weights, config);
+    const ModelConfig config = widen_for_gguf(source.weights.config);
+    const Weights weights = restated(source.weights, config);
     const TensorTable table = tensor_table(config);
     const auto parts = [&](TensorId id, int layer) {
-        return tensor_parts(config, table[id], gguf_names(id, family), layer);
+        return tensor_parts(config, table[id], gguf_names(id, config), layer);
     };
 
     OutputFile file(path);
@@ -141,7 +163,7 @@ void export_gguf(const std::string& path, const ModelSource& source, const Token
     gguf.write_header();
     if (!divisors.empty()) gguf.write_tensor(divisors.data());
     for_each_layer(weights, [&](TensorId id, int layer, std::vector<float>& values) {
-        if (family == ModelFamily::Llama && (id == QKVW || id == QKVB))
+        if (architecture_of(config) == "llama" && (id == QKVW || id == QKVB))
             interleave_rope_pairs(values, config, table[id].cols);
         for (const TensorPart& part : parts(id, layer)) gguf.write_tensor(&values[part.offset()]);
     });

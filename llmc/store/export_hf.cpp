@@ -28,6 +28,8 @@ bool splits_like_qwen2(const Vocabulary& vocabulary) {
 // tokenizer the ids would differ, so such a model goes out as the Llama that computes the same.
 HfArchitecture choose_architecture(const ModelConfig& config, const Tokenizer* tokenizer) {
     if (family_of(config) == ModelFamily::Gpt2) return HfArchitecture::Gpt2;
+    if (config.qk_norm != QkNorm::None)
+        return is_gated(config.activation) ? HfArchitecture::Qwen3 : HfArchitecture::Apertus;
     const bool qwen2_shape = config.qkv_bias && !config.attproj_bias && !config.mlp_bias;
     const bool qwen2_splitting = tokenizer == nullptr || splits_like_qwen2(tokenizer->vocabulary());
     return qwen2_shape && qwen2_splitting ? HfArchitecture::Qwen2 : HfArchitecture::Llama;
@@ -35,7 +37,7 @@ HfArchitecture choose_architecture(const ModelConfig& config, const Tokenizer* t
 
 void require_room(const ModelConfig& config, HfArchitecture architecture) {
     if (const std::string beyond = beyond_hf(config, architecture); !beyond.empty()) {
-        fail("transformers' GPT-2, Llama and Qwen2 cannot hold %s. --to llmx holds any model", beyond.c_str());
+        fail("transformers' GPT-2, Llama, Qwen and Apertus cannot hold %s. --to llmx holds any model", beyond.c_str());
     }
     if (architecture == HfArchitecture::Llama && config.channels % config.num_heads != 0) {
         fail("transformers' Llama cannot hold %d heads in a width of %d, which they do not divide", config.num_heads,
@@ -111,7 +113,7 @@ void export_hf(const std::string& folder, const ModelSource& source, const Token
     make_directories(folder);
     try {
         write_hf_weights(join_path(folder, kHfWeightsFile),
-                         with_zero_biases(source.weights, widen_for_hf(config, architecture)));
+                         restated(source.weights, widen_for_hf(config, architecture)));
     } catch (const Error&) {  // damaged weights show only as they are read
         if (is_new) ::rmdir(folder.c_str());
         throw;
@@ -132,6 +134,8 @@ void export_hf(const std::string& folder, const ModelSource& source, const Token
     Json json = config_to_hf(config, architecture, source.weights.dtype);
     note_generation_in_hf(generation, json);
     set_special_ids(json, generation);
+    // Or that class would keep row 3 of the embedding from learning.
+    if (architecture == HfArchitecture::Apertus && !json.find("pad_token_id")) json.set("pad_token_id", Json());
     json.save(join_path(folder, "config.json"));
 }
 

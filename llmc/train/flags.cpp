@@ -105,6 +105,8 @@ std::vector<Setting> declare_settings(CommandLine& line, TrainFlags& o) {
             "--data-order", "mixed draws from all shards at once, the others from one at a time", o.data_order,
             {{"mixed", DataOrder::Mixed}, {"global", DataOrder::Global}, {"llmc", DataOrder::Llmc}}),
         "llmc");
+    flags.choice<InitScheme>("--init", "a new model's weights; modern starts the projections at zero", o.init,
+                             {{"gpt2", InitScheme::Gpt2}, {"modern", InitScheme::Modern}});
     flags.integer("--seed", "of the initial weights, the data order and dropout", o.seed, 0, UINT32_MAX);
 
     flags.section("Optimisation");
@@ -117,6 +119,10 @@ std::vector<Setting> declare_settings(CommandLine& line, TrainFlags& o) {
                                 o.optimizer, {{"adamw", Optimizer::AdamW}, {"muon", Optimizer::Muon}}),
         "adamw");
     flags.real("-l --lr --learning-rate", "AdamW's peak learning rate", o.schedule.peak, 0, kHuge);
+    flags.real("--embedding-lr", "AdamW's peak rate for the embeddings; -1: that of -l", o.update.embedding_rate, -1,
+               kHuge);
+    flags.real("--head-lr", "the same for an untied head", o.update.head_rate, -1, kHuge);
+    flags.real("--scalar-lr", "the same for gains and biases", o.update.scalar_rate, -1, kHuge);
     flags.choice<Decay>("-k --schedule", "how the rate falls; constant has no warm-up either", o.schedule.decay,
                         {{"cosine", Decay::Cosine},
                          {"linear", Decay::Linear},
@@ -135,6 +141,10 @@ std::vector<Setting> declare_settings(CommandLine& line, TrainFlags& o) {
     flags.real("--muon-momentum", "its momentum, once ramped up", o.muon.momentum, 0, 0.9999999);
     flags.real("--muon-first-momentum", "where the ramp starts", o.muon.first_momentum, 0, 0.9999999);
     flags.integer("--muon-ramp-steps", "the length of the ramp", o.muon.ramp_steps, 0);
+    flags
+        .choice<MuonIteration>("--muon-iteration", "polar is Polar Express, on Gram matrices", o.muon_iteration,
+                               {{"jordan", MuonIteration::Jordan}, {"polar", MuonIteration::PolarExpress}})
+        .when_absent = "jordan";
     flags.real("--grad-clip", "largest gradient norm; 0: no clipping", o.update.clip, 0, kHuge);
     flags.real("-sl --skip-loss-z", "skip an update above this z-score of the loss; 0: never", o.skip_loss_z, 0, kHuge);
     flags.real("-sg --skip-grad-z", "the same for the gradient norm", o.skip_grad_z, 0, kHuge);
@@ -163,7 +173,15 @@ std::vector<Setting> declare_settings(CommandLine& line, TrainFlags& o) {
                   0, 3);
     flags.boolean("-w --master-weights", "keep fp32 weights beside bf16 ones", o.master_weights);
     flags.integer("-z --zero-stage", "1 (ZeRO-1): each rank keeps only its share of the optimizer", o.zero_stage, 0, 3);
-    flags.toggle("--fp8", "multiply the blocks' wide matrices in FP8, on a GPU that has it", o.fp8);
+    flags.toggle("--fp8", "multiply the large matrices in FP8, on a GPU that has it", o.fp8);
+    flags
+        .choice<Fp8Scope>("--fp8-scope", "wide leaves out the head and attention's projection; a new model gets all",
+                          o.fp8_scope, {{"wide", Fp8Scope::Wide}, {"all", Fp8Scope::All}})
+        .when_absent = "wide";
+    flags.real("--sampled-softmax", "the share of the vocabulary in the first steps' loss; 1: all",
+               o.approximations.vocabulary_share, 0, 1);
+    flags.integer("--short-window", "what three layers in four see in the first steps; 0: all",
+                  o.approximations.short_window, 0, 1 << 24);
     flags.boolean("-f --tf32", "allow TF32 GEMMs in an FP32 CUDA build", o.device.tf32);
 
     flags.section("Checkpoints and output");
@@ -237,6 +255,7 @@ void declare_sources(CommandLine& flags, TrainFlags& o, bool llmx, std::vector<s
                          fail("--data: %s is not a folder; `llmx prepare` makes one from text", value.c_str());
                      data_folders.push_back(value);
                  });
+    flags.real("--epochs", "passes over the data, in place of -x", o.epochs, 1e-9, 1e6);
     flags.text("--tokenizer", "NAME", "a path or hub name, if neither the model nor the data brings one",
                o.tokenizer_path);
     flags.text("-e --model", "MODEL", "a file, folder or hub name; or a new one: d12, gpt3:c768, llama:d12", o.model);
@@ -320,6 +339,7 @@ void note_typed_flags(const CommandLine& line, const std::vector<Setting>& table
     for (const Setting& setting : table) note(setting.flag, setting.member);
     note("--data", o.offset_of(&o.train_data));
     note("--data", o.offset_of(&o.val_data));
+    note("--epochs", o.offset_of(&o.epochs));
     note("--model", o.offset_of(&o.model));
     note("--gpu", o.offset_of(&o.device.ordinal));
 }
@@ -349,7 +369,8 @@ void gather_data(const CommandLine& line, const std::vector<std::string>& folder
 
 // What must hold among the flags, whatever the model and the data.
 void check_combination(const TrainFlags& o) {
-    const bool adamw = o.optimizer == Optimizer::AdamW && (o.text.empty() || o.given(o.optimizer));
+    const bool adamw =
+        o.optimizer == Optimizer::AdamW && ((o.text.empty() && !o.preset().modern) || o.given(o.optimizer));
     const auto needs_muon = [&](const char* flag, const auto& member) {
         if (adamw && o.typed(member)) fail("%s needs --optimizer muon", flag);
     };
@@ -357,6 +378,8 @@ void check_combination(const TrainFlags& o) {
     needs_muon("--muon-momentum", o.muon.momentum);
     needs_muon("--muon-first-momentum", o.muon.first_momentum);
     needs_muon("--muon-ramp-steps", o.muon.ramp_steps);
+    needs_muon("--muon-iteration", o.muon_iteration);
+    if (o.typed(o.epochs) && o.typed(o.steps)) fail("-x and --epochs both give the run's length; give one");
     if (o.out.empty() && o.resume) fail("-y 1 needs -o, the folder to resume from");
     if (o.out.empty() && !o.text.empty()) fail("--text needs --out, a folder for the model");
     if (o.out.empty() && !o.val_text.empty()) fail("--val-text needs --out, a folder for its tokens");
@@ -390,6 +413,10 @@ std::string portable_path(const std::string& path, const std::string& out, bool 
 }
 
 }  // namespace
+
+const Preset& TrainFlags::preset() const {
+    return shape.preset ? *shape.preset : preset_of_descriptor(is_descriptor(model) ? model : "");
+}
 
 std::optional<TrainFlags> parse_train_flags(const std::vector<std::string>& arguments, TrainProgram program) {
     const bool llmx = program == TrainProgram::LlmxTrain;
@@ -435,7 +462,8 @@ std::optional<TrainFlags> parse_train_flags(const std::vector<std::string>& argu
     if (!folder.empty()) inherit_settings(line, table, o, folder);
 
     if (o.typed(o.hellaswag_file) && !o.typed(o.hellaswag)) o.hellaswag = true;
-    o.saves_at_end = llmx && !o.typed(o.checkpoint_every);  // in llm.c, -o alone asks only for a log
+    if (o.typed(o.epochs) && !o.typed(o.steps)) o.steps = -1;  // a resumed run's may be extended so
+    o.saves_at_end = llmx && !o.typed(o.checkpoint_every);     // in llm.c, -o alone asks only for a log
     o.step_lines = !(llmx && ::isatty(STDOUT_FILENO) && ::isatty(STDERR_FILENO));
     check_combination(o);
     return o;

@@ -11,6 +11,7 @@
 #include "llmc/data/reading.h"
 #include "llmc/formats/state_file.h"
 #include "llmc/gpt2.h"
+#include "llmc/model/initial_weights.h"
 #include "llmc/model/shape_flags.h"
 #include "llmc/train/schedule.h"
 
@@ -37,16 +38,19 @@ struct TrainFlags {
     // Model
     std::string model = "gpt2_124M_bf16.bin";
     ShapeFlags shape;
+    InitScheme init = InitScheme::Gpt2;
     int64_t seed = 42;
 
     // Optimisation
     int B = 4, T = 1024;       // B may be kAutoBatch
     int64_t step_tokens = -1;  // of all ranks; -1: one micro-batch on each
-    int steps = -1;            // -1: one epoch
+    int steps = -1;            // -1: as many as `epochs` take
+    float epochs = 1;
     Optimizer optimizer = Optimizer::AdamW;
     Schedule schedule;
     MuonSchedule muon;
-    UpdateRule update;  // rule_at fills in what changes from step to step
+    MuonIteration muon_iteration = MuonIteration::Jordan;
+    UpdateRule update;  // its rates are the peaks; rule_at fills in what changes from step to step
     float dropout = 0;
     float skip_loss_z = 0, skip_grad_z = 0;
 
@@ -72,11 +76,16 @@ struct TrainFlags {
     int recompute = 1;
     bool master_weights = true;
     bool fp8 = false;
+    Fp8Scope fp8_scope = Fp8Scope::Wide;
+    ApproximationSchedule approximations;
     device::Options device;
 
     // Ranks
     comm::Options rendezvous;
     int zero_stage = 0;
+
+    // The architecture that --arch or a descriptor in -e names; GPT-2 if neither does.
+    const Preset& preset() const;
 
     // Whether a member's flag was given, as in flags.given(flags.T). An inherited one came from --resume alone, and may
     // yield to the machine, as a typed one may not.

@@ -14,6 +14,7 @@
 #include "llmc/store/model_source.h"
 #include "llmc/store/run_folder.h"
 #include "llmc/train/memory_check.h"
+#include "llmc/train/modern_recipe.h"
 #include "llmc/train/pairing.h"
 #include "llmc/train/resume.h"
 
@@ -55,11 +56,10 @@ void resolve_model(RunPlan& o) {
         o.tokenizer_fingerprint = o.checkpoint->record.tokenizer_fingerprint;
         o.config = o.checkpoint->config;
     } else if (is_descriptor(o.model)) {
-        ModelConfig base = config_from_descriptor(o.model);
         o.tokenizer = agreed_tokenizer(o, "");
         if (o.tokenizer) o.tokenizer = o.tokenizer->with_same_ids_in_transformers();
-        if (o.tokenizer) base.vocab_size = o.tokenizer->vocab_size();
-        o.config = apply_shape_flags(base, o.shape);
+        o.config = new_model_config(o, o.tokenizer ? o.tokenizer->vocab_size() : kGpt2VocabSize);
+        o.unless_given(o.fp8_scope, Fp8Scope::All);  // trained weights may have outliers that a new model lacks
     } else {
         open_named_model(o);
     }
@@ -84,6 +84,15 @@ LoaderOptions loader_options(const char* flag, const std::vector<std::string>& p
     return {patterns, o.B, o.T, o.config.vocab_size, false, static_cast<uint32_t>(o.seed), o.ranks.own, o.ranks.count};
 }
 
+int64_t training_tokens(const RunPlan& o) {
+    int64_t tokens = 0;
+    for (const std::string& pattern : o.overfit ? o.val_data : o.train_data) {
+        for (const std::string& path : matching_files(pattern))
+            tokens += is_directory(path) ? 0 : ShardReader(path).size();
+    }
+    return tokens;
+}
+
 // One shard of one text is read from its start, and so are llm.c's several in the orders that came before the mixed
 // one.
 bool spreads_validation(const RunPlan& o) {
@@ -99,6 +108,7 @@ bool spreads_validation(const RunPlan& o) {
 void resolve_auto_batch(RunPlan& o) {
     if (o.B != kAutoBatch) return;
     int64_t most_tokens = INT64_MAX;
+    if (o.preset().modern) most_tokens = modern_micro_batch_tokens();
     if (o.checkpoint && o.checkpoint->record.settings.count("--batch-size") > 0) {
         most_tokens = parse_integer("-b", o.checkpoint->record.settings.at("--batch-size"), 1, INT32_MAX) * o.T;
     }
@@ -156,14 +166,21 @@ int batches_in_all(const Loader& val, const RunPlan& o) {
 
 void open_loaders(RunPlan& o, RunData& data) {
     o.document_start = check_data_origins(o, o.tokenizer, o.checkpoint.has_value());
+    if (o.config.document_masks && !o.checkpoint && !o.pretrained && !o.shape.has("document_token")) {
+        if (o.document_start < 0)
+            fail("--document-masks: nothing tells which token opens a document; give --document-token");
+        o.config.document_token = o.document_start;
+    }
     data.train = open_training_data(o);
     check_shards_fit(*data.train, o.config, o.pretrained && o.tokenizer_path.empty());
     o.target_share = data.train->target_share();
     if (o.steps == -1) {
-        const int64_t tokens = data.train->total_tokens();
+        const auto tokens =
+            static_cast<int64_t>(std::min(o.epochs * static_cast<double>(data.train->total_tokens()), 1e18));
         if (tokens < o.step_tokens) fail("the data's %" PRId64 " tokens are less than one step; lower -d", tokens);
         o.steps = static_cast<int>(std::min<int64_t>(tokens / o.step_tokens, INT32_MAX - 1));
     }
+    if (o.preset().modern) choose_modern_schedule(o, data.train->total_tokens());
     if (o.val_every == 0 || o.val_batches == 0) return;
     data.val = open_validation_data(o, *data.train);
     const int all = batches_in_all(*data.val, o);
@@ -194,7 +211,7 @@ std::vector<EvalExample> open_hellaswag(RunPlan& o, const std::string& shard) {
 // Muon's runs have their own defaults for the rates and the schedule.
 void resolve_optimizer(RunPlan& o) {
     const bool fine_tuning = !is_descriptor(o.model);
-    if (o.optimizer != Optimizer::Muon) return;
+    if (o.optimizer != Optimizer::Muon || o.preset().modern) return;
     // For a new model, a recipe that suits GPT-2 124M. Trained weights keep AdamW's own default, and Muon's in step.
     if (!o.given(o.schedule.peak) && !fine_tuning) o.schedule.peak = 0.003f;
     if (!o.given(o.muon.peak) && fine_tuning) o.muon.peak = 0.001f;
@@ -211,6 +228,8 @@ RunPlan resolve(const TrainFlags& flags, RunData& data) {
     // Each step reads only what those before it have resolved.
     resolve_fp8(plan);
     resolve_model(plan);
+    if (plan.preset().modern) choose_modern_methods(plan);
+    if (plan.preset().modern && plan.text.empty()) choose_modern_batch(plan, training_tokens(plan));
     if (plan.checkpoint) follow_saved_run(plan);
     resolve_batch(plan);
     resolve_auto_batch(plan);
@@ -222,6 +241,14 @@ RunPlan resolve(const TrainFlags& flags, RunData& data) {
     }
     data.hellaswag = open_hellaswag(plan, data.train->shards().front().path);
     return plan;
+}
+
+ModelConfig new_model_config(const TrainFlags& flags, int vocab_size) {
+    ModelConfig base = config_from_descriptor(flags.given(flags.model) ? flags.model : "d12");
+    base.vocab_size = vocab_size;
+    ShapeFlags shape = flags.shape;
+    shape.preset = &flags.preset();
+    return apply_shape_flags(base, shape);
 }
 
 void resolve_fp8(RunPlan& o) {
@@ -257,7 +284,9 @@ BatchPlan RunPlan::batch_plan() const {
     batch.ranks = ranks;
     batch.dropout = dropout;
     batch.target_share = target_share;
-    batch.fp8 = fp8;
+    batch.fp8 = fp8, batch.fp8_scope = fp8_scope;
+    batch.muon_iteration = muon_iteration;
+    batch.sampled_softmax = approximations.vocabulary_share < 1;
     return batch;
 }
 
@@ -266,12 +295,18 @@ uint32_t RunPlan::dropout_seed(int step, int micro_batch) const {
 }
 
 UpdateRule RunPlan::rule_at(int step) const {
-    Schedule of_muon = schedule;
-    of_muon.peak = muon.peak;
+    const auto from_peak = [&](float peak) {
+        Schedule own = schedule;
+        own.peak = peak;
+        return own.rate(step, steps);
+    };
     UpdateRule rule = update;
     rule.step = step + 1;
     rule.learning_rate = schedule.rate(step, steps);
-    rule.muon_rate = of_muon.rate(step, steps);
+    rule.muon_rate = from_peak(muon.peak);
+    for (float* rate : {&rule.embedding_rate, &rule.head_rate, &rule.scalar_rate}) {
+        if (*rate >= 0) *rate = from_peak(*rate);
+    }
     rule.muon_momentum = muon.momentum_at(step);
     return rule;
 }

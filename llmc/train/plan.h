@@ -32,6 +32,7 @@ struct RunPlan : TrainFlags {
     // Follows from the step alone, so that a resumed run draws the masks that an unbroken one does.
     uint32_t dropout_seed(int step, int micro_batch) const;
     UpdateRule rule_at(int step) const;
+    Approximation approximation_at(int step) const { return approximations.at(step, steps); }
 };
 
 struct RunData {
@@ -42,8 +43,10 @@ struct RunData {
 // Opens the data, and checks all that can be checked without allocating. The device must be open; all ranks call it.
 RunPlan resolve(const TrainFlags& flags, RunData& data);
 
-// ---- Two of its steps, which `llmx train --text` also takes on a draft
+// ---- Three of its steps, which `llmx train --text` also takes on a draft
 
+// The config that the flags give a new model with this vocabulary.
+ModelConfig new_model_config(const TrainFlags& flags, int vocab_size);
 // Where the device has no FP8: refuses a typed --fp8, and drops one that a resumed run brought from another device.
 void resolve_fp8(RunPlan& plan);
 // Gives -t and -d their values where those depend on the model, and refuses a batch that does not add up.

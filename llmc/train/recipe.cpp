@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "llmc/model/config.h"
+#include "llmc/train/modern_recipe.h"
 #include "llmc/train/report.h"
 
 namespace llmc {
@@ -15,6 +16,13 @@ struct Size {
 constexpr Size kSizes[] = {{2, 64, 2, 64},   {3, 96, 3, 64},      {3, 128, 4, 64},
                            {4, 192, 6, 128}, {6, 256, 4, 256},    {6, 384, 6, 256},
                            {8, 512, 8, 512}, {12, 768, 12, 1024}, {24, 1024, 16, 1024}};
+
+// For --arch modern, whose heads follow from the width. Its shortest context holds a prompt and a sample.
+constexpr Size kModernSizes[] = {{2, 64, 1, 256},    {2, 96, 1, 256},    {3, 96, 1, 256},  {3, 128, 1, 256},
+                                 {4, 192, 1, 256},   {6, 256, 1, 256},   {6, 384, 1, 512}, {8, 512, 1, 1024},
+                                 {12, 768, 1, 1024}, {24, 1024, 1, 1024}};
+// These count the blocks' parameters alone. docs/recipe.md has the runs that they come from.
+constexpr double kModernMinTokensPerParameter = 6, kModernMaxParametersPerToken = 6, kModernMaxEpochs = 8;
 
 // Rules of thumb, not tuned. Fewer than the usual 20, since most of a tiny model's parameters are embeddings.
 constexpr double kMinTokensPerParameter = 4;
@@ -30,8 +38,40 @@ int64_t power_of_two_within(double value, int64_t least, int64_t most) {
 // Beyond this, a few long examples would make every row costly.
 int64_t pair_context(int64_t longest_pair) { return std::min<int64_t>(round_up(longest_pair, 64), 2048); }
 
-double most_tokens(const TextRun& run) {
-    return (run.fine_tuning ? kMaxFineTuningEpochs : kMaxEpochs) * static_cast<double>(run.train_tokens);
+bool is_modern(const RunPlan& o, const TextRun& run) { return o.preset().modern && !run.fine_tuning; }
+
+double most_tokens(const RunPlan& o, const TextRun& run) {
+    const double epochs = run.fine_tuning ? kMaxFineTuningEpochs : is_modern(o, run) ? kModernMaxEpochs : kMaxEpochs;
+    return (o.given(o.epochs) ? o.epochs : epochs) * static_cast<double>(run.train_tokens);
+}
+
+// The largest that the budget can train for long enough, and that the text is large enough for.
+Size gpt2_size(double flops, int vocab_size, double train_tokens) {
+    Size chosen = kSizes[0];
+    for (const Size& size : kSizes) {
+        const ModelConfig config = gpt2_config(size.context, vocab_size, size.layers, size.heads, size.channels);
+        const auto parameters = static_cast<double>(parameter_count(tensor_table(config)));
+        const bool affordable = flops / flops_per_token(config, size.context) >= kMinTokensPerParameter * parameters;
+        if (affordable && parameters <= kMaxParametersPerToken * train_tokens) chosen = size;
+    }
+    return chosen;
+}
+
+// Over a run, sampled softmax takes about a third of the head.
+double modern_flops_per_token(int layers, int channels, int vocab_size, int context) {
+    return 6.0 * channels * (layers * (12.0 * channels + context) + vocab_size / 3.0);
+}
+
+Size modern_size(double flops, int vocab_size, double train_tokens) {
+    Size chosen = kModernSizes[0];
+    for (const Size& size : kModernSizes) {
+        const double parameters = 12.0 * size.layers * size.channels * size.channels;
+        const double tokens = flops / modern_flops_per_token(size.layers, size.channels, vocab_size, size.context);
+        if (tokens >= kModernMinTokensPerParameter * parameters &&
+            parameters <= kModernMaxParametersPerToken * train_tokens)
+            chosen = size;
+    }
+    return chosen;
 }
 
 }  // namespace
@@ -45,21 +85,19 @@ double flop_budget(const device::Info& device, double seconds) {
            (device.backend == "cpu" ? kFlopsPerThread * device.processors : kShareOfGpuPeak * device.peak_flops);
 }
 
-int choose_vocab_size(double flops, uint64_t text_bytes) {
+int choose_vocab_size(double flops, uint64_t text_bytes, const Preset& preset) {
     // The output layer costs as much as V / 12C blocks, and a token needs a few hundred bytes of text to be learned.
-    const double by_compute = 2048 * std::pow(flops / 1e13, 0.3);
-    return static_cast<int>(
-        power_of_two_within(std::min(by_compute, static_cast<double>(text_bytes) / 400), 512, 32768));
+    // Sampled softmax makes a larger vocabulary cheap, and its longer tokens cover more text in the same time. But an
+    // untied head has twice the rows to learn.
+    const double by_compute = (preset.modern ? 8192 : 2048) * std::pow(flops / 1e13, 0.3);
+    const double by_text = static_cast<double>(text_bytes) / (preset.modern ? 800 : 400);
+    return static_cast<int>(power_of_two_within(std::min(by_compute, by_text), 512, 32768));
 }
 
 void choose_shape(RunPlan& options, double flops, int vocab_size, int64_t train_tokens, int64_t longest_pair) {
-    Size chosen = kSizes[0];
-    for (const Size& size : kSizes) {
-        const ModelConfig config = gpt2_config(size.context, vocab_size, size.layers, size.heads, size.channels);
-        const auto parameters = static_cast<double>(parameter_count(tensor_table(config)));
-        const bool affordable = flops / flops_per_token(config, size.context) >= kMinTokensPerParameter * parameters;
-        if (affordable && parameters <= kMaxParametersPerToken * static_cast<double>(train_tokens)) chosen = size;
-    }
+    const bool modern = options.preset().modern;
+    Size chosen = (modern ? modern_size : gpt2_size)(flops, vocab_size, static_cast<double>(train_tokens));
+    if (modern) chosen.heads = chosen.channels / usual_head_size(chosen.channels, options.preset());
     ShapeFlags& shape = options.shape;
     if (!shape.has("channels") && !shape.has("head_size")) {
         shape.fields.emplace("num_heads", round_up(chosen.heads, shape.size_or("num_kv_heads", 1)));
@@ -76,9 +114,15 @@ void choose_batch_and_rate(RunPlan& o, double flops, const TextRun& run) {
     constexpr double kStepsWanted = 2000, kFineTuningStepsWanted = 200;
     constexpr int64_t kMaxMicroBatchTokens = 65536, kMaxStepTokens = 524288;
     const int maxT = run.config.max_seq_len;
-    const double tokens = std::min(flops / flops_per_token(run.config, std::min(maxT, 1024)), most_tokens(run));
-    const int64_t step_tokens =
-        power_of_two_within(tokens / (run.fine_tuning ? kFineTuningStepsWanted : kStepsWanted), 512, kMaxStepTokens);
+    const ModelConfig& config = run.config;
+    const int context = std::min(maxT, 1024);
+    const double cost = is_modern(o, run)
+                            ? modern_flops_per_token(config.num_layers, config.channels, config.vocab_size, context)
+                            : flops_per_token(config, context);
+    const double tokens = o.given(o.epochs) ? most_tokens(o, run) : std::min(flops / cost, most_tokens(o, run));
+    const double wanted_step = is_modern(o, run) ? M_SQRT2 * modern_step_tokens(tokens)  // to the nearest power of two
+                                                 : tokens / (run.fine_tuning ? kFineTuningStepsWanted : kStepsWanted);
+    const int64_t step_tokens = power_of_two_within(wanted_step, 512, kMaxStepTokens);
 
     // A micro-batch must also fit in the validation text. Examples are padded instead, and need rows that hold them.
     const int64_t text_room = run.longest_pair > 0 ? INT64_MAX : std::min(run.val_tokens, run.train_tokens) - 1;
@@ -93,7 +137,8 @@ void choose_batch_and_rate(RunPlan& o, double flops, const TextRun& run) {
     o.unless_given(o.B, B);
     o.unless_given(o.step_tokens, (o.given(o.B) ? o.B : sequences) * o.T);
 
-    // Weights that AdamW trained are best fine-tuned with it. resolve_optimizer has Muon's rates and schedule.
+    // Weights that AdamW trained are best fine-tuned with it. resolve_optimizer has Muon's rates and schedule, and
+    // choose_modern_schedule all of its own.
     o.unless_given(o.optimizer, run.fine_tuning ? Optimizer::AdamW : Optimizer::Muon);
     o.unless_given(o.schedule.peak, run.fine_tuning ? 1e-4 : std::min(4e-3, 0.5 / run.config.channels));
     o.unless_given(o.schedule.decay, Decay::Linear);
@@ -108,9 +153,12 @@ void choose_batch_and_rate(RunPlan& o, double flops, const TextRun& run) {
 void choose_length(RunPlan& o, const TextRun& run, double affordable_steps) {
     constexpr double kMinSteps = 10, kMaxSteps = 1e9;
     const auto step_tokens = static_cast<double>(o.step_tokens);
-    o.unless_given(o.steps,
-                   std::clamp(std::min(affordable_steps, most_tokens(run) / step_tokens), kMinSteps, kMaxSteps));
-    if (o.steps == -1) o.steps = static_cast<int>(std::max<int64_t>(1, run.train_tokens / o.step_tokens));
+    if (!o.given(o.epochs))
+        o.unless_given(o.steps,
+                       std::clamp(std::min(affordable_steps, most_tokens(o, run) / step_tokens), kMinSteps, kMaxSteps));
+    if (o.steps == -1)
+        o.steps = static_cast<int>(
+            std::clamp(o.epochs * static_cast<double>(run.train_tokens) / step_tokens, 1.0, kMaxSteps));
     const auto part = [&](int parts) { return std::max<int64_t>(1, ceil_div(o.steps, parts)); };
     o.unless_given(o.schedule.warmup_steps, part(20));
     // Ten validations, which together cost about 3% of the training. When fine-tuning they choose the model, so they
@@ -122,7 +170,7 @@ void choose_length(RunPlan& o, const TextRun& run, double affordable_steps) {
     o.unless_given(o.val_every, whole > 0 ? val_every : 0);
     o.unless_given(o.val_batches, std::min(whole, val_steps * o.micro_batches()));
     o.unless_given(o.keep_best, o.val_every > 0 && o.val_batches != 0);
-    o.unless_given(o.sample_every, part(1));
+    o.unless_given(o.sample_every, part(is_modern(o, run) ? 5 : 1));
     o.unless_given(o.checkpoint_every, run.fine_tuning ? std::max(part(4), 2 * val_every) : part(4));
     o.unless_given(o.checkpoints_kept, 2);
 }

@@ -8,7 +8,7 @@ namespace llmc {
 // The arithmetic that a device gets through in `seconds` of training a small model.
 double flop_budget(const device::Info& device, double seconds);
 
-int choose_vocab_size(double flops, uint64_t text_bytes);
+int choose_vocab_size(double flops, uint64_t text_bytes, const Preset& preset);
 
 // Fills in the sizes that options.shape lacks.
 void choose_shape(RunPlan& options, double flops, int vocab_size, int64_t train_tokens, int64_t longest_pair = 0);

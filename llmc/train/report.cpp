@@ -75,7 +75,19 @@ std::string settings_table(const Run& run) {
                             o.muon.momentum, o.muon.ramp_steps));
     }
     if (o.dropout > 0) text("dropout", format("%g", o.dropout));
-    if (o.fp8) text("FP8", "in the blocks' wide matrices");
+    if (const UpdateRule& u = o.update; u.embedding_rate >= 0 || u.head_rate >= 0 || u.scalar_rate >= 0) {
+        const auto peak = [&](float own) { return own < 0 ? o.schedule.peak : own; };
+        text("own rates", format("embeddings %.3g, head %.3g, scalars %.3g", peak(u.embedding_rate), peak(u.head_rate),
+                                 peak(u.scalar_rate)));
+    }
+    if (const float share = o.approximations.vocabulary_share; share < 1) {
+        text("sampled softmax", format("%.0f%% of the vocabulary at first, all at the end", 100 * share));
+    }
+    if (const int window = o.approximations.short_window; window > 0)
+        text("short window", format("%d tokens at first, none at the end", window));
+    if (o.fp8)
+        text("FP8", o.fp8_scope == Fp8Scope::All ? "in all the blocks' matrices and the head"
+                                                 : "in the blocks' wide matrices");
     count("recompute", o.recompute);
     every("validation", run.data.val.has_value(), o.val_every, format(", %d batches", o.val_batches));
     text("hellaswag", o.hellaswag ? o.hellaswag_file : "off");
@@ -105,7 +117,10 @@ std::map<std::string, std::string> logged_settings(const Run& run) {
 
 double flops_per_token(const ModelConfig& config, int T) {
     const double attention = static_cast<double>(config.num_layers) * config.heads().out_width() * T;
-    return 6 * (static_cast<double>(parameter_count(tensor_table(config))) + attention);
+    const TensorTable table = tensor_table(config);
+    const int64_t looked_up =
+        table[VALUEW].size() + (config.tied_head ? 0 : table[WTE].size());  // and never multiplied
+    return 6 * (static_cast<double>(parameter_count(table) - looked_up) + attention);
 }
 
 Report::Report(const Run& run)

@@ -104,6 +104,7 @@ void follow_saved_run(RunPlan& o) {
             if (saved_setting(checkpoint, "--data-order", "") == name_of(order)) o.data_order = order;
         }
     }
+    o.unless_given(o.fp8_scope, saved_setting(checkpoint, "--fp8-scope", "") == "all" ? Fp8Scope::All : Fp8Scope::Wide);
     const int64_t row_on_each_rank = int64_t{o.T} * o.ranks.count;
     if (!o.inherited(o.B) || o.B == kAutoBatch) return;
     if (o.step_tokens <= 0 || o.step_tokens % row_on_each_rank != 0) return;

@@ -98,7 +98,7 @@ Run::Run(const TrainFlags& flags) : plan(resolve_in_folder(flags, folder, data))
     const bool is_new = !plan.pretrained && !resumed();
     model = std::make_unique<Model>(plan.config);
     if (plan.pretrained) load_weights(*model, *plan.pretrained);
-    if (is_new) initialize_weights(*model, static_cast<uint32_t>(plan.seed));
+    if (is_new) initialize_weights(*model, static_cast<uint32_t>(plan.seed), plan.init);
     runner = std::make_unique<Runner>(*model, plan.batch_plan());
     if (plan.sample_every > 0 && comm::leads()) sampler.emplace(*model, plan, plan.tokenizer);
     if (resumed()) resume(*this);

@@ -1,8 +1,11 @@
-// How the learning rates and Muon's momentum move over a run. llm.c's schedules are in fp32, as it computes them.
+// How the learning rates, Muon's momentum and a step's approximations move over a run. llm.c's schedules are in fp32,
+// as it computes them.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
+
+#include "llmc/gpt2.h"
 
 namespace llmc {
 
@@ -47,6 +50,21 @@ struct MuonSchedule {
     float momentum_at(int step) const {
         if (step >= ramp_steps) return momentum;
         return first_momentum + (momentum - first_momentum) * static_cast<float>(step) / static_cast<float>(ramp_steps);
+    }
+};
+
+// Early steps learn what is frequent and near, so they lose least by leaving the rest out. Both approximations widen
+// as the run goes on, and its end has neither.
+struct ApproximationSchedule {
+    float vocabulary_share = 1;  // at the start; 1: the full softmax throughout
+    int short_window = 0;        // at the start; 0: none
+
+    Approximation at(int step, int total_steps) const {
+        const double progress = static_cast<double>(step + 1) / total_steps;
+        const int window = short_window > 0 ? short_window : kNoWindow;
+        if (progress <= 0.57) return {vocabulary_share, window};
+        if (progress <= 0.80) return {1.4f * vocabulary_share, 2 * std::min(window, kNoWindow / 2)};
+        return {progress <= 0.92 ? 2.4f * vocabulary_share : 1, kNoWindow};
     }
 };
 

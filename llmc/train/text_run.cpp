@@ -15,6 +15,7 @@
 #include "llmc/store/model_source.h"
 #include "llmc/store/run_folder.h"
 #include "llmc/train/memory_check.h"
+#include "llmc/train/modern_recipe.h"
 #include "llmc/train/pairing.h"
 #include "llmc/train/recipe.h"
 
@@ -75,10 +76,11 @@ double seconds_per_step(const RunPlan& o) {
     initialize_weights(model);
     Runner runner(model, o.batch_plan());
     Loader data({o.train_data, o.B, o.T, o.config.vocab_size});
+    const Approximation usual = o.approximations.at(2, 4);  // costs about what the run's steps do on average
     const auto step = [&] {
         for (int micro_batch = 0; micro_batch < o.micro_batches(); micro_batch++) {
             data.next();
-            runner.accumulate(data.inputs(), data.targets(), micro_batch);
+            runner.accumulate(data.inputs(), data.targets(), micro_batch, 0, usual);
         }
         runner.update(o.update);
     };
@@ -99,7 +101,7 @@ void announce(const RunPlan& o, const TextRun& run, double affordable_steps) {
            format_count(o.steps).c_str(), format_count(o.step_tokens).c_str(),
            (passes < 1 ? format("%.2g%% of the text", 100 * passes) : format("%.1f passes over the text", passes))
                .c_str());
-    if (!o.given(o.steps)) {
+    if (!o.given(o.steps) && !o.given(o.epochs)) {
         const bool by_time = o.steps + 1 > affordable_steps;
         notice(by_time ? "the length comes from timing this machine: add -x %d to repeat the run"
                        : "stopping early, as more than -x %d would mostly teach it the text by heart",
@@ -129,22 +131,20 @@ TrainFlags flags_for_text(const TrainFlags& flags) {
         if (tokenizer.empty()) tokenizer = source->tokenizer_path;
         if (tokenizer.empty()) tokenizer = model_tokenizer(*source).source();
     }
-    ModelConfig config = source ? source->weights.config : config_from_descriptor(o.given(o.model) ? o.model : "d12");
     const Prepared prepared =
-        prepare_text(o, tokenizer, o.shape.size_or("vocab_size", choose_vocab_size(flops, text_bytes)));
-    if (!source) {
-        config.vocab_size = prepared.vocab_size;
-        if (!o.given(o.model))
-            choose_shape(o, flops, prepared.vocab_size, prepared.train_tokens, prepared.longest_pair);
-        config = apply_shape_flags(config, o.shape);
-    }
+        prepare_text(o, tokenizer, o.shape.size_or("vocab_size", choose_vocab_size(flops, text_bytes, o.preset())));
+    if (!o.given(o.model)) choose_shape(o, flops, prepared.vocab_size, prepared.train_tokens, prepared.longest_pair);
+    if (!o.given(o.model) && !o.shape.preset) notice("this is a GPT-2; --arch modern learns more in the same time");
+    o.config = source ? source->weights.config : new_model_config(o, prepared.vocab_size);
+    if (!source) o.unless_given(o.fp8_scope, Fp8Scope::All);
 
-    o.config = config;
-    const TextRun run{config, source.has_value(), prepared.train_tokens, prepared.val_tokens, prepared.longest_pair};
+    const TextRun run{o.config, source.has_value(), prepared.train_tokens, prepared.val_tokens, prepared.longest_pair};
     choose_batch_and_rate(o, flops, run);
+    if (o.preset().modern && !source) choose_modern_methods(o);
     fit_micro_batch(o);
     double affordable_steps = 0, step_seconds = 0;
-    if (!o.given(o.steps)) {
+    const bool chooses_length = !o.given(o.steps) && !o.given(o.epochs);
+    if (chooses_length) {
         const double share_for_steps = source ? 0.8 : 0.95;  // the rest: validation, checkpoints and the sample
         step_seconds = seconds_per_step(o);
         const double left = std::max(o.time_budget - watch.seconds(), o.time_budget / 2);
@@ -152,7 +152,7 @@ TrainFlags flags_for_text(const TrainFlags& flags) {
     }
     choose_length(o, run, affordable_steps);
     announce(o, run, affordable_steps);
-    if (!o.given(o.steps) && o.steps > affordable_steps) {
+    if (chooses_length && o.steps > affordable_steps) {
         notice(
             "this will overrun --time-budget %s: a run has at least %d steps, which will take about %s here. -x sets "
             "fewer, and --max-time stops it early",

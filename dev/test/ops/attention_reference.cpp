@@ -36,9 +36,10 @@ void Blend::add(int64_t row, double weight, double weight_error, const HeadRows&
     variance[row] += weight_error * rows.bound * weight_error * rows.bound;
 }
 
-Softmax::Softmax(const double* query, const HeadRows& keys, int position, double alibi_slope) : p(position + 1) {
+Softmax::Softmax(const double* query, const HeadRows& keys, int position, double alibi_slope, int first)
+    : p(position + 1, -INFINITY) {
     const double scale = 1 / std::sqrt(keys.HS);
-    for (int j = 0; j <= position; j++) p[j] = scale * dot(query, keys[j], keys.HS) + alibi_slope * (j - position);
+    for (int j = first; j <= position; j++) p[j] = scale * dot(query, keys[j], keys.HS) + alibi_slope * (j - position);
     const double top = *std::max_element(p.begin(), p.end());
     double total = 0;
     for (double& score : p) total += score = std::exp(score - top);

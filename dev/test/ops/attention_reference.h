@@ -29,8 +29,8 @@ struct Blend {
 };
 
 struct Softmax {
-    // Over keys 0 to `position`.
-    Softmax(const double* query, const HeadRows& keys, int position, double alibi_slope);
+    // Over keys `first` to `position`. Earlier ones have a probability of 0.
+    Softmax(const double* query, const HeadRows& keys, int position, double alibi_slope, int first = 0);
     void blend(Blend& out, int64_t row, const HeadRows& values) const;
 
     std::vector<double> p;

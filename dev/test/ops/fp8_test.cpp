@@ -71,9 +71,14 @@ struct Row {
     Kind kind;
     int N, C, OC;
     Activation activation = Activation::Gelu;
+    bool biased = true;
 
     std::string name() const {
-        return format("N%d_C%d_OC%d%s", N, C, OC, activation == Activation::Gelu ? "" : "_SwiGlu");
+        return format("N%d_C%d_OC%d%s%s", N, C, OC,
+                      is_gated(activation)              ? "_SwiGlu"
+                      : activation == Activation::Relu2 ? "_Relu2"
+                                                        : "",
+                      biased ? "" : "_NoBias");
     }
 };
 
@@ -88,7 +93,7 @@ struct Layer {
           OC(row.OC),
           distinct(row.kind == Large ? 13 : N),
           weights(two_layers(OC * C, 3 / std::sqrt(static_cast<float>(C)))),
-          bias(uniform(OC)),
+          bias(uniform(row.biased ? OC : 0)),
           rounded(weights.size()),
           transposed(weights.size()),
           unscales(int64_t{2} * kUnscaleStride),
@@ -188,36 +193,45 @@ void check_residual(const Row& row) {
 // The activations themselves are tested in floatX, so here their floatX ops are the reference.
 void check_mlp_forward(const Row& row) {
     const Layer up(row);
-    const int H = row.activation == Activation::Gelu ? row.OC : row.OC / 2;
+    const int H = is_gated(row.activation) ? row.OC / 2 : row.OC;
     Tensor<floatX> pre(up.N * row.OC), act(up.N * H), again(act.size()), wide(act.size());
     run_twice({&act, &pre},
               [&] { matmul_activation_forward(act.ptr(), pre.ptr(), up.input(), up.linear(), row.activation, row.N); });
     expect_close("pre", pre, up.distinct * row.OC, [&](int64_t i) { return up.forward(i); });
     activation_forward(wide.ptr(), pre.ptr(), row.activation, row.N, H);
     wide.fetch(up.distinct * H);
-    expect_fp8<e4m3>("act", act, act.size(), up.distinct * H, [&](int64_t i) { return rounded({wide.at(i), 0}); });
+    expect_fp8<e4m3>("act", act, act.size(), up.distinct * H, [&](int64_t i) {
+        return rounded({wide.at(i) * fp8_scale_of(row.activation), 0});
+    });
     activation_forward(again.ptr(), pre.ptr(), row.activation, row.N, H, true);
     expect(again.download() == act.download(), "activation_forward gives the same bits");
 }
 
 void check_mlp_backward(const Row& row) {
     const Layer down({row.kind, row.N, row.OC, row.C});
-    const int64_t N = row.N, H = row.OC, width = row.activation == Activation::Gelu ? H : 2 * H;
-    const Tensor<floatX> pre(uniform(down.distinct * width, 4), N * width), spare(N * H);
-    // GELU's derivatives, from a floatX layer whose every input gradient is 1.
+    const int64_t N = row.N, H = row.OC, width = is_gated(row.activation) ? 2 * H : H;
+    const bool squared = row.activation == Activation::Relu2;  // its inputs then reach where e4m3 cuts it off
+    const Tensor<floatX> pre(uniform(down.distinct * width, squared ? 100 : 4), N * width), spare(N * H);
+    // The slopes, from a floatX layer whose every input gradient is 1.
     Tensor<floatX> slopes(pre.host);
     const Tensor<floatX> ones(std::vector<floatX>{narrow<floatX>(1)}, std::max(H, down.distinct));
     matmul_activation_backward(slopes.ptr(), nullptr, spare.ptr(), ones.ptr(), {ones.ptr(), nullptr, 1, row.OC, {}},
                                row.activation, down.distinct);
     slopes.fetch();
+    activation_forward(spare.ptr(), pre.ptr(), row.activation, N, row.OC, true);
+    const std::string stored = spare.download();
+    for (size_t i = 0; squared && i < slopes.host.size(); i++) {
+        const float act = widen(e4m3{static_cast<uint8_t>(stored[i])});
+        slopes.host[i] = narrow<floatX>(act == e4m3::kLargest ? 0 : 2 * std::sqrt(act / fp8_scale_of(row.activation)));
+    }
     const auto gradient = [&](int64_t i) {
         const Expected dact = down.backward(i / width * H + i % H);
         return rounded({dact.value * slopes.at(i), dact.slack * std::abs(slopes.at(i)) * (1 + kRound)});
     };
 
     const Tensor<e5m2> dpre(N * width);
-    const Tensor<float> dbias(uniform<float>(width));
-    run_twice({&pre, &dpre, &dbias}, [&] {
+    const Tensor<float> dbias(uniform<float>(row.biased ? width : 0));
+    run_twice({&pre, &dpre, &dbias, &spare}, [&] {
         matmul_activation_backward(pre.ptr(), dbias.ptr(), spare.ptr(), nullptr, down.linear(), row.activation, N,
                                    {dpre.ptr(), 8});
     });
@@ -237,16 +251,17 @@ void check_mlp_backward(const Row& row) {
 }
 
 void check_saved_slope(const Row& row) {
-    const int H = row.activation == Activation::Gelu ? row.OC : row.OC / 2;
+    const int H = is_gated(row.activation) ? row.OC / 2 : row.OC;
     const Layer up(row), down({row.kind, row.N, H, row.C});
     const auto results = [&](Saved saved) {
-        const Tensor<floatX> pre(up.N * row.OC), act(up.N * H), spare(act.size());
+        const Tensor<floatX> pre(up.N * row.OC), act(up.N * H);
         const Tensor<e5m2> dpre(pre.size());
-        const Tensor<float> dbias(std::vector<float>(row.OC, 1.0f));
+        const Tensor<float> dbias(std::vector<float>(row.biased ? row.OC : 0, 1.0f));
         matmul_activation_forward(act.ptr(), pre.ptr(), up.input(), up.linear(), row.activation, row.N, saved);
-        matmul_activation_backward(pre.ptr(), dbias.ptr(), spare.ptr(), nullptr, down.linear(), row.activation, row.N,
+        const std::string activations = act.download();
+        matmul_activation_backward(pre.ptr(), dbias.ptr(), act.ptr(), nullptr, down.linear(), row.activation, row.N,
                                    {dpre.ptr(), 8}, saved);
-        return act.download() + dpre.download() + dbias.download();
+        return activations + dpre.download() + dbias.download();
     };
     expect(results(Saved::Derivative) == results(Saved::Input), "the same bits whichever is saved");
 }
@@ -313,11 +328,13 @@ void check_norms(const Row& row) {
 void check_attention(const Row& row) {
     const Heads heads{1, 1, row.C};
     const int B = row.OC, T = row.N;
-    const Tensor<floatX> qkv(uniform(B * T * heads.qkv_width())), dout(uniform(B * T * row.C)), out(dout.size());
-    Tensor<floatX> dqkv(qkv.size());
+    const Tensor<floatX> qkv(uniform(B * T * heads.qkv_width())), dout(uniform(B * T * row.C));
+    Tensor<floatX> dqkv(qkv.size()), out(dout.size());
+    const Tensor<e4m3> out8(out.size());
     const Tensor<e5m2> dqkv8(qkv.size());
     const Tensor<float> lse(int64_t{B} * T);
-    attention_forward(out.ptr(), lse.ptr(), qkv.ptr(), heads, B, T);
+    attention_forward(out.ptr(), lse.ptr(), qkv.ptr(), heads, B, T, out8.ptr());
+    expect(out8.download() == bytes_of(in_fp8<e4m3>(out.fetch())), "out8 is out, rounded");
     for (const Fp8Out<e5m2> to : {Fp8Out<e5m2>{dqkv8.ptr(), kGradientScale}, Fp8Out<e5m2>{}}) {
         attention_backward(dqkv.ptr(), nullptr, dout.ptr(), qkv.ptr(), out.ptr(), lse.ptr(), nullptr, heads, B, T, to);
     }
@@ -344,6 +361,11 @@ const std::initializer_list<Row> kMlps = {
     {Small, 16, 32, 64},
     {Small, 144, 144, 48},
     {Small, 16, 32, 96, Activation::SwiGlu},
+    {Small, 144, 32, 608, Activation::SwiGlu, false},
+    {Small, 16, 32, 64, Activation::Relu2},
+    {Small, 272, 16, 304, Activation::Relu2, false},
+    {Large, 16400, 768, 3072, Activation::Relu2, false},
+    {Large, 16400, 576, 3072, Activation::SwiGlu, false},
     {Large, 4096, 768, 3072},
     {Large, 1008, 1600, 6400},
     {Large, 2048, 576, 3072, Activation::SwiGlu},

@@ -5,7 +5,7 @@
 namespace llmc::test {
 namespace {
 
-constexpr Activation Gelu = Activation::Gelu, SwiGlu = Activation::SwiGlu;
+constexpr Activation Gelu = Activation::Gelu, SwiGlu = Activation::SwiGlu, Relu2 = Activation::Relu2;
 enum Bias { NoBias, WithBias };
 
 // The relative error allowed in tanh and the logistic function. With bf16 results, the GPU's quick tanh will do.
@@ -186,6 +186,10 @@ const bool residual = add_rows("MatmulResidualForward", check_residual, {
 // Sums long enough to be split among the blocks.
 const bool long_sums = add_rows("MatmulBackwardWeight", check_backward_weight, {
     {Small, 490, 248, 248},
+    {Small, 490, 184, 248},
+    {Small, 490, 256, 184},
+    {Large, 16384, 576, 3072},
+    {Large, 20001, 1536, 576},
     {Large, 16384, 768, 2304},
     {Large, 20001, 1272, 760},
 });
@@ -207,9 +211,9 @@ struct MlpRow {
     int N, C, H;
     Bias bias = WithBias;
 
-    int pre_width() const { return activation == Gelu ? H : 2 * H; }
+    int pre_width() const { return activation == SwiGlu ? 2 * H : H; }
     std::string name() const {
-        const char* function = activation == Gelu ? "Gelu" : "SwiGlu";
+        const char* function = activation == Gelu ? "Gelu" : activation == Relu2 ? "Relu2" : "SwiGlu";
         return format("%s_N%d_C%d_H%d%s", function, N, C, H, bias == WithBias ? "" : "_NoBias");
     }
 };
@@ -221,6 +225,7 @@ double gelu_gate(double x) { return std::sqrt(8 / M_PI) * (x + 0.044715 * x * x 
 // Element i of activation(pre).
 Expected activated(const MlpRow& row, const Tensor<floatX>& pre, int64_t i) {
     const int64_t at = i / row.H * row.pre_width() + i % row.H;
+    if (row.activation == Relu2) return rounded({std::pow(std::max(pre.at(at), 0.0), 2), 0});
     const double x = pre.at(at), linear = row.activation == Gelu ? x : x * pre.at(at + row.H);
     return rounded({linear * logistic(row.activation == Gelu ? gelu_gate(x) : x), kFunctionSlack * std::abs(linear)});
 }
@@ -228,6 +233,8 @@ Expected activated(const MlpRow& row, const Tensor<floatX>& pre, int64_t i) {
 // The derivative, by element i of `pre`, of the one activation that it feeds.
 Expected slope(const MlpRow& row, const Tensor<floatX>& pre, int64_t i) {
     const double x = pre.at(i);
+    if (row.activation == Relu2)
+        return {2 * std::max(x, 0.0), (kRound + 1e-6) * std::abs(x)};  // from the rounded square
     if (row.activation == Gelu) {
         const double s = logistic(gelu_gate(x)), gate_slope = std::sqrt(8 / M_PI) * (1 + 3 * 0.044715 * x * x);
         return {s + x * s * (1 - s) * gate_slope, 4 * kFunctionSlack};
@@ -275,7 +282,8 @@ void check_mlp_backward(const MlpRow& row) {
     const Tensor<floatX> dout = down.random_rows(row.C), spare(down.N * row.H);
     Tensor<floatX> pre = random_pre(row, down.distinct);
     const Tensor<float> dbias(uniform<float>(row.bias == WithBias ? width : 0));
-    run_twice({&pre, &dbias}, [&] {
+    activation_forward(spare.ptr(), pre.ptr(), row.activation, row.N, row.H);
+    run_twice({&pre, &dbias, &spare}, [&] {
         matmul_activation_backward(pre.ptr(), dbias.ptr(), spare.ptr(), dout.ptr(), down.linear(), row.activation,
                                    row.N);
     });
@@ -291,12 +299,13 @@ void check_saved_slope(const MlpRow& row) {
     const Layer up(row.kind, row.N, row.C, row.pre_width(), row.bias), down(row.kind, row.N, row.H, row.C, row.bias);
     const Tensor<floatX> inp = up.random_rows(row.C, 2), dout = down.random_rows(row.C);
     const auto results = [&](Saved saved) {
-        const Tensor<floatX> pre(up.N * up.OC), act(up.N * row.H), spare(act.size());
+        const Tensor<floatX> pre(up.N * up.OC), act(up.N * row.H);
         const Tensor<float> dbias(std::vector<float>(up.OC, 1.0f));
         matmul_activation_forward(act.ptr(), pre.ptr(), inp.ptr(), up.linear(), row.activation, row.N, saved);
-        matmul_activation_backward(pre.ptr(), dbias.ptr(), spare.ptr(), dout.ptr(), down.linear(), row.activation,
-                                   row.N, {}, saved);
-        return act.download() + pre.download() + dbias.download();
+        const std::string activations = act.download();
+        matmul_activation_backward(pre.ptr(), dbias.ptr(), act.ptr(), dout.ptr(), down.linear(), row.activation, row.N,
+                                   {}, saved);
+        return activations + pre.download() + dbias.download();
     };
     expect(results(Saved::Derivative) == results(Saved::Input), "the same bits whichever is saved");
 }
@@ -313,6 +322,12 @@ const std::initializer_list<MlpRow> kMlps = {
     {Small, SwiGlu, 7, 33, 31},
     {Small, SwiGlu, 65, 24, 68},
     {Small, SwiGlu, 128, 64, 128, NoBias},
+    {Small, SwiGlu, 260, 16, 296, NoBias},
+    {Small, Relu2, 7, 33, 31},
+    {Small, Relu2, 130, 40, 160},
+    {Misaligned, Relu2, 9, 32, 64, NoBias},
+    {Large, Relu2, 4096, 768, 3072, NoBias},
+    {Large, SwiGlu, 16400, 576, 1544, NoBias},
     {Misaligned, Gelu, 9, 32, 64},
     {Misaligned, SwiGlu, 9, 32, 64},
     {Large, Gelu, 4096, 768, 3072},

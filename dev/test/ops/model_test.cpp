@@ -1,12 +1,14 @@
 // The whole model on this back end: different ways to the same result must agree.
 #include "dev/test/ops/harness.h"
 #include "llmc/gpt2.h"
+#include "llmc/model/sampled_vocabulary.h"
 #include "llmc/ops/fp8.h"
 
 namespace llmc::test {
 namespace {
 
-enum Family { Gpt2, Llama, Qwen2, Alibi };
+// Masked has the features that Speedrun lacks.
+enum Family { Gpt2, Llama, Qwen2, Alibi, Modern, Speedrun, Masked };
 
 struct Row {
     Kind kind;
@@ -14,7 +16,7 @@ struct Row {
     int B, T, NH, NKV, HS, V;
 
     std::string name() const {
-        const char* const names[] = {"Gpt2", "Llama", "Qwen2", "Alibi"};
+        const char* const names[] = {"Gpt2", "Llama", "Qwen2", "Alibi", "Modern", "Speedrun", "Masked"};
         return format("%s_B%d_T%d_NH%d_NKV%d_HS%d_V%d", names[family], B, T, NH, NKV, HS, V);
     }
 };
@@ -31,13 +33,27 @@ ModelConfig config_of(const Row& row) {
     config.channels = row.NH * row.HS;
     config.hidden = 4 * config.channels;
     if (row.family == Alibi) config.positions = Positions::Alibi;
-    if (row.family == Llama || row.family == Qwen2) {
+    if (row.family != Gpt2 && row.family != Alibi) {
         config.hidden = 2 * config.channels + (row.T % 16 == 0 ? 16 : 8);
         config.norm.kind = NormKind::Rms;
         config.activation = Activation::SwiGlu;
         config.positions = Positions::Rope;
         config.attproj_bias = config.mlp_bias = false;
         config.qkv_bias = config.tied_head = row.family == Qwen2;
+    }
+    if (row.family == Speedrun) config.logit_cap = 3, config.key_shift = true, config.value_embeddings = 1;
+    if (row.family == Modern || row.family == Speedrun) {
+        config.activation = Activation::Relu2;
+        config.qk_norm = QkNorm::Fixed;
+        config.embedding_norm = true;
+    }
+    if (row.family == Masked) {
+        config.qk_norm = QkNorm::Learned;
+        config.logit_cap = 2;
+        config.window = row.T / 3;
+        config.full_attention_every = 2;
+        config.document_masks = true;
+        config.document_token = 1;
     }
     return config;
 }
@@ -60,6 +76,7 @@ std::vector<float> random_weights(const ModelConfig& config) {
 struct Problem {
     explicit Problem(const Row& r)
         : row(r), model(config_of(r)), weights(random_weights(model.config)), tokens(random_ids(r.B * r.T + 1, r.V)) {
+        if (r.family == Masked) tokens[r.T / 4] = tokens[r.B * r.T - 6] = model.config.document_token;
         reset();
     }
 
@@ -77,7 +94,7 @@ struct Problem {
     const Row row;
     Model model;
     const std::vector<float> weights;
-    const std::vector<int> tokens;
+    std::vector<int> tokens;
 };
 
 // The largest difference, as a share of the largest magnitude in `want`. NaN if there is any.
@@ -141,6 +158,7 @@ void check_fp8(const Row& row) {
     const auto gradients = [&](bool fp8, int recompute) {
         BatchPlan plan = problem.plan(recompute, 2);
         plan.fp8 = fp8;
+        plan.fp8_scope = row.family == Qwen2 ? Fp8Scope::Wide : Fp8Scope::All;
         plan.dropout = row.family == Qwen2 ? 0.1f : 0;
         Runner runner(problem.model, plan);
         problem.accumulate(runner);
@@ -165,6 +183,72 @@ void check_fp8(const Row& row) {
     }
     expect(got != want, "FP8 was used");
     for (const int level : {2, 3}) expect(gradients(true, level) == got, format("level %d gives the same bits", level));
+}
+
+// A sampled softmax is the full softmax of a model that has only the sampled tokens.
+void check_sampled_softmax(const Row& row) {
+    constexpr uint32_t kSeed = 7;
+    constexpr float kShare = 0.3f;
+    Problem problem(row);
+    for (int& token : problem.tokens) token = token % 50 * (row.V / 50);
+    problem.tokens[0] = problem.tokens[1];  // so that every input is a target too
+    const int* tokens = problem.tokens.data();
+    const int64_t N = int64_t{row.B} * row.T;
+    SampledVocabulary sample;
+    sample.draw(tokens + 1, N, row.V, kShare, kSeed);
+    const auto count = static_cast<int>(sample.ids.size());
+    expect(count >= kShare * static_cast<float>(row.V) && count < row.V / 2,
+           format("%d tokens are about the share", count));
+
+    ModelConfig config = problem.model.config;
+    config.vocab_size = config.padded_vocab_size = count;
+    Model small(config);
+    // Calls visit(index in the whole model, index in the small one) for each parameter of the small one.
+    const auto pair_up = [&](auto visit) {
+        for (const TensorSpec& own : small.tensors) {
+            for (int64_t i = 0; i < own.size(); i++) {
+                const int64_t from =
+                    own.role == TensorRole::Vocabulary ? sample.ids[i / own.cols] * own.cols + i % own.cols : i;
+                visit(problem.model.tensors[own.id].offset + from, own.offset + i);
+            }
+        }
+    };
+    std::vector<float> weights(small.params.size()), want(problem.weights.size());
+    pair_up([&](int64_t whole, int64_t own) { weights[own] = problem.weights[whole]; });
+    small.params.write(0, weights.data(), small.params.size());
+    sample.targets.insert(sample.targets.begin(), sample.targets[0]);
+
+    BatchPlan plan{row.B, row.T, true, 0, true, 2};
+    Runner full(small, plan);
+    plan.sampled_softmax = true;
+    Runner sampled(problem.model, plan);
+    sampled.accumulate(tokens, tokens + 1, 0);  // leaves a gradient in every row, which the next step must clear
+    for (int micro = 0; micro < 2; micro++) {
+        sampled.accumulate(tokens, tokens + 1, micro, kSeed, {kShare});
+        full.accumulate(sample.targets.data(), sample.targets.data() + 1, micro);
+    }
+    const std::vector<float> got = sampled.gradients().read(), of_small = full.gradients().read();
+    pair_up([&](int64_t whole, int64_t own) { want[whole] = of_small[own]; });
+    expect(std::abs(sampled.totals().loss - full.totals().loss) < 1e-5, "the losses agree");
+    for (const TensorSpec& tensor : problem.model.tensors) {
+        const double gap = relative_gap(got.data() + tensor.offset, want.data() + tensor.offset, tensor.size());
+        expect(gap < 1e-4, format("the gradients of %s agree, not differ by %g", tensor.name, gap));
+    }
+}
+
+// For one step, a short window makes the model one that has that window in three layers of four.
+void check_short_window(const Row& row) {
+    Problem problem(row);
+    ModelConfig config = problem.model.config;
+    config.window = 3, config.full_attention_every = 4;
+    Model windowed(config);
+    windowed.params.write(0, problem.weights.data(), windowed.params.size());
+    Runner approximate(problem.model, problem.plan(0, 1)), exact(windowed, problem.plan(0, 1));
+    problem.accumulate(exact);
+    approximate.accumulate(&problem.tokens[0], &problem.tokens[1], 0, 0, {1, config.window});
+    expect(approximate.gradients().read() == exact.gradients().read(), "the gradients are the same bits");
+    problem.accumulate(approximate);
+    expect(approximate.totals().loss != exact.totals().loss, "the next step has no window");
 }
 
 // Decodes to the end of the window from prompts of unequal length, then runs what was drawn through the full model.
@@ -210,6 +294,11 @@ const std::initializer_list<Row> kModels = {
     {Small, Llama, 2, 9, 3, 1, 32, 259},
     {Small, Qwen2, 2, 7, 4, 2, 6, 66},
     {Small, Alibi, 2, 7, 3, 3, 11, 66},
+    {Small, Speedrun, 2, 9, 2, 1, 32, 66},
+    {Large, Speedrun, 8, 400, 4, 2, 64, 4225},
+    {Small, Masked, 2, 13, 2, 1, 16, 5},
+    {Large, Modern, 16, 512, 4, 4, 128, 4225},
+    {Large, Masked, 4, 400, 4, 2, 64, 40},
     {Large, Gpt2, 4, 256, 4, 4, 64, 4225},
     {Large, Llama, 4, 200, 3, 1, 128, 1000},
 };
@@ -219,14 +308,28 @@ const bool decoding = add_rows("ModelDecoding", check_decoding, kModels);
 const bool fp8 = add_rows("ModelFp8", check_fp8, {
     {Small, Gpt2, 2, 16, 2, 2, 32, 66},
     {Small, Qwen2, 2, 16, 2, 1, 32, 66},
+    {Small, Speedrun, 2, 16, 1, 1, 64, 300},
+    {Large, Speedrun, 64, 512, 4, 4, 128, 4225},
+    {Large, Modern, 64, 512, 4, 4, 128, 4225},
     {Large, Gpt2, 64, 512, 4, 4, 64, 4225},
     {Large, Llama, 8, 256, 9, 3, 64, 1000},
 });
+const bool sampled = add_rows("ModelSampledSoftmax", check_sampled_softmax, {
+    {Small, Modern, 2, 9, 1, 1, 16, 700},
+    {Small, Gpt2, 2, 9, 1, 1, 16, 700},
+    {Large, Modern, 16, 256, 2, 2, 64, 50257},
+});
+const bool short_window = add_rows("ModelShortWindow", check_short_window, {{Small, Modern, 1, 9, 1, 1, 16, 66}});
 // One sequence, and more than a fused decoder is likely to take.
 const bool decoding_batches = add_rows("ModelDecoding", check_decoding, {
     {Small, Gpt2, 1, 20, 2, 2, 64, 321},
     {Small, Qwen2, 1, 20, 2, 1, 64, 321},
     {Small, Alibi, 1, 20, 4, 2, 32, 66},
+    {Small, Speedrun, 9, 6, 2, 1, 12, 66},
+    {Large, Speedrun, 40, 64, 4, 2, 128, 1000},
+    {Small, Masked, 9, 9, 2, 1, 8, 4},
+    {Large, Masked, 40, 64, 4, 2, 64, 20},
+    {Large, Modern, 1, 700, 6, 6, 128, 4225},
     {Large, Gpt2, 1, 300, 12, 12, 64, 4225},
     {Large, Llama, 40, 64, 9, 3, 64, 1000},
 });

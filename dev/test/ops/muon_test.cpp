@@ -23,6 +23,7 @@ struct Row {
     StepTotals totals = {3, 0.5f};
     int64_t first = 0;  // where the optimizer's state starts
     float gradient_size = 1;
+    MuonIteration iteration = MuonIteration::Jordan;
 
     std::string name() const { return label; }
 };
@@ -49,7 +50,7 @@ Matrix transposed(const Matrix& x, int64_t rows, int64_t cols) {
     return out;
 }
 
-Matrix orthogonalised(Matrix x, int64_t rows, int64_t cols) {
+Matrix orthogonalised(Matrix x, int64_t rows, int64_t cols, MuonIteration iteration) {
     const int64_t side = std::min(rows, cols), length = std::max(rows, cols);
     if (rows > cols) x = transposed(x, rows, cols);
     const double norm = std::max(std::sqrt(times_transposed(x, x, rows * cols)[0]), 1e-7);
@@ -57,8 +58,9 @@ Matrix orthogonalised(Matrix x, int64_t rows, int64_t cols) {
     for (int round = 0; round < 5; round++) {
         const Matrix gram = times_transposed(x, x, length);
         Matrix factor = times_transposed(gram, gram, side);
-        for (int64_t i = 0; i < side * side; i++) factor[i] = 2.0315 * factor[i] - 4.7750 * gram[i];
-        for (int64_t i = 0; i < side; i++) factor[i * side + i] += 3.4445;
+        const auto [a, b, c] = NewtonSchulz::of(iteration, round);
+        for (int64_t i = 0; i < side * side; i++) factor[i] = c * factor[i] + b * gram[i];
+        for (int64_t i = 0; i < side; i++) factor[i * side + i] += a;
         x = times_transposed(factor, transposed(x, side, length), side);
     }
     return rows > cols ? transposed(x, side, length) : x;
@@ -79,7 +81,7 @@ void check_muon(const Row& row) {
     rule.muon_momentum = 0.7f;
     const UpdateState state{rule, 1, 1, kRoundingSeed};
     const int64_t held = count - row.first;
-    const Tensor<floatX> params(uniform(count, 0.05f)), spare(muon_spare(groups));
+    const Tensor<floatX> params(uniform(count, 0.05f)), spare(muon_spare(groups, row.iteration));
     const Tensor<float> grads(uniform<float>(count, row.gradient_size)),
         m(uniform<float>(held, 0.3f * row.gradient_size));
     Tensor<float> master(uniform<float>(row.masters ? held : 0, 0.05f));
@@ -89,7 +91,7 @@ void check_muon(const Row& row) {
     device::upload(totals_there.get(), &row.totals, sizeof row.totals);
     run_twice({&params, &master, &m}, [&] {
         muon_update({params.ptr(), master.ptr(), m.ptr(), nullptr, grads.ptr(), row.first}, groups, spare.ptr(),
-                    state_there.get(), totals_there.get());
+                    state_there.get(), totals_there.get(), row.iteration);
     });
 
     std::vector<Expected> want_m(held), want_w(count);
@@ -110,7 +112,7 @@ void check_muon(const Row& row) {
                 want_m[at] = {mu * m.at(at) + share * grads.at(offset + i), 4 * kRoundFp32 * row.gradient_size};
                 x[i] = mu * want_m[at].value + share * grads.at(offset + i);
             }
-            x = orthogonalised(x, group.rows, group.cols);
+            x = orthogonalised(x, group.rows, group.cols, row.iteration);
             for (int64_t i = 0, at = offset; i < group.size(); i++, at++) {
                 const double w = want_w[at].value * (1 - rule.muon_rate * rule.weight_decay) - rate * x[i];
                 want_w[at] = {w, kElementSlack * typical + (row.masters ? 4 * kRoundFp32 : 2 * kRound) * std::abs(w)};
@@ -132,6 +134,24 @@ void check_muon(const Row& row) {
     });
 }
 
+// The iteration acts on each singular value alone, and must take all but the tiniest to about 1.
+const bool polynomials = [] {
+    add_case("Muon", "Polynomials", Small, [] {
+        for (const MuonIteration iteration : {MuonIteration::Jordan, MuonIteration::PolarExpress}) {
+            for (double start = 0.002; start <= 1; start *= 1.05) {
+                double x = start;
+                for (int round = 0; round < NewtonSchulz::kRounds; round++) {
+                    const auto [a, b, c] = NewtonSchulz::of(iteration, round);
+                    x *= a + x * x * (b + c * x * x);
+                }
+                expect(x > 0.65 && x < 1.21, format("%g becomes %g", start, x));
+            }
+        }
+    });
+    return true;
+}();
+
+constexpr MuonIteration kPolar = MuonIteration::PolarExpress;
 // clang-format off
 const bool rows = add_rows("Muon", check_muon, {
     {Small, "WideTallAndSquare", {{16, 72, 2}, {72, 16, 2}, {24, 24, 1}}},
@@ -145,6 +165,9 @@ const bool rows = add_rows("Muon", check_muon, {
     {Small, "ZeroGradient", {{8, 24, 1}}, true, {3, 0}, 0, 0},
     {Small, "NanLoss", {{8, 24, 1}}, true, {NAN, 0.5f}},
     {Small, "InfiniteNorm", {{8, 24, 1}}, false, {3, INFINITY}},
+    {Small, "Polar", {{16, 72, 2}, {72, 16, 2}, {24, 24, 1}, {3, 7, 1}}, true, {3, 0.5f}, 0, 1, kPolar},
+    {Small, "PolarZeroGradient", {{8, 24, 1}}, true, {3, 0}, 0, 0, kPolar},
+    {Large, "Polar", {{512, 512, 2}, {2048, 512, 1}, {512, 2048, 1}}, true, {3, 0.5f}, 0, 1, kPolar},
     {Misaligned, "Wide", {{8, 16, 1}}},
     {Large, "Gpt2", {{768, 768, 2}, {3072, 768, 1}, {768, 3072, 1}}},
     {Large, "OddShapes", {{130, 515, 3}, {515, 130, 3}}},

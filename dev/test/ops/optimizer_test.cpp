@@ -77,11 +77,11 @@ struct Updated {
 };
 
 // One element of the update, from its values before.
-Updated adamw(const UpdateState& state, double grad, double m, double v, double w, bool decay) {
+Updated adamw(const UpdateState& state, double grad, double m, double v, double w, bool decay, double rate) {
     const UpdateRule& rule = state.rule;
     const double kept = rule.beta1 * m, gained = (1.0 - rule.beta1) * grad, m_size = std::abs(m) + std::abs(grad);
     const double new_v = rule.beta2 * v + (1.0 - rule.beta2) * grad * grad;
-    const double per_m = rule.learning_rate / (state.correction1 * (std::sqrt(new_v / state.correction2) + rule.eps));
+    const double per_m = rate / (state.correction1 * (std::sqrt(new_v / state.correction2) + rule.eps));
     const double new_w = w - per_m * (kept + gained) - (decay ? rule.learning_rate * rule.weight_decay * w : 0);
     return {{kept + gained, 4 * kRoundFp32 * m_size},
             {new_v, 8 * kRoundFp32 * (v + grad * grad)},
@@ -98,12 +98,17 @@ std::vector<float> scaled(std::vector<float> values, int power) {
 void check_adamw(const Row& row) {
     std::vector<ParamGroup> groups;
     std::vector<bool> decays;
+    std::vector<float> rates;
+    constexpr float kRates[] = {0.01f, 0.3f, 0.04f, 0.01f};  // by RateGroup; the last has none of its own
     for (const int64_t size : row.sizes) {
-        groups.push_back({static_cast<int64_t>(decays.size()), size, groups.size() % 2 == 0});
+        groups.push_back({static_cast<int64_t>(decays.size()), size, groups.size() % 2 == 0,
+                          static_cast<RateGroup>(groups.size() % 4)});
+        rates.insert(rates.end(), size, kRates[(groups.size() - 1) % 4]);
         decays.insert(decays.end(), size, groups.back().decay);
     }
     const auto count = static_cast<int64_t>(decays.size());
-    const UpdateRule rule{0.01f, 0.85f, 0.97f, 2e-8f, 0.2f, row.clip, row.step};
+    UpdateRule rule{kRates[0], 0.85f, 0.97f, 2e-8f, 0.2f, row.clip, row.step};
+    rule.embedding_rate = kRates[1], rule.head_rate = kRates[2];
     const UpdateState state{rule, static_cast<float>(1 - std::pow(rule.beta1, row.step)),
                             static_cast<float>(1 - std::pow(rule.beta2, row.step)), kRoundingSeed};
     const Tensor<floatX> params(uniform(count));
@@ -124,7 +129,7 @@ void check_adamw(const Row& row) {
     const auto updated = [&](int64_t i) {
         const double w = row.masters == WithMasters ? master.at(i) : params.at(i);
         if (skipped) return Updated{{m.at(i), 0}, {v.at(i), 0}, {w, 0}};
-        return adamw(state, clipping * grads.at(i), m.at(i), v.at(i), w, decays[i]);
+        return adamw(state, clipping * grads.at(i), m.at(i), v.at(i), w, decays[i], rates[i]);
     };
     expect_close("m", m, [&](int64_t i) { return updated(i).m; });
     expect_close("v", v, [&](int64_t i) { return updated(i).v; });

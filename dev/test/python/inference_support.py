@@ -180,6 +180,7 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+PLAIN_ROPE = {"rope_type": "default", "rope_theta": 500.0}
 GPT2 = {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 256}
 # name: the model type, its options, and the tokenizer's style
 SHAPES = {
@@ -189,6 +190,12 @@ SHAPES = {
     "llama3": ("llama", {**LLAMA, "head_dim": 16, "rope_parameters": LLAMA3_ROPE}, "llama3"),
     "llama-biased": ("llama", {**LLAMA, "attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.01}, "gpt2"),
     "qwen2": ("qwen2", {**LLAMA, "num_key_value_heads": 1}, "qwen2"),
+    "qwen3": ("qwen3", {**LLAMA, "head_dim": 16, "tie_word_embeddings": True}, "qwen2"),
+    "apertus": (
+        "apertus",
+        {**LLAMA, "hidden_act": "relu2", "rope_parameters": PLAIN_ROPE, "pad_token_id": None},
+        "gpt2",
+    ),
 }
 
 

@@ -35,7 +35,12 @@ RUNS = {
     "llama": ("--arch llama --heads 3 --kv-heads 1 --tied-head 0", None, "LlamaForCausalLM"),
     "qwen2": (QWEN2, "qwen2", "Qwen2ForCausalLM"),
     "qwen2-own-tokenizer": (QWEN2, None, "LlamaForCausalLM"),
+    "qwen3": ("--arch llama --heads 3 --kv-heads 1 --qk-norm learned", None, "Qwen3ForCausalLM"),
+    "modern": ("--arch modern", None, "ApertusForCausalLM"),
+    "modern-swiglu": ("--arch modern --mlp swiglu --tied-head 1 --heads 2", None, "Qwen3ForCausalLM"),
 }
+# The others' exports have their embedding's norm folded in.
+EXACT = [name for name in RUNS if not name.startswith("modern")]
 
 
 def train(folder, flags, style=None, steps=300):
@@ -84,7 +89,20 @@ def test_trained_model_runs_in_transformers(name, runs, tmp_path):
     print(f"\n{name}: logits within {worst:.1e}")
 
 
-@pytest.mark.parametrize("name", RUNS)
+def test_windows_run_in_transformers(tmp_path):
+    run = train(tmp_path, "--arch modern --mlp swiglu --window 5 --full-attention-every 2", steps=60)
+    llmx("convert", run, tmp_path / "hf", "--to", "hf")
+    assert_generates_like(run, tmp_path / "hf", PROMPTS, 32, tmp_path, tolerance=1e-3)
+    assert generate_rows(tmp_path / "hf", PROMPTS, "-n", 20) == generate_rows(run, PROMPTS, "-n", 20)
+    assert "a sliding window" in refusal("convert", run, tmp_path / "model.gguf")
+
+
+def test_modern_model_comes_back_as_the_same_function(runs, tmp_path):
+    llmx("convert", runs["modern"], tmp_path / "hf", "--to", "hf")
+    assert_generates_like(tmp_path / "hf", tmp_path / "hf", PROMPTS, 32, tmp_path, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("name", EXACT)
 def test_trained_model_comes_back_bit_exact(name, runs, tmp_path):
     original = checkpoint(runs[name])
     back = tmp_path / f"back{original.suffix}"

@@ -14,7 +14,7 @@ from dev.reference.native_file import write_model
 
 PROGRAMS = Path(__file__).resolve().parents[3] / os.environ.get("BUILD", "build") / "tests"
 # family, query heads, KV heads
-FAMILIES = [("gpt2", 2, 2), ("llama", 3, 1), ("qwen2", 4, 2), ("alibi", 2, 1)]
+FAMILIES = [("gpt2", 2, 2), ("llama", 3, 1), ("qwen2", 4, 2), ("alibi", 2, 1), ("speedrun", 2, 1), ("masked", 2, 1)]
 ROWS = {"fused": 3, "plain": 9}
 
 
@@ -36,6 +36,7 @@ def check(build, config, path, steps, folder):
         pytest.skip(f"{program.name} is not built")
     model, rows, length = random_model(config, seed=5), ROWS[path], config.max_seq_len
     tokens = torch.randint(config.vocab_size, (rows, length), generator=torch.Generator().manual_seed(6))
+    tokens[::2, length // 2] = tokens[1::2, -2] = config.document_token  # in a prompt, and among the steps
     lengths = torch.linspace(1, length - steps + 1, rows).long()
     ran, got = decode(program, model, tokens, lengths.tolist(), steps, folder)
     assert ran == path
@@ -57,7 +58,7 @@ def check(build, config, path, steps, folder):
 @pytest.mark.parametrize("precision", ["BF16", "FP32"])
 @pytest.mark.parametrize("path", ROWS)
 @pytest.mark.parametrize("head_size", [32, 64, 128])
-@pytest.mark.parametrize(("family", "heads", "kv_heads"), FAMILIES[:2], ids=["gpt2", "llama"])
+@pytest.mark.parametrize(("family", "heads", "kv_heads"), [*FAMILIES[:2], *FAMILIES[4:]])
 def test_on_gpu(family, heads, kv_heads, head_size, path, precision, tmp_path):
     if path == "fused" and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("the fused decoder needs compute capability 8.0")
@@ -68,7 +69,14 @@ def test_on_gpu(family, heads, kv_heads, head_size, path, precision, tmp_path):
 @pytest.mark.parametrize("path", ROWS)
 @pytest.mark.parametrize(
     ("family", "heads", "kv_heads", "head_size", "precision"),
-    [(*FAMILIES[0], 64, "BF16"), (*FAMILIES[1], 128, "FP32"), (*FAMILIES[2], 32, "BF16"), (*FAMILIES[3], 32, "FP32")],
+    [
+        (*FAMILIES[0], 64, "BF16"),
+        (*FAMILIES[1], 128, "FP32"),
+        (*FAMILIES[2], 32, "BF16"),
+        (*FAMILIES[3], 32, "FP32"),
+        (*FAMILIES[4], 64, "FP32"),
+        (*FAMILIES[5], 32, "FP32"),
+    ],
 )
 def test_on_emulator(family, heads, kv_heads, head_size, precision, path, tmp_path):
     config = family_config(family, 2, 48, heads, 67, 7, kv_heads=kv_heads, head_size=head_size)

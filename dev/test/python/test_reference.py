@@ -81,6 +81,9 @@ def test_alibi_matches_bloom():
         "--family llama --channels 64 --heads 6 --kv-heads 2 --head-size 20 --vocab-size 256 --rope-factor 8",
         "--family qwen2 --channels 16 --heads 2 --kv-heads 1 --vocab-size 70001",
         "--family alibi --channels 48 --heads 6 --kv-heads 3 --vocab-size 66",
+        "--family modern --channels 48 --heads 3 --kv-heads 1 --vocab-size 99",
+        "--family speedrun --channels 48 --heads 4 --kv-heads 2 --vocab-size 99",
+        "--family masked --channels 40 --heads 2 --vocab-size 66",
     ],
 )
 def test_cpu_build_matches_a_fresh_reference(tmp_path, capsys, shape):

@@ -163,7 +163,7 @@ TEST(Recipe, IsValidForAnyTextAndMachineAndGrowsWithBoth) {
             SCOPED_TRACE(format("%g flops, %g tokens", flops, static_cast<double>(tokens)));
             RunPlan o;
             ModelConfig config = config_from_descriptor("d12");
-            config.vocab_size = choose_vocab_size(flops, 3 * tokens);
+            config.vocab_size = choose_vocab_size(flops, 3 * tokens, preset_named("gpt2"));
             choose_shape(o, flops, config.vocab_size, tokens);
             const TextRun run{apply_shape_flags(config, o.shape), false, tokens, tokens / 20};
             choose_batch_and_rate(o, flops, run);

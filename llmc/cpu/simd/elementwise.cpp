@@ -58,6 +58,12 @@ struct ActivationFunctor<Activation::SwiGlu> : ActivationTraits<Activation::SwiG
     }
 };
 
+template <>
+struct ActivationFunctor<Activation::Relu2> : ActivationTraits<Activation::Relu2> {
+    static LLMC_INLINE Vec value(Vec x) { return x < 0.0f ? Vec{} : x * x; }
+    static LLMC_INLINE Vec derivative(Vec x) { return x < 0.0f ? Vec{} : x + x; }
+};
+
 template <class F>
 void activate_with(float* act, const float* pre, int H, int64_t count) {
     for_each_vector(count, [&](int64_t i, int n) {
@@ -116,6 +122,25 @@ void scale_by(float* values, float factor, int64_t count) {
     for_each_vector(count, [&](int64_t i, int n) { store(values + i, load(values + i, n) * factor, n); });
 }
 
+void soft_cap(float* values, float* slopes, float cap, int64_t count) {
+    for_each_vector(count, [&](int64_t i, int n) {
+        const Vec tanh = fma(sigmoid(load(values + i, n) * (2 / cap)), splat(2), splat(-1));
+        store(values + i, tanh * cap, n);
+        if (slopes) store(slopes + i, fma(-tanh, tanh, splat(1)), n);
+    });
+}
+
+void blend(float* values, float alpha, const float* addend, float beta, int64_t count) {
+    for_each_vector(count, [&](int64_t i, int n) {
+        store(values + i, load(values + i, n) * alpha + load(addend + i, n) * beta, n);
+    });
+}
+
+void multiply_by(float* values, const float* factors, int64_t count) {
+    const FlushSubnormals flush;
+    for_each_vector(count, [&](int64_t i, int n) { store(values + i, load(values + i, n) * load(factors + i, n), n); });
+}
+
 void activate(Activation activation, float* act, const float* pre, int H, int64_t count) {
     with_activation(activation,
                     [&](auto traits) { activate_with<ActivationFunctor<decltype(traits)::kind>>(act, pre, H, count); });
@@ -137,6 +162,13 @@ void rotate_heads(float* heads, int count, int HS, const float* angles, float di
             store(head + half + i, y * cos + x * sin, n);
         });
     }
+}
+
+void normalise_head_backward(float* grad, const float* unit, float unit_scale, float rstd, int HS) {
+    const auto product = [&](int64_t i, int n) { return load(grad + i, n) * load(unit + i, n); };
+    const Vec along = splat(-fold(HS, 0, product, kPlus) * unit_scale * unit_scale / static_cast<float>(HS));
+    for_each_vector(
+        HS, [&](int64_t i, int n) { store(grad + i, fma(load(unit + i, n), along, load(grad + i, n)) * rstd, n); });
 }
 
 void adamw(float* params, float* m, float* v, const float* grads, const AdamStep& step, int64_t count) {

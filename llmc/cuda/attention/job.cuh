@@ -21,6 +21,7 @@ struct Attention {
     const E* dout = nullptr;
     E* dqkv = nullptr;
     float* delta = nullptr;  // (B,NH,T): each query's dout . out
+    e4m3* out8 = nullptr;    // a copy of `out`, which only Hopper's kernel writes
 
     Attention(const E* qkv_, E* out_, float* lse_, const Heads& heads_, int B_, int T_)
         : qkv(qkv_),

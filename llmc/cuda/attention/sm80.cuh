@@ -60,8 +60,12 @@ LLMC_DEVICE void to_scores(Scores& s, float scale, float slope, AttentionMask ma
     };
     Scores::each([&](int r, int c) { s(r, c) *= scale; });
     if (slope != 0.0f) Scores::each([&](int r, int c) { s(r, c) = fmaf(slope, distance(r, c), s(r, c)); });
-    if (!on_diagonal && !mask.too_far_back(first_query + kSide - 1, first_key)) return;
-    Scores::each([&](int r, int c) { s(r, c) = !mask.visible(0, distance(r, c), query(r, c)) ? -INFINITY : s(r, c); });
+    if (on_diagonal)
+        Scores::each([&](int r, int c) { s(r, c) = mask.in_future(0, distance(r, c)) ? -INFINITY : s(r, c); });
+    if (!mask.too_far_back(first_query + kSide - 1, first_key)) return;
+    Scores::each([&](int r, int c) {
+        s(r, c) = mask.too_far_back(query(r, c), query(r, c) + distance(r, c)) ? -INFINITY : s(r, c);
+    });
 }
 
 // Two bands a warp halve the shared-memory reads of keys and values, where the registers allow it.

@@ -9,7 +9,7 @@ namespace llmc::cuda::sm90_attention {
 
 inline bool supports(const Attention<bf16>& job) {
     return device_limits().arch == 90 && (job.heads.HS == 64 || job.heads.HS == 128) &&
-           aligned16(job.qkv, job.out, job.dout, job.dqkv);
+           aligned16(job.qkv, job.out, job.dout, job.dqkv, job.out8);
 }
 
 inline Job describe_job(const Attention<bf16>& attention) {
@@ -41,16 +41,25 @@ struct Workspace {
           bytes(column_sums + round_up(sum_rows * heads.qkv_width() * sizeof(float), 256)) {}
 };
 
+// What the backward kernels can do to a gradient as they store it. Job describes each.
+struct GradientEpilogue {
+    const float *rope_frequencies = nullptr, *qk_rstd = nullptr;
+    Fp8Out<e5m2> dqkv8{};
+    bool sum_columns = false;
+};
+
 // The query kernel comes first, since it leaves the statistics that the key kernel reads.
 template <class E>
-void backward(const Attention<E>& attention, Fp8Out<e5m2> dqkv8, const Workspace& at, bool sum_columns, char* workspace,
+void backward(const Attention<E>& attention, const GradientEpilogue& epilogue, const Workspace& at, char* workspace,
               cudaStream_t stream) {
     Job job = describe_job(attention);
     job.out_map = make_tensor_map(job.out, job.heads.out_width(), job.T, job.B);
     job.dout_map = make_tensor_map(job.dout, job.heads.out_width(), job.T, job.B);
-    job.dqkv8 = dqkv8;
+    job.rope_frequencies = epilogue.rope_frequencies;
+    job.qk_rstd = epilogue.qk_rstd;
+    job.dqkv8 = epilogue.dqkv8;
     job.stats = reinterpret_cast<ChunkStats*>(workspace);
-    job.column_sums = sum_columns ? reinterpret_cast<float*>(workspace + at.column_sums) : nullptr;
+    job.column_sums = epilogue.sum_columns ? reinterpret_cast<float*>(workspace + at.column_sums) : nullptr;
     launch_for_head_size<QueryBackward>(job, job.heads.NH, stream);
     launch_for_head_size<KeyBackward>(job, job.heads.NKV, stream);
 }

@@ -16,6 +16,7 @@
 #pragma once
 
 #include "llmc/cuda/attention/sm90_pipeline.cuh"
+#include "llmc/rope.cuh"
 
 namespace llmc::cuda::sm90_attention {
 
@@ -39,6 +40,38 @@ struct QueriesAndGradient {
         dout.tma_load(job.dout_map, h * HS, chunk * kChunk, b, full);
     }
 };
+
+// Takes a warp's gradient g of one query or key head back through QK-norm and RoPE, where the job has them, while it is
+// still in registers. `y` is that head as attention read it. A rotation keeps lengths and dot products, so the norm's
+// part can come first: g = gain * rstd * (g - y * (g . y) / (y . y)), where y . y is gain^2 * HS but for eps.
+template <int HS>
+LLMC_DEVICE void undo_qk_transform(const Job& job, int b, int first_position, int head, Accumulator<HS>& g,
+                                   const Fragments<HS>& y) {
+    if (job.qk_rstd) {
+        const auto y_at = [&](int r, int c) {
+            const float2 pair = unpack_pair<bf16>(y.at[c / 4][c / 2 % 2 * 2 + r]);
+            return c % 2 == 0 ? pair.x : pair.y;
+        };
+        float along[2] = {}, factors[2];
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            const int64_t row = int64_t{b} * job.T + min(first_position + g.row(r), job.T - 1);
+            factors[r] = kQkGain * job.qk_rstd[row * (job.heads.NH + job.heads.NKV) + head];
+        }
+        g.each([&](int r, int c) { along[r] = fmaf(g(r, c), y_at(r, c), along[r]); });
+        for (float& dot : along) dot = warp_reduce<4>(dot, Sum{}) * (-1.0f / (kQkGain * kQkGain * HS));
+        g.each([&](int r, int c) { g(r, c) = fmaf(y_at(r, c), along[r], g(r, c)) * factors[r]; });
+    }
+    if (job.rope_frequencies == nullptr) return;
+    constexpr int kHalf = HS / 8;  // of a lane's columns
+    g.each([&](int r, int c) {
+        if (c >= kHalf) return;
+        const float position = static_cast<float>(first_position + g.row(r));
+        const float2 turn = rope_turn(position, __ldg(job.rope_frequencies + g.column(c)));
+        const float2 pair = rotated_back({g(r, c), g(r, c + kHalf)}, turn);
+        g(r, c) = pair.x, g(r, c + kHalf) = pair.y;
+    });
+}
 
 // dQ, and each query's lse and delta for the key kernel. The held chunk goes straight into registers, as left operands,
 // so one held slot is enough: it is released at once, for the next item.
@@ -152,6 +185,7 @@ struct QueryBackward {
             stats.delta[me.warp_row() + Scores::row(r)] = delta[r];
         }
         dq.each([&](int r, int c) { dq(r, c) *= job.scale * kUnlift; });
+        undo_qk_transform(job, item.b, first_query, item.head, dq, queries);
         store_gradient(job, me.stage(), item.b, chunk, me.warp % 4, item.head * HS, dq);
         me.skip(end_streamed(job, item) - chunk - 1);
     }
@@ -251,11 +285,14 @@ struct KeyBackward {
             add_head(job, item.b, h, chunk, dk, dv, me);
             me.skip(end_streamed(job, item) - end_chunk(job, item.b, chunk));
         }
+        Fragments<HS> keys{};
+        if (job.qk_rstd) keys.load(me.held().keys);
         me.release_held();
         if (chunk >= job.chunks) return;  // an idle warpgroup of the last item
         dk.each([&](int r, int c) { dk(r, c) *= job.scale * kUnlift, dv(r, c) *= kUnlift; });
-        store_gradient(job, me.stage(), item.b, chunk, me.warp % 4, job.key_column(item.head), dk);
         store_gradient(job, me.stage(), item.b, chunk, me.warp % 4, job.value_column(item.head), dv);
+        undo_qk_transform(job, item.b, chunk * kChunk + me.warp_row(), job.heads.NH + item.head, dk, keys);
+        store_gradient(job, me.stage(), item.b, chunk, me.warp % 4, job.key_column(item.head), dk);
     }
 };
 

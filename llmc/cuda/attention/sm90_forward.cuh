@@ -158,8 +158,9 @@ struct Forward {
         out.pin_all();
         me.release(values);
         out.each([&](int r, int c) { out(r, c) *= inverse[r]; });
-        store_rows(job.out + job.out_at(item.b, first_query, item.head), job.heads.out_width(), job.T - first_query,
-                   out, me.stage());
+        const int64_t corner = job.out_at(item.b, first_query, item.head);
+        store_rows(job.out + corner, job.heads.out_width(), job.T - first_query, out, me.stage());
+        if (job.out8) store_rows(job.out8 + corner, job.heads.out_width(), job.T - first_query, out, me.stage());
         me.skip(unused);
     }
 };

@@ -76,7 +76,9 @@ struct Job : Attention<bf16> {
     ChunkStats* stats;   // (B,NH,chunks)
     float* column_sums;  // (B,4 * chunks,qkv_width): of each warp's rows of dqkv; or null
     Fp8Out<e5m2> dqkv8;  // takes the place of dqkv
-    uint32_t zero = 0;   // for Fragments::keep_in_loop
+    // Given these, the gradients of queries and keys go back through RoPE and through QK-norm before they are stored.
+    const float *rope_frequencies = nullptr, *qk_rstd = nullptr;
+    uint32_t zero = 0;  // for Fragments::keep_in_loop
 
     explicit Job(const Attention<bf16>& attention) : Attention<bf16>(attention) {}
 
@@ -146,7 +148,7 @@ struct Consumer {
     LLMC_DEVICE WarpStage& stage() const { return shared.stages[warp]; }
 };
 
-// Stores a warp's first `rows` rows of a result, which are `stride` apart, as bf16 or as e5m2 times `scale`. A lane's
+// Stores a warp's first `rows` rows of a result, which are `stride` apart, as bf16 or as FP8 times `scale`. A lane's
 // accumulators are scattered pairs, so they pass through shared memory to leave as coalesced 128-bit stores. The other
 // rows must be zeros if `column_sums` is given.
 template <int HS, class Out>
@@ -210,10 +212,27 @@ LLMC_DEVICE void add_alibi(Scores& s, float slope_per_scale, int ahead) {
 // Replaces what the mask hides with `hidden`. A tile that is not at an end of the mask skips the test.
 template <RowsAre kRows, class Scores>
 LLMC_DEVICE void apply_mask(Scores& s, AttentionMask mask, float hidden, bool on_diagonal, int first_query, int ahead) {
-    if (!on_diagonal && !mask.too_far_back(first_query + kChunk - 1, first_query + ahead)) return;
-    with_distances<kRows, Scores>(ahead, [&](int r, int c, int own, int offset) {
-        const int query = first_query + (kRows == RowsAre::Queries ? Scores::row(r) : Scores::column(c));
-        s(r, c) = !mask.visible(-offset, own, query + offset) ? hidden : s(r, c);
+    if (on_diagonal) {
+        with_distances<kRows, Scores>(ahead, [&](int r, int c, int own, int offset) {
+            s(r, c) = mask.in_future(-offset, own) ? hidden : s(r, c);
+        });
+    }
+    // The far end, which only a window or a document has. There each of a lane's two rows has one bound on its columns.
+    constexpr bool kOfQueries = kRows == RowsAre::Queries;
+    const int first_key = first_query + ahead;
+    if (kOfQueries ? mask.first_key(first_query + 15) <= first_key
+                   : mask.last_query(first_key) >= first_query + kChunk - 1)
+        return;
+    int bounds[2];
+#pragma unroll
+    for (int r = 0; r < 2; r++) {
+        const int bound = kOfQueries ? mask.first_key(first_query + Scores::row(r)) - first_key
+                                     : mask.last_query(first_key + Scores::row(r)) - first_query;
+        bounds[r] = bound - Scores::column(0);
+    }
+    Scores::each([&](int r, int c) {
+        const int column = c / 2 * 8 + c % 2;
+        s(r, c) = (kOfQueries ? column < bounds[r] : column > bounds[r]) ? hidden : s(r, c);
     });
 }
 

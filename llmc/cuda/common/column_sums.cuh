@@ -61,8 +61,11 @@ inline void add_partial_sums(float* total, const float* partial, int64_t rows, i
     launch(add_partial_sums_kernel<kRows>, how, total, partial, rows, width);
 }
 
-// At most 512 bands, of at least 32 rows. They depend on N alone, so the bits do not depend on the GPU.
-inline int64_t column_band_rows(int64_t N) { return round_up(std::max<int64_t>(32, ceil_div(N, 512)), kRowLanes); }
+// Bands have at least 32 rows. They depend on N alone, so the bits do not depend on the GPU.
+inline constexpr int kMaxColumnBands = 512;
+inline int64_t column_band_rows(int64_t N) {
+    return round_up(std::max<int64_t>(32, ceil_div(N, kMaxColumnBands)), kRowLanes);
+}
 inline size_t column_sums_workspace(int64_t N, int width) {
     return ceil_div(N, column_band_rows(N)) * width * sizeof(float);
 }

@@ -35,6 +35,7 @@ struct Gemm {
     int batch = 1;                   // strided batch: each GEMM's a, b, out and addend follow the last one's
     AlphaBeta alpha_beta{};          // with `accumulate`, only its alpha
     const float* unscale = nullptr;  // FP8 only: a further scale, on the device and aligned to 16
+    bool long_sums = false;          // FP8 only: keep all of fp32's bits, though the result is bf16
 
     // Whether each row of the operands and the result starts on a multiple of 16 bytes, in a 16-bit type.
     bool has_packed_rows() const {

@@ -56,6 +56,17 @@ LLMC_DEVICE uint32_t pack_fp8x4(float a, float b, float c, float d) {
 #endif
 }
 
+// The two lowest bytes of a word.
+LLMC_DEVICE float2 unpack_e4m3x2(uint32_t word) {
+#if LLMC_HAS_HOPPER
+    uint32_t halves;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<uint16_t>(word)));
+    return unpack_fp16x2(halves);
+#else
+    return {widen(e4m3{static_cast<uint8_t>(word)}), widen(e4m3{static_cast<uint8_t>(word >> 8)})};
+#endif
+}
+
 // Relative error 2^-22; results below 2^-126 become 0.
 LLMC_DEVICE float exp2_approx(float x) {
     float y;
@@ -69,6 +80,25 @@ LLMC_DEVICE float tanh_approx(float x) {
     asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
     return y;
 }
+
+// These two are off by one or two units in the last place. Unlike the exact forms, they never call a subroutine, which
+// would make ptxas serialise the wgmmas of a GEMM whose epilogue they are in.
+LLMC_DEVICE float sqrt_approx(float x) {
+    float y;
+    asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+LLMC_DEVICE float reciprocal_approx(float x) {
+    float y;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+// Absolute error 2^-21, for an angle between -pi and pi.
+LLMC_DEVICE float2 cos_sin_approx(float angle) { return {__cosf(angle), __sinf(angle)}; }
+
+// Asks for the 128 bytes around an address to be brought into L2.
+LLMC_DEVICE void prefetch_line(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
 LLMC_DEVICE uint32_t shared_address(const void* pointer) {
     return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));

@@ -21,13 +21,32 @@ struct Span {
     }
 };
 
+LLMC_DEVICE Span<8> unpack_e4m3x8(uint2 bytes) {
+    Span<8> span;
+#pragma unroll
+    for (int i = 0; i < 8; i += 2) {
+        const float2 pair = unpack_e4m3x2((i < 4 ? bytes.x : bytes.y) >> (i % 4 * 8));
+        span[i] = pair.x, span[i + 1] = pair.y;
+    }
+    return span;
+}
+
 template <int W, class T>
 LLMC_DEVICE Span<W> load_span(const T* address) {
-    constexpr int kSize = Packed128<T>::size;
     Span<W> span;
-    if constexpr (W == 1) {
+    if constexpr (std::is_same_v<T, e4m3>) {
+        span = unpack_e4m3x8(*reinterpret_cast<const uint2*>(address));
+    } else if constexpr (std::is_same_v<T, e5m2>) {  // which is the upper byte of an fp16
+        const uint2 bytes = *reinterpret_cast<const uint2*>(address);
+#pragma unroll
+        for (int i = 0; i < 8; i += 2) {
+            const float2 pair = unpack_fp16x2(__byte_perm(i < 4 ? bytes.x : bytes.y, 0, i % 4 == 0 ? 0x1404 : 0x3424));
+            span[i] = pair.x, span[i + 1] = pair.y;
+        }
+    } else if constexpr (W == 1) {
         span[0] = to_float(*address);
     } else {
+        constexpr int kSize = Packed128<T>::size;
         static_assert(W % kSize == 0);
 #pragma unroll
         for (int start = 0; start < W; start += kSize) {

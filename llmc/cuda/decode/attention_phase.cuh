@@ -1,6 +1,6 @@
-// Split-KV attention within the fused decoder, with RoPE before it. A task is one split of one query head of one
-// sequence, and takes a whole block, whose warps share its keys. A head's last split also takes the new token, and
-// merges the others. Tasks are dealt to the blocks in order, so a task waits only for earlier ones, and none can
+// Split-KV attention within the fused decoder, with QK-norm and RoPE before it. A task is one split of one query head
+// of one sequence, and takes a whole block, whose warps share its keys. A head's last split also takes the new token,
+// and merges the others. Tasks are dealt to the blocks in order, so a task waits only for earlier ones, and none can
 // deadlock.
 #pragma once
 
@@ -18,6 +18,7 @@ class AttentionTask {
           row_(row),
           position_(states.positions[row]),
           slot_(states.slots[row]),
+          token_id_(states.tokens[row]),
           split_(job.head_count.quotient(task)),
           head_(task - split_ * job.heads.NH),
           kv_head_(job.group.quotient(head_)),
@@ -37,7 +38,9 @@ class AttentionTask {
         const auto early = attention.fetch<kEarlyLoads>(cache, first, stride, end_key_);
         receive_token(tag - 1);
         stopwatch.lap(kAttention, Stage::Wait);
+        if (job_.qk_norm) normalise_token(job_.layers ? job_.layers[layer].qk_gains : nullptr);
         if (job_.rope_table) rotate_token();
+        if (job_.layers && last_) finish_token(job_.layers[layer], cache);
 
         // Each warp takes its share of the split's keys, and leaves a partial result in shared memory.
         attention.set_query(token());
@@ -84,6 +87,22 @@ class AttentionTask {
         Workers::sync();
     }
 
+    // QK-norm. The first warp takes the query, and the second the key.
+    LLMC_DEVICE void normalise_token(const floatX* gains) const {
+        if (warp_index() < 2) {
+            const int first = warp_index() * HS_, end = first + HS_;
+            float squares = 0.0f;
+            for (int c = first + lane_index(); c < end; c += kWarpSize) {
+                squares = fmaf(to_float(token()[c]), to_float(token()[c]), squares);
+            }
+            const float rstd = rsqrtf(__fdividef(warp_sum(squares), static_cast<float>(HS_)) + job_.norm.eps);
+            for (int c = first + lane_index(); c < end; c += kWarpSize) {
+                token()[c] = from_float<floatX>(to_float(token()[c]) * rstd * (gains ? to_float(gains[c]) : kQkGain));
+            }
+        }
+        Workers::sync();
+    }
+
     // RoPE, with a worker for each pair of the query, and then of the key.
     LLMC_DEVICE void rotate_token() const {
         if (Workers::rank() < HS_) {
@@ -93,6 +112,22 @@ class AttentionTask {
             const float x = to_float(pair[0]), y = to_float(pair[half]), cosine = angles[i], sine = angles[half + i];
             pair[0] = from_float<floatX>(x * cosine - y * sine);
             pair[half] = from_float<floatX>(y * cosine + x * sine);
+        }
+        Workers::sync();
+    }
+
+    // Value embeddings and key shift, as llmc/ops/key_shift.h decodes, with a worker for each column. Every task that
+    // needs the new key does this for itself, and they all write the same bits.
+    LLMC_DEVICE void finish_token(const LayerAttention& layer, const KvView& cache) const {
+        const int c = Workers::rank();
+        floatX *key = token() + HS_ + c, *value = key + HS_;
+        if (c < HS_ && layer.value_table) {
+            const floatX own = layer.value_table[(int64_t{token_id_} * job_.heads.NKV + kv_head_) * HS_ + c];
+            *value = from_float<floatX>(to_float(*value) + to_float(own));
+        }
+        if (c < HS_ && layer.shifts_keys && c / (HS_ / 4) % 2 == 1) {
+            if (position_ + 1 < job_.rows.capacity) *cache.key(position_ + 1, c) = *key;
+            *key = position_ > 0 ? *cache.key(position_, c) : floatX{};
         }
         Workers::sync();
     }
@@ -130,7 +165,7 @@ class AttentionTask {
     }
 
     const FusedJob& job_;
-    const int HS_, row_, position_, slot_, split_, head_, kv_head_;
+    const int HS_, row_, position_, slot_, token_id_, split_, head_, kv_head_;
     const bool last_;
     const int first_key_, end_key_;
 };
@@ -140,8 +175,10 @@ template <class Stopwatch>
 LLMC_DEVICE void attend(const FusedJob& job, const SequenceStates& states, int layer, uint32_t tag,
                         Stopwatch& stopwatch) {
     int task = static_cast<int>(blockIdx.x);
+    const AttentionMask window{job.layers ? job.layers[layer].window : kNoWindow};
     for (int row = 0; row < job.rows.N; row++) {
-        const int position = states.positions[row], first_key = job.heads.mask(states.slots[row]).first_key(position);
+        const int position = states.positions[row],
+                  first_key = max(window.first_key(position), states.document_starts[row]);
         const KeySplits splits(first_key, position, job.plan.keys_per_split, job.plan.max_splits);
         const int tasks = splits.count * job.heads.NH;
         for (; task < tasks; task += static_cast<int>(gridDim.x)) {

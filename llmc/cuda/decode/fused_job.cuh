@@ -11,6 +11,13 @@ struct alignas(16) GemvTensors {
     const floatX *weight, *bias, *norm_weight, *norm_bias;
 };
 
+// What a layer's attention has of its own.
+struct LayerAttention {
+    const floatX *qk_gains, *value_table;
+    int window;
+    bool shifts_keys;
+};
+
 // Of a piece of a row's logits. `mass` is the sum of their weights, where `top` has weight 1.
 struct alignas(16) LogitSummary {
     float top, mass;
@@ -20,6 +27,7 @@ struct alignas(16) LogitSummary {
 // Where the sequences stand during one step. It lives in shared memory, where nothing may have a constructor.
 struct SequenceStates {
     int tokens[kFusedMaxRows], positions[kFusedMaxRows], slots[kFusedMaxRows];
+    int document_starts[kFusedMaxRows];  // 0 without document masks
     alignas(SamplingRule) char rules[kFusedMaxRows][sizeof(SamplingRule)];
 
     LLMC_DEVICE SamplingRule& rule(int row) { return *reinterpret_cast<SamplingRule*>(rules[row]); }
@@ -40,6 +48,10 @@ struct FusedJob {
     HeadShape head_shape;
     FastDiv group, head_count;
     const float* rope_table;
+    bool qk_norm, embedding_norm;
+    float logit_cap;
+    int document_opener;
+    const LayerAttention* layers;  // (L); null if no layer has any of that, which spares the load
     const floatX *wte, *wpe;
     const GemvTensors* tensors;  // (gemvs()) in the order that they run
     const KvCache* caches;       // (L)

@@ -7,7 +7,7 @@
 //
 // Phases. A layer is five, and a step ends with the head's GEMV and sampling:
 //
-//   norm, QKV GEMV -> RoPE, attention -> GEMV, residual -> norm, GEMV, activation -> GEMV, residual
+//   norm, QKV GEMV -> QK-norm, RoPE, attention -> GEMV, residual -> norm, GEMV, activation -> GEMV, residual
 //
 // Pipeline. Weights depend on no activation, so the loading warp streams them into an mbarrier ring that fills most of
 // shared memory, and runs ahead across phases, layers and tokens (weight_ring.cuh). A slot is 8 weight rows by up to 2
@@ -39,6 +39,7 @@ __global__ void __launch_bounds__(kFusedThreads, 1)
     const bool quick = can_sample_quickly(job, states);
     stopwatch.start();
     for (int step = 0; step < job.steps; step++) {
+        if (job.document_opener >= 0) follow_documents(job, states);
         embed(job, states, ++tag);
         stopwatch.lap(kEmbed, Stage::Compute);
         // All GEMVs run through the same code, which reads their shapes from the plan.

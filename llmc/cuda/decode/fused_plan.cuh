@@ -114,8 +114,8 @@ inline bool implements(const NormWeights& norm, const NormSpec& common) {
 }
 
 inline bool implements(const Heads& heads) {
-    const auto& [NH, NKV, HS, alibi] = heads;
-    return HS % kLaneColumns == 0 && HS <= kMaxDecodeHeadSize;
+    const auto& [NH, NKV, HS, alibi, window, documents] = heads;  // a block's window and a row's documents are used
+    return window == kNoWindow && !documents.spans && HS % kLaneColumns == 0 && HS <= kMaxDecodeHeadSize;
 }
 
 inline bool implements(const KvCache& cache) {
@@ -125,13 +125,14 @@ inline bool implements(const KvCache& cache) {
 
 // The plan has one shape for all layers.
 inline bool implements(const BlockWeights& block, const NetworkWeights& net) {
-    const auto& [ln1, qkv, attproj, ln2, fc, fcproj] = block;
+    const auto& [ln1, qkv, attproj, ln2, fc, fcproj, qk_gains, window, shifts_keys, value_table] = block;
     return implements(ln1, net.lnf.spec) && implements(qkv) && implements(attproj) && implements(ln2, net.lnf.spec) &&
            implements(fc) && implements(fcproj) && fc.OC == net.blocks[0].fc.OC;
 }
 
 inline bool fusable(const NetworkWeights& net, const std::vector<KvCache>& caches, const DeviceLimits& limits) {
-    const auto& [C, V, heads, activation, rope_table, wte, wpe, blocks, lnf, head] = net;
+    const auto& [C, V, heads, activation, rope_table, wte, wpe, blocks, lnf, head, rope_frequencies, qk_norm,
+                 embedding_norm, logit_cap, document_opener] = net;
     return limits.arch >= 80 && kWarpSize == 32 && !blocks.empty() && implements(heads) && implements(lnf, lnf.spec) &&
            implements(head) &&
            std::all_of(blocks.begin(), blocks.end(), [&](const BlockWeights& b) { return implements(b, net); }) &&

@@ -110,7 +110,7 @@ class GemvPhase {
         const int at = threads_.row * shape_.outputs + output;
         float value = total(threads_.rank << shape_.gated()) + to_float(biases.own);
         if (shape_.epilogue == GemvEpilogue::Logits) {
-            job_.logits[at] = value;
+            job_.logits[at] = job_.logit_cap > 0 ? job_.logit_cap * tanhf(__fdividef(value, job_.logit_cap)) : value;
             return;
         }
         value = as_stored(value);

@@ -56,7 +56,9 @@ class PersistentDecoder : public FusedDecoder {
         const auto add = [&](const Linear& linear, const NormWeights& norm) {
             tensors.push_back({linear.weight, linear.bias, norm.weight, norm.bias});
         };
+        std::vector<LayerAttention> layers;
         for (const BlockWeights& block : net.blocks) {
+            layers.push_back({block.qk_gains, block.value_table, block.window, block.shifts_keys});
             add(block.qkv, block.ln1);
             add(block.attproj, {});
             add(block.fc, block.ln2);
@@ -76,6 +78,14 @@ class PersistentDecoder : public FusedDecoder {
         job_.group = FastDiv(net.heads.group());
         job_.head_count = FastDiv(net.heads.NH);
         job_.rope_table = net.rope_table;
+        job_.qk_norm = net.qk_norm != QkNorm::None;
+        job_.embedding_norm = net.embedding_norm;
+        job_.logit_cap = net.logit_cap;
+        job_.document_opener = net.document_opener;
+        const auto is_special = [](const LayerAttention& layer) {
+            return layer.qk_gains || layer.value_table || layer.window != kNoWindow || layer.shifts_keys;
+        };
+        if (std::any_of(layers.begin(), layers.end(), is_special)) job_.layers = (layers_ = on_device(layers)).get();
         job_.wte = net.wte;
         job_.wpe = net.wpe;
     }
@@ -104,6 +114,7 @@ class PersistentDecoder : public FusedDecoder {
     Stopwatch stopwatch_;
     device::Array<GemvTensors> tensors_;
     device::Array<KvCache> caches_;
+    device::Array<LayerAttention> layers_;
     Arena buffers_;
     size_t buffer_bytes_ = 0;
 };

@@ -132,6 +132,9 @@ LLMC_DEVICE void load_states(const FusedJob& job, SequenceStates& states) {
         states.positions[row] = job.rows.positions[row];
         states.slots[row] = job.rows.slots[row];
         states.rule(row) = job.rows.rules[row];
+        const int64_t previous = int64_t{states.slots[row]} * job.rows.capacity + states.positions[row] - 1;
+        const bool goes_on = job.document_opener >= 0 && states.positions[row] > 0;
+        states.document_starts[row] = goes_on ? job.rows.documents[previous].first : 0;
     }
     Workers::sync();
 }
@@ -188,15 +191,36 @@ LLMC_DEVICE void sample_by_one_block(const FusedJob& job, SequenceStates& states
     stopwatch.lap(kSample, Stage::Finish);
 }
 
-// Each block starts the columns of the residual stream that it owns.
+// Every block follows for itself where each sequence's document starts. Block 0 records it for later steps.
+LLMC_DEVICE void follow_documents(const FusedJob& job, SequenceStates& states) {
+    if (const int row = Workers::rank(); row < job.rows.N) {
+        if (states.tokens[row] == job.document_opener) states.document_starts[row] = states.positions[row];
+        const int64_t at = int64_t{states.slots[row]} * job.rows.capacity + states.positions[row];
+        if (blockIdx.x == 0) job.rows.documents[at].first = states.document_starts[row];
+    }
+    Workers::sync();
+}
+
+// Each block starts the columns of the residual stream that it owns. For the embedding's norm, every warp that has some
+// reads the whole row, which is quicker than asking the other blocks.
 LLMC_DEVICE void embed(const FusedJob& job, const SequenceStates& states, uint32_t tag) {
     const SequenceThreads threads(job);
-    if (!threads.active) return;
-    const int64_t token = states.tokens[threads.row], position = states.positions[threads.row];
     const OutputRange own(job.plan.gemvs[kAttProj]);
-    for (int c = own.first + threads.rank; c < own.end; c += threads.size) {
+    if (!threads.active || own.first + threads.rank - lane_index() >= own.end) return;
+    const int64_t token = states.tokens[threads.row], position = states.positions[threads.row];
+    const auto embedding = [&](int c) {
         const float place = job.wpe ? to_float(job.wpe[position * job.C + c]) : 0.0f;
-        const floatX value = from_float<floatX>(to_float(job.wte[token * job.C + c]) + place);
+        return to_float(from_float<floatX>(to_float(job.wte[token * job.C + c]) + place));
+    };
+    float rstd = 1.0f;
+    if (job.embedding_norm) {
+        float squares = 0.0f;
+#pragma unroll 8
+        for (int c = lane_index(); c < job.C; c += kWarpSize) squares = fmaf(embedding(c), embedding(c), squares);
+        rstd = rsqrtf(warp_sum(squares) * job.per_channel + job.norm.eps);
+    }
+    for (int c = own.first + threads.rank; c < own.end; c += threads.size) {
+        const floatX value = from_float<floatX>(embedding(c) * rstd);
         own_stream(job, threads.row)[c - own.first] = to_float(value);
         job.inputs[kQkv].send(threads.row * job.C + c, value, tag);
     }

@@ -7,15 +7,15 @@
 
 namespace llmc::cuda::fp8 {
 
-template <class E>
-__global__ void cast_kernel(Fp8Out<e5m2> to, const E* from, int64_t count) {
+template <class F, class E>
+__global__ void cast_kernel(Fp8Out<F> to, const E* from, int64_t count) {
     const int64_t at = global_thread() * 8;
     if (at < count) store_fp8x8(to, at, load_span<8>(from + at));
 }
 
-template <class E>
-void cast(Fp8Out<e5m2> to, const E* from, int64_t count, cudaStream_t stream) {
-    launch(cast_kernel<E>, thread_per_item(count / 8, stream), to, from, count);
+template <class F, class E>
+void cast(Fp8Out<F> to, const E* from, int64_t count, cudaStream_t stream) {
+    launch(cast_kernel<F, E>, thread_per_item(count / 8, stream), to, from, count);
 }
 
 // ---- Transposing. A block takes 128x128 bytes through shared memory, so that it reads and writes whole cache lines.

@@ -91,7 +91,10 @@ LLMC_DEVICE void produce(const Job<Epilogue>& job, Shared<Types>& shared) {
 #pragma unroll
             for (int half = 0; half < 2; half++) {
                 stage.a[half].tma_load(job.a, k, corner.x + 64 * half, 0, full);
-                const int panel = blockIdx.x % 2 * 2 + half, column = corner.y + panel * kPanelColumns;
+                const int panel = blockIdx.x % 2 * 2 + half;
+                const int column = Epilogue::kInterleavesHalves
+                                       ? (half * job.N + corner.y) / 2 + panel / 2 * kPanelColumns
+                                       : corner.y + panel * kPanelColumns;
                 tma_multicast_panel(reinterpret_cast<char*>(&stage.b) + panel * kPanelBytes, job.b,
                                     Types::kTransposedB ? column : k, Types::kTransposedB ? k : column, full);
             }
@@ -148,7 +151,7 @@ template <class Types, class Epilogue>
 struct HeldStrip {
     const Job<Epilogue>& job;
     EpilogueWarp me;
-    Fragments<kTileColumns> words{};
+    StripWords words{};
     typename Epilogue::State state{};
     uint32_t scale = 0;     // FP8: twice, as bf16
     uint32_t bias[4] = {};  // FP8: lane (g, t) has columns 2t and the next of groups 4g to 4g + 3, of 8 columns each
@@ -164,20 +167,27 @@ struct HeldStrip {
         }
     }
 
-    // Runs one piece of the epilogue, and stores a panel after its last piece.
-    LLMC_DEVICE void finish(int piece) {
+    LLMC_DEVICE void unscale(int piece) {
 #pragma unroll
-        for (int w = 0; w < 4 && Types::kFp8; w += 2) {
+        for (int w = 0; w < 4; w += 2) {
             const int group = 2 * piece + w / 2;
             const uint32_t pair =
                 Epilogue::kBiased ? __shfl_sync(kAllLanes, bias[group % 4], group / 4 * 4 + lane() % 4) : 0;
             words.at[piece][w] = fma_bf16x2(words.at[piece][w], scale, pair);
             words.at[piece][w + 1] = fma_bf16x2(words.at[piece][w + 1], scale, pair);
         }
-        job.epilogue.piece(state, me, piece, words.at[piece]);
-        if ((piece + 1) % kPanelPieces != 0) return;
+    }
+
+    // Runs one piece of the epilogue, and stores a panel after its last piece.
+    LLMC_DEVICE void finish(int piece) {
+        if (Types::kFp8 && piece % Epilogue::kPiecesAhead == 0) {
+#pragma unroll
+            for (int ahead = 0; ahead < Epilogue::kPiecesAhead; ahead++) unscale(piece + ahead);
+        }
+        job.epilogue.piece(state, me, piece, words);
+        if ((piece + 1) % Epilogue::kPiecesPerFlush != 0) return;
         __syncwarp();
-        job.epilogue.flush(state, me, piece / kPanelPieces);
+        job.epilogue.flush(state, me, piece / Epilogue::kPiecesPerFlush);
         __syncwarp();
         if (piece + 1 == kPieces) job.epilogue.end(state, me.held);
     }

@@ -1,6 +1,6 @@
 // An ungated activation and its gradient as epilogues of the Hopper GEMM, which saves a pass over the MLP's (N,H)
-// activations in each direction. F is an ActivationFunctor. In bf16 they give the bits of the separate passes. A gated
-// activation cannot be an epilogue, because a gate and its `up` are H columns apart, in different tiles.
+// activations in each direction. F is an ActivationFunctor. In bf16 they give the bits of the separate passes.
+// sm90_gated.cuh has the gated ones.
 #pragma once
 
 #include "llmc/activation.cuh"
@@ -13,78 +13,102 @@ LLMC_DEVICE uint32_t packed_derivatives(float2 x) {
     return pack_fp16x2(F::derivative(x.x), F::derivative(x.y));
 }
 
+// Puts a piece of an activation's outputs into a stage, as bf16 or e4m3.
+template <class F, class Act>
+LLMC_DEVICE void put_outputs(WarpStage& stage, int piece, const float2 (&outputs)[4]) {
+    if constexpr (sizeof(Act) == 1) {
+        // A row's 16 bytes make one packet, whose word t has columns 2t, 2t + 1, 2t + 8 and 2t + 9.
+        // store_outputs puts them in order.
+        constexpr float kScale = kStoredScale<F, Act>;
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            uint4* packet = packet_in(stage.rows, lane() / 4 + 8 * r, piece % kPanelPieces * 2);
+            reinterpret_cast<uint32_t*>(packet)[lane() % 4] = pack_fp8x4<Act>(
+                outputs[r].x * kScale, outputs[r].y * kScale, outputs[r + 2].x * kScale, outputs[r + 2].y * kScale);
+        }
+    } else {
+        Piece words;
+#pragma unroll
+        for (int w = 0; w < 4; w++) words[w] = pack_bf16x2(outputs[w].x, outputs[w].y);
+        stage.put(words, piece % kPanelPieces);
+    }
+}
+
+// Stores that stage as a panel of a strip of `act`.
+template <class Act>
+LLMC_DEVICE void store_outputs(Act* act, WarpStage& stage, const Strip& strip, int panel) {
+    if constexpr (sizeof(Act) == 1) {
+        const int column = strip.tile_column + panel * kPanelColumns + lane() % 4 * 16;
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            const int row = lane() / 4 + 8 * r;
+            const uint4 mixed = *packet_in(stage.rows, row, lane() % 4 * 2);
+            store_bits_if<false>(column < strip.N && strip.first_row + row < strip.M,
+                                 act + int64_t{strip.first_row + row} * strip.N + column,
+                                 uint4{__byte_perm(mixed.x, mixed.y, 0x5410), __byte_perm(mixed.z, mixed.w, 0x5410),
+                                       __byte_perm(mixed.x, mixed.y, 0x7632), __byte_perm(mixed.z, mixed.w, 0x7632)});
+        }
+    } else {
+#pragma unroll
+        for (int j = 0; j < 4; j++) store128_if(strip.has(panel, j), act + strip.index(panel, j), stage.packet(j));
+    }
+}
+
 // Stores two results: `pre`, or the derivative in its place, through stage 0, and `act` through stage 1. Nothing reads
-// `pre` before the backward pass, so its stores are streaming ones. Act is bf16 or e4m3.
+// `pre` before the backward pass, so its stores are streaming ones. An invertible activation needs no derivative.
 template <class F, class Act, Saved kSaved>
 struct ActivationForward : EpilogueBase {
     static_assert(!F::gated);
+    static constexpr bool kStoresPre = kSaved == Saved::Input || !F::invertible;
     bf16* pre;
     Act* act;
 
-    LLMC_DEVICE void piece(State&, const EpilogueWarp& me, int piece, Piece& words) const {
-        float2 activated[4];
+    LLMC_DEVICE void piece(State&, const EpilogueWarp& me, int piece, StripWords& strip) const {
+        Piece& words = strip.at[piece];
+        float2 outputs[4];
 #pragma unroll
         for (int w = 0; w < 4; w++) {
             const float2 x = unpack_pair<bf16>(words[w]);
-            activated[w] = {F::value(x.x), F::value(x.y)};
-            if (kSaved == Saved::Derivative) words[w] = packed_derivatives<F>(x);
+            outputs[w] = {F::value(x.x), F::value(x.y)};
+            if constexpr (kSaved == Saved::Derivative && kStoresPre) words[w] = packed_derivatives<F>(x);
         }
-        me.stages[0].put(words, piece % kPanelPieces);
-        if constexpr (sizeof(Act) == 1) {
-            // A row's 16 bytes make one packet, whose word t has columns 2t, 2t + 1, 2t + 8 and 2t + 9.
-            // `flush` puts them in order.
-#pragma unroll
-            for (int r = 0; r < 2; r++) {
-                uint4* packet = packet_in(me.stages[1].rows, lane() / 4 + 8 * r, piece % kPanelPieces * 2);
-                reinterpret_cast<uint32_t*>(packet)[lane() % 4] =
-                    pack_fp8x4<Act>(activated[r].x, activated[r].y, activated[r + 2].x, activated[r + 2].y);
-            }
-        } else {
-#pragma unroll
-            for (int w = 0; w < 4; w++) words[w] = pack_bf16x2(activated[w].x, activated[w].y);
-            me.stages[1].put(words, piece % kPanelPieces);
-        }
+        if (kStoresPre) me.stages[0].put(words, piece % kPanelPieces);
+        put_outputs<F, Act>(me.stages[1], piece, outputs);
     }
 
     LLMC_DEVICE void flush(State&, const EpilogueWarp& me, int panel) const {
-        me.store_panel<true>(pre, me.stages[0], panel);
-        if constexpr (sizeof(Act) == 1) {
-            const Strip& strip = me.held;
-            const int column = strip.tile_column + panel * kPanelColumns + lane() % 4 * 16;
-#pragma unroll
-            for (int r = 0; r < 2; r++) {
-                const int row = lane() / 4 + 8 * r;
-                const uint4 mixed = *packet_in(me.stages[1].rows, row, lane() % 4 * 2);
-                store_bits_if<false>(
-                    column < strip.N && strip.first_row + row < strip.M,
-                    act + int64_t{strip.first_row + row} * strip.N + column,
-                    uint4{__byte_perm(mixed.x, mixed.y, 0x5410), __byte_perm(mixed.z, mixed.w, 0x5410),
-                          __byte_perm(mixed.x, mixed.y, 0x7632), __byte_perm(mixed.z, mixed.w, 0x7632)});
-            }
-        } else {
-            me.store_panel(act, me.stages[1], panel);
-        }
+        if (kStoresPre) me.store_panel<true>(pre, me.stages[0], panel);
+        store_outputs(act, me.stages[1], me.held, panel);
     }
 };
 
-// The GEMM gives dact, and this stores dact * f'(pre). `pre` is the epilogue's second input.
+// The GEMM gives dact, and this stores dact * f'(pre). The epilogue's second input is what the forward pass saved:
+// `pre`, or for an invertible activation in bf16, `act`.
 template <class F, bool kFp8, Saved kSaved>
 struct ActivationBackward : EpilogueBase {
     static_assert(!F::gated);
     static constexpr bool kBiased = false;
     bf16* pre;  // becomes its own gradient, unless that goes to `dpre8`
+    const bf16* saved;
     e5m2* dpre8;
     float unscale;      // FP8: the GEMM's result comes with dpre8's scale, and this takes it out of the sums
     float* strip_sums;  // (ceil(M / kStripRows),N) column sums of the gradient; or null
 
-    LLMC_DEVICE void piece(State&, const EpilogueWarp& me, int piece, Piece& words) const {
-        Piece inputs;
+    static LLMC_DEVICE float2 derivatives(uint32_t word) {
+        if constexpr (F::invertible) {
+            const float2 stored = unpack_pair<bf16>(word);
+            return {derivative_at_stored<F, bf16>(stored.x), derivative_at_stored<F, bf16>(stored.y)};
+        } else {
+            return unpack_fp16x2(kSaved == Saved::Derivative ? word : packed_derivatives<F>(unpack_pair<bf16>(word)));
+        }
+    }
+
+    LLMC_DEVICE void piece(State&, const EpilogueWarp& me, int piece, StripWords& strip) const {
+        Piece &words = strip.at[piece], inputs;
         me.read_input(inputs, piece);
 #pragma unroll
         for (int w = 0; w < 4; w++) {
-            const uint32_t derivatives =
-                kSaved == Saved::Derivative ? inputs[w] : packed_derivatives<F>(unpack_pair<bf16>(inputs[w]));
-            const float2 derivative = unpack_fp16x2(derivatives), dact = unpack_pair<bf16>(words[w]);
+            const float2 derivative = derivatives(inputs[w]), dact = unpack_pair<bf16>(words[w]);
             words[w] = pack_bf16x2(dact.x * derivative.x, dact.y * derivative.y);
         }
         me.stage_of(piece / kPanelPieces).put(words, piece % kPanelPieces);
@@ -104,12 +128,49 @@ struct ActivationBackward : EpilogueBase {
         // The bias gradient: each strip leaves its column sums, which bias_backward adds up in a fixed order.
         const float2 sums = me.stage_of(panel).column_sums();
         __syncwarp();
-        me.refill(pre, panel);
+        me.refill(saved, panel);
         const bool is_summed = strip_sums && strip.first_row < strip.M;
         float* const to = strip_sums + int64_t{strip.first_row / kStripRows} * strip.N;
         const int column = strip.tile_column + panel * kPanelColumns + WarpStage::summed_column();
         if (is_summed && column < strip.N) to[column] = kFp8 ? sums.x * unscale : sums.x;
         if (is_summed && column + 8 < strip.N) to[column + 8] = kFp8 ? sums.y * unscale : sums.y;
+    }
+};
+
+// The same for an invertible activation in FP8, which reads one byte for each output and writes one. dact passes
+// through stage 0, and meets `act` there as whole packets. Stage 1 double-buffers that, as two panels of 16x64 bytes.
+template <class F>
+struct BackwardFromFp8Output : EpilogueBase {
+    static constexpr bool kBiased = false;
+    const e4m3* act;
+    e5m2* dpre8;
+
+    LLMC_DEVICE void piece(State&, const EpilogueWarp& me, int piece, StripWords& strip) const {
+        me.stages[0].put(strip.at[piece], piece % kPanelPieces);
+    }
+
+    LLMC_DEVICE void flush(State&, const EpilogueWarp& me, int panel) const {
+        uint4* const buffer = reinterpret_cast<uint4*>(me.stages + 1) + panel % 2 * 64;
+        wait_for_copies<1>();
+        __syncwarp();
+#pragma unroll
+        for (int j = 0; j < 4; j++) {
+            const Packed128<bf16> dact = me.stages[0].packet(j);
+            Span<8> gradient = unpack_e4m3x8(reinterpret_cast<const uint2*>(buffer)[32 * j + lane()]);
+#pragma unroll
+            for (int i = 0; i < 8; i++) gradient[i] = dact[i] * derivative_at_stored<F, e4m3>(gradient[i]);
+            store_bits_if(me.held.has(panel, j), dpre8 + me.held.index(panel, j), pack_fp8x8<e5m2>(gradient, 1.0f));
+        }
+        __syncwarp();
+        const Strip& strip = panel + 2 < kTilePanels ? me.held : me.next;
+        const int column = strip.tile_column + (panel + 2) % kTilePanels * kPanelColumns + lane() % 4 * 16;
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            const int row = strip.first_row + lane() / 4 + 8 * r;
+            const bool inside = row < strip.M && column < strip.N;
+            copy16_async(buffer + 32 * r + lane(), inside ? act + int64_t{row} * strip.N + column : act, inside);
+        }
+        commit_copies();
     }
 };
 
@@ -120,20 +181,23 @@ inline size_t activation_epilogue_workspace(int64_t M, int N) {
     return strip_sums_bytes(M, N) + column_sums_workspace(ceil_div(M, kStripRows), N);
 }
 
-// pre = (the GEMM's result) * f'(pre), or `dpre8` is if the GEMM is in FP8. Its column sums are added to dbias.
+// pre = (the GEMM's result) * f'(pre), or `dpre8` is if the GEMM is in FP8. Its column sums are added to dbias, which
+// an invertible activation in FP8 must not have.
 template <class F, Saved kSaved, class E>
-void run_with_activation_backward(const Gemm& p, E* pre, Fp8Out<e5m2> dpre8, float* dbias, void* workspace,
-                                  cudaStream_t stream) {
+void run_with_activation_backward(const Gemm& p, E* pre, const E* act, Fp8Out<e5m2> dpre8, float* dbias,
+                                  void* workspace, cudaStream_t stream) {
     float* strip_sums = dbias ? static_cast<float*>(workspace) : nullptr;
-    if (p.is_fp8()) {
-        Gemm scaled = p;
-        scaled.alpha_beta.alpha *= dpre8.scale;
-        const float unscale = 1.0f / dpre8.scale;
-        run_gemm<OperandTypes<e5m2>>(
-            scaled, ActivationBackward<F, true, kSaved>{{}, pre, dpre8.data, unscale, strip_sums}, stream);
+    Gemm scaled = p;
+    scaled.alpha_beta.alpha *= dpre8.scale;
+    if (!p.is_fp8()) {
+        const ActivationBackward<F, false, kSaved> epilogue{{}, pre, F::invertible ? act : pre, nullptr, 1, strip_sums};
+        run_gemm<OperandTypes<E, true>>(p, epilogue, stream);
+    } else if constexpr (F::invertible) {
+        const BackwardFromFp8Output<F> epilogue{{}, reinterpret_cast<const e4m3*>(act), dpre8.data};
+        run_gemm<OperandTypes<e5m2>>(scaled, epilogue, stream);
     } else {
-        run_gemm<OperandTypes<E, true>>(p, ActivationBackward<F, false, kSaved>{{}, pre, nullptr, 1.0f, strip_sums},
-                                        stream);
+        const ActivationBackward<F, true, kSaved> epilogue{{}, pre, pre, dpre8.data, 1.0f / dpre8.scale, strip_sums};
+        run_gemm<OperandTypes<e5m2>>(scaled, epilogue, stream);
     }
     void* band_sums = static_cast<char*>(workspace) + strip_sums_bytes(p.M, p.N);
     if (dbias) bias_backward(dbias, strip_sums, ceil_div(p.M, kStripRows), static_cast<int>(p.N), band_sums, stream);

@@ -20,6 +20,7 @@ inline constexpr int kTilePanels = kTileColumns / kPanelColumns, kPieces = kTile
 
 // 16 columns of a strip. Word w of lane (g, t) has columns w / 2 * 8 + 2t and the next, of row g + w % 2 * 8.
 using Piece = uint32_t[4];
+using StripWords = Fragments<kTileColumns>;  // `at` is its pieces
 
 // A warp's kStripRows rows of a tile of an (M,N) result. It may lie partly or wholly below the matrix.
 struct Strip {
@@ -72,9 +73,14 @@ struct EpilogueWarp {
 };
 
 // An epilogue's calls for one strip: `begin`; `piece` for each in order, and `flush` after each panel's last; `end`.
-// The first strip lies below the matrix. Only one that says kBiased may be given a GEMM with a bias.
+// The first strip lies below the matrix.
 struct EpilogueBase {
-    static constexpr bool kBiased = true;
+    static constexpr bool kBiased = true;  // it may be given a GEMM with a bias
+    // The panels of `b` come in turn from its first half and from its second, so that a gate and its `up` are
+    // neighbours.
+    static constexpr bool kInterleavesHalves = false;
+    static constexpr int kPiecesAhead = 1;  // a run of this many is ready when its first is handed over
+    static constexpr int kPiecesPerFlush = kPanelPieces;
     struct State {};
 
     template <class State>
@@ -87,8 +93,8 @@ struct EpilogueBase {
 struct Store : EpilogueBase {
     bf16* out;
 
-    LLMC_DEVICE void piece(State&, const EpilogueWarp& me, int piece, Piece& words) const {
-        me.stages[0].put(words, piece % kPanelPieces);
+    LLMC_DEVICE void piece(State&, const EpilogueWarp& me, int piece, StripWords& strip) const {
+        me.stages[0].put(strip.at[piece], piece % kPanelPieces);
     }
     LLMC_DEVICE void flush(State&, const EpilogueWarp& me, int panel) const {
         me.store_panel(out, me.stages[0], panel);
@@ -100,8 +106,8 @@ struct AddResidual : EpilogueBase {
     bf16* out;
     const bf16* residual;
 
-    LLMC_DEVICE void piece(State&, const EpilogueWarp& me, int piece, Piece& words) const {
-        Piece before;
+    LLMC_DEVICE void piece(State&, const EpilogueWarp& me, int piece, StripWords& strip) const {
+        Piece &words = strip.at[piece], before;
         me.read_input(before, piece);
 #pragma unroll
         for (int w = 0; w < 4; w++) words[w] = fma_bf16x2(words[w], kTwoOnes, before[w]);

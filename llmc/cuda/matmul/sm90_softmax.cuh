@@ -52,6 +52,16 @@ struct Softmax {
     }
 };
 
+// Writes a strip's sums to its column of tile_sums (N,tiles). Of the four lanes that share two rows, the lower two add
+// up the first and the upper two the second.
+LLMC_DEVICE void store_row_sums(float* tile_sums, int tiles, const float (&sums)[2], const Strip& strip) {
+    const bool upper = lane() & 2;
+    const float own = upper ? sums[1] : sums[0], other = upper ? sums[0] : sums[1];
+    const float sum = warp_reduce<2>(own + __shfl_xor_sync(kAllLanes, other, 2), Sum{});
+    const int64_t row = strip.first_row + lane() / 4 + upper * 8;
+    if (lane() % 2 == 0 && row < strip.M) tile_sums[row * tiles + strip.tile_column / kTileColumns] = sum;
+}
+
 // Step 2. The padding's logits become -infinity, and so add nothing.
 struct Exponentials : EpilogueBase {
     static constexpr bool kBiased = false;
@@ -68,7 +78,8 @@ struct Exponentials : EpilogueBase {
         }
     }
 
-    LLMC_DEVICE void piece(State& state, const EpilogueWarp& me, int piece, Piece& words) const {
+    LLMC_DEVICE void piece(State& state, const EpilogueWarp& me, int piece, StripWords& strip) const {
+        Piece& words = strip.at[piece];
         const int real_columns = job.V - me.held.tile_column - 16 * piece;
         if (real_columns < 16) {
 #pragma unroll
@@ -94,12 +105,7 @@ struct Exponentials : EpilogueBase {
     }
 
     LLMC_DEVICE void end(State& state, const Strip& strip) const {
-        // Of the four lanes that share two rows, the lower two sum the first and the upper two the second.
-        const bool upper = lane() & 2;
-        const float own = upper ? state.sums[1] : state.sums[0], other = upper ? state.sums[0] : state.sums[1];
-        const float sum = warp_reduce<2>(own + __shfl_xor_sync(kAllLanes, other, 2), Sum{});
-        const int64_t row = strip.first_row + lane() / 4 + upper * 8;
-        if (lane() % 2 == 0 && row < job.N) job.tile_sums[row * job.tiles() + strip.tile_column / kTileColumns] = sum;
+        store_row_sums(job.tile_sums, job.tiles(), state.sums, strip);
     }
 };
 

@@ -2,8 +2,9 @@
 //
 // K is the number of tokens, which is huge, and the result is a weight matrix, which has too few tiles to fill the GPU.
 // So the sum is split. A cluster of two blocks is one worker of stream_k.h, and takes runs of steps of 256x256 tiles,
-// 128 rows to a block. It writes each partial sum to a workspace, in fp32 and in the order that its threads hold it. A
-// second kernel adds a tile's partial sums in a fixed order, where atomics would not.
+// 128 rows to a block. (In bf16 a tile may be 192 wide, which suits a width such as 576.) It writes each partial sum to
+// a workspace, in fp32 and in the order that its threads hold it. A second kernel adds a tile's partial sums in a fixed
+// order, where atomics would not.
 //
 // The pipeline is that of sm90.cuh: a producer thread, two consumer warpgroups, an mbarrier ring of four 48 KiB stages,
 // and TMA multicast of the operand that both blocks need. A step is 64 tokens, or 128 in FP8.
@@ -19,7 +20,10 @@
 namespace llmc::cuda::sm90_gemm::weight_gradient {
 
 inline constexpr int kSide = 256, kSlots = 4;
-inline constexpr int kConsumerThreads = 32 * kConsumerWarps, kBlockSums = kTileRows * kSide / 4;  // as float4
+inline constexpr int kConsumerThreads = 32 * kConsumerWarps;
+
+template <int kColumns>
+inline constexpr int kBlockSums = kTileRows* kColumns / 4;  // as float4
 
 template <class Wide>
 inline constexpr int kStepTokens = 128 / sizeof(Wide);
@@ -34,10 +38,11 @@ struct Job {
     float scale;
 };
 
+template <int kColumns>
 struct Shared {
     struct Stage {
         Panels<64, 64> wide[2];  // bf16: halves of the rows; FP8: halves of the tokens
-        Panels<64, kSide> narrow;
+        Panels<64, kColumns> narrow;
     } stages[kSlots];
     RingBarriers<kSlots> ring;
 };
@@ -56,17 +61,17 @@ LLMC_DEVICE void for_each_partial(const StreamKPlan& plan, Body body) {
     }
 }
 
-// The producer thread. In each step it loads this block's 128 columns of `wide`, and multicasts two of the four panels
+// The producer thread. In each step it loads this block's 128 columns of `wide`, and multicasts its share of the panels
 // of `narrow`. TMA counts FP8 in pairs of bytes, which is why a coordinate along a row is halved.
-template <class Wide>
-LLMC_DEVICE void produce(const Job& job, Shared& shared) {
+template <class Wide, int kColumns>
+LLMC_DEVICE void produce(const Job& job, Shared<kColumns>& shared) {
     constexpr bool kFp8 = sizeof(Wide) == 1;
     RingCursor<kSlots> cursor;
     for_each_partial(job.plan, [&](int, int tile, int first_step, int end_step) {
-        const int row = tile / job.across * kSide + blockIdx.x % 2 * kTileRows, column = tile % job.across * kSide;
+        const int row = tile / job.across * kSide + blockIdx.x % 2 * kTileRows, column = tile % job.across * kColumns;
         for (int step = first_step; step < end_step; step++) {
             const int slot = cursor.wait_empty(shared.ring), token = step * kStepTokens<Wide>;
-            Shared::Stage& stage = shared.stages[slot];
+            auto& stage = shared.stages[slot];
             Mbarrier& full = shared.ring.full[slot];
             full.arrive_expecting(sizeof stage);
 #pragma unroll
@@ -74,6 +79,7 @@ LLMC_DEVICE void produce(const Job& job, Shared& shared) {
                 const int panel = blockIdx.x % 2 * 2 + half, first = column + panel * kPanelColumns;
                 stage.wide[half].tma_load(job.wide, kFp8 ? row / 2 : row + 64 * half, kFp8 ? token + 64 * half : token,
                                           0, full);
+                if (panel * kPanelColumns >= kColumns) continue;
                 tma_multicast_panel(stage.narrow.at[panel], job.narrow, kFp8 ? token / 2 : first, kFp8 ? first : token,
                                     full);
             }
@@ -84,7 +90,7 @@ LLMC_DEVICE void produce(const Job& job, Shared& shared) {
 // A warp's 16 columns of 128 tokens, as a left operand. Its row g is column 2g, and its row g + 8 column 2g + 1.
 // A transposing load moves pairs of bytes, so two loads hold what two words need. The second half of each quad takes
 // them in the other order, which keeps a load's eight rows on different banks.
-LLMC_DEVICE void load_transposed(Fragments<64>& transposed, Shared::Stage& stage, int warp) {
+LLMC_DEVICE void load_transposed(Fragments<64>& transposed, Shared<kSide>::Stage& stage, int warp) {
     const int r = lane() % 8, token = lane() / 16 * 16 + r / 2 * 4 + ((lane() / 8 + r / 4) % 2) * 2 + r % 2;
     const uint32_t even = lane() % 4 < 2 ? 0x6420 : 0x2064, odd = even + 0x1111;
 #pragma unroll
@@ -113,7 +119,8 @@ LLMC_DEVICE void move_leading_bits(Accumulator<kSide>& sums, Fragments<kSide>& l
 
 // The FP8 main loop. Its left operand is in registers, which the next step overwrites, so each step is waited for.
 template <class Wide, class Narrow>
-LLMC_DEVICE void add_fp8(Accumulator<kSide>& sums, int steps, Shared& shared, RingCursor<kSlots>& cursor, int warp) {
+LLMC_DEVICE void add_fp8(Accumulator<kSide>& sums, int steps, Shared<kSide>& shared, RingCursor<kSlots>& cursor,
+                         int warp) {
     constexpr int kRun = 16;  // steps: 2,048 tokens
     Fragments<kSide> leading = {};
     for (int first = 0; first < steps; first += kRun) {
@@ -143,7 +150,9 @@ LLMC_DEVICE void add_fp8(Accumulator<kSide>& sums, int steps, Shared& shared, Ri
 }
 
 // One step's wgmmas stay in flight while the next are issued, so a stage is released one step late.
-LLMC_DEVICE void add_bf16(Accumulator<kSide>& sums, int steps, Shared& shared, RingCursor<kSlots>& cursor, int warp) {
+template <int kColumns>
+LLMC_DEVICE void add_bf16(Accumulator<kColumns>& sums, int steps, Shared<kColumns>& shared, RingCursor<kSlots>& cursor,
+                          int warp) {
     int slot = -1;
     sums.pin_all();
 #pragma unroll 1
@@ -161,9 +170,9 @@ LLMC_DEVICE void add_bf16(Accumulator<kSide>& sums, int steps, Shared& shared, R
     if (slot >= 0) release_in_pair(shared.ring, slot);
 }
 
-template <class Wide, class Narrow>
+template <class Wide, class Narrow, int kColumns>
 __global__ void __launch_bounds__(3 * kWarpgroup, 1) stream_k_kernel(const __grid_constant__ Job job) {
-    Shared& shared = aligned_shared<Shared>();
+    auto& shared = aligned_shared<Shared<kColumns>>();
     if (threadIdx.x == 0) shared.ring.init(2 * kConsumerWarps);
     sync_cluster();
     pdl_wait();
@@ -179,16 +188,16 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) stream_k_kernel(const __gri
     grow_registers<232>();
     RingCursor<kSlots> cursor;
     for_each_partial(job.plan, [&](int partial, int, int first_step, int end_step) {
-        Accumulator<kSide> sums;
+        Accumulator<kColumns> sums;
         if constexpr (sizeof(Wide) == 1) {
             add_fp8<Wide, Narrow>(sums, end_step - first_step, shared, cursor, warp);
         } else {
             add_bf16(sums, end_step - first_step, shared, cursor, warp);
         }
         // Adjacent lanes store adjacent float4s, so this is coalesced without passing through shared memory.
-        float4* to = job.partials + (int64_t{2} * partial + blockIdx.x % 2) * kBlockSums + 32 * warp + lane();
+        float4* to = job.partials + (int64_t{2} * partial + blockIdx.x % 2) * kBlockSums<kColumns> + 32 * warp + lane();
 #pragma unroll
-        for (int i = 0; i < kSide / 8; i++) {
+        for (int i = 0; i < kColumns / 8; i++) {
             to[i * kConsumerThreads] = {sums.at[0][i][0], sums.at[0][i][1], sums.at[0][i][2], sums.at[0][i][3]};
         }
     });
@@ -197,12 +206,13 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) stream_k_kernel(const __gri
 
 // The fix-up: a thread for each float4 of each tile adds its partial sums, and works out where in the result they
 // belong.
-template <bool kFp8>
+template <bool kFp8, int kColumns>
 __global__ void reduce_partials_kernel(const __grid_constant__ Job job) {
-    const int tile = global_thread() / (2 * kBlockSums), at = global_thread() % (2 * kBlockSums), g = lane() / 4;
+    constexpr int kSums = kBlockSums<kColumns>;
+    const int tile = global_thread() / (2 * kSums), at = global_thread() % (2 * kSums), g = lane() / 4;
     const int row =
-        tile / job.across * kSide + at / kBlockSums * kTileRows + at % kConsumerThreads / 32 * 16 + (kFp8 ? 2 * g : g);
-    const int column = tile % job.across * kSide + at % kBlockSums / kConsumerThreads * 8 + lane() % 4 * 2;
+        tile / job.across * kSide + at / kSums * kTileRows + at % kConsumerThreads / 32 * 16 + (kFp8 ? 2 * g : g);
+    const int column = tile % job.across * kColumns + at % kSums / kConsumerThreads * 8 + lane() % 4 * 2;
     pdl_launch_dependents();
     pdl_wait();
     float sums[4] = {};
@@ -212,7 +222,7 @@ __global__ void reduce_partials_kernel(const __grid_constant__ Job job) {
 #pragma unroll 4
         for (int split = 0; split < region.splits; split++) {
             const int64_t partial = region.first_partial + split * region.tiles + tile - region.first_tile;
-            const float4 terms = job.partials[partial * 2 * kBlockSums + at];
+            const float4 terms = job.partials[partial * 2 * kSums + at];
             sums[0] += terms.x, sums[1] += terms.y, sums[2] += terms.z, sums[3] += terms.w;
         }
     }
@@ -227,26 +237,34 @@ __global__ void reduce_partials_kernel(const __grid_constant__ Job job) {
     if (kFp8 && job.out_transposed) {
         store(row, column, sums[0], sums[2]);
         store(row, column + 1, sums[1], sums[3]);
+    } else if (job.out_transposed) {  // a lane's rows are 8 apart, so these go one by one
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const int r = row + i / 2 * 8, c = column + i % 2;
+            if (r >= job.rows || c >= job.columns) continue;
+            float& to = job.out[int64_t{c} * job.rows + r];
+            to = fmaf(sums[i], job.scale, job.accumulate ? to : 0.0f);
+        }
     } else {
         store(row, column, sums[0], sums[1]);
         store(row + (kFp8 ? 1 : 8), column, sums[2], sums[3]);
     }
 }
 
-// out (rows,columns), or in FP8 its transpose, = scale * wide^T * narrow. `wide` is (tokens,rows). `narrow` is
+// out (rows,columns), or its transpose, = scale * wide^T * narrow. `wide` is (tokens,rows). `narrow` is
 // (tokens,columns) in bf16 and (columns,tokens) in FP8. Rows are multiples of 16 bytes.
-template <class Wide, class Narrow>
+template <class Wide, class Narrow, int kColumns = kSide>
 class Launcher {
   public:
     Launcher(int64_t tokens, int rows, int columns)
         : tokens_(tokens),
           rows_(rows),
           columns_(columns),
-          across_(static_cast<int>(ceil_div(columns, kSide))),
+          across_(static_cast<int>(ceil_div(columns, kColumns))),
           tiles_(static_cast<int>(ceil_div(rows, kSide)) * across_),
           plan_(tiles_, static_cast<int>(ceil_div(tokens, kStepTokens<Wide>)), pairs()) {}
 
-    size_t workspace_bytes() const { return sizeof(float4) * 2 * kBlockSums * plan_.partials; }
+    size_t workspace_bytes() const { return sizeof(float4) * 2 * kBlockSums<kColumns> * plan_.partials; }
 
     void run(float* out, bool out_transposed, bool accumulate, float scale, const Wide* wide, const Narrow* narrow,
              void* workspace, cudaStream_t stream) const {
@@ -263,9 +281,10 @@ class Launcher {
             out_transposed,
             accumulate,
             scale};
-        launch(stream_k_kernel<Wide, Narrow>, {2u * pairs(), 3 * kWarpgroup, kSharedBytes<Shared>, stream, true, 2},
-               job);
-        launch(reduce_partials_kernel<kFp8>, with_pdl(thread_per_item(int64_t{tiles_} * 2 * kBlockSums, stream)), job);
+        launch(stream_k_kernel<Wide, Narrow, kColumns>,
+               {2u * pairs(), 3 * kWarpgroup, kSharedBytes<Shared<kColumns>>, stream, true, 2}, job);
+        launch(reduce_partials_kernel<kFp8, kColumns>,
+               with_pdl(thread_per_item(int64_t{tiles_} * 2 * kBlockSums<kColumns>, stream)), job);
     }
 
   private:

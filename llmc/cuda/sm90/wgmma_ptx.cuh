@@ -32,7 +32,7 @@ LLMC_DEVICE void wgmma_wait() {
 LLMC_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 LLMC_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 
-// An instruction lists every register, so these spell out 32, 64 and 128 of them.
+// An instruction lists every register, so these spell out 32, 64, 96 and 128 of them.
 // clang-format off
 #define LLMC_NAMES32 \
     "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15" \
@@ -40,15 +40,17 @@ LLMC_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory")
 #define LLMC_NAMES64 LLMC_NAMES32 \
     ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
     ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define LLMC_NAMES128 LLMC_NAMES64 \
+#define LLMC_NAMES96 LLMC_NAMES64 \
     ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
-    ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95" \
+    ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define LLMC_NAMES128 LLMC_NAMES96 \
     ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
     ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define LLMC_D4(use, i) use(d[i][0]), use(d[i][1]), use(d[i][2]), use(d[i][3])
 #define LLMC_D16(use, i) LLMC_D4(use, i), LLMC_D4(use, i + 1), LLMC_D4(use, i + 2), LLMC_D4(use, i + 3)
 #define LLMC_D32(use, i) LLMC_D16(use, i), LLMC_D16(use, i + 4)
 #define LLMC_D64(use, i) LLMC_D32(use, i), LLMC_D32(use, i + 8)
+#define LLMC_D96(use, i) LLMC_D64(use, i), LLMC_D32(use, i + 16)
 #define LLMC_D128(use, i) LLMC_D64(use, i), LLMC_D64(use, i + 16)
 #define LLMC_WGMMA(shape, count, operands, ...)                                                      \
     if constexpr (kAdd) {                                                                            \
@@ -67,6 +69,8 @@ LLMC_DEVICE void wgmma(float (&d)[kGroups][4], uint64_t a, uint64_t b) {
         LLMC_WGMMA("m64n64k16.f32.bf16.bf16", 32, "%32, %33, %34, 1, 1, %35, %36", LLMC_INPUTS)
     } else if constexpr (kGroups == 16) {
         LLMC_WGMMA("m64n128k16.f32.bf16.bf16", 64, "%64, %65, %66, 1, 1, %67, %68", LLMC_INPUTS)
+    } else if constexpr (kGroups == 24) {
+        LLMC_WGMMA("m64n192k16.f32.bf16.bf16", 96, "%96, %97, %98, 1, 1, %99, %100", LLMC_INPUTS)
     } else {
         static_assert(kGroups == 32);
         LLMC_WGMMA("m64n256k16.f32.bf16.bf16", 128, "%128, %129, %130, 1, 1, %131, %132", LLMC_INPUTS)
@@ -89,7 +93,9 @@ LLMC_DEVICE void wgmma(float (&d)[kGroups][4], const uint32_t (&a)[4], uint64_t 
 
 // d = (kAdd ? d : 0) + a (64x32) * b^T in FP8, where b is Nx32. In registers, a word of `a` is four adjacent columns.
 #define LLMC_WGMMA_FP8(shape, ...)                         \
-    if constexpr (A::kFractionBits == 2) {                 \
+    if constexpr (A::kFractionBits + B::kFractionBits == 4) { \
+        LLMC_WGMMA(shape ".f32.e5m2.e5m2", __VA_ARGS__)    \
+    } else if constexpr (A::kFractionBits == 2) {          \
         LLMC_WGMMA(shape ".f32.e5m2.e4m3", __VA_ARGS__)    \
     } else if constexpr (B::kFractionBits == 2) {          \
         LLMC_WGMMA(shape ".f32.e4m3.e5m2", __VA_ARGS__)    \

@@ -21,8 +21,16 @@ uint32_t pack_fp8x4(float a, float b, float c, float d) {
     return to_fp8<F>(a).bits | to_fp8<F>(b).bits << 8 | to_fp8<F>(c).bits << 16 | uint32_t{to_fp8<F>(d).bits} << 24;
 }
 
+inline float2 unpack_e4m3x2(uint32_t word) {
+    return {widen(e4m3{static_cast<uint8_t>(word)}), widen(e4m3{static_cast<uint8_t>(word >> 8)})};
+}
+
 inline float exp2_approx(float x) { return x < -126.0f ? 0.0f : exp2f(x); }
 inline float tanh_approx(float x) { return tanhf(x); }
+inline float sqrt_approx(float x) { return sqrtf(x); }
+inline float reciprocal_approx(float x) { return 1.0f / x; }
+inline float2 cos_sin_approx(float angle) { return {cosf(angle), sinf(angle)}; }
+inline void prefetch_line(const void*) {}
 
 // The bytes are NaNs from now until they are waited for, which shows both a missing wait and a copy begun too early.
 inline void copy16_async(void* shared, const void* global, bool valid = true) {

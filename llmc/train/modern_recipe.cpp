@@ -1,0 +1,88 @@
+#include "llmc/train/modern_recipe.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "llmc/ops/fp8.h"
+
+namespace llmc {
+namespace {
+
+// Three digits, so that the settings table and the manifest show a value that can be typed.
+float tidy(double value) {
+    const double unit = std::pow(10, std::floor(std::log10(value)) - 2);
+    return static_cast<float>(std::round(value / unit) * unit);
+}
+
+bool gains_by_fp8(const RunPlan& o) {
+    const ModelConfig& config = o.config;
+    const bool fits = (config.channels | config.heads().qkv_width() | config.hidden | o.T) % 16 == 0;
+    return fits && config.channels >= 512 && config.channels <= 8192 && why_no_fp8().empty();
+}
+
+}  // namespace
+
+double modern_step_tokens(double run_tokens) {
+    // A short run needs enough steps. In a long one, the best batch grows as measured for nanochat.
+    return std::min(std::pow(run_tokens, 0.75) / 20, 524288 * std::pow(run_tokens / 1.2e9, 0.383));
+}
+
+int64_t modern_micro_batch_tokens() { return device::info().backend == "cpu" ? 4096 : 65536; }
+
+void choose_modern_methods(RunPlan& o) {
+    if (!o.given(o.T)) o.T = std::min(o.T, o.config.max_seq_len);
+    o.unless_given(o.optimizer, Optimizer::Muon);
+    o.unless_given(o.muon_iteration, MuonIteration::PolarExpress);
+    o.unless_given(o.init, InitScheme::Modern);
+    o.unless_given(o.data_order, DataOrder::Mixed);
+    o.unless_given(o.recompute, 0);
+    o.unless_given(o.fp8, gains_by_fp8(o));
+    o.unless_given(o.fp8_scope, Fp8Scope::All);
+    o.unless_given(o.approximations.vocabulary_share,
+                   o.config.vocab_size >= std::max(4096, 24 * o.config.channels) ? 0.2f : 1);
+    o.unless_given(o.approximations.short_window, o.T >= 1024 ? o.T / 4 : 0);
+}
+
+void choose_modern_batch(RunPlan& o, int64_t data_tokens) {
+    if (o.given(o.B) && o.B != kAutoBatch) return;  // as in llm.c, a step is then one micro-batch unless -d says more
+    const auto row_on_each_rank = static_cast<double>(int64_t{o.T} * o.ranks.count);
+    const double rows = modern_step_tokens(o.epochs * static_cast<double>(data_tokens)) / row_on_each_rank;
+    o.B = kAutoBatch;
+    o.unless_given(o.step_tokens, row_on_each_rank * std::exp2(std::round(std::log2(std::max(rows, 1.0)))));
+}
+
+void choose_modern_schedule(RunPlan& o, int64_t data_tokens) {
+    const ModelConfig& config = o.config;
+    const double by_batch = std::pow(static_cast<double>(o.step_tokens) / 65536, 0.17);
+    const double by_width = std::sqrt(768.0 / config.channels);
+    const bool muon = o.optimizer == Optimizer::Muon;
+    o.unless_given(o.muon.peak, tidy(0.015 * by_batch));
+    o.unless_given(o.schedule.peak, tidy((muon ? 0.005 : 0.0015 * by_width) * by_batch));
+    // Only an embedding that starts at a deviation of 1 bears such a rate.
+    if (!config.tied_head && o.init == InitScheme::Modern)
+        o.unless_given(o.update.embedding_rate, tidy(0.2 * by_batch));
+    if (!config.tied_head) o.unless_given(o.update.head_rate, tidy(0.005 * by_batch * by_width));
+    o.unless_given(o.update.beta1, 0.8f);
+    o.unless_given(o.update.eps, 1e-10f);
+    o.unless_given(o.update.clip, 0);
+    // Text that is seen more than twice starts to be learned by heart.
+    const double passes = static_cast<double>(o.steps * o.step_tokens) / static_cast<double>(data_tokens);
+    const bool repeats = passes > 2 && !o.overfit;
+    o.unless_given(o.update.weight_decay, repeats ? 0.3f : 0.02f);
+    o.unless_given(o.dropout, repeats && passes > 4 ? 0.1f : 0);
+
+    o.unless_given(o.schedule.decay, Decay::Trapezoid);
+    o.unless_given(o.schedule.decay_share, 0.65f);
+    o.unless_given(o.schedule.final_fraction, 0.05f);
+    o.unless_given(o.schedule.warmup_steps, std::clamp(o.steps / 20, 1, 40));
+    o.unless_given(o.muon.ramp_steps, std::clamp(o.steps / 3 * 2, 1, 300));
+    if (!o.text.empty()) return;  // recipe.cpp has chosen the rest
+
+    // Ten validations, which cost about 2% of the training and take a million tokens at most.
+    o.unless_given(o.val_every, ceil_div(o.steps, 10));
+    const int64_t batch = int64_t{o.B} * o.T * o.ranks.count;
+    o.unless_given(o.val_batches, ceil_div(std::clamp<int64_t>(o.steps * o.step_tokens / 200, 1, 1 << 20), batch));
+    o.unless_given(o.sample_every, ceil_div(o.steps, 5));
+}
+
+}  // namespace llmc
