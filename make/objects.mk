@@ -68,11 +68,14 @@ EMULATOR_FLAGS := -Idev/test/emulator -O1 -fno-strict-aliasing -fsanitize=alignm
 $(foreach v,emulator-BF16 emulator-FP32,$(call host_rules,$v,$(EMULATOR_FLAGS) $(call precision_flag,$v)))
 
 MODEL_SOURCES := train_gpt2.cu llmc/model/decoder.cpp
-SERVICE_FOLDERS := io watch model formats text data store infer train comm
+SERVICE_FOLDERS := io watch model formats text text/jinja data store infer train comm
 SERVICES := $(BUILD)/host/services.a
 $(SERVICES): $(call objects,host,$(filter-out $(MODEL_SOURCES) %/mpi_world.cpp %nccl.cpp, \
         $(wildcard $(SERVICE_FOLDERS:%=llmc/%/*.cpp))))
 	@rm -f $@; $(AR) rcs $@ $^
+
+# Rendering a prompt is nothing beside running it, so the template engine is built for a short compile.
+$(BUILD)/host/llmc/text/jinja/%.o: FILE_FLAGS += -Og
 
 $(BUILD)/host/llmc/watch/page.o: llmc/watch/page.html llmc/watch/page.js
 

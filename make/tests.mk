@@ -83,6 +83,12 @@ $(foreach p,BF16 FP32,$(eval $(call decode_logits,cuda,$p,$$(CUDA_LIBS))) $(eval
 tests: $(BUILD)/tests/decode_logits-emulator-BF16 $(BUILD)/tests/decode_logits-emulator-FP32
 gpu-tests: $(BUILD)/tests/decode_logits-cuda-BF16 $(BUILD)/tests/decode_logits-cuda-FP32
 
+# ---- What dev/test/python/test_chat_templates.py runs
+
+$(BUILD)/tests/render_chat: $(BUILD)/test/dev/test/render_chat.o $(call engine,cpu)
+	$(call link,$(CPU_LIBS))
+tests: $(BUILD)/tests/render_chat
+
 # ---- What the CUDA back end says of its GPU. The test takes the toolkit's headers, and mocks for its libraries.
 
 $(BUILD)/tests/mock_nvml.so: $(BUILD)/test-shared/dev/test/cuda/mock_nvml.o
@@ -179,6 +185,7 @@ FUZZ_READERS := $(addprefix llmc/io/,byte_input file json json_parse row_input s
         shard state_file tensor_parts) \
     $(addprefix llmc/text/,added_tokens bpe char_class encoder nfc splitter tokenizer tokenizer_bin tokenizer_json_read \
         vocabulary) \
+    llmc/text/chat_template $(basename $(wildcard llmc/text/jinja/*.cpp)) \
     llmc/data/hellaswag llmc/model/config llmc/model/config_fields llmc/store/manifest llmc/watch/history
 FUZZER := $(BUILD)/fuzz-O$(FUZZ_O)/fuzz
 

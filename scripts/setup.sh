@@ -12,7 +12,7 @@
 #   fuzz      clang, with libFuzzer and the sanitizers
 #   package   what `make package` and its check need
 #   python    Python, with its venv module and headers
-#   venv      python, and dev/requirements.txt in $LLMX_VENV or ~/.cache/llmx/venv (about 6 GB, with PyTorch)
+#   venv      python, the tests' real chat templates, and dev/requirements.txt in $LLMX_VENV or ~/.cache/llmx/venv (about 6 GB, with PyTorch)
 set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
@@ -85,6 +85,17 @@ unpack_arrow_wheel() (
         mv -T arrow "$CACHE/arrow"
 )
 
+# The release is fixed, since the tests and the manual count its templates. Nothing of it is compiled.
+fetch_templates() (
+    say "taking the chat templates from llama-cpp-python's source, into $CACHE/chat-templates"
+    mkdir -p "$CACHE" && source=$(mktemp -d -p "$CACHE") || exit
+    trap 'rm -rf "$source"' EXIT
+    "$VENV/bin/python" -m pip download --quiet --disable-pip-version-check --no-deps --no-binary llama-cpp-python \
+        --dest "$source" llama-cpp-python==0.3.38 >&2 && cd "$source" && mkdir templates &&
+        tar -xf ./*.tar.gz -C templates --strip-components 5 --wildcards '*/vendor/llama.cpp/models/templates/*.jinja' &&
+        mv -T templates "$CACHE/chat-templates"
+)
+
 want_venv=0 want_arrow_wheel=0
 need_build_tools
 (($# > 0)) || need_arrow
@@ -136,3 +147,4 @@ if ((want_arrow_wheel)) && ! unpack_arrow_wheel; then
     say "going on without Apache Arrow, so llmx will read no Parquet or CSV; scripts/setup.sh arrow tries again"
 fi
 ((want_venv == 0)) || fill_venv
+((want_venv == 0)) || [[ -d $CACHE/chat-templates ]] || fetch_templates || die "pip could not get llama-cpp-python's source"

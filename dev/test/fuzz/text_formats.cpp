@@ -1,4 +1,4 @@
-// Tokenizers, JSON, text in its encodings and archives, and a run's logs.
+// Tokenizers, chat templates, JSON, text in its encodings and archives, and a run's logs.
 #include <zlib.h>
 #include <zstd.h>
 
@@ -6,7 +6,7 @@
 #include "llmc/data/hellaswag.h"
 #include "llmc/io/text_input.h"
 #include "llmc/io/utf8.h"
-#include "llmc/text/tokenizer.h"
+#include "llmc/text/chat_template.h"
 #include "llmc/watch/history.h"
 
 namespace llmc::test {
@@ -125,6 +125,39 @@ void read_rows(const TempDir& dir) {
     if (read_start(dir, {})) read_hellaswag(dir / "text", tokenizer);
 }
 
+void write_templates(const TempDir& dir, const KeepExample& keep) {
+    for (const char* source : {
+             R"({% for m in messages if m.role != 'x' %}
+    {{- '<' + m['role'] ~ loop.index0 }}{% generation %}{{ m.content | trim }}{% endgeneration %}{# c -#}
+    {% if loop.last and not loop.first %}{% break %}{% elif m is mapping %}{{ loop.nextitem }}{% endif +%}
+{% else %}{{ raise_exception("none") }}{% endfor %}<|endoftext|>)",
+             R"({% macro f(n, s='é\n\x41') %}{{ f(n - 1) if n > 0 else s[::-1] * 2 }}{% endmacro %}{{ f(2) }}
+{% set n = namespace(a=[1, 2.5e3, none]) %}{% set n.a = n.a + [(7 // -2 % 3 ** 2, {'k': true})] %}
+{% set t | upper %}{{ n.a | tojson(indent=1, sort_keys=true) }}{% endset %}{{ t | indent(2) | e }})",
+             R"({% set s = messages[0].content %}{{ s.split() + s.rsplit('b', 1) + s.splitlines() }}
+{{ '{}{a}'.format(s.strip('a').title(), a=s.replace('', '-').find('é')) }}{{ s.startswith(('a', 'b')) }}
+{% for k, v in dict(b='2', a=1) | dictsort %}{{ v | int + v | float | abs }}{% endfor %})",
+             R"({{ messages | selectattr('role', 'in', ['user']) | map(attribute='content') | map('length') | sum }}
+{{ range(9, 0, -2) | reject('odd') | unique | sort(true) | reverse | join(',') | default('a', true) }}
+{{ [3, 1] | min }}{{ tools is none or 1 < 2 <= 3 }}{{ strftime_now('%%') | safe + '<' }}{{ {}.get(1) }})",
+         }) {
+        write_bytes(dir / "chat.jinja", source);
+        keep();
+    }
+}
+
+void render_template(const TempDir& dir) {
+    static const Tokenizer tokenizer = tiny_tokenizer(kGpt2Pattern, true);
+    static const Conversation conversation{Json::parse(
+        R"([{"role": "user", "content": "ab é\n<|endoftext|> <b>"}, {"role": "assistant", "content": " b"}])", "chat")};
+    const ChatTemplate chat(tokenizer, dir / "chat.jinja");
+    // A five-hundredth of the real limits, so that the fuzzer meets them often, and its own catch what they miss.
+    const jinja::Text prompt = chat.render(conversation, {20'000, 32 << 10});
+    require(prompt.marks.size() == prompt.size(), "each byte of a prompt has its marks");
+    require(valid_utf8_length(prompt.bytes) == prompt.size(), "a prompt is UTF-8");
+    chat.encode(prompt);
+}
+
 }  // namespace
 
 std::vector<Format> text_formats() {
@@ -142,6 +175,7 @@ std::vector<Format> text_formats() {
          {"vocab.json", "merges.txt", "tokenizer_config.json", "sample.txt"},
          write_merges,
          [](Dir dir) { use_tokenizer(dir, dir.path()); }},
+        {"template", {"chat.jinja"}, write_templates, render_template},
         {"json", {"value.json"}, write_jsons, read_json},
         {"text", {"text"}, write_texts, read_rows},
         {"text", {"text"}, write_texts, [](Dir dir) { read_start(dir, {"windows-1252"}); }},
