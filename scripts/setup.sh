@@ -6,7 +6,7 @@
 #   arrow     Apache Arrow, for Parquet and CSV, from the system or else the pyarrow wheel; the default part
 #   onednn    oneDNN, which is installed unasked only on a processor without AVX2
 #   test      GoogleTest, oneDNN and Arrow
-#   clients   the other programs that the Python tests drive: zsh, fish and, on Debian, a headless Chromium
+#   clients   the other programs that the Python tests drive: libedit, zsh, fish and, on Debian, a headless Chromium
 #   demo      the fortunes text
 #   lint      clang-format and clang-tidy, and the headers of all that they parse
 #   fuzz      clang, with libFuzzer and the sanitizers
@@ -109,6 +109,7 @@ for part in "$@"; do
             need_arrow
             ;;
         clients)
+            need libedit2 compgen -G '/usr/lib/*/libedit.so.2'
             need zsh command -v zsh
             need fish command -v fish
             ! grep -qx ID=debian /etc/os-release || need chromium-headless-shell has_browser # Ubuntu's is a snap

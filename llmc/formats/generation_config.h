@@ -27,6 +27,9 @@ struct GenerationConfig {
     int token_id(const std::string& key) const;
 
     bool is_greedy() const;
+    bool has_sampling() const {
+        return is_greedy() || values.find("temperature") || values.find("top_k") || values.find("top_p");
+    }
     // The rule with what `values` say of temperature, top-k and top-p. One out of range is an Error.
     SamplingRule sampling(SamplingRule rule) const;
     void set_sampling(const SamplingRule& rule);

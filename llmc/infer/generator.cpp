@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <utility>
 
 #include "llmc/base/error.h"
 
@@ -12,6 +13,12 @@ namespace {
 // A wait for a GPU costs tens of microseconds and a step 200 or more. Chosen by that estimate, not tuned: longer runs
 // waste more steps after a sequence ends.
 constexpr int kGpuStepsPerCall = 32;
+
+// The tokens of a prompt that take as long as one decoding step. The CPU's was measured with SmolLM2-135M on one core.
+// The GPU's is an estimate, from an H100's arithmetic and bandwidth.
+constexpr size_t kCpuTokensPerStep = 12, kGpuTokensPerStep = 200;
+
+constexpr SamplingRule kGreedy{0};
 
 double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
@@ -88,11 +95,13 @@ Generator::Generator(const Model& model, Tokenizer tokenizer, const DecoderPlan&
       steps_per_call_(steps_per_call > 0                ? steps_per_call
                       : device::info().backend == "cpu" ? 1
                                                         : kGpuStepsPerCall),
-      decoder_(model, plan) {}
+      decoder_(model, plan),
+      cached_(plan.slots) {}
 
 void Generator::warm_up() {
     constexpr int kTokens = 4, kSteps = 2;
     if (plan_.capacity < kTokens + kSteps) return;
+    cached_.assign(plan_.slots, {});
     std::vector<Sequence> sequences;
     for (int slot = 0; slot < plan_.slots; slot++) {
         sequences.push_back(decoder_.prefill(slot, std::vector<int>(slot == 0 ? kTokens : 1), {}));
@@ -110,7 +119,38 @@ int64_t Generator::submit(Request request) {
 void Generator::cancel(int64_t request) {
     const auto is_it = [&](const Job& job) { return job.id == request; };
     erase_where(waiting_, is_it);
+    if (const auto job = std::find_if(running_.begin(), running_.end(), is_it); job != running_.end()) leave_slot(*job);
     erase_where(running_, is_it);
+}
+
+// Its newest token has not been through the model.
+void Generator::leave_slot(const Job& job) {
+    if (job.request.reuse_cache) cached_[job.sequence.slot].assign(job.context.begin(), job.context.end() - 1);
+}
+
+// A prefill starts at position 0, so what follows the cached tokens goes in by decoding steps, whose draws are dropped.
+bool Generator::resume_from_cache(Job& job, int slot) {
+    const std::vector<int> cached = std::exchange(cached_[slot], {});
+    const std::vector<int>& prompt = job.context;
+    if (!job.request.reuse_cache || job.request.score_prompt || prompt.size() > static_cast<size_t>(plan_.capacity)) {
+        return false;
+    }
+    const int T = static_cast<int>(prompt.size()) - 1;
+    const int same = static_cast<int>(
+        std::mismatch(cached.begin(), cached.end(), prompt.begin(), prompt.end() - 1).first - cached.begin());
+    const size_t tokens_per_step = device::info().backend == "cpu" ? kCpuTokensPerStep : kGpuTokensPerStep;
+    if (same == 0 || (T - same) * tokens_per_step > static_cast<size_t>(T)) return false;
+
+    const double began = now();
+    for (int position = same; position < T; position++) {
+        std::vector<Sequence> one{{slot, position, prompt[position], kGreedy}};
+        decoder_.extend(one, 1);
+    }
+    job.sequence = {slot, T, prompt.back(), job.request.rule};
+    counts_.prefill_seconds += now() - began;
+    counts_.prefill_tokens += T - same;
+    counts_.cached_tokens += same;
+    return true;
 }
 
 void Generator::prefill(Job& job, int slot, const SamplingRule& rule, size_t newest_tokens,
@@ -143,7 +183,7 @@ std::vector<Update> Generator::fill_slots() {
         job.context = std::move(job.request.prompt);
         const bool draws = job.request.max_tokens > 0, scores = job.request.score_prompt;
         Update first{job.id, {}, "", {}, draws ? Finish::NotYet : Finish::MaxTokens};
-        if (draws || scores)
+        if ((draws || scores) && !resume_from_cache(job, slot))
             prefill(job, slot, job.request.rule, plan_.capacity, scores ? &first.prompt_logprobs : nullptr);
         if (!draws || scores) updates.push_back(std::move(first));
         if (draws) running_.push_back(std::move(job));
@@ -209,7 +249,11 @@ std::vector<Update> Generator::step() {
             }
             if (job.request.keep_logits) update.logits = std::move(logits);
         }
-        if (update.finish == Finish::NotYet) going_on.push_back(std::move(job));
+        if (update.finish == Finish::NotYet) {
+            going_on.push_back(std::move(job));
+        } else {
+            leave_slot(job);
+        }
         updates.push_back(std::move(update));
     }
     running_ = std::move(going_on);

@@ -25,6 +25,9 @@ struct Request {
     // Asks for each new token's Logprobs, with this many of the likeliest. It costs the same wait.
     std::optional<int> top_logprobs{};
     bool score_prompt = false;  // and for those of the prompt's tokens
+    // Goes on from what its slot's last request left in the cache, if the prompts start alike and that is quicker. The
+    // logits may then round otherwise.
+    bool reuse_cache = false;
 };
 
 // The generator state for a user's seed: nearby seeds give unrelated draws, and 0 is allowed.
@@ -63,6 +66,7 @@ struct GenerationCounts {
     int64_t prefill_tokens = 0, new_tokens = 0;
     int64_t steps = 0, positions_read = 0;  // passes over the weights, and cached positions that they attended to
     double prefill_seconds = 0, decode_seconds = 0;
+    int64_t cached_tokens = 0;  // of prompts, which were not computed again
 };
 
 class Generator {
@@ -96,6 +100,8 @@ class Generator {
     };
     void prefill(Job& job, int slot, const SamplingRule& rule, size_t newest_tokens,
                  std::vector<Logprobs>* scores = nullptr);
+    bool resume_from_cache(Job& job, int slot);
+    void leave_slot(const Job& job);
     int steps_that_fit() const;
     void accept(Job& job, int token, Update& update);
 
@@ -106,6 +112,7 @@ class Generator {
     Decoder decoder_;
     std::deque<Job> waiting_;
     std::vector<Job> running_;
+    std::vector<std::vector<int>> cached_;  // the tokens that each free slot still holds
     int64_t submitted_ = 0;
     GenerationCounts counts_;
 };

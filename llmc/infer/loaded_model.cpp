@@ -57,6 +57,14 @@ std::vector<int> LoadedModel::encode_prompt(std::string_view text) const {
     return ids;
 }
 
+Request LoadedModel::chat_settings(const SamplingRule& otherwise) const {
+    Request request;
+    request.rule = generation().has_sampling() ? generation().sampling({}) : otherwise;
+    request.stop_tokens = stop_tokens_;
+    request.stop_strings = generation().stop_strings();
+    return request;
+}
+
 OutputCheck LoadedModel::output_check(const std::vector<std::string>& inputs) const {
     OutputCheck check;
     for (const std::string& path : {source_.path, tokenizer_.source()}) check.add_input(path);

@@ -6,11 +6,17 @@
 #include <string_view>
 #include <vector>
 
+#include "llmc/infer/generator.h"
 #include "llmc/io/command_line.h"
 #include "llmc/io/output_check.h"
 #include "llmc/store/model_source.h"
 
 namespace llmc {
+
+// Not tuned. A cache for all of a long context would take more memory than the model, and 2,048 tokens hold few turns.
+constexpr int kUsualChatContext = 8192;
+// For a model that suggests nothing. They are the settings of the trainer's samples.
+constexpr SamplingRule kPlainChatSampling{0.7f, 40};
 
 struct ModelFlags {
     std::string model, tokenizer;
@@ -36,6 +42,9 @@ class LoadedModel {
     int start_token() const;
     // Tokenizer::encode_prompt, but an empty text becomes the start token.
     std::vector<int> encode_prompt(std::string_view text) const;
+
+    // The stops and the sampling that the model suggests, or `otherwise` if it suggests no sampling at all.
+    Request chat_settings(const SamplingRule& otherwise) const;
 
     // A check of outputs that knows the model's files, and these others, as inputs.
     OutputCheck output_check(const std::vector<std::string>& inputs) const;

@@ -9,6 +9,7 @@ namespace llmc {
 
 int train_command(const std::vector<std::string>& arguments);
 int generate_command(const std::vector<std::string>& arguments);
+int chat_command(const std::vector<std::string>& arguments);
 int eval_command(const std::vector<std::string>& arguments);
 int convert_command(const std::vector<std::string>& arguments);
 int serve_command(const std::vector<std::string>& arguments);

@@ -14,7 +14,9 @@
 #include "llmc/io/notice.h"
 #include "llmc/io/progress.h"
 #include "llmc/io/standard_streams.h"
+#include "llmc/text/tokenizer_config.h"
 #include "tools/engine/commands.h"
+#include "tools/engine/sampling_flags.h"
 
 namespace llmc {
 namespace {
@@ -47,27 +49,18 @@ bool parse_flags(const std::vector<std::string>& arguments, Options& o) {
     flags.text("--prompts", "FILE", "rows with a \"prompt\" each, answered as JSON Lines; - is stdin", o.prompts);
     declare_input_flags(flags, o.reading);
     flags.integer("-b --batch", "prompts to run at once; 0 chooses", o.batch, 0, 4096);
-    flags.section("Sampling");
-    flags.real("--temperature", "0 is greedy", o.request.rule.temperature, 0, 1e6);
-    flags.integer("--top-k", "draw from the K likeliest tokens; 0 is all", o.request.rule.top_k, 0);
-    flags.real("--top-p", "draw from the fewest tokens that have this much probability", o.request.rule.top_p, 1e-9, 1);
-    flags.integer("--seed", "the same seed gives the same text", o.seed, 0);
+    declare_sampling_flags(flags, o.request, o.seed);
     flags.choice<Settings>("--generation-config", "take defaults from the model; auto: those of train --text",
                            o.settings,
                            {{"auto", Settings::Auto}, {"model", Settings::Model}, {"none", Settings::None}});
     flags.section("Stopping");
     flags.integer("-n --max-tokens", "the most new tokens", o.request.max_tokens, 0);
-    flags.custom("--stop", "TEXT", "end before this text; may be repeated", "",
-                 [&](const auto& flag, const auto& value) {
-                     if (value.empty()) fail("%s needs some text", flag.c_str());
-                     o.request.stop_strings.push_back(value);
-                 });
+    declare_stop_flag(flags, o.request);
     flags.toggle("--ignore-eot", "go on past end-of-text", o.ignore_eot);
     flags.toggle("--slide", "when the context is full, forget its older half and go on", o.request.slide);
     flags.section("Output");
     flags.toggle("--ids", "print the new ids, separated by spaces; with --prompts, add them to each row", o.ids);
     flags.text("--logits", "FILE", "write the logits of each new token as a NumPy array", o.logits);
-    flags.on_repeat(CommandLine::Repeat::kAdds, {"--stop"});
     flags.on_repeat(CommandLine::Repeat::kRefused, {"--prompt", "--prompt-file", "--prompts"});
     if (!flags.parse(arguments)) return false;
 
@@ -108,6 +101,13 @@ std::vector<PromptRow> read_rows(const Options& o, const LoadedModel& model) {
     return {{Json(), request}};
 }
 
+// A prompt with a special token in it was probably written in the template's form.
+void point_to_chat(const Tokenizer& tokenizer, const std::vector<int>& prompt) {
+    const auto is_special = [&](int id) { return id != tokenizer.begin_of_text() && tokenizer.is_special(id); };
+    if (tokenizer.config().chat_templates.empty() || std::any_of(prompt.begin(), prompt.end(), is_special)) return;
+    notice("this is a chat model, and generate continues the text as it is; llmx chat applies its template");
+}
+
 // Settings that change what transformers draws, with the value at which each does nothing.
 void note_unimplemented(const Json& settings) {
     constexpr std::pair<const char*, double> kNeutral[] = {
@@ -127,8 +127,6 @@ void note_unimplemented(const Json& settings) {
 // given at all, so that --temperature alone keeps meaning no top-k and no top-p.
 void follow_model(const Options& o, const GenerationConfig& generation, std::vector<PromptRow>& rows) {
     const Json& settings = generation.values;
-    const bool has_sampling =
-        generation.is_greedy() || settings.find("temperature") || settings.find("top_k") || settings.find("top_p");
     const bool follows = o.settings == Settings::Model || (o.settings == Settings::Auto && generation.is_default);
     if (o.settings == Settings::None) return;
     if (follows) note_unimplemented(settings);
@@ -138,7 +136,8 @@ void follow_model(const Options& o, const GenerationConfig& generation, std::vec
         };
         const bool temperature = is_open("--temperature", "temperature"), top_k = is_open("--top-k", "top_k"),
                    top_p = is_open("--top-p", "top_p");
-        const bool samples = has_sampling && (o.settings == Settings::Model || (temperature && top_k && top_p));
+        const bool samples =
+            generation.has_sampling() && (o.settings == Settings::Model || (temperature && top_k && top_p));
         if (!follows) {
             if (samples) notice_once("the model suggests sampling settings, which --generation-config model would use");
             continue;
@@ -225,6 +224,7 @@ int generate_command(const std::vector<std::string>& arguments) {
     const OutputCheck outputs = loaded.output_check({o.prompt_file, o.prompts});
     if (!o.logits.empty()) o.logits = outputs.file("--logits", o.logits, is_logits_file);
     std::vector<PromptRow> rows = read_rows(o, loaded);
+    point_to_chat(loaded.tokenizer(), rows[0].request.prompt);
     follow_model(o, loaded.generation(), rows);
     std::optional<LogitsFile> logits;
     if (!o.logits.empty()) logits.emplace(o.logits, config.vocab_size);

@@ -32,9 +32,9 @@ int libraries_command(const std::vector<std::string>&) {
 
 int dispatch(const std::vector<std::string>& words) {
     const std::map<std::string, int (*)(const std::vector<std::string>&)> commands = {
-        {"train", train_command},           {"generate", generate_command}, {"eval", eval_command},
-        {"convert", convert_command},       {"serve", serve_command},       {"--version", version_command},
-        {"--libraries", libraries_command},
+        {"train", train_command},       {"generate", generate_command},     {"chat", chat_command},
+        {"eval", eval_command},         {"convert", convert_command},       {"serve", serve_command},
+        {"--version", version_command}, {"--libraries", libraries_command},
     };
     const auto command = words.empty() ? commands.end() : commands.find(words[0]);
     if (command == commands.end()) fail("this program is a part of llmx; see `llmx --help`");

@@ -119,6 +119,33 @@ TEST_P(Inference, EachRequestGetsWhatItWouldAlone) {
     }
 }
 
+TEST_P(Inference, ARequestGoesOnFromTheCacheThatTheLastOneLeft) {
+    for (const int steps : {1, 7}) {
+        Generator generator(*model, tokenizer, {1, kContext}, steps);
+        const auto run = [&](std::vector<int> prompt, int64_t from_cache, bool reuses = true) {
+            Request request = greedy(std::move(prompt), 4);
+            request.reuse_cache = reuses;
+            request.stop_tokens = {alone(request).tokens[2]};  // so that a call of many steps runs past the end
+            const int64_t before = generator.counts().cached_tokens, id = generator.submit(request);
+            const std::vector<int> tokens = drain(generator).at(id).tokens;
+            EXPECT_EQ(tokens, alone(request).tokens);
+            EXPECT_EQ(generator.counts().cached_tokens - before, from_cache);
+            request.prompt.insert(request.prompt.end(), tokens.begin(), tokens.end());
+            return request.prompt;
+        };
+        std::vector<int> chat = run(random_tokens(26), 0);
+        const auto held = static_cast<int64_t>(chat.size()) - 1;
+        chat.push_back(7), chat.push_back(8);
+        chat = run(chat, held);
+        chat.resize(27), chat[24] ^= 1;  // it goes back, and takes another way
+        chat = run(chat, 24);
+        chat[3] ^= 1;  // a prefill is quicker than so many steps
+        chat = run(chat, 0);
+        run(random_tokens(9), 0, false);
+        run(chat, 0);  // the slot has been overwritten
+    }
+}
+
 TEST_P(Inference, LogitsAreTheSameBitsInAnyBatch) {
     Request request = greedy(random_tokens(9), 6);
     request.keep_logits = true;

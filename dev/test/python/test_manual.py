@@ -18,13 +18,14 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from chat_support import make_chat_folder
 from inference_support import ROOT, corpus, make_folder
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 LAB_GUIDE = ROOT / "dev/cuda/README.md"
 SOURCE_PATH = r"(?:llmc|dev|tools|bindings|make|scripts)/[\w/.*-]*|\w+_gpt2\.cu"
 RUN = ["README", "installing", "training", "fine-tuning", "watching", "text", "generating", "serving", "models"]
-RUN += ["data", "from-llmc", "norm-library"]
+RUN += ["chat", "data", "from-llmc", "norm-library"]
 OURS = re.compile(r"(?:^|[\s(])(?:\./)?(llmx [a-z]+|train_gpt2\w*)((?: +(?:\"[^\"]*\"|'[^']*'|[^\s|;)]+))*)")
 NOT_RUN = r"(\w+=\S* +)*(make|sudo|pip|pytest|python|mpirun|srun|sbatch|tensorboard|scripts/\S+) "
 # Later flags win, so these shrink whatever a page asks for.
@@ -123,9 +124,10 @@ def test_the_readme_lists_every_page():
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
-    """The files that the pages speak of. A local folder takes the place of the hub's GPT-2."""
+    """The files that the pages speak of. Local folders take the place of the hub's models."""
     home = tmp_path_factory.mktemp("home")
     shutil.copytree(make_folder(home / "openai-community/gpt2", "gpt2"), home / "gpt2")
+    make_chat_folder(home / "HuggingFaceTB/SmolLM2-135M-Instruct")
     for name in ("book.txt", "held_out.txt", "corpus/one.txt"):
         (home / name).parent.mkdir(exist_ok=True)
         (home / name).write_text(corpus(300))
@@ -153,7 +155,9 @@ def environment(folder):
 
 def shell(command, folder):
     words = ["bash", "-e", "-o", "pipefail", "-c", command]
-    done = subprocess.run(words, cwd=folder, env=environment(folder), capture_output=True, text=True, timeout=120)
+    done = subprocess.run(
+        words, cwd=folder, env=environment(folder), input="", capture_output=True, text=True, timeout=120
+    )
     assert done.returncode == 0, f"{command}\n{done.stderr}"
     return done.stdout
 
