@@ -57,6 +57,7 @@ ifeq ($(origin LIBEVENT),undefined)
   LIBEVENT := $(call find_library,event)
 endif
 SERVE := $(call objects,host,$(if $(LIBEVENT),tools/engine/serve/command.cpp $(wildcard llmc/serve/*.cpp),tools/engine/serve/left_out.cpp))
+$(BUILD)/host/llmc/serve/routes.o: llmc/serve/chat_page.html llmc/serve/chat_page.js
 $(eval $(call stamp,libevent-choice,$(LIBEVENT)))
 llmx-cpu llmx-cuda: $(SERVE) $(BUILD)/libevent-choice
 llmx-cpu llmx-cuda: SERVICE_LIBS += $(LIBEVENT)

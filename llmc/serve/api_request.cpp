@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <random>
 
+#include "llmc/io/notice.h"
+#include "llmc/io/utf8.h"
+
 namespace llmc {
 namespace {
 
@@ -107,18 +110,21 @@ void read_fields(const std::string& body, const ServedModel& model, ApiRequest& 
     }
     request.settings.stop_tokens = model.loaded.stop_tokens();
     request.seed = std::random_device()();
-    std::string field;
+    constexpr size_t kMaxLoggedBytes = 300;
+    std::string field, ignored;
     try {
         const Json json = Json::parse(body, "the request");
         for (const Json& member : json.members()) {
             field = member.key();
-            if (!member.is_null() && !read_common_field(member, model, request)) read_own(member, json);
+            if (member.is_null() || read_common_field(member, model, request) || read_own(member, json)) continue;
+            if (ignored.size() < kMaxLoggedBytes) ignored += (ignored.empty() ? "" : ", ") + quote(field);
         }
     } catch (const ApiError&) {
         throw;
     } catch (const Error& error) {
         throw ApiError(kBadRequest, error.what(), field);
     }
+    if (!ignored.empty()) notice("ignored the unknown fields %s", ignored.c_str());
 }
 
 void require_default(const Json& field, bool has_default) {
@@ -137,6 +143,37 @@ void check_sizes(const ApiRequest& request, int context) {
                               prompt.size(), request.settings.max_tokens, context),
                        "max_tokens", "context_length_exceeded");
     }
+}
+
+std::string random_id(const char* prefix) {
+    std::random_device random;
+    return format("%s%08x%08x", prefix, random(), random());
+}
+
+Json finish_reason(Finish finish) {
+    switch (finish) {
+        case Finish::NotYet: break;
+        case Finish::EndOfText:
+        case Finish::StopString: return "stop";
+        case Finish::MaxTokens:
+        case Finish::ContextFull: return "length";
+    }
+    return {};
+}
+
+std::string bytes_of(int id, const Tokenizer& tokenizer) {
+    return id < tokenizer.vocab_size() ? tokenizer.token_bytes(id) : "";
+}
+
+std::string name_by_id(int id) { return format("token_id:%d", id); }
+
+std::string spelling(int id, const Tokenizer& tokenizer) {
+    if (id >= tokenizer.vocab_size()) return name_by_id(id);
+    const std::string& bytes = tokenizer.token_bytes(id);
+    if (valid_utf8_length(bytes) == bytes.size()) return bytes;
+    std::string escaped = "bytes:";
+    for (const unsigned char byte : bytes) escaped += format("\\x%02x", byte);
+    return escaped;
 }
 
 }  // namespace llmc

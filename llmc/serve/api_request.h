@@ -32,10 +32,14 @@ class ApiError : public Error {
 // Any other failure is the server's: a 503 if memory ran out, since that may pass, and otherwise a 500.
 ApiError as_api_error(const std::exception& error);
 
+class ChatTemplate;
+
 struct ServedModel {
     std::string name;
     const LoadedModel& loaded;
     int context;  // the most tokens of a prompt and its completion together
+    const ChatTemplate* chat = nullptr;
+    std::string why_no_chat{};  // if that is null
 };
 
 // The 404 for any other name.
@@ -78,12 +82,23 @@ struct ApiRequest {
 };
 
 // Reads the fields of a body that all routes take into `request`, and gives each other one that is not null to
-// `read_own`, along with the body. An Error from either becomes the ApiError that names the field.
-using FieldReader = std::function<void(const Json& field, const Json& body)>;
+// `read_own`, along with the body. An Error from either becomes the ApiError that names the field. One for which that
+// returns false is ignored and logged, since clients send many that only some servers know.
+using FieldReader = std::function<bool(const Json& field, const Json& body)>;
 void read_fields(const std::string& body, const ServedModel& model, ApiRequest& request, const FieldReader& read_own);
 // For a setting that would otherwise be ignored.
 void require_default(const Json& field, bool has_default);
 // Throws the ApiError for too many choices, or for one that the context cannot hold.
 void check_sizes(const ApiRequest& request, int context);
+
+// ---- What the codecs spell alike
+
+std::string random_id(const char* prefix);
+Json finish_reason(Finish finish);
+// A model may have spare rows beyond its tokenizer, and those spell nothing.
+std::string bytes_of(int id, const Tokenizer& tokenizer);
+std::string name_by_id(int id);
+// A token that is not whole characters is spelled as OpenAI does it: bytes:\xe2\x80.
+std::string spelling(int id, const Tokenizer& tokenizer);
 
 }  // namespace llmc

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <ctime>
 #include <optional>
-#include <random>
 
 #include "llmc/io/utf8.h"
 
@@ -14,23 +13,6 @@ constexpr int kDefaultMaxTokens = 16;  // OpenAI's
 
 int64_t count_characters(const std::string& text) {
     return std::count_if(text.begin(), text.end(), [](char byte) { return !is_utf8_continuation(byte); });
-}
-
-// A model may have spare rows beyond its tokenizer, and those spell nothing.
-std::string bytes_of(int id, const Tokenizer& tokenizer) {
-    return id < tokenizer.vocab_size() ? tokenizer.token_bytes(id) : "";
-}
-
-std::string name_by_id(int id) { return format("token_id:%d", id); }
-
-// A token that is not whole characters is spelled as OpenAI does it: bytes:\xe2\x80.
-std::string spelling(int id, const Tokenizer& tokenizer) {
-    if (id >= tokenizer.vocab_size()) return name_by_id(id);
-    const std::string& bytes = tokenizer.token_bytes(id);
-    if (valid_utf8_length(bytes) == bytes.size()) return bytes;
-    std::string escaped = "bytes:";
-    for (const unsigned char byte : bytes) escaped += format("\\x%02x", byte);
-    return escaped;
 }
 
 // The likeliest tokens, and then the one that stands there if it is not among them.
@@ -82,22 +64,11 @@ class LogprobLists {
     std::string tokens_, own_, top_, offsets_;
 };
 
-Json finish_reason(Finish finish) {
-    switch (finish) {
-        case Finish::NotYet: break;
-        case Finish::EndOfText:
-        case Finish::StopString: return "stop";
-        case Finish::MaxTokens:
-        case Finish::ContextFull: return "length";
-    }
-    return {};
-}
-
 class CompletionCodec : public Codec {
   public:
     explicit CompletionCodec(const ServedModel& model) : model_(model), tokenizer_(model.loaded.tokenizer()) {}
 
-    void read_field(const Json& value, const Json& body, ApiRequest& request) {
+    bool read_field(const Json& value, const Json& body, ApiRequest& request) {
         const std::string& name = value.key();
         if (name == "prompt") {
             read_prompts(value, request);
@@ -109,9 +80,12 @@ class CompletionCodec : public Codec {
             require_default(value, value.integer() == 1 || value.integer() == body.integer_or("n", 1));
         } else if (name == "suffix") {
             require_default(value, value.string().empty());
+        } else if (name == "messages") {
+            value.refuse("/v1/completions has no such field; send it to /v1/chat/completions");
         } else {
-            value.refuse("/v1/completions has no such field");
+            return false;
         }
+        return true;
     }
 
     // Settles what depends on several fields, or on the lack of one.
@@ -127,9 +101,8 @@ class CompletionCodec : public Codec {
     }
 
     Json new_heading() const override {
-        std::random_device random;
         Json json = Json::object();
-        json.set("id", format("cmpl-%08x%08x", random(), random())).set("object", "text_completion");
+        json.set("id", random_id("cmpl-")).set("object", "text_completion");
         return json.set("created", std::time(nullptr)).set("model", model_.name);
     }
 
@@ -200,7 +173,7 @@ ApiRequest parse_completion_request(const std::string& body, const ServedModel& 
     ApiRequest request;
     request.settings.max_tokens = kDefaultMaxTokens;
     read_fields(body, model, request,
-                [&](const Json& field, const Json& all) { codec->read_field(field, all, request); });
+                [&](const Json& field, const Json& all) { return codec->read_field(field, all, request); });
     codec->finish_reading(request);
     request.codec = std::move(codec);
     return request;

@@ -7,7 +7,7 @@
 
 namespace llmc {
 
-// Throws an ApiError, also for a setting that would be ignored.
+// Throws an ApiError, also for a setting that it knows and does not implement.
 ApiRequest parse_completion_request(const std::string& body, const ServedModel& model);
 
 }  // namespace llmc

@@ -33,6 +33,7 @@ std::string method_of(const evhttp_request* request) {
         case EVHTTP_REQ_GET: return "GET";
         case EVHTTP_REQ_HEAD: return "HEAD";
         case EVHTTP_REQ_POST: return "POST";
+        case EVHTTP_REQ_OPTIONS: return "OPTIONS";
         default: return "OTHER";
     }
 }
@@ -140,9 +141,11 @@ void HttpExchange::add_header(const char* name, const char* value) {
     evhttp_add_header(evhttp_request_get_output_headers(request_), name, value);
 }
 
-void HttpExchange::respond(int status, const std::string& json) {
-    add_header("Content-Type", "application/json");
-    const Owned<evbuffer> body = buffer_of(method == "HEAD" ? "" : json + "\n");
+void HttpExchange::respond(int status, const std::string& json) { respond_as("application/json", status, json + "\n"); }
+
+void HttpExchange::respond_as(const char* content_type, int status, const std::string& bytes) {
+    add_header("Content-Type", content_type);
+    const Owned<evbuffer> body = buffer_of(method == "HEAD" ? "" : bytes);
     const char* reason = status == 429 ? "Too Many Requests" : nullptr;  // libevent knows the others
     evhttp_send_reply(std::exchange(request_, nullptr), status, reason, body.get());
 }

@@ -27,6 +27,7 @@ class HttpExchange {
     // The answer is one `respond`, or parts or events and then `end`. Nothing else may be called afterwards.
     void add_header(const char* name, const char* value);
     void respond(int status, const std::string& json);
+    void respond_as(const char* content_type, int status, const std::string& bytes);
     void send_part(const std::string& json);   // of one JSON value, with the status 200
     void send_event(const std::string& data);  // server-sent; one line
     void end();

@@ -1,12 +1,13 @@
-// Who may ask the server for what, and where each path leads.
+// Where each path leads.
 #pragma once
 
+#include "llmc/serve/access.h"
 #include "llmc/serve/scheduler.h"
 
 namespace llmc {
 
-// An empty `api_key` admits this machine's own programs alone. Every failure becomes an answer.
-void route(std::unique_ptr<HttpExchange> exchange, const ServedModel& model, const std::string& api_key,
+// Every failure becomes an answer.
+void route(std::unique_ptr<HttpExchange> exchange, const ServedModel& model, const Access& access,
            Scheduler& scheduler);
 
 }  // namespace llmc

@@ -128,13 +128,17 @@ void Scheduler::deliver(Update update) {
         job->running--;
         jobs_.splice(jobs_.end(), jobs_, job);  // so that requests take turns at a slot
     }
+    if (job->answer.new_tokens() == 0 && !update.tokens.empty()) metrics_.first_token.add(job->age.seconds());
     job->answer.add(choice, std::move(update));
 }
 
 void Scheduler::write_answers() {
     for (auto next = jobs_.begin(); next != jobs_.end();) {
         const auto job = next++;
-        if (!fails_alone(job, [&] { job->answer.write(); }) && job->answer.unwritten() == 0) drop(job, "answered");
+        if (fails_alone(job, [&] { job->answer.write(); }) || job->answer.unwritten() > 0) continue;
+        metrics_.answered++;
+        metrics_.whole_answer.add(job->age.seconds());
+        drop(job, "answered");
     }
 }
 
@@ -158,6 +162,7 @@ void Scheduler::refuse(Jobs::iterator job, const ApiError& error) {
         job->answer.refuse(error);
     } catch (const std::bad_alloc&) {  // the client learns of it by the cut connection
     }
+    metrics_.failed++;
     drop(job, error.what());
 }
 
@@ -168,7 +173,9 @@ void Scheduler::refuse_all(const ApiError& error) {
 void Scheduler::drop_abandoned() {
     for (auto next = jobs_.begin(); next != jobs_.end();) {
         const auto job = next++;
-        if (job->answer.client_has_gone()) drop(job, "the client hung up");
+        if (!job->answer.client_has_gone()) continue;
+        metrics_.abandoned++;
+        drop(job, "the client hung up");
     }
 }
 

@@ -8,6 +8,7 @@
 
 #include "llmc/io/progress.h"
 #include "llmc/serve/answer.h"
+#include "llmc/serve/metrics.h"
 
 namespace llmc {
 
@@ -29,6 +30,8 @@ class Scheduler {
     int slots() const { return slots_; }
     int running() const { return static_cast<int>(places_.size()); }
     int waiting() const;
+    void count_refusal() { metrics_.refused++; }
+    std::string metrics_text() const { return metrics_.text(generator_.counts(), slots_, running(), waiting()); }
 
   private:
     struct Job {
@@ -40,6 +43,7 @@ class Scheduler {
         int started = 0, running = 0;  // choices
         double prefill_seconds = 0;    // in this turn
         double rests_until = 0;        // on clock_
+        Stopwatch age;
     };
     using Jobs = std::list<Job>;
     struct Place {
@@ -64,6 +68,7 @@ class Scheduler {
     Jobs jobs_;                        // in the order in which they get a slot, other things being equal
     std::map<int64_t, Place> places_;  // of the running choices, by the generator's number
     Stopwatch clock_;
+    Metrics metrics_;
 };
 
 }  // namespace llmc

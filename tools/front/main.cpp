@@ -20,7 +20,7 @@ constexpr Command kCommands[] = {
     {"train", "train or fine-tune a model, from text or token shards", nullptr, true},
     {"generate", "continue a prompt", nullptr, true},
     {"chat", "talk with a chat model", nullptr, true},
-    {"serve", "answer OpenAI's completions API", nullptr, true},
+    {"serve", "answer OpenAI's chat and completions APIs", nullptr, true},
     {"eval", "measure a model on a text or on HellaSwag", nullptr, true},
     {"convert", "write a model for Hugging Face, llm.c or llama.cpp", nullptr, false},
     {"prepare", "turn text into token shards", prepare_command, false},

@@ -15,10 +15,10 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
+from browser import BROWSER
 
 ROOT = Path(__file__).resolve().parents[3]
 HOSTILE = "</script><img src=x onerror=alert(1)> @RUNS@ **bold** \x1b[31m"
-BROWSER = next(filter(shutil.which, ["chromium-headless-shell", "chromium", "google-chrome"]), None)
 TRAIN = "train --text text.txt --vocab-size 257 --layers 1 --channels 16 -b 2 -t 16 -g 8 --threads 1"
 
 
