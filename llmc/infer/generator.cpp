@@ -46,7 +46,9 @@ Logprobs logprobs_of(int id, const float* logits, int V, size_t wanted) {
     return result;
 }
 
-bool needs_logits(const Request& request) { return request.keep_logits || request.top_logprobs; }
+bool needs_logits(const Request& request) {
+    return request.keep_logits || request.top_logprobs || !request.processors.are_neutral();
+}
 
 }  // namespace
 
@@ -77,6 +79,7 @@ void check_request(const Request& request, const ModelConfig& config, int capaci
     if (!(rule.top_p > 0 && rule.top_p <= 1)) fail("top-p must be above 0 and at most 1");
     if (rule.top_k < 0 || request.max_tokens < 0) fail("top-k and the number of tokens must not be negative");
     if (request.top_logprobs.value_or(0) < 0) fail("the number of likeliest tokens must not be negative");
+    request.processors.check(config.vocab_size);
     if (rule.rng == 0) fail("the sampler's state must not be 0");
     for (const std::string& stop : request.stop_strings) {
         if (stop.empty() || to_valid_utf8(stop) != stop) fail("a stop string must be UTF-8 text, and not empty");
@@ -232,23 +235,33 @@ std::vector<Update> Generator::step() {
     std::vector<Sequence> sequences;
     for (const Job& job : running_) {
         sequences.push_back(job.sequence);
+        if (!job.request.processors.are_neutral())
+            sequences.back().rule = kGreedy;  // the cheapest, as its draw is dropped
         counts_.positions_read += steps * (int64_t{2} * job.sequence.position + steps + 1) / 2;
     }
-    const std::vector<int> tokens = decoder_.extend(sequences, steps);
+    std::vector<int> tokens = decoder_.extend(sequences, steps);
 
     std::vector<Job> going_on;
     for (size_t row = 0; row < running_.size(); row++) {
         Job& job = running_[row];
+        const Request& request = job.request;
+        // If they are needed, there was one step.
+        std::vector<float> logits =
+            needs_logits(request) ? decoder_.logits(static_cast<int>(row)) : std::vector<float>();
+        if (!request.processors
+                 .are_neutral()) {  // the newest token has not been through the model, so it can be replaced
+            tokens[row] = draw_on_host(logits, request.processors, job.sequence.rule, job.context, job.times_drawn);
+            job.times_drawn[tokens[row]]++;
+            sequences[row].token = tokens[row];
+            sequences[row].rule = job.sequence.rule;
+        }
         job.sequence = sequences[row];
         Update update{job.id, {}, "", {}};
         for (int i = 0; i < steps && update.finish == Finish::NotYet; i++) accept(job, tokens[row * steps + i], update);
-        if (needs_logits(job.request)) {  // then there was one step
-            std::vector<float> logits = decoder_.logits(static_cast<int>(row));
-            if (const std::optional<int> top = job.request.top_logprobs) {
-                update.logprobs.push_back(logprobs_of(update.tokens[0], logits.data(), config_.vocab_size, *top));
-            }
-            if (job.request.keep_logits) update.logits = std::move(logits);
+        if (const std::optional<int> top = request.top_logprobs) {
+            update.logprobs.push_back(logprobs_of(update.tokens[0], logits.data(), config_.vocab_size, *top));
         }
+        if (request.keep_logits) update.logits = std::move(logits);
         if (update.finish == Finish::NotYet) {
             going_on.push_back(std::move(job));
         } else {

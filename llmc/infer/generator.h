@@ -3,11 +3,13 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "llmc/gpt2.h"
+#include "llmc/infer/logits_processors.h"
 #include "llmc/infer/stop_filter.h"
 #include "llmc/io/utf8_stream.h"
 #include "llmc/text/tokenizer.h"
@@ -28,6 +30,7 @@ struct Request {
     // Goes on from what its slot's last request left in the cache, if the prompts start alike and that is quicker. The
     // logits may then round otherwise.
     bool reuse_cache = false;
+    LogitsProcessors processors{};  // unless they are neutral, they too cost a wait for each token
 };
 
 // The generator state for a user's seed: nearby seeds give unrelated draws, and 0 is allowed.
@@ -40,7 +43,7 @@ void check_request(const Request& request, const ModelConfig& config, int capaci
 enum class Finish { NotYet, EndOfText, StopString, MaxTokens, ContextFull };
 const char* name_of(Finish finish);
 
-// The log-probabilities at one position, before temperature. They are not finite if the model overflowed.
+// The log-probabilities at one position, before penalties and temperature. They are not finite if the model overflowed.
 struct Logprobs {
     struct Token {
         int id;
@@ -97,6 +100,7 @@ class Generator {
         std::vector<int> context;  // the tokens that the model sees
         Sequence sequence;
         int drawn = 0;
+        std::map<int, int> times_drawn{};  // by id, if it draws on the host
     };
     void prefill(Job& job, int slot, const SamplingRule& rule, size_t newest_tokens,
                  std::vector<Logprobs>* scores = nullptr);

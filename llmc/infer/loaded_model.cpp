@@ -57,9 +57,18 @@ std::vector<int> LoadedModel::encode_prompt(std::string_view text) const {
     return ids;
 }
 
+LogitsProcessors LoadedModel::suggested_processors() const {
+    LogitsProcessors processors;
+    for (const char* name : {"repetition_penalty", "min_p"}) {
+        if (const Json* value = generation().values.find(name)) processors.read(name, *value, config().vocab_size);
+    }
+    return processors;
+}
+
 Request LoadedModel::chat_settings(const SamplingRule& otherwise) const {
     Request request;
     request.rule = generation().has_sampling() ? generation().sampling({}) : otherwise;
+    request.processors = suggested_processors();
     request.stop_tokens = stop_tokens_;
     request.stop_strings = generation().stop_strings();
     return request;

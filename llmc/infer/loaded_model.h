@@ -43,6 +43,8 @@ class LoadedModel {
     // Tokenizer::encode_prompt, but an empty text becomes the start token.
     std::vector<int> encode_prompt(std::string_view text) const;
 
+    // Those of them that transformers has, as the model's settings give them.
+    LogitsProcessors suggested_processors() const;
     // The stops and the sampling that the model suggests, or `otherwise` if it suggests no sampling at all.
     Request chat_settings(const SamplingRule& otherwise) const;
 

@@ -42,7 +42,13 @@ std::vector<int> read_prompt(const RowFields& fields, const LoadedModel& model) 
     return ids;
 }
 
-void read_settings(const RowFields& fields, Request& request) {
+std::vector<std::string> processor_names() {
+    std::vector<std::string> names{"logit_bias"};
+    for (const ProcessorField& field : kProcessorFields) names.emplace_back(field.name);
+    return names;
+}
+
+void read_settings(const RowFields& fields, int vocab_size, Request& request) {
     SamplingRule& rule = request.rule;
     if (const auto most = fields.setting("max_tokens"))
         request.max_tokens = static_cast<int>(most->integer(0, INT32_MAX));
@@ -50,6 +56,9 @@ void read_settings(const RowFields& fields, Request& request) {
     if (const auto k = fields.setting("top_k")) rule.top_k = static_cast<int>(k->integer(0, INT32_MAX));
     if (const auto p = fields.setting("top_p")) rule.top_p = static_cast<float>(p->number());
     if (const auto seed = fields.setting("seed")) rule.rng = rng_from_seed(seed->integer(0));
+    for (const std::string& name : processor_names()) {
+        if (const auto value = fields.setting(name.c_str())) request.processors.read(name, *value, vocab_size);
+    }
     const Json* stop = fields.find("stop");
     if (!stop) return;
     request.stop_strings.clear();
@@ -68,14 +77,14 @@ const Json* member(const Json& object, const std::string& key) {
 
 std::vector<PromptRow> read_prompt_file(const std::string& path, const InputOptions& options, const LoadedModel& model,
                                         const Request& defaults) {
-    const Columns columns{
-        {"prompt", "prompt_ids", "max_tokens", "temperature", "top_k", "top_p", "seed", "stop"}, true, ""};
+    Columns columns{{"prompt", "prompt_ids", "max_tokens", "temperature", "top_k", "top_p", "seed", "stop"}, true, ""};
+    for (const std::string& name : processor_names()) columns.names.push_back(name);
     std::vector<PromptRow> rows;
     const auto read_row = [&](const Json& line, InputFormat format) {
         PromptRow row{line.is_string() ? Json::object().set("prompt", line.string()) : line, defaults};
         const RowFields fields{row.fields, format};
         row.request.prompt = read_prompt(fields, model);
-        read_settings(fields, row.request);
+        read_settings(fields, model.config().vocab_size, row.request);
         for (const std::string& name : columns.names) {
             if (fields.find(name.c_str())) row.own_settings.insert(name);
         }

@@ -55,14 +55,10 @@ bool read_common_field(const Json& value, const ServedModel& model, ApiRequest& 
         request.stream = value.boolean();
     } else if (name == "stream_options") {
         request.stream_usage = value.boolean_or("include_usage", false);
-    } else if (name == "presence_penalty" || name == "frequency_penalty") {
-        require_default(value, value.number() == 0);
-    } else if (name == "logit_bias") {
-        require_default(value, value.members().empty());
     } else if (name == "model") {
         check_model_name(value.string(), model);
     } else {
-        return name == "user";
+        return name == "user" || request.settings.processors.read(name, value, model.loaded.config().vocab_size);
     }
     return true;
 }

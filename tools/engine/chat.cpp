@@ -72,6 +72,11 @@ Request settings_for(const CommandLine& flags, const Request& typed, const Loade
     if (flags.given("--temperature")) request.rule.temperature = typed.rule.temperature;
     if (flags.given("--top-k")) request.rule.top_k = typed.rule.top_k;
     if (flags.given("--top-p")) request.rule.top_p = typed.rule.top_p;
+    for (const ProcessorField& field : kProcessorFields) {
+        if (flags.given(field.flag)) request.processors.*field.member = typed.processors.*field.member;
+    }
+    request.processors.logit_bias = typed.processors.logit_bias;
+    request.processors.check(loaded.config().vocab_size);
     if (flags.given("--stop")) request.stop_strings = typed.stop_strings;
     request.max_tokens = typed.max_tokens > 0 ? typed.max_tokens : INT32_MAX;
     request.reuse_cache = true;

@@ -73,6 +73,9 @@ bool parse_flags(const std::vector<std::string>& arguments, Options& o) {
     for (const char* flag : {"--temperature", "--top-k", "--top-p", "--max-tokens", "--stop"}) {
         if (flags.given(flag)) o.typed.insert(flag);
     }
+    for (const ProcessorField& field : kProcessorFields) {
+        if (flags.given(field.flag)) o.typed.insert(field.flag);
+    }
     for (const char* flag : {"--format", "--no-quoting", "--skip-bad-rows"}) {
         if (flags.given(flag) && o.prompts.empty()) fail("%s goes with --prompts", flag);
     }
@@ -86,6 +89,7 @@ bool parse_flags(const std::vector<std::string>& arguments, Options& o) {
 
 std::vector<PromptRow> read_rows(const Options& o, const LoadedModel& model) {
     Request request = o.request;
+    request.processors.check(model.config().vocab_size);
     if (!o.ignore_eot) request.stop_tokens = model.stop_tokens();
     if (!o.prompts.empty()) return read_prompt_file(o.prompts, o.reading, model, request);
 
@@ -110,12 +114,12 @@ void point_to_chat(const Tokenizer& tokenizer, const std::vector<int>& prompt) {
 
 // Settings that change what transformers draws, with the value at which each does nothing.
 void note_unimplemented(const Json& settings) {
-    constexpr std::pair<const char*, double> kNeutral[] = {
-        {"repetition_penalty", 1}, {"min_p", 0},           {"typical_p", 1},
-        {"epsilon_cutoff", 0},     {"eta_cutoff", 0},      {"no_repeat_ngram_size", 0},
-        {"num_beams", 1},          {"min_length", 0},      {"min_new_tokens", 0},
-        {"bad_words_ids", 0},      {"suppress_tokens", 0}, {"begin_suppress_tokens", 0},
-        {"sequence_bias", 0}};
+    constexpr std::pair<const char*, double> kNeutral[] = {{"typical_p", 1},       {"epsilon_cutoff", 0},
+                                                           {"eta_cutoff", 0},      {"no_repeat_ngram_size", 0},
+                                                           {"num_beams", 1},       {"min_length", 0},
+                                                           {"min_new_tokens", 0},  {"bad_words_ids", 0},
+                                                           {"suppress_tokens", 0}, {"begin_suppress_tokens", 0},
+                                                           {"sequence_bias", 0}};
     for (const auto& [key, neutral] : kNeutral) {
         const Json* value = settings.find(key);
         if (value == nullptr || (value->is_number() && value->number() == neutral)) continue;
@@ -125,11 +129,13 @@ void note_unimplemented(const Json& settings) {
 
 // The model's settings fill in what neither a flag nor the row gives. Unasked, its sampling counts only where none is
 // given at all, so that --temperature alone keeps meaning no top-k and no top-p.
-void follow_model(const Options& o, const GenerationConfig& generation, std::vector<PromptRow>& rows) {
+void follow_model(const Options& o, const LoadedModel& model, std::vector<PromptRow>& rows) {
+    const GenerationConfig& generation = model.generation();
     const Json& settings = generation.values;
     const bool follows = o.settings == Settings::Model || (o.settings == Settings::Auto && generation.is_default);
     if (o.settings == Settings::None) return;
     if (follows) note_unimplemented(settings);
+    const LogitsProcessors suggested = follows ? model.suggested_processors() : LogitsProcessors();
     for (PromptRow& row : rows) {
         const auto is_open = [&](const char* flag, const char* field) {
             return o.typed.count(flag) == 0 && row.own_settings.count(field) == 0;
@@ -152,6 +158,9 @@ void follow_model(const Options& o, const GenerationConfig& generation, std::vec
                 notice_once(format("using the model's own --temperature %g --top-k %d --top-p %g", rule.temperature,
                                    rule.top_k, rule.top_p));
             }
+        }
+        for (const ProcessorField& field : kProcessorFields) {
+            if (is_open(field.flag, field.name)) request.processors.*field.member = suggested.*field.member;
         }
         if (is_open("--max-tokens", "max_tokens")) {
             request.max_tokens =
@@ -225,7 +234,7 @@ int generate_command(const std::vector<std::string>& arguments) {
     if (!o.logits.empty()) o.logits = outputs.file("--logits", o.logits, is_logits_file);
     std::vector<PromptRow> rows = read_rows(o, loaded);
     point_to_chat(loaded.tokenizer(), rows[0].request.prompt);
-    follow_model(o, loaded.generation(), rows);
+    follow_model(o, loaded, rows);
     std::optional<LogitsFile> logits;
     if (!o.logits.empty()) logits.emplace(o.logits, config.vocab_size);
     const KeepLogits keep_logits = [&](const Update& update) {

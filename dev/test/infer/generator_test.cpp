@@ -98,6 +98,7 @@ TEST_P(Inference, EachRequestGetsWhatItWouldAlone) {
                                 "\xef\xbf\xbd"
                                 "b"};
         request.slide = i % 4 == 1;
+        if (i % 5 == 1) request.processors = {{{i, 2.0f}}, 1.3f, 0.5f, 0.2f, 0.05f};
         requests.push_back(request);
     }
     std::vector<Update> expected;
@@ -115,6 +116,29 @@ TEST_P(Inference, EachRequestGetsWhatItWouldAlone) {
             EXPECT_EQ(whole.tokens, expected[id].tokens) << "request " << id << " in " << slots << " slots";
             EXPECT_EQ(whole.text, expected[id].text);
             EXPECT_EQ(whole.finish, expected[id].finish);
+        }
+    }
+}
+
+TEST_P(Inference, TheHostDrawsWhatTheBackEndWould) {
+    for (int i = 0; i < 24; i++) {
+        Request request = greedy(random_tokens(5), 50);
+        request.rule = {0.5f * (i % 4), i % 3 * 20, i % 2 ? 1.0f : 0.8f, rng_from_seed(i)};
+        request.slide = true;
+        const std::vector<int> expected = alone(request).tokens;
+        request.processors.logit_bias[0] = 0;
+        ASSERT_FALSE(request.processors.are_neutral());
+        EXPECT_EQ(alone(request).tokens, expected) << i;
+    }
+}
+
+TEST(DrawOnHost, GivesATokenWhateverTheLogits) {
+    for (const float odd : {NAN, INFINITY, -INFINITY, 3e38f, 0.0f}) {
+        for (const std::vector<float>& logits : {std::vector{odd, 1.0f, 1.0f}, {1.0f, odd, 2.0f}, {odd, odd, odd}}) {
+            for (SamplingRule rule : {SamplingRule{0}, {1e-38f, 2}, {1e6f, 2, 1e-9f}, {1, 0, 0.999999f}}) {
+                const int id = draw_on_host(logits, {{{1, 100.0f}}, 0.01f, 2, 2, 1}, rule, {0, 1}, {{1, 3}});
+                EXPECT_TRUE(id >= 0 && id < 3) << id;
+            }
         }
     }
 }

@@ -58,12 +58,14 @@ def test_a_new_model_keeps_sampling_settings_that_suit_it(runs, tmp_path):
 
 def test_published_settings_are_followed_only_when_asked(text, tmp_path):
     base = make_folder(tmp_path / "base", "llama")
-    edit_json(base / "generation_config.json", do_sample=True, temperature=0.3, top_p=0.8, repetition_penalty=1.1)
+    settings = {"temperature": 0.3, "top_p": 0.8, "repetition_penalty": 1.1, "typical_p": 0.9}
+    edit_json(base / "generation_config.json", do_sample=True, **settings)
+    as_flags = ["--temperature", 0.3, "--top-p", 0.8, "--repetition-penalty", 1.1]
     llmx("train", "--model", base, "--text", text, "--out", tmp_path / "run", "-x", 1, "-s", 0, "--threads", 1)
     for model in (base, tmp_path / "run"):
         assert drawn(model) == drawn(model, "--temperature", 1)
-        assert drawn(model, "--generation-config", "model") == drawn(model, "--temperature", 0.3, "--top-p", 0.8)
-    assert "repetition_penalty" in llmx("generate", "-m", base, "-n", 1, "--generation-config", "model").stderr
+        assert drawn(model, "--generation-config", "model") == drawn(model, *as_flags)
+    assert "typical_p" in llmx("generate", "-m", base, "-n", 1, "--generation-config", "model").stderr
 
 
 @pytest.mark.parametrize("arch", ["gpt2", "llama"])
