@@ -185,7 +185,7 @@ FUZZ_READERS := $(addprefix llmc/io/,byte_input file json json_parse row_input s
         shard state_file tensor_parts) \
     $(addprefix llmc/text/,added_tokens bpe char_class encoder nfc splitter tokenizer tokenizer_bin tokenizer_json_read \
         vocabulary) \
-    llmc/text/chat_template $(basename $(wildcard llmc/text/jinja/*.cpp)) \
+    $(addprefix llmc/text/,chat_template conversation reply_parser) $(basename $(wildcard llmc/text/jinja/*.cpp)) \
     llmc/data/hellaswag llmc/model/config llmc/model/config_fields llmc/store/manifest llmc/watch/history
 FUZZER := $(BUILD)/fuzz-O$(FUZZ_O)/fuzz
 

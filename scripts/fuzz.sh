@@ -34,7 +34,7 @@ for reader in "$@"; do
     corpus=$BUILD/fuzz/$reader limit=(--cpu-seconds="$amount")
     [[ $mode == --seconds ]] || corpus=$TMPDIR/$reader limit=(-runs="$amount" -seed=1)
     # No input is over 16 KiB. Only an archive may ask for much: zstd's window can be 128 MiB.
-    [[ $reader =~ ^(text|tokenizer|template)$ ]] && most_mb=260 || most_mb=16
+    [[ $reader =~ ^(text|tokenizer|chat)$ ]] && most_mb=260 || most_mb=16
     log=$BUILD/fuzz/$reader.log
     mkdir -p "$corpus" "$BUILD/fuzz"
     if "$fuzzer" --reader="$reader" --corpus="$corpus" "${limit[@]}" -max_len=16384 -timeout=60 -close_fd_mask=2 \

@@ -6,7 +6,10 @@
 #include "llmc/data/hellaswag.h"
 #include "llmc/io/text_input.h"
 #include "llmc/io/utf8.h"
-#include "llmc/text/chat_template.h"
+#include "llmc/io/utf8_stream.h"
+#include "llmc/text/conversation.h"
+#include "llmc/text/reply_parser.h"
+#include "llmc/text/tokenizer.h"
 #include "llmc/watch/history.h"
 
 namespace llmc::test {
@@ -158,6 +161,25 @@ void render_template(const TempDir& dir) {
     chat.encode(prompt);
 }
 
+void write_conversation(const TempDir& dir, const KeepExample& keep) {
+    write_bytes(dir / "chat.json", R"({"messages": [{"role": "developer", "content": [{"type": "text", "text": "a"}]},
+{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}], "chat_template_kwargs": {"a": 1},
+"tools": [{"function": {"name": "f", "parameters": {"properties": {"s": {"type": "string"}}}}}]})");
+    for (const char* reply :
+         {"<think> a </think><tool_call><function=f><parameter=s>1</parameter></function></tool_call>",
+          R"(a <tool_call>{"name": "f", "arguments": {}}</tool_call>)", R"(<|python_tag|>{"name": "f"})"}) {
+        write_bytes(dir / "reply.txt", reply);
+        keep();
+    }
+}
+
+void read_conversation_and_reply(const TempDir& dir) {
+    const Conversation conversation = read_conversation_file(dir / "chat.json");
+    const ReplyPart reply =
+        ReplyParser(conversation.tools, false).push(to_valid_utf8(read_bytes(dir / "reply.txt")), true);
+    require(valid_utf8_length(reply.content) == reply.content.size(), "a reply is cut between characters");
+}
+
 }  // namespace
 
 std::vector<Format> text_formats() {
@@ -175,7 +197,8 @@ std::vector<Format> text_formats() {
          {"vocab.json", "merges.txt", "tokenizer_config.json", "sample.txt"},
          write_merges,
          [](Dir dir) { use_tokenizer(dir, dir.path()); }},
-        {"template", {"chat.jinja"}, write_templates, render_template},
+        {"chat", {"chat.jinja"}, write_templates, render_template},
+        {"chat", {"chat.json", "reply.txt"}, write_conversation, read_conversation_and_reply},
         {"json", {"value.json"}, write_jsons, read_json},
         {"text", {"text"}, write_texts, read_rows},
         {"text", {"text"}, write_texts, [](Dir dir) { read_start(dir, {"windows-1252"}); }},

@@ -4,7 +4,7 @@ import itertools
 
 import torch
 import transformers
-from inference_support import END, edit_json, make_folder, make_tokenizer
+from inference_support import edit_json, make_folder, make_tokenizer
 
 TEMPLATE = (
     "{% for m in messages %}<|begin|>{{ m.role }}\n{{ m.content }}{{ eos_token }}\n{% endfor %}"
@@ -24,7 +24,7 @@ def make_chat_folder(folder):
 
 def make_reciter(folder, template, scripts):
     """A model whose next token depends on its last alone. Each script is a list of texts, each of which becomes a token
-    that is followed by the next, and the last by end-of-text. Scripts that meet in a token go on alike."""
+    that is followed by the next, and the last by end-of-text. One whose last two are the same never ends."""
     tokenizer = make_tokenizer("gpt2")
     tokenizer.add_tokens([piece for script in scripts for piece in script])
     tokenizer.chat_template = template
@@ -38,7 +38,7 @@ def make_reciter(folder, template, scripts):
     model.model.embed_tokens.weight.copy_(torch.eye(size))
     model.lm_head.weight[tokenizer.eos_token_id] = 2
     for script in scripts:
-        for token, following in itertools.pairwise(tokenizer.convert_tokens_to_ids([*script, END])):
+        for token, following in itertools.pairwise(tokenizer.convert_tokens_to_ids(script)):
             model.lm_head.weight[following, token] = 4
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

@@ -30,6 +30,7 @@ def reciter(tmp_path_factory):
         ["[café]", "Open."],
         ["[count]", "First."],
         ["[again]", "Later."],
+        ["[on]", "and on " * 99, "and on " * 99],
     ]
     return make_reciter(tmp_path_factory.mktemp("reciter"), template, scripts)
 
@@ -140,9 +141,9 @@ def test_a_base_model_needs_a_template(model, tmp_path):
     assert given.stdout == chat(model, ["Hi"], "-n", 5).stdout
 
 
-def test_a_terminal_edits_lines_and_survives_a_bad_one(reciter):
+def test_a_terminal_edits_lines_and_survives_a_bad_one_and_ctrl_c(reciter):
     ours, theirs = pty.openpty()
-    command = ["setsid", "--ctty", "--wait", ROOT / "llmx-cpu", "chat", "-m", reciter, "--context", "40"]
+    command = ["setsid", "--ctty", "--wait", ROOT / "llmx-cpu", "chat", "-m", reciter, "--context", "900"]
     environment = {**os.environ, "TERM": "xterm", "LC_ALL": "C"}
     with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment) as process:
 
@@ -159,7 +160,11 @@ def test_a_terminal_edits_lines_and_survives_a_bad_one(reciter):
             type_keys("", "Ctrl-D ends")
             type_keys("café]\x01[\n", "Open.")  # Ctrl-A goes to the line's start
             type_keys("\x1b[A\n", "Open.")  # the up arrow
-            type_keys("x " * 50 + "\n", "--context holds 40")
+            type_keys("x " * 460 + "\n", "--context holds 900")
+            os.write(ours, b"[on]\n")
+            while b"and on and on" not in os.read(ours, 4096):  # the rest waits for the terminal to be read
+                pass
+            assert "is full" not in type_keys("\x03", "")  # Ctrl-C
             type_keys("[count]\n", "Later.")
             assert "\x1b[31m" not in type_keys("[think]\n", "Yes\\x1b[31m.")
             os.write(ours, b"\x04")
