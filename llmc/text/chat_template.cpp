@@ -53,6 +53,7 @@ ChatTemplate::ChatTemplate(Tokenizer tokenizer, const std::string& path)
       after_normalising_(tokenizer_.vocabulary(), true) {
     if (!path.empty()) {
         const std::string source = read_text(path);
+        if (source.empty()) fail("%s is empty; expected a chat template", path.c_str());
         default_ = {source, {source, path}};
         return;
     }

@@ -33,6 +33,9 @@ Json read_call(const Json& call) {
 
 Json read_message(const Json& given) {
     const std::string& role = given.at("role").string();
+    // An assistant may only call tools, and a tool may have nothing to say. Elsewhere the key is probably misspelled.
+    if (role != "assistant" && role != "tool" && !given.find("content"))
+        given.refuse("expected it to have a \"content\"");
     Json message = given;
     message.set("role", role == "developer" ? "system" : role).set("content", text_of(given.find("content")));
     if (const Json* calls = given.find("tool_calls")) {

@@ -118,6 +118,7 @@ def test_lines_commands_and_reasoning(reciter):
         ([], "expected at least one message"),
         ({"prompt": "A"}, 'has no "messages"'),
         ([{"content": "A"}], '[0] has no "role"'),
+        ([{"role": "user", "text": "A"}], 'expected it to have a "content"'),
         ([say("user", 3)], "[0].content is 3"),
         ([say("user", [{"type": "image_url"}])], "take only text"),
         (
@@ -136,6 +137,8 @@ def test_a_base_model_needs_a_template(model, tmp_path):
     assert "not a chat model; --chat-template" in refusal("chat", "-m", base, input=b"")
     assert "goes with --messages" in refusal("chat", "-m", model, "--show-prompt")
     assert "not UTF-8" in refusal("chat", "-m", model, input=b"caf\xe9\n")
+    (tmp_path / "own.jinja").touch()
+    assert "own.jinja is empty" in refusal("chat", "-m", base, "--chat-template", tmp_path / "own.jinja", input=b"")
     (tmp_path / "own.jinja").write_text(TEMPLATE, encoding="utf-8-sig", newline="\r\n")
     given = chat(base, ["Hi"], "-n", 5, "--chat-template", tmp_path / "own.jinja")
     assert given.stdout == chat(model, ["Hi"], "-n", 5).stdout
