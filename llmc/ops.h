@@ -125,7 +125,8 @@ void find_documents(Documents documents, const int* tokens, int opener, int B);
 // What happens to each query and key head between the QKV GEMM and attention: first QK-norm, and then RoPE.
 struct QkTransform {
     // RoPE rotates the pair (i, i + HS/2). A row of the table is one position's HS/2 cosines, then its HS/2 sines.
-    // Given the frequencies (HS/2) that it was made from, a kernel may compute those itself.
+    // Given the frequencies (HS/2) that it was made from, a kernel may compute those itself, as Hopper's do. The
+    // backward pass takes each pair to be a pure rotation, which keeps its length.
     const float *rope_table = nullptr, *rope_frequencies = nullptr;
     QkNorm norm = QkNorm::None;
     float eps = 0;

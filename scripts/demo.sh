@@ -28,9 +28,9 @@ write_corpus > "$folder/fortunes.txt"
 [[ -s $folder/fortunes.txt ]] || die "/usr/share/games/fortunes holds no text; reinstall the fortunes package"
 
 say "training on $folder/fortunes.txt"
-./llmx train --text "$folder/fortunes.txt" --out "$folder/model" "$@"
+./llmx train --text "$folder/fortunes.txt" --arch modern --out "$folder/model" "$@"
 
 prompt='The secret of'
 say "./llmx generate --model $folder/model --prompt '$prompt'"
-sample=$(./llmx generate --model "$folder/model" --prompt "$prompt" --max-tokens 80 --temperature 0.8 --top-k 40 --slide)
+sample=$(./llmx generate --model "$folder/model" --prompt "$prompt" --max-tokens 80)
 printf '\n%s%s\n' "$prompt" "$sample"

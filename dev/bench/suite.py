@@ -2,7 +2,7 @@
 
 usage: python -m dev.bench.suite --tokenizer GPT2_FOLDER [CASE...]    after `make llmx train_gpt2cu` and
                                                                       `make -C dev/cuda attention`
-Results are kept in --results, so cases can be run a few at a time. All of them take about ten minutes on an H100.
+Results are kept in --results, so cases can be run a few at a time. All of them take about seven minutes on an H100.
 """
 
 from __future__ import annotations
@@ -32,9 +32,8 @@ ROOT = train.ROOT
 TRAINER = ROOT / "train_gpt2cu"
 STEP_LINE = re.compile(r"step .*\| loss ([\w.]+) .*\| ([\d.]+) ms")
 SUSTAINED_SECONDS, RIVAL_SECONDS = 20, 5
-SEQ_LEN, STEP_TOKENS = 1024, 65536
+SEQ_LEN = 1024
 ATTENTION_SHAPE = (64, 12, 1024, 64)
-QUICK_RECIPE = "-x 150 --optimizer muon --muon-lr 0.015 -u 10 --decay-share 0.6 --muon-ramp-steps 100"
 
 
 @dataclass(frozen=True)
@@ -55,19 +54,13 @@ SPEEDS = {
     "llama": Speed("llama-135m", 16, 65536, compile_mode="default"),
     "small": Speed("d12", 1, 1024, "-r 3 -w 0", seconds=5),
 }
-QUALITIES = {
-    "quick": QUICK_RECIPE,
-    "bf16-400": "-x 400 --optimizer muon",
-    "fp8-400": "-x 400 --optimizer muon --fp8",
-    "seed-400": "-x 400 --optimizer muon --seed 1",
-}
-CASES = [*SPEEDS, "attention", *QUALITIES]
+CASES = [*SPEEDS, "attention"]
 
 
 # ---- Ours
 
 
-def trainer(corpus: Path, flags: str, timed_seconds: float = math.inf) -> tuple[list[float], str]:
+def trainer(corpus: Path, flags: str, timed_seconds: float) -> tuple[list[float], str]:
     """Each step's milliseconds, and the whole output. It is stopped after `timed_seconds` of steps past the warm-up."""
     command = [str(TRAINER), "--data", str(corpus), "-t", str(SEQ_LEN), "-s", "0", *flags.split()]
     steps: list[float] = []
@@ -97,12 +90,6 @@ def our_speed(corpus: Path, case: Speed) -> dict[str, float]:
         "seconds": sum(timed) / 1000,
         "mib": float(re.findall(r"device memory in use.*?(\d+) MiB", output)[0]),
     }
-
-
-def our_quality(corpus: Path, recipe: str) -> dict[str, float]:
-    flags = f"-e d12 -b {STEP_TOKENS // SEQ_LEN} -r 0 -v 1000 -m 16 --data-order global {recipe}"
-    steps, output = trainer(corpus, flags)
-    return {"loss": float(re.findall(r"^val loss (\S+)", output, re.M)[-1]), "seconds": sum(steps) / 1000}
 
 
 def our_attention() -> dict[str, float]:
@@ -205,10 +192,7 @@ def main() -> None:
     for name, figures in time_rivals([] if args.no_rivals else with_rivals, args.corpus).items():
         record(name, figures)
     for name in cases:
-        if name in SPEEDS:
-            record(name, our_speed(args.corpus, SPEEDS[name]))
-        else:
-            record(name, our_quality(args.corpus, QUALITIES[name]) if name in QUALITIES else our_attention())
+        record(name, our_speed(args.corpus, SPEEDS[name]) if name in SPEEDS else our_attention())
     setting = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}"
     print(suite_report.write(results, setting, ROOT / "docs"))
 

@@ -17,12 +17,6 @@ SPEED_ROWS = {
     "llama": ("Llama 135M, -b 16 -d 65536", None),
     "small": ("124M, -b 1 -r 3 -w 0", None),
 }
-QUALITY_ROWS = {
-    "quick": "150 steps of Muon",
-    "bf16-400": "400 steps of Muon's defaults",
-    "seed-400": "the same with --seed 1",
-    "fp8-400": "the same with --fp8",
-}
 COLOURS = {"llmx": "#1b6ac9", "llm.c": "#8a8f98", "torch.compile": "#e08a1e"}
 
 
@@ -47,16 +41,10 @@ def tables(results: Results, setting: str) -> str:
         for name, (title, llmc) in SPEED_ROWS.items()
         if (got := results.get(name))
     ]
-    qualities = [
-        [f"{title}, in {got['seconds']:.1f} s" if name == "quick" else title, f"{got['loss']:.3f}"]
-        for name, title in QUALITY_ROWS.items()
-        if (got := results.get(name))
-    ]
     parts = [f"{setting}.", markdown(["Case", "llmx, tok/s", "GiB", "torch.compile", "GiB", "llm.c"], speeds)]
     if attention := results.get("attention"):
         ours, theirs = (cell(attention.get(key), "{:.2f} ms") for key in ("ms", "rival ms"))
         parts.append(markdown(["Attention, forward and backward", "llmx", "cuDNN"], [["64x12x1024x64", ours, theirs]]))
-    parts.append(markdown(["124M on the Python corpus", "Validation loss"], qualities))
     return "\n\n".join(parts)
 
 

@@ -18,6 +18,8 @@
 //   warp_sum(v), block_sum(v)            give every thread the sum of v over its warp, or its block
 //   row_sum(v)                           the same over the blockDim.x threads that have the same threadIdx.y
 //   kLaneColumns, kWarpColumns           24, and 24 * 32 = 768
+//   kEps                                 1e-5
+//   rows_in_registers                    launches blocks of (a warp for every 768 columns, rows); 32 warps at most
 #include "dev/cuda/norm/common.cuh"
 #include "llmc/base/fastdiv.h"
 
@@ -287,6 +289,7 @@ __global__ void __launch_bounds__(1024)
 // So a row of 768 costs each lane 3 loads and 3 stores, besides weight and bias, which stay in the cache. The loads are
 // all issued before the first is used, so their latencies overlap. C must be a multiple of x128::size, which keeps
 // every pack aligned and wholly inside or outside the row. About 35% faster than 6, and 90% of a copy's speed.
+// As in 6, kExact says that C is a multiple of 768, and `first` is the first column of this lane's first pack.
 template <class floatX, bool kExact>
 __global__ void __launch_bounds__(1024)
     layernorm_forward_kernel8(floatX* out, float* mean, float* rstd, const floatX* inp, const floatX* weight,

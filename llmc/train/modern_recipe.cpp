@@ -20,6 +20,21 @@ bool gains_by_fp8(const RunPlan& o) {
     return fits && config.channels >= 512 && config.channels <= 8192 && why_no_fp8().empty();
 }
 
+// A model learns its text by heart once it has about four block parameters for each token and sees each eight times.
+// There, on three prose texts of 1 to 11 MB, the loss was lowest with a dropout of 0.1, and with a weight decay that
+// shrinks the matrices by a factor of about exp(1.3) in each pass. Less risk gets less of both.
+void choose_regularisation(RunPlan& o, int64_t data_tokens) {
+    const auto tokens = static_cast<double>(data_tokens);
+    const double steps_per_pass = tokens / static_cast<double>(o.step_tokens), passes = o.steps / steps_per_pass;
+    const double parameters = 12.0 * o.config.num_layers * o.config.channels * o.config.channels;
+    const double risk =
+        o.overfit ? 0 : std::clamp((passes - 1) / 7, 0.0, 1.0) * std::min(1.0, std::sqrt(parameters / tokens / 4));
+    const double rate = o.optimizer == Optimizer::Muon ? o.muon.peak : o.schedule.peak;
+    const double decay = rate > 0 ? 1.3 * risk / (rate * steps_per_pass) : 0;
+    o.unless_given(o.update.weight_decay, tidy(std::clamp(decay, 0.02, 3.0)));
+    o.unless_given(o.dropout, risk > 0.25 ? tidy(0.1 * risk) : 0);
+}
+
 }  // namespace
 
 double modern_step_tokens(double run_tokens) {
@@ -40,7 +55,7 @@ void choose_modern_methods(RunPlan& o) {
     o.unless_given(o.fp8_scope, Fp8Scope::All);
     o.unless_given(o.approximations.vocabulary_share,
                    o.config.vocab_size >= std::max(4096, 24 * o.config.channels) ? 0.2f : 1);
-    o.unless_given(o.approximations.short_window, o.T >= 1024 ? o.T / 4 : 0);
+    o.unless_given(o.approximations.short_window, o.T >= 1024 ? o.T / 8 : 0);
 }
 
 void choose_modern_batch(RunPlan& o, int64_t data_tokens) {
@@ -65,11 +80,7 @@ void choose_modern_schedule(RunPlan& o, int64_t data_tokens) {
     o.unless_given(o.update.beta1, 0.8f);
     o.unless_given(o.update.eps, 1e-10f);
     o.unless_given(o.update.clip, 0);
-    // Text that is seen more than twice starts to be learned by heart.
-    const double passes = static_cast<double>(o.steps * o.step_tokens) / static_cast<double>(data_tokens);
-    const bool repeats = passes > 2 && !o.overfit;
-    o.unless_given(o.update.weight_decay, repeats ? 0.3f : 0.02f);
-    o.unless_given(o.dropout, repeats && passes > 4 ? 0.1f : 0);
+    choose_regularisation(o, data_tokens);
 
     o.unless_given(o.schedule.decay, Decay::Trapezoid);
     o.unless_given(o.schedule.decay_share, 0.65f);

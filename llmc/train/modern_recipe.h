@@ -1,5 +1,5 @@
 // The settings that come with --arch modern and speedrun. They follow from the sizes of the model, the data and the
-// batch, and a flag that was given always wins. docs/recipe.md has the measurements behind them.
+// batch, and a flag that was given always wins. docs/recipe.md gives the rules and their reasons.
 #pragma once
 
 #include "llmc/train/plan.h"

@@ -21,7 +21,7 @@ constexpr Size kSizes[] = {{2, 64, 2, 64},   {3, 96, 3, 64},      {3, 128, 4, 64
 constexpr Size kModernSizes[] = {{2, 64, 1, 256},    {2, 96, 1, 256},    {3, 96, 1, 256},  {3, 128, 1, 256},
                                  {4, 192, 1, 256},   {6, 256, 1, 256},   {6, 384, 1, 512}, {8, 512, 1, 1024},
                                  {12, 768, 1, 1024}, {24, 1024, 1, 1024}};
-// These count the blocks' parameters alone. docs/recipe.md has the runs that they come from.
+// These count the blocks' parameters alone. They suit prose of 1 to 11 MB, on two cores and on an H200.
 constexpr double kModernMinTokensPerParameter = 6, kModernMaxParametersPerToken = 6, kModernMaxEpochs = 8;
 
 // Rules of thumb, not tuned. Fewer than the usual 20, since most of a tiny model's parameters are embeddings.

@@ -90,14 +90,7 @@ TEST(Safetensors, RefusesWhatDoesNotAddUp) {
 }
 
 void expect_same_config(const ModelConfig& a, const ModelConfig& b) {
-    const auto fields = [](const ModelConfig& c) {
-        const RopeScaling& s = c.rope_scaling;
-        return std::tuple(c.max_seq_len, c.vocab_size, c.padded_vocab_size, c.num_layers, c.channels, c.num_heads,
-                          c.num_kv_heads, c.head_size, c.hidden, c.norm.kind, c.norm.eps, c.activation, c.positions,
-                          c.rope_theta, s.factor, s.low_freq_factor, s.high_freq_factor, s.original_seq_len, c.qkv_bias,
-                          c.attproj_bias, c.mlp_bias, c.tied_head);
-    };
-    EXPECT_TRUE(fields(a) == fields(b)) << config_to_json(a) << "\n" << config_to_json(b);
+    for (const ConfigField& field : config_fields()) EXPECT_EQ(field.get(a), field.get(b)) << field.key;
 }
 
 void expect_same_model(const Weights& a, const Weights& b) {
@@ -106,12 +99,25 @@ void expect_same_model(const Weights& a, const Weights& b) {
     EXPECT_TRUE(all_values(a) == all_values(b));
 }
 
+void add_random_features(ModelConfig& config, std::mt19937& random) {
+    const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
+    config.activation = static_cast<Activation>(below(3));
+    config.qk_norm = static_cast<QkNorm>(below(3));
+    config.logit_cap = 7.5f * static_cast<float>(below(3));
+    config.window = below(5);
+    config.full_attention_every = config.window > 0 ? below(3) : 0;
+    config.value_embeddings = below(3);
+    for (bool* flag : {&config.embedding_norm, &config.document_masks, &config.key_shift}) *flag = below(2) == 1;
+    config.document_token = config.document_masks ? below(config.vocab_size) : 0;
+}
+
 TEST(NativeModel, HoldsAnyConfigurationExactly) {
-    static_assert(sizeof(ModelConfig) == 76, "a new field needs a place in the native and Hugging Face formats");
     const TempDir dir;
     std::mt19937 random(1);
     for (int trial = 0; trial < 30; trial++) {
-        const Weights weights = random_weights(random_config(random), static_cast<DType>(trial % 3), trial);
+        ModelConfig config = random_config(random);
+        if (trial % 2 == 1) add_random_features(config, random);
+        const Weights weights = random_weights(config, static_cast<DType>(trial % 3), trial);
         save_native(dir / "m.safetensors", weights);
         expect_same_model(open_model(dir / "m.safetensors").weights, weights);
     }

@@ -139,8 +139,8 @@ struct QueryBackward {
         out.load(me.held().out);
         row_dots(delta, dout, out);
         me.release_held();
-        // In units of log2 and with the lift, so that a probability is one FMA and one exp2.
-        for (float& own : lse) own = own * kLog2E - kLiftLog2;
+        // In units of log2, and with the probabilities' scale, so that a probability is one FMA and one exp2.
+        for (float& own : lse) own = own * kLog2E - kProbabilityScaleLog2;
 
         const float slope = slope_per_scale(job, item.head), scale = job.scale_log2();
         Accumulator<HS> dq;
@@ -184,7 +184,7 @@ struct QueryBackward {
             stats.lse_log2[me.warp_row() + Scores::row(r)] = lse[r];
             stats.delta[me.warp_row() + Scores::row(r)] = delta[r];
         }
-        dq.each([&](int r, int c) { dq(r, c) *= job.scale * kUnlift; });
+        dq.each([&](int r, int c) { dq(r, c) *= job.scale * kProbabilityUnscale; });
         undo_qk_transform(job, item.b, first_query, item.head, dq, queries);
         store_gradient(job, me.stage(), item.b, chunk, me.warp % 4, item.head * HS, dq);
         me.skip(end_streamed(job, item) - chunk - 1);
@@ -289,7 +289,7 @@ struct KeyBackward {
         if (job.qk_rstd) keys.load(me.held().keys);
         me.release_held();
         if (chunk >= job.chunks) return;  // an idle warpgroup of the last item
-        dk.each([&](int r, int c) { dk(r, c) *= job.scale * kUnlift, dv(r, c) *= kUnlift; });
+        dk.each([&](int r, int c) { dk(r, c) *= job.scale * kProbabilityUnscale, dv(r, c) *= kProbabilityUnscale; });
         store_gradient(job, me.stage(), item.b, chunk, me.warp % 4, job.value_column(item.head), dv);
         undo_qk_transform(job, item.b, chunk * kChunk + me.warp_row(), job.heads.NH + item.head, dk, keys);
         store_gradient(job, me.stage(), item.b, chunk, me.warp % 4, job.key_column(item.head), dk);

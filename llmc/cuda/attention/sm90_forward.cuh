@@ -2,7 +2,8 @@
 // frame.
 //
 // A consumer warpgroup holds 64 queries in shared memory. Tiles of 128 keys and of 128 values stream past, each in a
-// slot of its own, in the order K0 V0 K1 V1 and so on, up to the diagonal. For tile j it computes
+// slot of its own, in the order K0 V0 K1 V1 and so on, from the first that the mask shows to the diagonal.
+// For tile j it computes
 //
 //   S   = Q Kj^T                   (64,128)  wgmma, with both operands in shared memory
 //   Pj  = exp(S - row maximum)     (64,128)  the online softmax, in registers

@@ -10,6 +10,8 @@
 //   QueryBackward   Q, dout, out           K, V                 dQ
 //   KeyBackward     K, V                   Q, dout, lse, delta  dK, dV
 //
+// lse is the logarithm of a query's softmax denominator, which the forward pass saves, and delta is its dout . out.
+//
 // Roles. A block is kGroups + 1 warpgroups of 128 threads. The first is the producer: one of its threads issues every
 // TMA load, and it hands most of its registers to the others (setmaxnreg). Those are the consumers. Each holds one
 // chunk of the item, and all of them read the same streamed tiles, so a tile is loaded once for kGroups chunks.
@@ -25,6 +27,16 @@
 // synchronises the warpgroups, so they drift apart, and one's exponentials overlap another's wgmmas. The producer runs
 // ahead as far as the rings allow, into the next item too.
 //
+// Registers. A warpgroup is four warps, and a wgmma leaves each with 16 rows of its result, in all columns. Four lanes
+// share a row. Lane 4g + t holds rows g and g + 8, and in each run of 8 columns it holds columns 2t and 2t + 1:
+//
+//   column      0 1   2 3   4 5   6 7   8 9  ...
+//   row 0, 8    lane0 lane1 lane2 lane3 lane0
+//   row 1, 9    lane4 lane5 lane6 lane7 lane4
+//
+// So tile(r, c) counts a lane's own values: it is row g + 8r, and column 2t + c / 2 * 8 + c % 2. A left operand
+// (Fragments) has the same layout in bf16, two columns to a word, and four words, r first, for every 16 columns.
+//
 // llmc/cuda/sm90/tiles.cuh has the tile types: Panels in shared memory, and Fragments and Accumulator in registers.
 #pragma once
 
@@ -37,13 +49,14 @@ using namespace sm90;
 
 inline constexpr int kChunk = 64;
 
-// The backward pass makes its probabilities 2^24 times too large, and takes that out of the finished gradients.
+// The backward pass scales its probabilities by 2^24, and takes that out of the finished gradients.
 // exp2_approx flushes subnormal results to 0, and this keeps every probability that a float can hold.
-inline constexpr float kLiftLog2 = 24.0f, kUnlift = 0x1p-24f;
+inline constexpr float kProbabilityScaleLog2 = 24.0f, kProbabilityUnscale = 0x1p-24f;
 
 // What the query kernel leaves for the key kernel. Past the end, an infinite lse makes every probability 0.
 struct alignas(16) ChunkStats {
-    float lse_log2[kChunk], delta[kChunk];
+    float lse_log2[kChunk];  // lse * log2(e) - kProbabilityScaleLog2
+    float delta[kChunk];
 };
 
 // A work item: kGroups chunks of one head, which is a query head or, in KeyBackward, a key head.
@@ -52,18 +65,19 @@ struct Item {
 };
 
 // The order of the items. Under a causal mask their lengths differ widely, so the longest go first, and the SMs finish
-// together. That is done within batches of heads, whose streamed tiles then stay in L2: 48 heads of 1,024 keys and
-// values of size 64 are 12 MiB. The ragged batch leads, so that the launch ends on a whole batch of short items.
+// together. That is done within sections of 48 heads, whose streamed tiles then stay in L2: with 1,024 keys and values
+// of size 64 they are 12 MiB. Within a section come all heads' items 0, then all their items 1, and so on. The heads
+// that do not fill a section go first, so that the launch ends on a whole section of short items.
 struct Schedule {
-    static constexpr int kBatch = 48;
+    static constexpr int kSection = 48;
     int heads, sequence_heads, per_head;  // of a sequence; B * heads; and the items of each
 
     LLMC_HOST_DEVICE int count() const { return sequence_heads * per_head; }
     LLMC_DEVICE Item item(int n) const {
         if (n >= count()) return {-1, 0, 0};
-        const int ragged = sequence_heads % kBatch, past_ragged = n - ragged * per_head;
-        const int first = past_ragged < 0 ? 0 : ragged + past_ragged / (kBatch * per_head) * kBatch;
-        const int size = past_ragged < 0 ? ragged : kBatch, within = n - first * per_head;
+        const int spare = sequence_heads % kSection, past_spare = n - spare * per_head;
+        const int first = past_spare < 0 ? 0 : spare + past_spare / (kSection * per_head) * kSection;  // its first head
+        const int size = past_spare < 0 ? spare : kSection, within = n - first * per_head;
         const int sequence_head = first + within % size;
         return {sequence_head / heads, sequence_head % heads, within / size};
     }
@@ -78,7 +92,8 @@ struct Job : Attention<bf16> {
     Fp8Out<e5m2> dqkv8;  // takes the place of dqkv
     // Given these, the gradients of queries and keys go back through RoPE and through QK-norm before they are stored.
     const float *rope_frequencies = nullptr, *qk_rstd = nullptr;
-    uint32_t zero = 0;  // for Fragments::keep_in_loop
+    // A zero that the compiler cannot see. Fragments::keep_in_loop uses it to stop ptxas from reusing live registers.
+    uint32_t zero = 0;
 
     explicit Job(const Attention<bf16>& attention) : Attention<bf16>(attention) {}
 
@@ -129,7 +144,7 @@ template <class Kernel>
 struct Consumer {
     Shared<Kernel>& shared;
     int warp;   // among the consumers
-    int place;  // of this warpgroup's chunk within the item
+    int place;  // which of the item's kGroups chunks this warpgroup has
     int held_slot;
     RingCursor<Kernel::kStreamSlots> cursor;
 
@@ -212,12 +227,13 @@ LLMC_DEVICE void add_alibi(Scores& s, float slope_per_scale, int ahead) {
 // Replaces what the mask hides with `hidden`. A tile that is not at an end of the mask skips the test.
 template <RowsAre kRows, class Scores>
 LLMC_DEVICE void apply_mask(Scores& s, AttentionMask mask, float hidden, bool on_diagonal, int first_query, int ahead) {
-    if (on_diagonal) {
+    if (on_diagonal) {  // only key - query counts, so -offset stands for the query and `own` for the key
         with_distances<kRows, Scores>(ahead, [&](int r, int c, int own, int offset) {
             s(r, c) = mask.in_future(-offset, own) ? hidden : s(r, c);
         });
     }
     // The far end, which only a window or a document has. There each of a lane's two rows has one bound on its columns.
+    // A warp's tile is 16 queries high, or else kChunk queries wide, and its last query sees the least.
     constexpr bool kOfQueries = kRows == RowsAre::Queries;
     const int first_key = first_query + ahead;
     if (kOfQueries ? mask.first_key(first_query + 15) <= first_key

@@ -123,13 +123,14 @@ inline bool implements(const KvCache& cache) {
     return aligned16(keys, values);
 }
 
-// The plan has one shape for all layers.
+// The plan has one shape for all layers. The members from qk_gains on are implemented for any value.
 inline bool implements(const BlockWeights& block, const NetworkWeights& net) {
     const auto& [ln1, qkv, attproj, ln2, fc, fcproj, qk_gains, window, shifts_keys, value_table] = block;
     return implements(ln1, net.lnf.spec) && implements(qkv) && implements(attproj) && implements(ln2, net.lnf.spec) &&
            implements(fc) && implements(fcproj) && fc.OC == net.blocks[0].fc.OC;
 }
 
+// The members that this does not test are implemented for any value.
 inline bool fusable(const NetworkWeights& net, const std::vector<KvCache>& caches, const DeviceLimits& limits) {
     const auto& [C, V, heads, activation, rope_table, wte, wpe, blocks, lnf, head, rope_frequencies, qk_norm,
                  embedding_norm, logit_cap, document_opener] = net;
