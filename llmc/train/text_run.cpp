@@ -134,7 +134,6 @@ TrainFlags flags_for_text(const TrainFlags& flags) {
     const Prepared prepared =
         prepare_text(o, tokenizer, o.shape.size_or("vocab_size", choose_vocab_size(flops, text_bytes, o.preset())));
     if (!o.given(o.model)) choose_shape(o, flops, prepared.vocab_size, prepared.train_tokens, prepared.longest_pair);
-    if (!o.given(o.model) && !o.shape.preset) notice("this is a GPT-2; --arch modern learns more in the same time");
     o.config = source ? source->weights.config : new_model_config(o, prepared.vocab_size);
     if (!source) o.unless_given(o.fp8_scope, Fp8Scope::All);
 
