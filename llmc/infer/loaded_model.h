@@ -13,11 +13,6 @@
 
 namespace llmc {
 
-// Not tuned. A cache for all of a long context would take more memory than the model, and 2,048 tokens hold few turns.
-constexpr int kUsualChatContext = 8192;
-// For a model that suggests nothing. They are the settings of the trainer's samples.
-constexpr SamplingRule kPlainChatSampling{0.7f, 40};
-
 struct ModelFlags {
     std::string model, tokenizer;
     WeightFormat weights = WeightFormat::Native;

@@ -1,9 +1,11 @@
 #include "llmc/text/chat_template.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "llmc/base/error.h"
 #include "llmc/io/text_input.h"
+#include "llmc/text/added_tokens.h"
 #include "llmc/text/jinja/characters.h"
 #include "llmc/text/tokenizer_config.h"
 
@@ -35,7 +37,49 @@ Json as_templates_see(const Json& messages) {
     return all;
 }
 
+// The prompt with its input blotted out. The white space stays, for the tokens that swallow some.
+std::string without_input(const jinja::Text& prompt) {
+    std::string own = prompt.bytes;
+    for (size_t at = 0, end; at < own.size(); at = end) {
+        end = jinja::after(own, at);
+        if ((prompt.marks[at] & jinja::kFromInput) && !jinja::is_space(jinja::code_at(own, at))) {
+            std::fill(&own[at], &own[end], '\xFF');
+        }
+    }
+    return own;
+}
+
 }  // namespace
+
+// Finds special tokens by their spelling alone, wherever the tokenizer's normalizer would let them count or not.
+class ChatTemplate::SpecialTokenFinder {
+  public:
+    explicit SpecialTokenFinder(const Vocabulary& vocabulary) {
+        for (AddedToken added : vocabulary.added) {
+            if (!added.special) continue;
+            spellings_.tokens.push_back(vocabulary.tokens[added.id]);
+            ids_.push_back(std::exchange(added.id, static_cast<int>(ids_.size())));
+            added.normalized = false;
+            spellings_.added.push_back(added);
+        }
+        finder_.emplace(spellings_, false);
+    }
+
+    std::vector<AddedTokenFinder::Match> find_all(std::string_view text) const {
+        std::vector<AddedTokenFinder::Match> matches;
+        size_t at = 0;
+        while (const auto match = finder_->find(text.substr(at), SpecialTokens::kRecognise)) {
+            matches.push_back({at + match->start, at + match->end, ids_[match->id]});
+            at += match->end;
+        }
+        return matches;
+    }
+
+  private:
+    Vocabulary spellings_;
+    std::vector<int> ids_;  // the tokenizer's, of those
+    std::optional<AddedTokenFinder> finder_;
+};
 
 std::vector<std::pair<size_t, size_t>> generation_spans(const jinja::Text& prompt) {
     std::vector<std::pair<size_t, size_t>> spans;
@@ -48,9 +92,7 @@ std::vector<std::pair<size_t, size_t>> generation_spans(const jinja::Text& promp
 }
 
 ChatTemplate::ChatTemplate(Tokenizer tokenizer, const std::string& path)
-    : tokenizer_(std::move(tokenizer)),
-      before_normalising_(tokenizer_.vocabulary(), false),
-      after_normalising_(tokenizer_.vocabulary(), true) {
+    : tokenizer_(std::move(tokenizer)), finder_(std::make_shared<SpecialTokenFinder>(tokenizer_.vocabulary())) {
     if (!path.empty()) {
         const std::string source = read_text(path);
         if (source.empty()) fail("%s is empty; expected a chat template", path.c_str());
@@ -87,35 +129,16 @@ jinja::Text ChatTemplate::render(const Conversation& conversation, const jinja::
     return chosen(conversation).parsed.render(variables, limits);
 }
 
-// They are looked for in a copy with the input blotted out. Its white space stays, for the tokens that swallow some.
-std::vector<AddedTokenFinder::Match> ChatTemplate::own_special_tokens(const jinja::Text& prompt) const {
-    std::string own = prompt.bytes;
-    for (size_t at = 0, end; at < own.size(); at = end) {
-        end = jinja::after(own, at);
-        if ((prompt.marks[at] & jinja::kFromInput) && !jinja::is_space(jinja::code_at(own, at))) {
-            std::fill(&own[at], &own[end], '\xFF');
-        }
-    }
-    std::vector<AddedTokenFinder::Match> matches;
-    for (const AddedTokenFinder* finder : {&before_normalising_, &after_normalising_}) {
-        for (size_t at = 0;
-             const auto match = finder->find(std::string_view(own).substr(at), SpecialTokens::kRecognise);) {
-            if (tokenizer_.is_special(match->id)) matches.push_back({at + match->start, at + match->end, match->id});
-            std::fill(&own[at + match->start], &own[at + match->end], '\xFF');
-            at += match->end;
-        }
-    }
-    std::sort(matches.begin(), matches.end(), [](const auto& a, const auto& b) { return a.start < b.start; });
-    return matches;
-}
-
 std::vector<int> ChatTemplate::encode(const jinja::Text& prompt) const {
-    const std::vector<AddedTokenFinder::Match> own = own_special_tokens(prompt);
     const std::string_view text = prompt.bytes;
-    // A tokenizer may treat the start of a text apart, so the prompt is encoded whole unless that finds too many.
+    const std::vector<AddedTokenFinder::Match> own = finder_->find_all(without_input(prompt)),
+                                               all = finder_->find_all(text);
+    const auto is_same = [](const auto& a, const auto& b) { return a.start == b.start && a.id == b.id; };
+    // Encoded whole, it gets transformers' ids. That will do unless the input spells a token, even only once
+    // normalized.
     std::vector<int> ids = tokenizer_.encode(text, SpecialTokens::kRecognise);
     const size_t found = std::count_if(ids.begin(), ids.end(), [&](int id) { return tokenizer_.is_special(id); });
-    if (found == own.size()) return ids;
+    if (std::equal(own.begin(), own.end(), all.begin(), all.end(), is_same) && found <= own.size()) return ids;
 
     ids.clear();
     for (size_t i = 0, start = 0; i <= own.size(); i++) {

@@ -1,13 +1,13 @@
 // Turns a conversation into a model's prompt, as transformers' apply_chat_template does.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "llmc/io/json.h"
-#include "llmc/text/added_tokens.h"
 #include "llmc/text/jinja/template.h"
 #include "llmc/text/tokenizer.h"
 
@@ -43,10 +43,10 @@ class ChatTemplate {
         jinja::Template parsed;
     };
     const Parsed& chosen(const Conversation& conversation) const;
-    std::vector<AddedTokenFinder::Match> own_special_tokens(const jinja::Text& prompt) const;
+    class SpecialTokenFinder;
 
     Tokenizer tokenizer_;
-    AddedTokenFinder before_normalising_, after_normalising_;
+    std::shared_ptr<const SpecialTokenFinder> finder_;
     std::optional<Parsed> default_, for_tools_;
 };
 

@@ -8,6 +8,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import tokenizers
 from inference_support import END, ROOT, make_tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -272,6 +273,16 @@ def test_special_tokens_in_a_message_stay_text(style, tmp_path):
         assert result["ids"] == [user, *as_text, end], case[0]
     (other_role,) = both.ours([(cases[0][0], {"messages": [say("end", "")]})])
     assert [id for id in other_role["ids"] if id in both.tokenizer.all_special_ids] == [end]
+
+
+def test_a_special_token_that_normalising_would_make_stays_text(tmp_path):
+    both = Renderers(tmp_path, "qwen2")
+    both.tokenizer.add_tokens([tokenizers.AddedToken("<é>", special=True, normalized=True)])
+    both.tokenizer.save_pretrained(tmp_path)
+    case = ("<é>{{ messages[0].content }}", {"messages": [say("user", "<e\u0301>")]})
+    token = both.tokenizer.convert_tokens_to_ids("<é>")
+    assert both.tokenizer.encode(both.theirs(*case)) == [token, token]
+    assert both.ours([case])[0]["ids"] == [token, *both.tokenizer.encode("<é>", split_special_tokens=True)]
 
 
 def test_generation_spans_are_those_of_transformers(both):

@@ -42,8 +42,7 @@ bool parse(const std::vector<std::string>& arguments, Options& o) {
     flags.section("Limits");
     flags.integer("-b --batch", "completions to run at once; 0 chooses", o.batch, 0, 4096);
     flags.integer("--queue", "completions that may wait for those", o.queue, 0, 65536);
-    flags.integer("--context", "tokens of a prompt and its completion; 0: the model's, up to 2048, or 8192 for chat",
-                  o.context, 0);
+    flags.integer("--context", "tokens of a prompt and its completion; 0: the model's, up to 2048", o.context, 0);
     if (!flags.parse(arguments)) return false;
 
     if (o.name.empty()) o.name = o.model.model;
@@ -68,7 +67,7 @@ int serve_command(const std::vector<std::string>& arguments) {
     LoadedModel loaded(o.model);
     const ModelConfig& config = loaded.config();
     if (o.context > config.max_seq_len) fail("--context %d is more than the model's %d", o.context, config.max_seq_len);
-    ServedModel served{o.name, loaded, o.context};
+    ServedModel served{o.name, loaded, o.context > 0 ? o.context : std::min(config.max_seq_len, kUsualContext)};
     std::optional<ChatTemplate> chat;
     try {
         served.chat = &chat.emplace(loaded.tokenizer(), o.chat_template);
@@ -77,7 +76,6 @@ int serve_command(const std::vector<std::string>& arguments) {
         served.why_no_chat = error.what();
         if (!loaded.tokenizer().config().chat_templates.empty()) notice("serving without chat: %s", error.what());
     }
-    if (o.context == 0) served.context = std::min(config.max_seq_len, chat ? kUsualChatContext : kUsualContext);
     const int usual_slots = device::info().backend == "cpu" ? 32 : 64;
     const DecoderPlan plan =
         o.batch > 0 ? DecoderPlan{o.batch, served.context} : halve_until_it_fits(config, {usual_slots, served.context});
@@ -90,6 +88,9 @@ int serve_command(const std::vector<std::string>& arguments) {
     print(format("serving %s at %s/v1, with %d slots of %d tokens\n", printable(o.name).c_str(), server.url().c_str(),
                  plan.slots, plan.capacity));
     if (chat) notice("chat with it at %s/", server.url().c_str());
+    if (chat && o.context == 0 && served.context < config.max_seq_len) {
+        notice("for longer chats, raise --context, up to %d; a lower --batch makes up the memory", config.max_seq_len);
+    }
     while (server.poll(scheduler.idle())) scheduler.advance();
     scheduler.refuse_all(ApiError(503, "the server is stopping"));
     server.poll(false);
