@@ -29,6 +29,14 @@ $(eval $(call stamp,utf8proc-choice,$(UTF8PROC)))
 $(BUILD)/host/llmc/text/nfc.o: $(BUILD)/utf8proc-choice
 $(BUILD)/host/llmc/text/nfc.o: FILE_FLAGS += $(if $(UTF8PROC),-DLLMC_HAS_UTF8PROC)
 
+# ---- PCRE2, for the split patterns of tokenizers that have no scanner of ours
+
+PCRE2 := $(call find_library,pcre2-8)
+SERVICE_LIBS += $(PCRE2)
+$(eval $(call stamp,pcre2-choice,$(PCRE2)))
+$(BUILD)/host/llmc/text/split_regex.o: $(BUILD)/pcre2-choice
+$(BUILD)/host/llmc/text/split_regex.o: FILE_FLAGS += $(if $(PCRE2),-DLLMC_HAS_PCRE2)
+
 # ---- libarchive, for compressed files and archives. Its static library needs those of the formats that we turn on.
 
 STATIC_LIBARCHIVE := $(foreach l,archive lzma bz2 nettle,$(call find_library,$l))

@@ -178,7 +178,7 @@ FUZZ_READERS := $(addprefix llmc/io/,byte_input file json json_parse row_input s
     $(addprefix llmc/formats/,debug_state eval_file hf_config hf_weights llmc_header model_file native_model safetensors \
         shard state_file tensor_parts) \
     $(addprefix llmc/text/,added_tokens bpe char_class encoder nfc splitter tokenizer tokenizer_bin tokenizer_json_read \
-        vocabulary) \
+        sentencepiece vocabulary) \
     llmc/data/hellaswag llmc/model/config llmc/model/config_fields llmc/store/manifest llmc/watch/history
 FUZZER := $(BUILD)/fuzz-O$(FUZZ_O)/fuzz
 

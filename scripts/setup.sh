@@ -32,6 +32,7 @@ need_build_tools() {
     need ca-certificates test -s /etc/ssl/certs/ca-certificates.crt
     grep -qw avx2 /proc/cpuinfo || need_onednn
     need libutf8proc-dev has_header utf8proc.h
+    need libpcre2-dev has_header pcre2posix.h
     need zlib1g-dev has_header zlib.h
     need libzstd-dev has_header zstd.h
     need libarchive-dev has_header archive.h

@@ -60,7 +60,7 @@ def flags_for(source: Path) -> tuple[str, ...]:
     elif "simd" in str(source):
         x86 = platform.machine() == "x86_64"
         flags += ["-DLLMC_ISA=avx2", "-mavx2", "-mfma", "-mf16c"] if x86 else ["-DLLMC_ISA=portable"]
-    return (*flags, "-I.", "-DLLMC_HAS_UTF8PROC", "-DLLMC_HAS_ONEDNN")
+    return (*flags, "-I.", "-DLLMC_HAS_UTF8PROC", "-DLLMC_HAS_PCRE2", "-DLLMC_HAS_ONEDNN")
 
 
 def finds_headers(source: Path) -> bool:

@@ -16,6 +16,9 @@ namespace llmc {
 
 // A row of `prompt` and `completion` is one document in two parts. Plain text may come in several.
 enum class Part { kDocument, kContinuation, kPrompt, kCompletion };
+inline Follows what_precedes(Part part) {
+    return part == Part::kDocument || part == Part::kPrompt ? Follows::kNothing : Follows::kText;
+}
 
 // Plain text, or rows that are yet to be parsed.
 struct TextBatch {

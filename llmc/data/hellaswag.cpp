@@ -25,20 +25,20 @@ int label_of(const Json& row) {
 std::vector<EvalExample> read_hellaswag(const std::string& path, const Tokenizer& tokenizer,
                                         const InputOptions& options) {
     Encoder encoder(tokenizer);
-    const auto encode = [&](const char* prefix, const Json& text) {
+    const auto encode = [&](const Json& text, Follows follows) {
         std::vector<int> ids;
-        encoder.encode(prefix + text.string(), ids);
+        encoder.encode((follows == Follows::kText ? " " : "") + text.string(), ids, follows);
         if (ids.empty()) text.refuse("expected some text");
         return ids;
     };
     std::vector<EvalExample> examples;
     const auto add_row = [&](const Json& row, InputFormat) {
         EvalExample example;
-        example.context = opened_with(tokenizer.begin_of_text(), encode("", row.at("ctx")));
+        example.context = opened_with(tokenizer.begin_of_text(), encode(row.at("ctx"), Follows::kNothing));
         const Json& given = row.at("endings");
         const Json endings = unquoted(given);
         if (endings.elements().size() != kEndings) given.refuse("expected 4 endings");
-        for (const Json& ending : endings.elements()) example.endings.push_back(encode(" ", ending));
+        for (const Json& ending : endings.elements()) example.endings.push_back(encode(ending, Follows::kText));
         example.label = label_of(row);
         examples.push_back(std::move(example));
     };

@@ -106,7 +106,7 @@ Encoded encode_batch(const TextBatch& batch, const PrepareOptions& options, cons
         }
         const int64_t before = size();
         if (is_pair && !for_pairs) for_pairs.emplace(tokenizer, SpecialTokens::kRecognise, batch.bytes());
-        (is_pair ? *for_pairs : for_text).encode(text, ids);
+        (is_pair ? *for_pairs : for_text).encode(text, ids, what_precedes(part));
 
         if (is_pair || options.special) {
             // An end-of-text token at either end of a document is said by the separator there. A piece that ends with

@@ -62,6 +62,13 @@ void GgufWriter::set_integers(const std::string& key, const std::vector<int32_t>
     for (const int32_t value : values) put(settings_, value);
 }
 
+void GgufWriter::set_reals(const std::string& key, const std::vector<float>& values) {
+    begin_setting(key, kArray);
+    put(settings_, kFloat32);
+    put<uint64_t>(settings_, values.size());
+    for (const float value : values) put(settings_, value);
+}
+
 void GgufWriter::declare(const std::string& name, DType dtype, const std::vector<int64_t>& shape) {
     put_text(directory_, name);
     put<uint32_t>(directory_, shape.size());

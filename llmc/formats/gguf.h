@@ -20,6 +20,7 @@ class GgufWriter {
     void set_text(const std::string& key, const std::string& value);
     void set_texts(const std::string& key, const std::vector<std::string>& values);
     void set_integers(const std::string& key, const std::vector<int32_t>& values);
+    void set_reals(const std::string& key, const std::vector<float>& values);
 
     // `shape` is row-major: the last extent is the contiguous one.
     void declare(const std::string& name, DType dtype, const std::vector<int64_t>& shape);

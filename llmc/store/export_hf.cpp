@@ -80,10 +80,13 @@ void copy_tokenizer(const std::string& from, const std::string& to, const Tokeni
         if (path_exists(join_path(from, name)))
             write_file(join_path(to, name), read_file(join_path(from, name), kMaxJsonBytes));
     }
-    // The copy lacks a class that config.json implied, and the folder of named templates. Our own file holds both.
+    // The copy lacks what config.json implied about the class, and the named templates. Our own file holds both.
     const std::string path = join_path(to, kTokenizerConfigFile);
     const std::string stated = path_exists(path) ? Json::load(path).string_or("tokenizer_class", "") : "";
-    if (starts_with(stated, tokenizer.config().tokenizer_class) && !path_exists(join_path(from, kChatTemplatesFolder)))
+    const std::string& own = tokenizer.config().tokenizer_class;
+    const bool states_generic = stated.empty() || starts_with(stated, "PreTrained") || stated == "TokenizersBackend";
+    if ((own.empty() ? states_generic : starts_with(stated, own)) &&
+        !path_exists(join_path(from, kChatTemplatesFolder)))
         return;
     write_file(path, tokenizer.config_text());
     if (path_exists(join_path(from, kChatTemplatesFolder))) std::filesystem::remove(join_path(to, kChatTemplateFile));
@@ -121,7 +124,8 @@ void export_hf(const std::string& folder, const ModelSource& source, const Token
     for (const std::string& name : hf_export_files()) {
         if (name != kHfWeightsFile) std::filesystem::remove(join_path(folder, name));
     }
-    if (tokenizer != nullptr && !source.hf_folder.empty() &&
+    // What the files of a SentencePiece-style tokenizer mean depends on the model's type, which may have changed.
+    if (tokenizer != nullptr && !tokenizer->vocabulary().sentencepiece && !source.hf_folder.empty() &&
         path_exists(join_path(source.hf_folder, "tokenizer.json"))) {
         copy_tokenizer(source.hf_folder, folder, *tokenizer);
     } else if (tokenizer != nullptr) {

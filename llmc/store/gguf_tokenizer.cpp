@@ -5,7 +5,9 @@
 #include <set>
 
 #include "llmc/io/notice.h"
+#include "llmc/io/utf8.h"
 #include "llmc/io/utf8_stream.h"
+#include "llmc/text/token_index.h"
 #include "llmc/text/tokenizer_config.h"
 
 namespace llmc {
@@ -23,23 +25,77 @@ const char* splitter_name(const Tokenizer& tokenizer) {
     if (is({kDigitPattern, kGpt2Pattern}, false)) return "smollm";
     if (is({kQwen2Pattern}, false)) return "qwen2";
     if (is({kLlama3Pattern}, true)) return "llama-bpe";
-    fail("GGUF cannot hold the tokenizer %s: it splits text in another way than GPT-2, SmolLM, Qwen2 and Llama 3 do",
+    if (is({kTekkenPattern}, true)) {
+        notice("llama.cpp knows the case of ASCII letters alone, so words with other letters may get other ids");
+        return "tekken";
+    }
+    fail("GGUF cannot hold the tokenizer %s: it splits text unlike GPT-2, SmolLM, Qwen2, Llama 3 and Mistral NeMo",
          tokenizer.source().c_str());
 }
 
-void describe_tokens(GgufWriter& gguf, const Vocabulary& vocabulary, int V) {
-    enum TokenType { kNormal = 1, kControl = 3, kUserDefined = 4, kUnused = 5 };
-    std::vector<std::string> tokens, merges;
-    std::vector<int32_t> types;
-    for (size_t id = 0; id < static_cast<size_t>(V); id++) {
-        const bool used = id < vocabulary.tokens.size() && !vocabulary.tokens[id].empty();
-        tokens.push_back(used ? to_printable(vocabulary.tokens[id]) : format("[PAD%zu]", id));
-        types.push_back(used ? kNormal : kUnused);
+// llama.cpp's SentencePiece has no list of merges. It joins whichever neighbours spell the token with the highest
+// score, so a token's score is the place of the first merge that makes it. That gives the same ids if every way to cut
+// a token into two others is a merge, as in the files that were converted from SentencePiece's own.
+std::vector<float> scores_of(const Vocabulary& vocabulary, const std::vector<std::string>& spellings) {
+    TokenIndex ids(spellings.size());
+    for (size_t id = 0; id < spellings.size(); id++) ids.add(spellings[id], static_cast<int>(id));
+    const auto unmade = -static_cast<float>(vocabulary.merges.size());
+    std::vector<float> scores(spellings.size(), unmade);
+    std::set<std::pair<int, int>> merges;
+    for (size_t rank = 0; rank < vocabulary.merges.size(); rank++) {
+        const auto [left, right] = vocabulary.merges[rank];
+        merges.emplace(left, right);
+        const int made = ids.find(spellings[left] + spellings[right]);
+        if (made >= 0) scores[made] = std::max(scores[made], -static_cast<float>(rank));
     }
-    for (const Merge& merge : vocabulary.merges) merges.push_back(tokens[merge.left] + " " + tokens[merge.right]);
+    for (const std::string_view token : spellings) {
+        for (size_t cut = 1; cut < token.size(); cut++) {
+            const int left = ids.find(token.substr(0, cut)), right = ids.find(token.substr(cut));
+            if (left < 0 || right < 0) continue;
+            if (merges.count({left, right}) > 0 &&
+                !(vocabulary.sentencepiece->split && starts_with(token.substr(cut), kSpaceMark)))
+                continue;
+            notice("llama.cpp would join %s and %s, which this tokenizer does not, so some text will get other ids",
+                   quote(spellings[left]).c_str(), quote(spellings[right]).c_str());
+            return scores;
+        }
+    }
+    return scores;
+}
+
+void describe_model(GgufWriter& gguf, const Tokenizer& tokenizer, const std::vector<std::string>& spellings, int V) {
+    const Vocabulary& vocabulary = tokenizer.vocabulary();
+    gguf.set_text("tokenizer.ggml.model", vocabulary.sentencepiece ? "llama" : "gpt2");
+    gguf.set_text("tokenizer.ggml.pre", vocabulary.sentencepiece ? "default" : splitter_name(tokenizer));
+    if (!vocabulary.sentencepiece) {
+        std::vector<std::string> merges;
+        for (const auto& [left, right] : vocabulary.merges) {
+            merges.push_back(to_printable(vocabulary.tokens[left]) + " " + to_printable(vocabulary.tokens[right]));
+        }
+        return gguf.set_texts("tokenizer.ggml.merges", merges);
+    }
+    std::vector<float> scores = scores_of(vocabulary, spellings);
+    scores.resize(V);
+    gguf.set_reals("tokenizer.ggml.scores", scores);
+    const bool has_prefix = vocabulary.sentencepiece->prefix != SentencePiece::Prefix::kNever;
+    gguf.set_boolean("tokenizer.ggml.add_space_prefix", has_prefix);
+    if (has_prefix && !vocabulary.sentencepiece->by_normalizer) {
+        notice(
+            "llama.cpp puts a space before every text and after every added token. Text that starts with a space or "
+            "holds such a token may get other ids there");
+    }
+}
+
+void describe_tokens(GgufWriter& gguf, const Vocabulary& vocabulary, std::vector<std::string> tokens, int V) {
+    enum TokenType { kNormal = 1, kControl = 3, kUserDefined = 4, kUnused = 5, kByte = 6 };
+    tokens.resize(V);
+    std::vector<int32_t> types;
+    for (int id = 0; id < V; id++) {
+        types.push_back(tokens[id].empty() ? kUnused : vocabulary.is_byte_fallback(id) ? kByte : kNormal);
+        if (tokens[id].empty()) tokens[id] = format("[PAD%d]", id);
+    }
     for (const AddedToken& added : vocabulary.added) {
         if (added.id >= V) continue;
-        tokens[added.id] = vocabulary.tokens[added.id];
         types[added.id] = added.special ? kControl : kUserDefined;
         if (!added.lstrip && !added.rstrip) continue;
         notice("llama.cpp will give ids to the white space beside %s, which this tokenizer drops",
@@ -48,7 +104,6 @@ void describe_tokens(GgufWriter& gguf, const Vocabulary& vocabulary, int V) {
     if (vocabulary.nfc) notice("llama.cpp does not normalise text to NFC, so decomposed accents will get other ids");
     gguf.set_texts("tokenizer.ggml.tokens", tokens);
     gguf.set_integers("tokenizer.ggml.token_type", types);
-    gguf.set_texts("tokenizer.ggml.merges", merges);
 }
 
 // GGUF has no list of end tokens, but llama.cpp stops at the token in each of these roles. The last three end a
@@ -115,9 +170,9 @@ void describe_chat_templates(GgufWriter& gguf, const TokenizerConfig& config) {
 }  // namespace
 
 void describe_tokenizer(GgufWriter& gguf, const Tokenizer& tokenizer, const GenerationConfig& generation, int V) {
-    gguf.set_text("tokenizer.ggml.model", "gpt2");
-    gguf.set_text("tokenizer.ggml.pre", splitter_name(tokenizer));
-    describe_tokens(gguf, tokenizer.vocabulary(), V);
+    const std::vector<std::string> spellings = spellings_of(tokenizer.vocabulary());
+    describe_model(gguf, tokenizer, spellings, V);
+    describe_tokens(gguf, tokenizer.vocabulary(), spellings, V);
     describe_roles(gguf, tokenizer, generation, V);
     describe_chat_templates(gguf, tokenizer.config());
 }

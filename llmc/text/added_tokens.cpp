@@ -21,6 +21,8 @@ size_t start_of_space_before(std::string_view text, size_t offset) {
 }  // namespace
 
 AddedTokenFinder::AddedTokenFinder(const Vocabulary& vocabulary, bool normalized) {
+    const std::optional<SentencePiece>& rules = vocabulary.sentencepiece;
+    after_space_ = normalized && rules && rules->by_normalizer && rules->prefix != SentencePiece::Prefix::kNever;
     for (const AddedToken& added : vocabulary.added) {
         if (added.normalized != normalized) continue;
         const std::string& text = vocabulary.tokens[added.id];
@@ -50,7 +52,7 @@ std::optional<AddedTokenFinder::Match> AddedTokenFinder::find(std::string_view t
         if (first_bytes_.size() == 1) at = text.find(first_bytes_[0], at);  // usually '<', which memchr finds quickly
         if (at == std::string::npos) break;
         const Entry* entry = longest_at(text, at);
-        if (!entry) continue;
+        if (!entry || (after_space_ && (at == 0 || text[at - 1] != ' '))) continue;
         const AddedToken& token = entry->second;
         size_t end = at + entry->first.size();
         if (token.special && special == SpecialTokens::kAsText) {
@@ -59,7 +61,7 @@ std::optional<AddedTokenFinder::Match> AddedTokenFinder::find(std::string_view t
         }
         if (token.rstrip)
             end = skip_class(CharClass::kSpace, text.data() + end, text.data() + text.size()) - text.data();
-        return Match{token.lstrip ? start_of_space_before(text, at) : at, end, token.id};
+        return Match{token.lstrip ? start_of_space_before(text, at) : at - after_space_, end, token.id};
     }
     return std::nullopt;
 }

@@ -37,6 +37,7 @@ class AddedTokenFinder {
     std::string first_bytes_;                       // each once
     size_t longest_ = 0;
     bool all_special_ = true;
+    bool after_space_ = false;  // the normalizer puts a space before the tokens too, so a match needs one and takes it
 };
 
 }  // namespace llmc

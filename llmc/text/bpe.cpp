@@ -114,6 +114,10 @@ void Bpe::encode(std::string_view word, std::vector<int>& ids) const {
     for (const unsigned char byte : word) {
         if (byte_ids_[byte] >= 0) ids.push_back(byte_ids_[byte]);
     }
+    merge(ids, start);
+}
+
+void Bpe::merge(std::vector<int>& ids, size_t start) const {
     int* first = ids.data() + start;
     const int count = static_cast<int>(ids.size() - start);
     ids.resize(start + (count <= kShortWord ? merge_short(first, count) : merge_long(first, count)));

@@ -20,6 +20,8 @@ class Bpe {
     bool has_token_for(char byte) const { return byte_ids_[static_cast<unsigned char>(byte)] >= 0; }
     // Appends the word's ids. Bytes with no token are left out.
     void encode(std::string_view word, std::vector<int>& ids) const;
+    // Merges the ids from `start` on, which are one word's.
+    void merge(std::vector<int>& ids, size_t start) const;
 
   private:
     static constexpr int kNoMerge = INT32_MAX;

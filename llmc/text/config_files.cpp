@@ -37,21 +37,24 @@ int id_in_key(const Json& member) {
 }
 
 // The choice of transformers' AutoTokenizer.
-std::string class_of(const Json& settings, const Json& model) {
+std::string class_of(const Json& settings, const Json& model, bool sentencepiece) {
     std::string name = settings.string_or("tokenizer_class", model.string_or("tokenizer_class", ""));
     const std::string type = model.string_or("model_type", "");
     if (ends_with(name, "Fast")) name.resize(name.size() - 4);
     if (type == "qwen2" || (name.empty() && type == "qwen3")) return kQwen2Class;
     if (name.empty() && type == "gpt2") return kGpt2Class;
-    // LlamaTokenizer is for SentencePiece, and gives way to the generic class if the file is byte-level.
-    return name == "PreTrainedTokenizer" || name == "TokenizersBackend" || name == "LlamaTokenizer" ? "" : name;
+    if (type == "mistral" || (name == kLlamaClass && !sentencepiece)) return "";
+    return name == "PreTrainedTokenizer" || name == "TokenizersBackend" ? "" : name;
 }
 
-bool class_names(const std::string& tokenizer_class, const std::string& role) {
-    if (role == "eos_token" || role == "unk_token")
-        return tokenizer_class == kGpt2Class || tokenizer_class == kQwen2Class;
-    return (role == "bos_token" && tokenizer_class == kGpt2Class) ||
-           (role == "pad_token" && tokenizer_class == kQwen2Class);
+// The token that a class gives a role unless a file has a word on it; empty for none.
+std::string implied_token(const std::string& tokenizer_class, const std::string& role) {
+    if (tokenizer_class == kLlamaClass) {
+        return role == "bos_token" ? "<s>" : role == "eos_token" ? "</s>" : role == "unk_token" ? "<unk>" : "";
+    }
+    if (tokenizer_class != kGpt2Class && tokenizer_class != kQwen2Class) return "";
+    const char* own_role = tokenizer_class == kGpt2Class ? "bos_token" : "pad_token";
+    return role == "eos_token" || role == "unk_token" || role == own_role ? std::string(kEndOfText) : "";
 }
 
 bool names_a_token(const Json& member) {
@@ -71,8 +74,9 @@ std::vector<ListedToken> named_tokens(const Json& settings, const Json& map, con
     for (const char* role : kTokenRoles) {
         const Json* entry = member_of(map, role) != nullptr ? member_of(map, role) : member_of(settings, role);
         if (entry != nullptr && !entry->is_null()) add(*entry, role);
-        if (entry != nullptr || !class_names(tokenizer_class, role)) continue;
-        add(std::string(kEndOfText), role);
+        const std::string implied = implied_token(tokenizer_class, role);
+        if (entry != nullptr || implied.empty()) continue;
+        add(implied, role);
         named.back().implied = true;
     }
     for (const Json* file : {&settings, &map}) {
@@ -169,23 +173,23 @@ ListedToken listed_token(const Json& entry, int id, bool special_by_default) {
     return listed;
 }
 
-ConfigFiles read_config_files(const std::string& prefix) {
+ConfigFiles read_config_files(const std::string& prefix, bool sentencepiece) {
     ConfigFiles files;
     const Json& settings = files.settings = load_if_there(prefix + kTokenizerConfigFile);
     for (const char* key : {"split_special_tokens", "fix_mistral_regex", "fast_tokenizer_files"})
         require_off(settings, key);
     TokenizerConfig& config = files.config;
-    config.tokenizer_class = class_of(settings, Json::object());
+    config.tokenizer_class = class_of(settings, Json::object(), sentencepiece);
     if (ends_with(prefix, "/") && path_exists(prefix + "config.json")) {
         try {
             const Json model = Json::load(prefix + "config.json", kMaxHfConfigBytes);
-            config.tokenizer_class = class_of(settings, model);
+            config.tokenizer_class = class_of(settings, model, sentencepiece);
             const std::vector<int> stops = generation_from_hf(prefix, model).stop_tokens();
             if (!stops.empty()) files.model_end_of_text = stops[0];
         } catch (const Error&) {  // any program may have a config.json; a model's is reported when the model is opened
         }
     }
-    if (!config.tokenizer_class.empty()) require_off(settings, "add_prefix_space");
+    if (!config.tokenizer_class.empty() && !sentencepiece) require_off(settings, "add_prefix_space");
 
     // The two older files count only where tokenizer_config.json does not list the added tokens.
     const Json* decoder = settings.find("added_tokens_decoder");

@@ -35,7 +35,8 @@ struct ConfigFiles {
     int model_end_of_text = -1;      // the model's first eos_token_id
 };
 
-// `prefix` starts each file's path: "folder/", or "folder/NAME_" for the files of a lone model.
-ConfigFiles read_config_files(const std::string& prefix);
+// `prefix` starts each file's path: "folder/", or "folder/NAME_" for the files of a lone model. The class that
+// transformers chooses also depends on whether the vocabulary is in SentencePiece's style.
+ConfigFiles read_config_files(const std::string& prefix, bool sentencepiece = false);
 
 }  // namespace llmc

@@ -17,16 +17,16 @@ constexpr size_t kLongestCachedWord = 15;
 constexpr size_t kMaxOverflowIds = 1 << 20;
 constexpr size_t kPartBytes = 1 << 20;
 
-// Calls `visit` with the text between added tokens, and appends their ids.
+// Calls `visit` with the text between added tokens and what that follows, and appends their ids.
 template <class Visit>
-void around_added_tokens(const AddedTokenFinder& finder, SpecialTokens special, std::string_view text,
+void around_added_tokens(const AddedTokenFinder& finder, SpecialTokens special, std::string_view text, Follows follows,
                          std::vector<int>& ids, Visit visit) {
     while (const auto match = finder.find(text, special)) {
-        visit(text.substr(0, match->start));
+        visit(text.substr(0, match->start), std::exchange(follows, Follows::kAddedToken));
         ids.push_back(match->id);
         text.remove_prefix(match->end);
     }
-    visit(text);
+    visit(text, follows);
 }
 
 // ASCII, and the commonest characters of text without spaces. NFC leaves these in their class.
@@ -42,25 +42,34 @@ Encoder::Encoder(Tokenizer tokenizer, SpecialTokens special, size_t expected_byt
     cache_.resize(size_t{1} << cache_bits_);
 }
 
-void Encoder::encode(std::string_view text, std::vector<int>& ids) {
+void Encoder::encode(std::string_view text, std::vector<int>& ids, Follows follows) {
     while (!text.empty()) {
         const size_t cut = find_cut(text, kPartBytes).value_or(text.size());
-        encode_part(text.substr(0, cut), ids);
+        encode_part(text.substr(0, cut), ids, std::exchange(follows, Follows::kText));
         text.remove_prefix(cut);
     }
 }
 
-void Encoder::encode_part(std::string_view text, std::vector<int>& ids) {
-    around_added_tokens(tables_.added_before_nfc, special_, text, ids, [&](std::string_view piece) {
+// In the order of tokenizers: added tokens, the normalizer, the added tokens that are normalized, the pre_tokenizer.
+void Encoder::encode_part(std::string_view text, std::vector<int>& ids, Follows follows) {
+    const std::optional<SentencePieceModel>& sentencepiece = tables_.sentencepiece;
+    const bool by_normalizer = sentencepiece && tables_.vocabulary.sentencepiece->by_normalizer;
+    const auto pre_tokenize = [&](std::string_view piece, Follows before) {
+        if (!sentencepiece) return encode_words(*tables_.splitter, piece, ids);
+        encode_words(*sentencepiece, by_normalizer ? piece : sentencepiece->respell(piece, before, normalised_), ids);
+    };
+    const auto normalise = [&](std::string_view piece, Follows before) {
         if (tables_.vocabulary.nfc) piece = to_nfc(piece, normalised_);
-        around_added_tokens(tables_.added_after_nfc, special_, piece, ids,
-                            [&](std::string_view words) { encode_words(words, ids); });
-    });
+        if (by_normalizer) piece = sentencepiece->respell(piece, before, normalised_);
+        around_added_tokens(tables_.added_after_nfc, special_, piece, before, ids, pre_tokenize);
+    };
+    around_added_tokens(tables_.added_before_nfc, special_, text, follows, ids, normalise);
 }
 
-void Encoder::encode_words(std::string_view text, std::vector<int>& ids) {
+template <class WordSplitter>
+void Encoder::encode_words(const WordSplitter& splitter, std::string_view text, std::vector<int>& ids) {
     const char* end = text.data() + text.size();
-    tables_.splitter.for_each_word(text, [&](std::string_view word) {
+    splitter.for_each_word(text, [&](std::string_view word) {
         const uint64_t length = word.size();
         if (length > kLongestCachedWord) return encode_word(word, ids);
 
@@ -92,6 +101,11 @@ void Encoder::encode_words(std::string_view text, std::vector<int>& ids) {
 }
 
 void Encoder::encode_word(std::string_view word, std::vector<int>& ids) const {
+    if (tables_.sentencepiece) {
+        const size_t start = ids.size();
+        tables_.sentencepiece->append_characters(word, ids);
+        return tables_.bpe.merge(ids, start);
+    }
     if (tables_.vocabulary.ignore_merges) {
         const int whole = tables_.ids.find(word);
         if (whole >= 0 && !tables_.special[whole]) return ids.push_back(whole);
@@ -119,7 +133,7 @@ void Encoder::remember(CacheLine& line, Key key, const int* ids, size_t count) {
     }
 }
 
-// Every pattern ends a word before a space that follows anything visible, and where letters or digits stop. None
+// Every scanner ends a word before a space that follows anything visible, and where letters or digits stop. None
 // looks behind, and only white space looks ahead.
 bool Encoder::is_word_break(std::string_view text, size_t offset) const {
     const char* end = text.data() + text.size();
@@ -127,12 +141,17 @@ bool Encoder::is_word_break(std::string_view text, size_t offset) const {
     const Utf8Char before = decode_utf8(&text[previous], end), after = decode_utf8(&text[offset], end);
     if (previous + before.bytes != offset || after.code == kUnfinishedUtf8) return false;
     const CharClass kind = class_of(before.code);
+    if (tables_.sentencepiece) {  // an added token may swallow white space, and U+2581 is yet to become a space
+        return kind != CharClass::kSpace && before.code != U'\u2581' && after.code != U'\u2581' &&
+               tables_.sentencepiece->separates(text[offset - 1], text[offset]);
+    }
     if (after.code == ' ') return kind != CharClass::kSpace;
     if (tables_.vocabulary.nfc && !(is_plainly_normal(before.code) && is_plainly_normal(after.code))) return false;
     return (kind == CharClass::kLetter || kind == CharClass::kNumber) && class_of(after.code) != kind;
 }
 
 std::optional<size_t> Encoder::find_cut(std::string_view text, size_t least) const {
+    if (tables_.splitter && tables_.splitter->uses_regex()) return std::nullopt;
     const size_t most = least + kLongestWord;
     for (size_t at = least; at < std::min(text.size(), most); at++) {
         if (is_word_break(text, at) && !tables_.added_before_nfc.touches(text, at, special_) &&

@@ -11,9 +11,6 @@
 
 namespace llmc {
 
-// A longer run with no word break in it is encoded in parts, which bounds memory.
-constexpr size_t kLongestWord = size_t{4} << 20;
-
 class Encoder {
   public:
     // `expected_bytes` sizes the cache.
@@ -21,10 +18,11 @@ class Encoder {
                      size_t expected_bytes = SIZE_MAX);
 
     // Appends the ids.
-    void encode(std::string_view text, std::vector<int>& ids);
+    void encode(std::string_view text, std::vector<int>& ids, Follows follows = Follows::kNothing);
 
     // The first place from `least` (1 or more) on where the two sides, encoded apart, give the ids of the whole,
-    // whatever follows `text`. Nothing if that takes more text to tell.
+    // whatever follows `text`. The second side follows kText. Nothing if that takes more text to tell, and
+    // always with a pattern that goes to PCRE2, since that may look any distance ahead or behind.
     std::optional<size_t> find_cut(std::string_view text, size_t least) const;
 
   private:
@@ -38,8 +36,9 @@ class Encoder {
         int ids[3] = {};  // if there are more, ids[0] is where they start in `overflow_`
     };
 
-    void encode_part(std::string_view text, std::vector<int>& ids);
-    void encode_words(std::string_view text, std::vector<int>& ids);
+    void encode_part(std::string_view text, std::vector<int>& ids, Follows follows);
+    template <class WordSplitter>
+    void encode_words(const WordSplitter& splitter, std::string_view text, std::vector<int>& ids);
     void encode_word(std::string_view word, std::vector<int>& ids) const;
     void remember(CacheLine& line, Key key, const int* ids, size_t count);
     bool is_word_break(std::string_view text, size_t offset) const;

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "llmc/base/error.h"
-#include "llmc/io/utf8_stream.h"
 #include "llmc/text/char_class.h"
 #include "llmc/text/vocabulary.h"
 
@@ -107,23 +106,38 @@ const char* scan_digits(const char* at, const char* end) {
     return at;
 }
 
-Splitter::Scanner scanner_for(const std::string& pattern, const std::string& source) {
+// What a regex has cut is one word, within the limit on a word's length.
+const char* scan_whole(const char* at, const char* end) {
+    const std::string_view rest(at, end - at);
+    return rest.size() <= kLongestWord ? end : at + utf8_start(rest, kLongestWord);
+}
+
+Splitter::Scanner scanner_for(const std::string& pattern) {
     if (pattern == kGpt2Pattern) return scan_gpt2;
     if (pattern == kLlama3Pattern) return scan_llama<3>;
     if (pattern == kQwen2Pattern) return scan_llama<1>;
     if (pattern == kDigitPattern) return scan_digits<true>;
     if (pattern == kNumberPattern) return scan_digits<false>;
-    fail("%s: the Split pattern %s is not implemented; those of GPT-2, Llama 3, Qwen2 and SmolLM2 are", source.c_str(),
-         quote(pattern).c_str());
+    return nullptr;
 }
 
 }  // namespace
 
-Splitter::Splitter(const std::vector<std::string>& patterns, const std::string& source) {
+bool has_scanner(const std::string& pattern) { return scanner_for(pattern) != nullptr; }
+
+Splitter::Splitter(const std::vector<std::string>& patterns, const std::string& source,
+                   const std::vector<std::string>& patterns_dropping_gaps) {
     if (patterns.size() > kMaxStages)
         fail("%s has more than the limit of %zu split patterns", source.c_str(), kMaxStages);
-    for (const std::string& pattern : patterns) stages_.push_back(scanner_for(pattern, source));
-    if (patterns.empty() || patterns.back() == kDigitPattern || patterns.back() == kNumberPattern) {
+    for (const std::string& pattern : patterns) {
+        const bool drops_gaps = std::count(patterns_dropping_gaps.begin(), patterns_dropping_gaps.end(), pattern) > 0;
+        const Scanner scan = scanner_for(pattern);
+        stages_.push_back({scan, scan ? nullptr : std::make_unique<const SplitRegex>(pattern, drops_gaps, source)});
+        uses_regex_ |= scan == nullptr;
+    }
+    if (uses_regex_) {
+        stages_.push_back({scan_whole, nullptr});
+    } else if (patterns.empty() || patterns.back() == kDigitPattern || patterns.back() == kNumberPattern) {
         fail("%s: a pre_tokenizer that does not end by cutting the text into words is not implemented", source.c_str());
     }
 }

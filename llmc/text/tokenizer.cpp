@@ -40,7 +40,11 @@ const FolderForm* form_in(const std::string& folder) {
 Tokenizer load_folder(const std::string& folder) {
     const FolderForm* form = form_in(folder);
     if (!form && path_exists(join_path(folder, "tokenizer.model"))) {
-        fail("%s has only tokenizer.model; SentencePiece is not implemented, only byte-level BPE", folder.c_str());
+        fail(
+            "%s has only SentencePiece's own tokenizer.model, which is not read. Load the tokenizer in transformers, "
+            "and "
+            "its save_pretrained writes the tokenizer.json that is needed",
+            folder.c_str());
     }
     if (!form) {
         fail(
@@ -107,7 +111,6 @@ Tokenizer::Tables::Tables(Vocabulary checked, TokenizerConfig settings, std::str
     : vocabulary(std::move(checked)),
       config(std::move(settings)),
       source(std::move(name)),
-      splitter(vocabulary.split_patterns, source),
       added_before_nfc(vocabulary, false),
       added_after_nfc(vocabulary, true),
       bpe(vocabulary.tokens, vocabulary.merges.size()),
@@ -115,8 +118,20 @@ Tokenizer::Tables::Tables(Vocabulary checked, TokenizerConfig settings, std::str
       ids(vocabulary.tokens.size()) {
     const std::vector<std::string>& tokens = vocabulary.tokens;
     for (const AddedToken& added : vocabulary.added) special[added.id] = added.special;
+    if (vocabulary.sentencepiece) {
+        sentencepiece.emplace(vocabulary, source);
+    } else {
+        splitter.emplace(vocabulary.split_patterns, source, vocabulary.patterns_dropping_gaps);
+    }
 
-    for (size_t id = 0; id < tokens.size(); id++) ids.add(tokens[id], static_cast<int>(id));
+    // No merge makes these, though one may make another token with the same bytes.
+    std::vector<bool> is_never_made(tokens.size());
+    for (const AddedToken& added : vocabulary.added) {
+        is_never_made[added.id] = sentencepiece && tokens[added.id].find(' ') != std::string::npos;
+    }
+    for (int id = 0; id < static_cast<int>(tokens.size()); id++) {
+        if (!is_never_made[id] && !vocabulary.is_byte_fallback(id)) ids.add(tokens[id], id);
+    }
     for (const Merge& merge : vocabulary.merges) {
         const std::string bytes = tokens[merge.left] + tokens[merge.right];
         const int joined = ids.find(bytes);
@@ -140,7 +155,7 @@ Tokenizer Tokenizer::load(const std::string& path) {
     if (!is_json && (prefix.empty() || !path_exists(prefix + kTokenizerConfigFile)))
         return {read_tokenizer_bin(path), path};
     const Json root = is_json ? Json::load(path) : tokenizer_json(read_tokenizer_bin(path), path);
-    ConfigFiles files = prefix.empty() ? ConfigFiles() : read_config_files(prefix);
+    ConfigFiles files = prefix.empty() ? ConfigFiles() : read_config_files(prefix, is_sentencepiece(root));
     Vocabulary vocabulary = read_tokenizer_json(root, path, files);
     return {std::move(vocabulary), files.config, path};
 }
@@ -157,8 +172,12 @@ const std::string& Tokenizer::source() const { return tables_->source; }
 bool Tokenizer::is_special(int id) const { return id >= 0 && id < vocab_size() && tables_->special[id]; }
 
 std::vector<int> Tokenizer::encode(std::string_view text, SpecialTokens special) const {
+    return encode(text, special, Follows::kNothing);
+}
+
+std::vector<int> Tokenizer::encode(std::string_view text, SpecialTokens special, Follows follows) const {
     std::vector<int> ids;
-    Encoder(*this, special, text.size()).encode(text, ids);
+    Encoder(*this, special, text.size()).encode(text, ids, follows);
     return ids;
 }
 
@@ -229,7 +248,12 @@ const std::string& Tokenizer::token_bytes(int id) const {
 std::string Tokenizer::decode(const std::vector<int>& ids) const {
     std::string text;
     for (const int id : ids) text += token_bytes(id);
-    return text;
+    return std::string(without_prefix_space(text));
+}
+
+std::string_view Tokenizer::without_prefix_space(std::string_view start) const {
+    const std::optional<SentencePiece>& rules = vocabulary().sentencepiece;
+    return rules && rules->prefix != SentencePiece::Prefix::kNever && starts_with(start, " ") ? start.substr(1) : start;
 }
 
 uint64_t Tokenizer::fingerprint() const {
@@ -246,6 +270,11 @@ std::string Tokenizer::encoding_fingerprint() const {
     for (const Merge& merge : rules.merges) hash.add(uint64_t{static_cast<uint32_t>(merge.left)} << 32 | merge.right);
     for (const std::string& pattern : rules.split_patterns) hash.add(pattern);
     for (const int setting : {int{rules.nfc}, int{rules.ignore_merges}, rules.begin_of_text + 1}) hash.add(setting);
+    for (const std::string& pattern : rules.patterns_dropping_gaps) hash.add(pattern);
+    if (const std::optional<SentencePiece>& spaces = rules.sentencepiece) {
+        for (const int setting : {static_cast<int>(spaces->prefix), int{spaces->by_normalizer}, int{spaces->split}})
+            hash.add(setting);
+    }
     return format("%016" PRIx64, hash.value);
 }
 

@@ -1,4 +1,4 @@
-// Byte-level BPE: text to ids and back, and its files.
+// BPE, byte-level or in SentencePiece's style: text to ids and back, and its files.
 #pragma once
 
 #include <cstdint>
@@ -15,6 +15,10 @@ namespace llmc {
 // What to make of a special token's spelling, such as "<|endoftext|>", in the text. transformers recognises them.
 // Added tokens that are not special are recognised either way.
 enum class SpecialTokens { kAsText, kRecognise };
+
+// What comes before a text that is encoded apart. It decides whether a SentencePiece-style tokenizer puts a space in
+// front. A completion follows kText, its prompt, so that the two decode to what was written.
+enum class Follows { kNothing, kAddedToken, kText };
 
 struct TokenizerConfig;  // tokenizer_config.h
 
@@ -39,15 +43,20 @@ class Tokenizer {
 
     // Any bytes will do. Adds no begin-of-text token.
     std::vector<int> encode(std::string_view text, SpecialTokens special = SpecialTokens::kAsText) const;
+    std::vector<int> encode(std::string_view text, SpecialTokens special, Follows follows) const;
     // What a model is given to continue: special tokens are recognised, and begin-of-text comes first, once.
     std::vector<int> encode_prompt(std::string_view text) const;
     // The first special token that is spelled in the text, or -1.
     int first_special_in(std::string_view text) const;
     // Tells the user that `input` held the token that that found, and names the flag. Nothing for -1.
     void note_read_as_text(int id, const std::string& input) const;
-    // Often not whole UTF-8: see Utf8Stream. An id outside the vocabulary is an Error.
+    // What the token adds to a text, with any space that it starts with. Often not whole UTF-8: see Utf8Stream. An id
+    // outside the vocabulary is an Error.
     const std::string& token_bytes(int id) const;
+    // Of a whole text, so without the space that `encode` put in front.
     std::string decode(const std::vector<int>& ids) const;
+    // The start of a whole text's bytes, less that space.
+    std::string_view without_prefix_space(std::string_view start) const;
 
     int vocab_size() const { return static_cast<int>(vocabulary().tokens.size()); }
     // The ids that a model must have. Tokens are often added at the end, such as one for padding, without

@@ -47,6 +47,7 @@ Vocabulary read_tokenizer_bin(const std::string& path) {
 const char* what_bin_cannot_hold(const Vocabulary& vocabulary) {
     const std::vector<std::string>& tokens = vocabulary.tokens;
     const std::vector<AddedToken>& added = vocabulary.added;
+    if (vocabulary.sentencepiece) return "byte fallback";
     if (vocabulary.split_patterns != Vocabulary().split_patterns) return "a split pattern other than GPT-2's";
     if (vocabulary.nfc) return "a normaliser";
     if (vocabulary.ignore_merges) return "ignore_merges";

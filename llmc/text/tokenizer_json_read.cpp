@@ -12,6 +12,7 @@
 #include "llmc/io/text_input.h"
 #include "llmc/io/utf8.h"
 #include "llmc/io/utf8_stream.h"
+#include "llmc/text/splitter.h"
 #include "llmc/text/token_index.h"
 #include "llmc/text/tokenizer_files.h"
 
@@ -23,51 +24,50 @@ constexpr size_t kMaxMergesBytes = size_t{64} << 20;
 constexpr size_t kMaxUnusedIds = 1 << 16;
 constexpr std::string_view kEndOfTextNames[] = {kEndOfText, "<|end_of_text|>", "</s>", "<eos>", "[EOS]"};
 
-void require_word(const Json& value, const std::string& word) {
-    if (value.string() != word) value.refuse("only " + word + " is implemented");
-}
-
 int id_in(const Json& value) { return static_cast<int>(value.integer(0, kMaxTokens - 1)); }
 
-// The steps of a normalizer, pre_tokenizer, post_processor or decoder, with Sequences flattened.
-std::vector<const Json*> steps_of(const Json* step, const char* list_key) {
-    if (!step) return {};
-    if (step->at("type").string() != "Sequence") return {step};
-    std::vector<const Json*> steps;
-    for (const Json& inner : step->at(list_key).elements()) {
-        for (const Json* found : steps_of(&inner, list_key)) steps.push_back(found);
-    }
-    return steps;
-}
-
-std::string split_pattern(const Json& split) {
-    // transformers writes tiktoken's patterns in either form. They agree, as those patterns leave no gaps.
+void read_split(const Json& split, Vocabulary& vocabulary) {
+    // transformers writes tiktoken's patterns in either form. Those of our scanners leave no gaps, so the two agree.
     const std::string& pattern = split.at("pattern").at("Regex").string();
     const bool keeps_matches = split.at("behavior").string() == "Removed" && split.boolean_or("invert", false);
-    if (keeps_matches && pattern != kDigitPattern && pattern != kNumberPattern) return pattern;
-    require_word(split.at("behavior"), "Isolated");
-    require_off(split, "invert");
-    return pattern;
+    if (!keeps_matches || pattern == kDigitPattern || pattern == kNumberPattern) {
+        require_word(split.at("behavior"), "Isolated");
+        require_off(split, "invert");
+    }
+    vocabulary.split_patterns.push_back(pattern);
+    if (keeps_matches && !has_scanner(pattern)) vocabulary.patterns_dropping_gaps.push_back(pattern);
 }
 
-std::vector<std::string> split_patterns(const Json& root) {
+void read_pre_tokenizer(const Json& root, Vocabulary& vocabulary) {
     const std::vector<const Json*> steps = steps_of(root.find("pre_tokenizer"), "pretokenizers");
-    std::vector<std::string> patterns;
+    std::vector<std::string>& patterns = vocabulary.split_patterns = {};
     for (const Json* step : steps) {
         const Json& type = step->at("type");
         if (type.string() == "Split") {
-            patterns.push_back(split_pattern(*step));
+            read_split(*step, vocabulary);
         } else if (type.string() == "Digits") {
             patterns.emplace_back(step->boolean_or("individual_digits", false) ? kDigitPattern : kNumberPattern);
         } else if (type.string() == "ByteLevel" && step == steps.back()) {
             require_off(*step, "add_prefix_space");
             if (step->boolean_or("use_regex", true)) patterns.emplace_back(kGpt2Pattern);
-            return patterns;
+            return;
         } else {
             type.refuse("only Split, Digits and a final ByteLevel are implemented");
         }
     }
-    fail("%s has no ByteLevel pre_tokenizer; only byte-level BPE is implemented", root.where().c_str());
+    fail("%s has neither a ByteLevel pre_tokenizer nor byte_fallback; no other BPE is implemented",
+         root.where().c_str());
+}
+
+void read_byte_level_steps(const Json& root, Vocabulary& vocabulary) {
+    require_off(root.at("model"), "byte_fallback");
+    read_pre_tokenizer(root, vocabulary);
+    vocabulary.ignore_merges = root.at("model").boolean_or("ignore_merges", false);
+    for (const Json* step : steps_of(root.find("decoder"), "decoders")) require_word(step->at("type"), "ByteLevel");
+    for (const Json* step : steps_of(root.find("normalizer"), "normalizers")) {
+        require_word(step->at("type"), "NFC");
+        vocabulary.nfc = true;
+    }
 }
 
 int begin_of_text(const Json& root) {
@@ -155,15 +155,25 @@ class TokenGatherer {
     void add_to_vocab(const Json& entry) {
         const int id = id_in(entry);
         ids_.add(entry.key(), id);
+        if (vocabulary_.sentencepiece) return add_piece(entry, id);
         const std::optional<std::string> bytes = from_printable(entry.key());
         if (listed_.count(entry.key()) == 0) {
-            if (!bytes) entry.refuse("that spelling is not byte-level, and only byte-level BPE is implemented");
+            if (!bytes) entry.refuse("that spelling is not byte-level, as the pre_tokenizer needs");
             return place(id, *bytes, entry);
         }
         if (bytes && bytes->size() == 1 && *bytes != entry.key()) {
             entry.refuse("it is both one of the added_tokens and the spelling of a byte, which is not implemented");
         }
         place(id, entry.key(), entry);
+    }
+
+    void add_piece(const Json& entry, int id) {
+        const std::string& spelling = entry.key();
+        if (listed_.count(spelling) > 0) return place(id, spelling, entry);
+        if (spelling.find(' ') != std::string::npos) entry.refuse("with byte_fallback, a space must be spelled U+2581");
+        const int byte = fallback_byte(spelling);
+        if (byte >= 0) vocabulary_.sentencepiece->byte_ids[byte] = id;
+        place(id, byte >= 0 ? std::string(1, static_cast<char>(byte)) : replace_all(spelling, kSpaceMark, " "), entry);
     }
 
     void place(int id, const std::string& bytes, const Json& origin) {
@@ -265,6 +275,19 @@ void split_as_class(const std::string& tokenizer_class, Vocabulary& vocabulary) 
     vocabulary.split_patterns = {std::string(vocabulary.nfc ? kQwen2Pattern : kGpt2Pattern)};
 }
 
+// The vocabulary now says all that the class did, so a copy goes without it. That means the same to transformers 4 and
+// 5, beside any type of model.
+void absorb_llama_class(TokenizerConfig& config, const std::string& path) {
+    if (config.class_changes_ids) {
+        fail(
+            "%s: transformers' class %s would not have this file's added tokens. Make %s list the same ones and name "
+            "bos_token, eos_token and unk_token, or set its tokenizer_class to %s",
+            path.c_str(), kLlamaClass, kTokenizerConfigFile, kGenericClass);
+    }
+    if (config.other.find("padding_side") == nullptr) config.other.set("padding_side", "left");  // the class's default
+    config.tokenizer_class.clear();
+}
+
 // Where the two libraries disagree we follow tokenizers, as llama.cpp and the model's training did, and say so.
 void compare_with_class(const Vocabulary& vocabulary, TokenizerConfig& config, const std::string& path) {
     const std::string& name = config.tokenizer_class;
@@ -286,6 +309,20 @@ void require_off(const Json& parent, const char* key) {
     if (!value->is_string() || !value->string().empty()) value->refuse("that is not implemented");
 }
 
+void require_word(const Json& value, const std::string& word) {
+    if (value.string() != word) value.refuse("only " + word + " is implemented");
+}
+
+std::vector<const Json*> steps_of(const Json* step, const char* list_key) {
+    if (!step) return {};
+    if (step->at("type").string() != "Sequence") return {step};
+    std::vector<const Json*> steps;
+    for (const Json& inner : step->at(list_key).elements()) {
+        for (const Json* found : steps_of(&inner, list_key)) steps.push_back(found);
+    }
+    return steps;
+}
+
 int usual_end_of_text(const Vocabulary& vocabulary) {
     const std::vector<std::string>& tokens = vocabulary.tokens;
     for (const std::string_view name : kEndOfTextNames) {
@@ -302,18 +339,17 @@ Vocabulary read_tokenizer_json(const Json& root, const std::string& path, Config
     }
     const Json& model = root.at("model");
     if (const Json* type = model.find("type")) require_word(*type, "BPE");
-    for (const char* key : {"byte_fallback", "dropout", "continuing_subword_prefix", "end_of_word_suffix"})
-        require_off(model, key);
+    for (const char* key : {"dropout", "continuing_subword_prefix", "end_of_word_suffix"}) require_off(model, key);
 
     Vocabulary vocabulary;
-    vocabulary.split_patterns = split_patterns(root);
-    vocabulary.ignore_merges = model.boolean_or("ignore_merges", false);
-    vocabulary.begin_of_text = begin_of_text(root);  // beside this file, add_bos_token and add_eos_token do not count
-    for (const Json* step : steps_of(root.find("decoder"), "decoders")) require_word(step->at("type"), "ByteLevel");
-    for (const Json* step : steps_of(root.find("normalizer"), "normalizers")) {
-        require_word(step->at("type"), "NFC");
-        vocabulary.nfc = true;
+    if (is_sentencepiece(root)) {
+        vocabulary.sentencepiece = read_sentencepiece(root, files);
+        vocabulary.sentencepiece->byte_ids.fill(-1);
+        vocabulary.split_patterns.clear();
+    } else {
+        read_byte_level_steps(root, vocabulary);
     }
+    vocabulary.begin_of_text = begin_of_text(root);  // beside this file, add_bos_token and add_eos_token do not count
 
     std::vector<ListedToken> in_file;
     if (const Json* added = root.find("added_tokens")) {
@@ -335,6 +371,7 @@ Vocabulary read_tokenizer_json(const Json& root, const std::string& path, Config
     }
     // An unknown-token id is never produced here: a byte with no token is refused when it is met.
     vocabulary.drops_unknown_bytes = !model.find("unk_token");
+    if (files.config.tokenizer_class == kLlamaClass) absorb_llama_class(files.config, path);
     compare_with_class(vocabulary, files.config, path);
     return vocabulary;
 }

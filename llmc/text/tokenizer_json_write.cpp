@@ -16,7 +16,9 @@ Json byte_level(bool splits) {
     return typed("ByteLevel").set("add_prefix_space", false).set("trim_offsets", false).set("use_regex", splits);
 }
 
-Json pre_tokenizer(std::vector<std::string> patterns) {
+Json pre_tokenizer(const Vocabulary& vocabulary) {
+    std::vector<std::string> patterns = vocabulary.split_patterns;
+    const std::vector<std::string>& dropping = vocabulary.patterns_dropping_gaps;
     const bool ends_with_gpt2 = patterns.back() == kGpt2Pattern;
     if (ends_with_gpt2) patterns.pop_back();
     if (patterns.empty()) return byte_level(true);
@@ -25,17 +27,18 @@ Json pre_tokenizer(std::vector<std::string> patterns) {
         if (pattern == kDigitPattern || pattern == kNumberPattern) {
             steps.push(typed("Digits").set("individual_digits", pattern == kDigitPattern));
         } else {
+            const bool drops_gaps = std::count(dropping.begin(), dropping.end(), pattern) > 0;
             steps.push(typed("Split")
                            .set("pattern", Json::object().set("Regex", pattern))
-                           .set("behavior", "Isolated")
-                           .set("invert", false));
+                           .set("behavior", drops_gaps ? "Removed" : "Isolated")
+                           .set("invert", drops_gaps));
         }
     }
     return typed("Sequence").set("pretokenizers", steps.push(byte_level(ends_with_gpt2)));
 }
 
 Json post_processor(const Vocabulary& vocabulary) {
-    if (vocabulary.begin_of_text < 0) return byte_level(true);
+    if (vocabulary.begin_of_text < 0) return vocabulary.sentencepiece ? Json() : byte_level(true);
     const std::string& name = vocabulary.tokens[vocabulary.begin_of_text];
     const auto part = [](const char* kind, const std::string& id, int type_id) {
         return Json::object().set(kind, Json::object().set("id", id).set("type_id", type_id));
@@ -100,10 +103,9 @@ Json chat_templates(const std::map<std::string, std::string>& templates) {
 
 // Added tokens are listed in the model too: tokenizers would otherwise number them itself, whatever ids they give.
 Json model(const Vocabulary& vocabulary, const std::string& source) {
-    std::vector<std::string> spellings;
-    for (const std::string& token : vocabulary.tokens) spellings.push_back(to_printable(token));
+    const std::vector<std::string> spellings = spellings_of(vocabulary);
     for (const AddedToken& added : vocabulary.added) {
-        const std::string& content = spellings[added.id] = vocabulary.tokens[added.id];
+        const std::string& content = spellings[added.id];
         if (valid_utf8_length(content) == content.size()) continue;
         fail("%s: the added token %d is not UTF-8, which tokenizer.json cannot hold", source.c_str(), added.id);
     }
@@ -121,6 +123,7 @@ Json model(const Vocabulary& vocabulary, const std::string& source) {
     // As "left right", the form that every version of tokenizers reads.
     for (const Merge& merge : vocabulary.merges) merges.push(spellings[merge.left] + " " + spellings[merge.right]);
     Json result = typed("BPE");
+    if (vocabulary.sentencepiece) result.set("byte_fallback", true);
     result.set("ignore_merges", vocabulary.ignore_merges)
         .set("vocab", std::move(vocab))
         .set("merges", std::move(merges));
@@ -136,17 +139,18 @@ Json tokenizer_json(const Vocabulary& vocabulary, const std::string& source) {
         .set("padding", {})
         .set("added_tokens", added_tokens(vocabulary))
         .set("normalizer", vocabulary.nfc ? typed("NFC") : Json())
-        .set("pre_tokenizer", pre_tokenizer(vocabulary.split_patterns))
+        .set("pre_tokenizer", vocabulary.sentencepiece ? Json() : pre_tokenizer(vocabulary))
         .set("post_processor", post_processor(vocabulary))
         .set("decoder", byte_level(true))
         .set("model", model(vocabulary, source));
+    if (vocabulary.sentencepiece) describe_sentencepiece(root, *vocabulary.sentencepiece);
     return root;
 }
 
 // All in this one file: with added_tokens_decoder there, transformers reads none of the older ones.
 Json tokenizer_config_json(const Vocabulary& vocabulary, const TokenizerConfig& config) {
     Json json = Json::object(), decoder = Json::object();
-    json.set("tokenizer_class", config.tokenizer_class.empty() ? "PreTrainedTokenizerFast" : config.tokenizer_class)
+    json.set("tokenizer_class", config.tokenizer_class.empty() ? kGenericClass : config.tokenizer_class)
         .set("model_input_names", Json::array().push("input_ids").push("attention_mask"))
         .set("clean_up_tokenization_spaces", false);
     set_named_tokens(json, vocabulary, config);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "llmc/base/error.h"
 #include "llmc/io/utf8.h"
 
 namespace llmc {
@@ -55,6 +56,35 @@ std::optional<std::string> from_printable(std::string_view spelling) {
         at += next.bytes;
     }
     return bytes;
+}
+
+std::vector<std::string> spellings_of(const Vocabulary& vocabulary) {
+    std::vector<std::string> spellings;
+    for (const std::string& token : vocabulary.tokens) {
+        if (vocabulary.is_byte_fallback(static_cast<int>(spellings.size()))) {
+            spellings.push_back(format("<0x%02X>", static_cast<unsigned char>(token[0])));
+        } else {
+            spellings.push_back(vocabulary.sentencepiece ? replace_all(token, " ", kSpaceMark) : to_printable(token));
+        }
+    }
+    for (const AddedToken& added : vocabulary.added) spellings[added.id] = vocabulary.tokens[added.id];
+    return spellings;
+}
+
+int fallback_byte(std::string_view spelling) {
+    constexpr std::string_view kDigits = "0123456789ABCDEF";
+    if (spelling.size() != 6 || !starts_with(spelling, "<0x") || spelling[5] != '>') return -1;
+    const size_t high = kDigits.find(spelling[3]), low = kDigits.find(spelling[4]);
+    return high < 16 && low < 16 ? static_cast<int>(16 * high + low) : -1;
+}
+
+std::string replace_all(std::string_view text, std::string_view from, std::string_view to) {
+    std::string result;
+    for (size_t at; (at = text.find(from)) != std::string::npos; text.remove_prefix(at + from.size())) {
+        result.append(text.substr(0, at)).append(to);
+    }
+    result.append(text);
+    return result;
 }
 
 }  // namespace llmc

@@ -133,7 +133,7 @@ Documents read_documents(const Options& o, const LoadedModel& loaded) {
         if (part == Part::kDocument) read.texts.emplace_back();
         std::vector<int>& ids = read.texts.back().tokens;
         const bool special = part == Part::kCompletion || reading.special;
-        (special ? with_special : as_text).encode(text, ids);
+        (special ? with_special : as_text).encode(text, ids, what_precedes(part));
         if (!special && read_as_text < 0) read_as_text = tokenizer.first_special_in(text);
         if (part == Part::kDocument) ids = opened_with(loaded.start_token(), std::move(ids));
         read.bytes += static_cast<int64_t>(text.size());

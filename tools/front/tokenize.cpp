@@ -40,13 +40,15 @@ void encode_stream(ByteInput& input, const Tokenizer& tokenizer, SpecialTokens s
         if (passed_over < 0) passed_over = piece.passed_over;
     });
     std::string pending;
+    Follows next = Follows::kNothing;
     const auto submit = [&](size_t bytes) {
-        jobs.submit(bytes, [&, text = pending.substr(0, bytes)](int slot) {
-            if (!encoders[slot]) encoders[slot].emplace(tokenizer, special, text.size());
-            std::vector<int> ids;
-            encoders[slot]->encode(text, ids);
-            return Piece{spell(ids), special == SpecialTokens::kAsText ? tokenizer.first_special_in(text) : -1};
-        });
+        jobs.submit(
+            bytes, [&, text = pending.substr(0, bytes), follows = std::exchange(next, Follows::kText)](int slot) {
+                if (!encoders[slot]) encoders[slot].emplace(tokenizer, special, text.size());
+                std::vector<int> ids;
+                encoders[slot]->encode(text, ids, follows);
+                return Piece{spell(ids), special == SpecialTokens::kAsText ? tokenizer.first_special_in(text) : -1};
+            });
         pending.erase(0, bytes);
     };
     const Encoder cutter(tokenizer, SpecialTokens::kRecognise, 0);  // so that no cut hides one from the search
@@ -74,9 +76,12 @@ void decode_stream(ByteInput& input, const Tokenizer& tokenizer) {
     constexpr std::string_view kSeparators = " \n\t\r,[]", kByteOrderMark = "\xEF\xBB\xBF";
     constexpr size_t kLongestWordShown = 64;
     std::string block, word, text;
+    bool started = false;
     const auto end_word = [&] {
-        if (!word.empty() && word != kByteOrderMark)
-            text += tokenizer.token_bytes(parse_id(word, tokenizer, input.name()));
+        if (!word.empty() && word != kByteOrderMark) {
+            const std::string_view bytes = tokenizer.token_bytes(parse_id(word, tokenizer, input.name()));
+            text += std::exchange(started, true) ? bytes : tokenizer.without_prefix_space(bytes);
+        }
         word.clear();
     };
     for (; input.read(block); block.clear()) {

@@ -36,6 +36,19 @@ Tokenizer tiny_tokenizer(std::string_view pattern, bool with_options) {
     return {vocabulary, "tiny"};
 }
 
+Tokenizer tiny_sentencepiece(bool by_normalizer) {
+    Vocabulary vocabulary;
+    vocabulary.tokens = {"a", "b", " ", "ab", " ab", "<b>"};
+    vocabulary.merges = {{0, 1}, {2, 3}};
+    vocabulary.added = {{5, false, true}};
+    vocabulary.sentencepiece = {SentencePiece::Prefix::kAlways, by_normalizer};
+    for (int byte = 0; byte < 256; byte++) {
+        vocabulary.sentencepiece->byte_ids[byte] = static_cast<int>(vocabulary.tokens.size());
+        vocabulary.tokens.emplace_back(1, static_cast<char>(byte));
+    }
+    return {vocabulary, "tiny"};
+}
+
 void write_sample(const TempDir& dir) { write_bytes(dir / "sample.txt", "ab ab  é1111\n\n <b> b"); }
 
 void use_tokenizer(const TempDir& dir, const std::string& path) {
@@ -56,8 +69,10 @@ void write_tokenizer_bins(const TempDir& dir, const KeepExample& keep) {
 
 void write_tokenizer_jsons(const TempDir& dir, const KeepExample& keep) {
     write_sample(dir);
-    for (const std::string_view pattern : {kGpt2Pattern, kLlama3Pattern, kQwen2Pattern}) {
-        tiny_tokenizer(pattern, pattern != kGpt2Pattern).save(dir / "whole");
+    for (const Tokenizer& tokenizer :
+         {tiny_tokenizer(kGpt2Pattern, false), tiny_tokenizer(kLlama3Pattern, true),
+          tiny_tokenizer(kQwen2Pattern, true), tiny_sentencepiece(false), tiny_sentencepiece(true)}) {
+        tokenizer.save(dir / "whole");
         const std::string path = dir / "whole/tokenizer.json";
         write_bytes(path, Json::load(path).dump());
         keep();

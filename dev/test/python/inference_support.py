@@ -12,11 +12,18 @@ import tokenizers
 import torch
 import transformers
 
+from dev.test.python.llama_server import LLAMA_SERVER, llama_server
+
 ROOT = Path(__file__).resolve().parents[3]
 END = "<|endoftext|>"
 LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+TEKKEN_PATTERN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 PROMPTS = [
     "The meaning of life is",
@@ -40,6 +47,8 @@ PROMPTS = [
     "Photosynthesis is the process by which plants turn light into chemical energy. " * 3 + "In short,",
     "https://example.org/search?q=",
 ]
+
+needs_llama_cpp = pytest.mark.skipif(not LLAMA_SERVER, reason="llama-server is not on PATH or in LLMX_LLAMA_CPP")
 
 
 def llmc_fixtures():
@@ -86,6 +95,16 @@ def load_theirs(name):
     return model.eval(), transformers.AutoTokenizer.from_pretrained(name)
 
 
+def assert_continues_with(completion, tokenizer, ids):
+    """A completion keeps a first space, which a SentencePiece-style tokenizer drops from the start of a text."""
+    opened = [tokenizer.eos_token_id, *ids]
+    text = tokenizer.decode(opened, clean_up_tokenization_spaces=False).removeprefix(tokenizer.eos_token)
+    if "\ufffd" in text and tokenizer.backend_tokenizer.model.byte_fallback:
+        assert "\ufffd" in completion  # tokenizers gives up on a whole run of byte tokens, and we on the broken ones
+    else:
+        assert completion == text
+
+
 @torch.no_grad()
 def logits_of_the_same_text(ours, theirs, prompts, tokens, scratch):
     """Asserts the same prompt ids, greedy tokens and text as transformers. Returns our logits and its own."""
@@ -99,7 +118,7 @@ def logits_of_the_same_text(ours, theirs, prompts, tokens, scratch):
         # Agreeing at every position of our sequence is agreeing on the whole greedy continuation.
         their_logits = model(torch.tensor([row["prompt_ids"] + row["ids"][:-1]]), logits_to_keep=tokens).logits[0]
         assert row["ids"] == their_logits.argmax(-1).tolist()
-        assert row["completion"] == tokenizer.decode(row["ids"], clean_up_tokenization_spaces=False)
+        assert_continues_with(row["completion"], tokenizer, row["ids"])
         expected.append(their_logits)
     return logits, torch.cat(expected)
 
@@ -127,6 +146,27 @@ def assert_generates_like_gpt2(ours, theirs, prompts, tokens, scratch):
     assert gaps.max() < 2e-2
 
 
+def assert_same_probabilities_in_llama_cpp(folder, prompts, scratch, tolerance):
+    """Of a random model's GGUF export, whose head this changes. Returns what converting it said."""
+    model, tokenizer = load_theirs(folder)
+    for token, row in enumerate(model.lm_head.weight.data):  # llama.cpp refuses to return text that is not UTF-8
+        row *= (
+            token < len(tokenizer) and token not in tokenizer.added_tokens_decoder and tokenizer.decode(token).isascii()
+        )
+    model.save_pretrained(folder)
+    said = llmx("convert", folder, scratch / "model.gguf").stderr
+    rows = generate_rows(folder, prompts, "-n", 1, "--logits", scratch / "logits.npy")
+    ours = torch.from_numpy(np.load(scratch / "logits.npy")).log_softmax(1)
+    with llama_server(scratch / "model.gguf") as ask:
+        for row, expected in zip(rows, ours, strict=True):
+            assert ask("/tokenize", content=row["prompt"], add_special=True)["tokens"] == row["prompt_ids"]
+            answer = ask("/completion", prompt=row["prompt"], n_predict=1, temperature=0, n_probs=20)
+            top = answer["completion_probabilities"][0]["top_logprobs"]
+            assert len(top) == 20
+            assert max(abs(token["logprob"] - expected[token["id"]]) for token in top) < tolerance
+    return said
+
+
 def corpus(sentences):
     """Text with rules that a tiny model learns in a few steps."""
     chooser = random.Random(0)
@@ -139,16 +179,46 @@ def corpus(sentences):
     return "".join(chooser.choice(facts) + "\n" for _ in range(sentences))
 
 
+def make_sentencepiece(texts, size, words=True):
+    """Laid out as Llama 2's tokenizer.json is, with the normalizers of its older form. Merges may cross spaces unless
+    `words`. As in a file that was converted from SentencePiece's own, every way to cut a token in two is a merge.
+    """
+    trained = tokenizers.Tokenizer(tokenizers.models.BPE())
+    trained.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(split=words)
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=size, limit_alphabet=size // 3, show_progress=False)
+    trained.train_from_iterator(texts, trainer)
+    special = ["<unk>", "<s>", "</s>"]
+    pieces = [piece for piece in sorted(trained.get_vocab(), key=trained.token_to_id) if "<" not in piece[:-1]]
+    vocab = {piece: i for i, piece in enumerate([*special, *(f"<0x{byte:02X}>" for byte in range(256)), *pieces])}
+    halves = [(piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece))]
+    merges = [pair for pair in halves if pair[0] in vocab and pair[1] in vocab]
+    made = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
+    normalizers, decoders = tokenizers.normalizers, tokenizers.decoders
+    made.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    made.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
+    )
+    made.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    made.add_special_tokens(special)
+    return made
+
+
 def make_tokenizer(style):
-    """A small byte-level BPE that splits text as `style`'s publisher does."""
+    """A small BPE that splits text as `style`'s publisher does."""
+    if style == "llama2":
+        roles = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+        return transformers.PreTrainedTokenizerFast(tokenizer_object=make_sentencepiece([corpus(50)], 120), **roles)
     split = tokenizers.pre_tokenizers
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=style == "llama3"))
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=style in ("llama3", "tekken")))
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     steps = [split.ByteLevel(add_prefix_space=False, use_regex=style in ("gpt2", "smollm"))]
     if style == "smollm":
         steps.insert(0, split.Digits(individual_digits=True))
-    if style in ("llama3", "qwen2"):
-        pattern = LLAMA3_PATTERN if style == "llama3" else LLAMA3_PATTERN.replace("{1,3}", "")
+    if pattern := {
+        "llama3": LLAMA3_PATTERN,
+        "qwen2": LLAMA3_PATTERN.replace("{1,3}", ""),
+        "tekken": TEKKEN_PATTERN,
+    }.get(style):
         steps.insert(0, split.Split(tokenizers.Regex(pattern), "isolated"))
     if style == "qwen2":
         tokenizer.normalizer = tokenizers.normalizers.NFC()
@@ -200,8 +270,11 @@ SHAPES = {
 
 
 def make_folder(folder, shape, dtype=torch.float32, **saving):
-    """A random model as transformers saves it. No tensor is trivial, and the vocabulary has spare rows."""
-    model_type, options, style = SHAPES[shape]
+    """A random model as transformers saves it. No tensor is trivial, and the vocabulary has spare rows.
+
+    `shape` is a name in SHAPES, or a value like theirs.
+    """
+    model_type, options, style = SHAPES[shape] if isinstance(shape, str) else shape
     tokenizer = make_tokenizer(style)
     ids = {"vocab_size": len(tokenizer) + 3, "eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
     model = transformers.AutoModelForCausalLM.from_config(

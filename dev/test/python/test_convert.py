@@ -3,7 +3,6 @@
 import json
 import subprocess
 
-import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -13,19 +12,18 @@ from dev.test.python.inference_support import (
     ROOT,
     SHAPES,
     assert_generates_like,
+    assert_same_probabilities_in_llama_cpp,
     corpus,
     edit_json,
     generate_rows,
     llmc_fixtures,
     llmx,
-    load_theirs,
     make_folder,
     make_tokenizer,
+    needs_llama_cpp,
     refusal,
 )
-from dev.test.python.llama_server import LLAMA_SERVER, llama_server
-
-needs_llama_cpp = pytest.mark.skipif(not LLAMA_SERVER, reason="llama-server is not on PATH or in LLMX_LLAMA_CPP")
+from dev.test.python.llama_server import llama_server
 
 QWEN2 = "--arch llama --heads 6 --kv-heads 1 --qkv-bias 1"
 # name: the trainer's flags, the tokenizer's style (None: trained by llmx), and the class that transformers should get
@@ -124,23 +122,9 @@ def test_trained_model_runs_in_llama_cpp(name, runs, tmp_path):
 @needs_llama_cpp
 @pytest.mark.parametrize("shape", SHAPES)
 def test_random_model_has_the_same_probabilities_in_llama_cpp(shape, tmp_path):
-    folder = make_folder(tmp_path / "model", shape)
-    model, tokenizer = load_theirs(folder)
-    for token, row in enumerate(model.lm_head.weight.data):  # llama.cpp refuses to return text that is not UTF-8
-        row *= token < tokenizer.eos_token_id and tokenizer.decode(token).isascii()
-    model.save_pretrained(folder)
-    llmx("convert", folder, tmp_path / "model.gguf")
-    prompt = "In 1969,\n\n1250 it's<|endoftext|> " * 4
-    rows = generate_rows(folder, [prompt, *PROMPTS[:5]], "-n", 1, "--logits", tmp_path / "logits.npy")
-    ours = torch.from_numpy(np.load(tmp_path / "logits.npy")).log_softmax(1)
+    prompts = ["In 1969,\n\n1250 it's<|endoftext|> " * 4, *PROMPTS[:5]]
     tolerance = 5e-3 if SHAPES[shape][0] == "gpt2" else 1e-4  # llama.cpp looks GELU up in a table of fp16
-    with llama_server(tmp_path / "model.gguf") as ask:
-        for row, expected in zip(rows, ours, strict=True):
-            assert ask("/tokenize", content=row["prompt"], add_special=True)["tokens"] == row["prompt_ids"]
-            answer = ask("/completion", prompt=row["prompt"], n_predict=1, temperature=0, n_probs=20)
-            top = answer["completion_probabilities"][0]["top_logprobs"]
-            assert len(top) == 20
-            assert max(abs(token["logprob"] - expected[token["id"]]) for token in top) < tolerance
+    assert_same_probabilities_in_llama_cpp(make_folder(tmp_path / "model", shape), prompts, tmp_path, tolerance)
 
 
 @needs_llama_cpp

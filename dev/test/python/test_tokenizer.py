@@ -1,5 +1,6 @@
 """`llmx tokenize` and `llmx prepare` against tiktoken, tokenizers and transformers."""
 
+import functools
 import gzip
 import hashlib
 import json
@@ -18,6 +19,8 @@ from huggingface_hub import hf_hub_download
 from tiktoken.load import data_gym_to_mergeable_bpe_ranks
 from tiktoken_ext.openai_public import r50k_pat_str
 from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers, processors
+
+from dev.test.python.inference_support import TEKKEN_PATTERN
 
 LLMX = Path(__file__).parents[3] / "llmx"
 LLAMA3 = (
@@ -129,24 +132,38 @@ def test_every_code_point_has_tiktokens_class(tmp_path):
         assert_same(encode(path, text), probe.encode_ordinary(text))
 
 
-def split(pattern):
-    return [pre_tokenizers.Split(Regex(pattern), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
+def split(pattern, behavior="isolated"):
+    return [
+        pre_tokenizers.Split(Regex(pattern), behavior, invert=behavior == "removed"),
+        pre_tokenizers.ByteLevel(False, use_regex=False),
+    ]
 
 
-def train_family(family):
-    """A tokenizer with the settings of a family's published one. Its merges cross whatever its pattern lets them."""
-    made = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=family == "llama3"))
+@functools.cache
+def trained_bytes():
+    made = tokenizers.Tokenizer(tokenizers.models.BPE())
     made.decoder = tokenizers.decoders.ByteLevel()
     made.pre_tokenizer = pre_tokenizers.ByteLevel(False, use_regex=False)
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=4000, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
     )
     made.train_from_iterator((awkward_text(seed, 10) for seed in range(4000)), trainer)
+    return made.to_str()
+
+
+def train_family(family):
+    """A tokenizer with the settings of a family's published one. Its merges cross whatever its pattern lets them."""
+    made = tokenizers.Tokenizer.from_str(trained_bytes())
+    made.model.ignore_merges = family == "llama3"
     steps = {
         "llama3": split(LLAMA3),
         "qwen2": split(QWEN2),
         "smollm2": [pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False)],
         "numbers": [pre_tokenizers.Digits(False), *split(LLAMA3)],
+        # These go to PCRE2.
+        "tekken": split(TEKKEN_PATTERN),
+        "stages": [split(r"\p{N}{1,3}")[0], split(r"[一-龥\u3040-ゟ]+|\p{Hangul}+")[0], *split(r"[^\S\n]?\P{Z}+|\s+$")],
+        "gaps": split(r"(?<=[a-z])\d+|^\p{Lu}|(?i:'s|'ll)| ?(?>\p{L}+)|[\x21-\x2f\]]{2}|\p{Han}\z", "removed"),
     }
     made.pre_tokenizer = pre_tokenizers.Sequence(steps[family])
     made.add_special_tokens(["<|endoftext|>", "<|im_start|>"])
@@ -181,12 +198,20 @@ def assert_saved_copy_loads_in_transformers(folder, theirs, out):
     assert_same(encode(out, text), encode(folder, text))
 
 
-@pytest.mark.parametrize("family", ["llama3", "qwen2", "smollm2", "numbers"])
+@pytest.mark.parametrize("family", ["llama3", "qwen2", "smollm2", "numbers", "tekken", "stages", "gaps"])
 def test_families_give_the_ids_of_tokenizers(family, tmp_path):
     theirs = train_family(family)
     theirs.save(str(tmp_path / "tokenizer.json"))
     assert_encodes_like(tmp_path, theirs, awkward_text(5, 100_000))
     assert_saved_copy_loads_in_transformers(tmp_path, theirs, tmp_path / "out")
+
+
+def test_pcre2_tells_of_a_character_that_its_unicode_lacks(tmp_path):
+    train_family("tekken").save(str(tmp_path / "tokenizer.json"))
+    command = [LLMX, "tokenize", "--tokenizer", tmp_path]
+    for text, said in [("a\U000e1234b\U000e1235", b"U+E1234"), ("a你b", b"")]:
+        lines = subprocess.run(command, input=text.encode(), capture_output=True, check=True).stderr.splitlines()
+        assert [said in line for line in lines] == [True] * bool(said)
 
 
 @pytest.mark.parametrize("model", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])

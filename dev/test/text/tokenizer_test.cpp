@@ -1,10 +1,12 @@
 // The tokenizer and its files. dev/test/python/test_tokenizer.py compares its ids with tiktoken's and tokenizers'.
 #include <algorithm>
 #include <map>
+#include <utility>
 
 #include "dev/test/text/samples.h"
 #include "llmc/io/file.h"
 #include "llmc/io/json.h"
+#include "llmc/io/utf8.h"
 #include "llmc/io/utf8_stream.h"
 #include "llmc/text/bpe.h"
 #include "llmc/text/encoder.h"
@@ -32,6 +34,27 @@ TEST(Splitter, FollowsEachFamilysPattern) {
               (Words{"I", "'LL", " pay", " ", " ", "123", "4", ".\n\n\n", "(it", "'s", ")"}));
     EXPECT_EQ(words_of("a  12", {kQwen2Pattern}), (Words{"a", " ", " ", "1", "2"}));
     EXPECT_EQ(words_of("a  12", {kDigitPattern, kGpt2Pattern}), (Words{"a", "  ", "1", "2"}));
+}
+
+TEST(Splitter, GivesOtherPatternsToPcre2) {
+    if (!can_match_regex()) GTEST_SKIP() << "built without PCRE2";
+    EXPECT_EQ(words_of("camelCase HTTPServer 12", {kTekkenPattern}),
+              (Words{"camel", "Case", " HTTPServer", " ", "1", "2"}));
+    EXPECT_EQ(words_of("ab12\xFF\xE4\xBDé3", {"[0-9]+"}), (Words{"ab", "12", "\xFF", "\xE4", "\xBD", "é", "3"}));
+    // Written in a group, our own patterns have no scanner.
+    const std::string text = awkward_text(3, 5000) + "a\u180e\u180eb \u180e";
+    for (const std::string_view pattern : {kGpt2Pattern, kLlama3Pattern, kQwen2Pattern}) {
+        EXPECT_EQ(words_of(text, {"(?:" + std::string(pattern) + ")"}), words_of(text, {pattern}));
+    }
+    for (const char* pattern : {"\\w+", "a\\b", "\\h", "\\xE9", "[a[b]]", "[[:alpha:]]", "[a-z&&b]", "(?i)a", "(?m:.)",
+                                "(*UCP)a", "a{,2}", "a{1,2}+", "a{2}?", "(a)\\1"}) {
+        EXPECT_REFUSED(words_of("", {pattern}), "PCRE2 may read otherwise");
+    }
+    for (const char* pattern : {"(a", "[a", "a\\", "\\p{", "\\u12", "\\p{Alpha}", "\xFF"}) {
+        EXPECT_REFUSED(words_of("", {pattern}), "Split pattern");
+    }
+    EXPECT_REFUSED(words_of("", {"a|(?=b)"}), "can match no text");
+    EXPECT_REFUSED(words_of(std::string(40, 'a') + "!b", {"(?:a+)+b"}), "fails at \"aaa");
 }
 
 // Merges in a shuffled order, so that one can make a pair that is earlier than itself.
@@ -125,6 +148,61 @@ TEST(Encoder, CutsNeverChangeTheIds) {
     }
 }
 
+// With a token for each character and for each pair of them in the text, less a third of the pairs.
+Vocabulary sentencepiece_vocabulary(std::string_view text, SentencePiece rules) {
+    Vocabulary vocabulary;
+    std::vector<std::string>& tokens = vocabulary.tokens;
+    for (int byte = 0; byte < 256; byte++) {
+        rules.byte_ids[byte] = byte;
+        tokens.emplace_back(1, static_cast<char>(byte));
+    }
+    vocabulary.sentencepiece = rules;
+    std::map<std::string, int> ids;
+    const auto id_of = [&](const std::string& token) {
+        const auto [entry, is_new] = ids.emplace(token, static_cast<int>(tokens.size()));
+        if (is_new) tokens.push_back(token);
+        return entry->second;
+    };
+    for (std::string last = " "; !text.empty();) {
+        const std::string next(text.substr(0, decode_utf8(text.data(), text.data() + text.size()).bytes));
+        text.remove_prefix(next.size());
+        if (next == "😀") continue;  // left to byte fallback
+        const Merge merge{id_of(last), id_of(next)};
+        if (ids.count(last + next) == 0 && id_of(last + next) % 3 != 0) vocabulary.merges.push_back(merge);
+        last = next;
+    }
+    return vocabulary;
+}
+
+TEST(Encoder, SentencePieceCutsNeverChangeTheIdsAndAnyBytesComeBack) {
+    using Prefix = SentencePiece::Prefix;
+    const std::string text = awkward_text(4, 600) + "<tool>  \xFF\xE4\xBD a\u2581b <tool>" + awkward_text(5, 600);
+    for (const SentencePiece& rules : {SentencePiece{Prefix::kFirst}, SentencePiece{Prefix::kAlways, false, true},
+                                       SentencePiece{Prefix::kAlways, true}, SentencePiece{Prefix::kNever}}) {
+        Vocabulary vocabulary = sentencepiece_vocabulary(awkward_text(4, 600), rules);
+        const Tokenizer plain(vocabulary, "test");
+        EXPECT_EQ(plain.decode(plain.encode("a" + text)), "a" + replace_all(text, kSpaceMark, " "));
+        EXPECT_FALSE(plain.fits_bin());
+
+        vocabulary.added.push_back({plain.vocab_size(), false, true, rules.split, rules.split});
+        vocabulary.tokens.emplace_back("<tool>");
+        Encoder encoder(Tokenizer(vocabulary, "test"), SpecialTokens::kRecognise, text.size());
+        Ids whole, parts;
+        encoder.encode(text, whole);
+        std::string_view rest = text;
+        Follows follows = Follows::kNothing;
+        int cuts = 0;
+        while (const auto cut = encoder.find_cut(rest, 1)) {
+            encoder.encode(rest.substr(0, *cut), parts, std::exchange(follows, Follows::kText));
+            rest.remove_prefix(*cut);
+            cuts++;
+        }
+        encoder.encode(rest, parts, follows);
+        EXPECT_GT(cuts, 100);
+        EXPECT_EQ(parts, whole);
+    }
+}
+
 TEST(TokenizerFiles, EveryFormGivesTheSameTokenizer) {
     const TempDir dir;
     const Tokenizer made = small_tokenizer();
@@ -188,9 +266,9 @@ TEST(TokenizerFiles, WhatIsNotImplementedIsRefusedByName) {
         {R"("post_processor":{"type":"ByteLevel")", R"("post_processor":{"type":"RobertaProcessing")",
          "RobertaProcessing"},
         {R"("pre_tokenizer":)",
-         R"("pre_tokenizer":{"type":"Sequence","pretokenizers":[{"type":"Split","pattern":{"Regex":"x+"},)"
+         R"("pre_tokenizer":{"type":"Sequence","pretokenizers":[{"type":"Split","pattern":{"Regex":"x*"},)"
          R"("behavior":"Isolated"},{"type":"ByteLevel"}]},"unused":)",
-         "Split pattern \"x+\""},
+         "Split pattern \"x*\""},
         {R"("!":0)", R"("!":1)", "id 1 already belongs to \"!\""},
         {R"("!":0)", R"("!":2000000)", "id 2000000 is far beyond the 401 tokens"},
         {R"("!":0)", R"("!":4000000000)", "expected 0 to"},
