@@ -135,6 +135,7 @@ Model::Model(const ModelConfig& shape)
             std::vector<float> table = rope_table(config);
             for (const float frequency : rope_frequencies(config)) table.push_back(frequency);
             net.rope_table = upload(table);
+            if (rope_magnitude(config) != 1) break;  // a kernel that is given the frequencies computes pure rotations
             net.rope_frequencies = net.rope_table + int64_t{config.max_seq_len} * config.head_size;
             break;
         }
@@ -156,6 +157,7 @@ struct BlockActs {
     floatX* ln1;          // (N,C)
     NormStats ln1_stats;  // (N) each row's mean and 1 / deviation
     floatX* qkv;          // (N,QKV)
+    bool unrotated;       // its queries and keys skip RoPE, as in every fourth layer of SmolLM3
     QkStats qk_stats;     // QK-norm's
     floatX* unshifted;    // (N,NKV * HS / 2) the columns of the keys that key shift replaces
     floatX* atty;         // (N,ATT) attention's output
@@ -199,6 +201,7 @@ Activations lay_out_activations(Arena& arena, const ModelConfig& config, int64_t
         if (own_below(kKeepNothing)) a.input = rows(C), a.ln1_stats = stats();
         if (own_below(2)) a.ln1 = rows(C);
         if (l < config.num_layers) {
+            a.unrotated = config.skips_rope(l);
             if (own_below(1)) a.act = rows(config.hidden);
             if (own_below(2)) a.ln2 = rows(C);
             if (own_below(3)) {
@@ -243,6 +246,12 @@ Heads heads_of(const NetworkWeights& net, const Activations& acts, const Pass& p
     return heads;
 }
 
+QkTransform qk_transform_of(const NetworkWeights& net, const Activations& acts, int l) {
+    QkTransform transform = net.qk_transform(l);
+    if (acts.blocks[l].unrotated) transform.rope_table = transform.rope_frequencies = nullptr;
+    return transform;
+}
+
 // One transformer block. It takes the residual stream x, and returns it with two branches added:
 //
 //     x = x + attention(norm(x))      tokens gather from earlier tokens
@@ -261,7 +270,7 @@ Residual block_forward(const NetworkWeights& net, const Activations& acts, const
     layernorm_forward(a.ln1, a.ln1_stats, x, w.ln1, N, C);  // (N,C) -> (N,C)
     // One GEMM makes all of Q, K and V: (N,C) -> (N,QKV). QK-norm then gives each query and key the same length, and
     // RoPE turns them by their positions, so that a score depends on how far apart two tokens are.
-    qkv_forward(a.qkv, a.qk_stats, a.ln1, w.qkv, net.qk_transform(l), pass.positions(), heads, B, T);
+    qkv_forward(a.qkv, a.qk_stats, a.ln1, w.qkv, qk_transform_of(net, acts, l), pass.positions(), heads, B, T);
     // The values of a deep layer are far from the token that they came from. This hands it to them again.
     if (w.value_table) add_value_embeddings(a.qkv, w.value_table, pass.tokens, heads, N);
     // softmax(Q K^T / sqrt(HS)) V for each head: (N,QKV) -> (N,ATT). The T x T scores are never stored.
@@ -559,8 +568,9 @@ void Runner::State::block_backward(const Pass& pass, int l, bool accumulate) con
     weight_backward(ATTPROJW, w.attproj, dattention, a.attproj_input());    // (C,ATT)
     matmul_backward_input(datty, dattention, w.attproj, N);                 // (N,C) -> (N,ATT)
     const Heads heads = heads_of(net, acts, pass, l);
+    const QkTransform transform = qk_transform_of(net, acts, l);
     const AttentionBackward job{
-        dqkv,       grad(QKVB, l),    datty,         a.qkv, a.atty, a.lse, heads, B, T, net.qk_transform(l),
+        dqkv,       grad(QKVB, l),    datty,         a.qkv, a.atty, a.lse, heads, B, T, transform,
         a.qk_stats, grad(QKNORMW, l), w.qkv.fp8.dout};
     if (w.shifts_keys) {  // that lies between the two
         attention_backward({dqkv, nullptr, datty, a.qkv, a.atty, a.lse, heads, B, T});

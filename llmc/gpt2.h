@@ -15,10 +15,17 @@ namespace llmc {
 
 enum class Positions { Learned, Rope, Alibi };
 
-// Llama 3's stretching of long wavelengths. A factor of 1 leaves RoPE as it is.
+enum class RopeType { Llama3, Linear, Yarn };
+
+// Stretches RoPE to a longer context by dividing its frequencies by `factor`; 1 leaves it as it is. Linear divides all.
+// The others divide a pair that turns fewer than low_freq_factor times in the original context, keep one that turns
+// more than high_freq_factor times, and blend those between.
 struct RopeScaling {
     float factor = 1.0f, low_freq_factor = 1.0f, high_freq_factor = 4.0f;
     int original_seq_len = 8192;
+    RopeType type = RopeType::Llama3;
+    float attention_factor = 0;  // YaRN multiplies queries and keys by this; 0: by 1 + ln(factor) / 10
+    bool truncate = true;        // YaRN's blend starts and ends at whole pairs
 };
 
 // Each field has a row in model/config_fields.cpp, which gives it its flag, its key in files and its range.
@@ -48,12 +55,14 @@ struct ModelConfig {
     int document_token = 0;
     bool key_shift = false;    // see ops/key_shift.h. It is in the last layer and in every fourth before it
     int value_embeddings = 0;  // the most tables of them, for the last layer and every second before it
+    int no_rope_every = 0;     // counting from 1, each layer whose number is a multiple of this has no RoPE; 0: none
 
     Heads heads() const { return {num_heads, num_kv_heads, head_size}; }
     int window_of(int layer) const {
         const bool full = full_attention_every > 0 && (num_layers - 1 - layer) % full_attention_every == 0;
         return window == 0 || full ? kNoWindow : window;
     }
+    bool skips_rope(int layer) const { return no_rope_every > 0 && (layer + 1) % no_rope_every == 0; }
     bool shifts_keys(int layer) const { return key_shift && (num_layers - 1 - layer) % 4 == 0; }
     int value_tables() const { return std::min(value_embeddings, (num_layers + 1) / 2); }
     int value_table_of(int layer) const {  // -1: none

@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-FAMILIES = ("gpt2", "llama", "qwen2", "alibi", "modern", "speedrun", "masked")
+FAMILIES = ("gpt2", "llama", "qwen2", "mistral", "smollm3", "alibi", "modern", "speedrun", "masked")
 
 
 @dataclass(frozen=True)
 class RopeScaling:
-    """Llama 3's stretching of long wavelengths. A factor of 1 leaves RoPE as it is."""
+    """Stretches RoPE to a longer context. A factor of 1 leaves it as it is."""
 
     factor: float = 1.0
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
     original_seq_len: int = 8192
+    type: Literal["llama3", "linear", "yarn"] = "llama3"
+    attention_factor: float = 0.0
+    truncate: bool = True
+
+    @property
+    def magnitude(self) -> float:
+        """What RoPE multiplies the length of a query or key by."""
+        if self.type != "yarn" or self.factor == 1:
+            return 1.0
+        return self.attention_factor or 1 + math.log(max(self.factor, 1)) / 10
 
 
 @dataclass(frozen=True)
@@ -49,6 +60,10 @@ class Config:
     document_token: int = 0
     key_shift: bool = False
     value_embeddings: int = 0
+    no_rope_every: int = 0
+
+    def has_rope(self, layer: int) -> bool:
+        return self.positions == "rope" and not (self.no_rope_every and (layer + 1) % self.no_rope_every == 0)
 
     def window_of(self, layer: int) -> int:
         """0 if the layer has none."""
@@ -85,7 +100,8 @@ def family_config(
 ) -> Config:
     """`alibi` is GPT-2 with ALiBi for positions. `llama` has an untied head; `qwen2` ties it and has a QKV bias.
 
-    `masked` is a Llama with learned QK gains, a cap, windows and document masks, each set so that a short text shows it.
+    `masked` is a Llama with learned QK gains, a cap, windows and document masks, all set to show on a short text.
+    So is the window of `mistral`. Every second layer of `smollm3` is without RoPE.
     """
     if heads % (kv_heads or heads):
         raise ValueError(f"{kv_heads} KV heads do not divide {heads} heads")
@@ -117,6 +133,10 @@ def family_config(
     if family in ("modern", "speedrun"):
         modern = replace(llama, hidden=gpt2.hidden, activation="relu2", qk_norm="fixed", embedding_norm=True)
         return modern if family == "modern" else replace(modern, logit_cap=15.0, key_shift=True, value_embeddings=4)
+    if family == "mistral":
+        return replace(llama, window=max(2, max_seq_len // 8))
+    if family == "smollm3":
+        return replace(llama, no_rope_every=2)
     if family == "masked":
         windowed = replace(llama, window=max(2, max_seq_len // 8), full_attention_every=2)
         return replace(windowed, qk_norm="learned", logit_cap=2.0, document_masks=True, document_token=vocab_size - 6)

@@ -11,7 +11,7 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from dev.reference.config import Config, family_config
+from dev.reference.config import Config, RopeScaling, family_config
 from dev.reference.model import Transformer
 
 GPT2_MODULES = {
@@ -71,18 +71,39 @@ def load_gpt2(name: str) -> Transformer:
     return model
 
 
-def llama_config_json(config: Config) -> dict[str, object]:
-    scaling = config.rope_scaling
-    llama3 = {
-        "rope_type": "llama3",
-        "factor": scaling.factor,
-        "low_freq_factor": scaling.low_freq_factor,
-        "high_freq_factor": scaling.high_freq_factor,
-        "original_max_position_embeddings": scaling.original_seq_len,
+def rope_scaling_json(scaling: RopeScaling) -> dict[str, object] | None:
+    if scaling.factor == 1:
+        return None
+    original = {"original_max_position_embeddings": scaling.original_seq_len}
+    options: dict[str, dict[str, object]] = {
+        "linear": {},
+        "llama3": {
+            "low_freq_factor": scaling.low_freq_factor,
+            "high_freq_factor": scaling.high_freq_factor,
+            **original,
+        },
+        "yarn": {
+            "beta_slow": scaling.low_freq_factor,
+            "beta_fast": scaling.high_freq_factor,
+            "attention_factor": scaling.attention_factor or None,
+            "truncate": scaling.truncate,
+            **original,
+        },
     }
+    return {"rope_type": scaling.type, "factor": scaling.factor, **options[scaling.type]}
+
+
+def llama_config_json(config: Config) -> dict[str, object]:
+    name = "Qwen2" if config.qkv_bias else "Llama"
+    own: dict[str, object] = {}
+    if config.window:
+        name, own = "Mistral", {"sliding_window": config.window}
+    if config.no_rope_every:
+        name, own = "SmolLM3", {"no_rope_layer_interval": config.no_rope_every, "pad_token_id": None}
     return {
-        "architectures": ["Qwen2ForCausalLM" if config.qkv_bias else "LlamaForCausalLM"],
-        "model_type": "qwen2" if config.qkv_bias else "llama",
+        "architectures": [f"{name}ForCausalLM"],
+        "model_type": name.lower(),
+        **own,
         "vocab_size": config.vocab_size,
         "max_position_embeddings": config.max_seq_len,
         "num_hidden_layers": config.num_layers,
@@ -94,13 +115,13 @@ def llama_config_json(config: Config) -> dict[str, object]:
         "hidden_act": "silu",
         "rms_norm_eps": config.norm_eps,
         "rope_theta": config.rope_theta,
-        "rope_scaling": None if scaling.factor == 1 else llama3,
+        "rope_scaling": rope_scaling_json(config.rope_scaling),
         "tie_word_embeddings": config.tied_head,
     }
 
 
 def write_llama_folder(folder: Path, model: Transformer, dtype: torch.dtype) -> None:
-    """As LlamaForCausalLM, or as Qwen2ForCausalLM if it has a QKV bias."""
+    """One of the families llama, qwen2, mistral and smollm3, as transformers' class of that name."""
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(llama_config_json(model.config), indent=2) + "\n")
     tensors = {name: view.to("cpu", dtype, copy=True) for name, view in llama_views(model)}

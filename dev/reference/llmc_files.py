@@ -31,7 +31,7 @@ def write_flat_vector(file: BinaryIO, model: Transformer, dtype: torch.dtype, *,
         assert values is not None, "the backward pass has not run"
         write_array(file, values, dtype)
         if tensor.is_vocabulary:
-            file.write(bytes((config.padded_vocab_size - config.vocab_size) * config.channels * dtype.itemsize))
+            file.write(bytes((config.padded_vocab_size - config.vocab_size) * values.shape[1] * dtype.itemsize))
 
 
 def write_model(path: Path, model: Transformer, dtype: torch.dtype) -> None:

@@ -15,20 +15,36 @@ from dev.reference.config import Config
 QK_GAIN = 1.203125
 
 
+def kept_share(config: Config, frequency: Tensor) -> Tensor:
+    """For each pair that turns: 1 keeps its frequency, and 0 divides it by the scaling's factor."""
+    scaling = config.rope_scaling
+    if scaling.type == "linear":
+        return torch.zeros_like(frequency)
+    low, high = scaling.low_freq_factor, scaling.high_freq_factor
+    if scaling.type == "llama3":
+        return ((scaling.original_seq_len * frequency / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
+    pairs = len(frequency)
+    first, last = (pairs * math.log(scaling.original_seq_len / math.tau / n, config.rope_theta) for n in (high, low))
+    if scaling.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    return 1 - ((torch.arange(pairs) - first) / (last - first or 1e-3)).clamp(0, 1)
+
+
 def rope_angles(config: Config) -> Tensor:
     """(maxT, HS/2)"""
     turned = config.head_size // 2 if config.key_shift else config.head_size
     frequency = 1 / config.rope_theta ** (torch.arange(0, turned, 2) / turned)
+    frequency = torch.lerp(frequency / config.rope_scaling.factor, frequency, kept_share(config, frequency))
     frequency = functional.pad(frequency, (0, (config.head_size - turned) // 2))
-    scaling = config.rope_scaling
-    turns = scaling.original_seq_len * frequency / (2 * math.pi)
-    kept = ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
-    return torch.outer(torch.arange(config.max_seq_len), torch.lerp(frequency / scaling.factor, frequency, kept))
+    return torch.outer(torch.arange(config.max_seq_len), frequency)
 
 
-def rotate(heads: Tensor, angles: Tensor) -> Tensor:
+def rotate(heads: Tensor, angles: Tensor, magnitude: float) -> Tensor:
     first, second = heads.chunk(2, dim=-1)
     cos, sin = angles.cos(), angles.sin()
+    if magnitude != 1:
+        cos, sin = magnitude * cos, magnitude * sin
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
 
 
@@ -93,8 +109,8 @@ class Block(nn.Module):
             q_gain, k_gain = (QK_GAIN, QK_GAIN) if self.qk_gains is None else self.qk_gains.chunk(2)
             q, k = (functional.rms_norm(x, [config.head_size], eps=config.norm_eps) for x in (q, k))
             q, k = q * q_gain, k * k_gain
-        if config.positions == "rope":
-            q, k = rotate(q, angles), rotate(k, angles)
+        if config.has_rope(self.layer):
+            q, k = (rotate(x, angles, config.rope_scaling.magnitude) for x in (q, k))
         if self.shifts_keys:
             k = shift_keys(k)
         mask = alibi_mask(config.num_heads, q.shape[2], q.device).to(q.dtype) if config.positions == "alibi" else None

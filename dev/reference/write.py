@@ -46,7 +46,8 @@ def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
         add(f"--{flag}", type=positive, default=default, help="(%(default)s)")
     for flag in ("kv-heads", "head-size", "hidden"):
         add(f"--{flag}", type=positive)
-    add("--rope-factor", type=float, default=1.0, help="Llama 3 scaling, from an original context of half the length")
+    add("--rope-factor", type=float, default=1.0, help="stretches RoPE from a context of half the length")
+    add("--rope-type", choices=["llama3", "linear", "yarn"], default="llama3")
     add("--seed", type=int, default=0)
     args = parser.parse_args(arguments)
     if args.learning_rate is None:
@@ -59,7 +60,8 @@ def config_of(args: argparse.Namespace) -> Config:
     config = family_config(args.family, *shape, kv_heads=args.kv_heads, head_size=args.head_size, hidden=args.hidden)
     if args.rope_factor == 1:
         return config
-    return replace(config, rope_scaling=RopeScaling(args.rope_factor, original_seq_len=args.context // 2))
+    scaling = RopeScaling(args.rope_factor, original_seq_len=args.context // 2, type=args.rope_type)
+    return replace(config, rope_scaling=scaling)
 
 
 def make_batch(args: argparse.Namespace, config: Config) -> tuple[Tensor, Tensor]:

@@ -7,12 +7,14 @@
 #include "llmc/base/error.h"
 #include "llmc/formats/native_model.h"
 #include "llmc/io/command_line.h"
+#include "llmc/model/config.h"
 #include "llmc/ops/decode.h"
 
 namespace llmc {
 namespace {
 
 bool takes_fused_path(const Model& model, int rows) {
+    if (!beyond_fused_decoder(model.config).empty()) return false;
     const auto fused = make_fused_decoder(model.network(), std::vector<KvCache>(model.config.num_layers));
     return fused && rows <= fused->max_rows();
 }

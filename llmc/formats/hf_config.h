@@ -12,7 +12,8 @@ namespace llmc {
 ModelConfig config_from_hf(const Json& json);
 
 // Qwen3 is Llama with QK-norm. Apertus is that with an ungated MLP, which for us must be squared ReLU.
-enum class HfArchitecture { Gpt2, Llama, Qwen2, Qwen3, Apertus };
+// Mistral is Llama with a window in every layer. SmolLM3 may have RoPE, or the window, in only some.
+enum class HfArchitecture { Gpt2, Llama, Qwen2, Qwen3, Apertus, Mistral, SmolLm3 };
 
 // The configuration in_stock_terms, and with the biases that the architecture cannot do without.
 ModelConfig widen_for_hf(ModelConfig config, HfArchitecture architecture);

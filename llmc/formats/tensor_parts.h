@@ -9,7 +9,7 @@
 
 namespace llmc {
 
-enum class ModelFamily { Gpt2, Llama };  // Qwen2, Qwen3 and Apertus are of Llama's
+enum class ModelFamily { Gpt2, Llama };  // Qwen, Mistral, SmolLM3 and Apertus are of Llama's
 
 // The one that a configuration is nearest to. Whether it is one is for each format to say.
 ModelFamily family_of(const ModelConfig& config);

@@ -60,6 +60,10 @@ const std::vector<Preset>& presets() {
             changes.insert(base.begin(), base.end());
             return changes;
         };
+        const FieldValues mistral = changed(llama, {{"tied_head", false}, {"window", 4096}});
+        const FieldValues qwen3 =
+            changed(llama, {{"norm_eps", 1e-6f}, {"rope_theta", 1e6}, {"qk_norm", choice(QkNorm::Learned)}});
+        const FieldValues smollm3 = changed(llama, {{"norm_eps", 1e-6f}, {"rope_theta", 5e6}, {"no_rope_every", 4}});
         // All that transformers' and llama.cpp's Apertus can hold.
         const FieldValues modern = changed(llama, {{"norm_eps", 1e-6f},
                                                    {"activation", choice(Activation::Relu2)},
@@ -70,6 +74,9 @@ const std::vector<Preset>& presets() {
             changed(modern, {{"logit_cap", 15}, {"key_shift", true}, {"rope_theta", 1024}, {"value_embeddings", 4}});
         return std::vector<Preset>{{"gpt2", {}, "norm"},
                                    {"llama", llama, "norm"},
+                                   {"mistral", mistral, "window"},
+                                   {"qwen3", qwen3, "qk_norm"},
+                                   {"smollm3", smollm3, "no_rope_every"},
                                    {"modern", modern, "qk_norm", true},
                                    {"speedrun", speedrun, "logit_cap", true}};
     }();
@@ -160,7 +167,8 @@ std::string beyond_fused_decoder(const ModelConfig& config) {
         "activation=relu2", "positions=learned", "positions=rope", "positions=alibi", "rope_theta", "rope_factor",
         "rope_low_freq_factor", "rope_high_freq_factor", "rope_original_seq_len", "qkv_bias", "attproj_bias",
         "mlp_bias", "tied_head", "qk_norm=fixed", "qk_norm=learned", "embedding_norm", "logit_cap", "window",
-        "full_attention_every", "document_masks", "document_token", "key_shift", "value_embeddings"});
+        "full_attention_every", "document_masks", "document_token", "key_shift", "value_embeddings",
+        "rope_type=linear", "rope_type=yarn", "rope_attention_factor", "rope_truncate"});  // all in RoPE's table
     // clang-format on
     return inexpressible_part(config, fused);
 }

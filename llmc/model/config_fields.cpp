@@ -7,6 +7,7 @@
 
 #include "llmc/base/error.h"
 #include "llmc/io/json.h"
+#include "llmc/model/position_tables.h"
 
 namespace llmc {
 namespace {
@@ -44,6 +45,15 @@ ConfigField::Choice choice_of(Positions positions) {
         case Positions::Learned: return {"learned", "learned positions"};
         case Positions::Rope: return {"rope", "RoPE"};
         case Positions::Alibi: return {"alibi", "ALiBi positions"};
+    }
+    return {};
+}
+
+ConfigField::Choice choice_of(RopeType type) {
+    switch (type) {
+        case RopeType::Llama3: return {"llama3", "Llama 3's scaling of RoPE"};
+        case RopeType::Linear: return {"linear", "linear scaling of RoPE"};
+        case RopeType::Yarn: return {"yarn", "YaRN"};
     }
     return {};
 }
@@ -90,6 +100,10 @@ Row make_row(const char* key, double (*get)(const ModelConfig&), void (*set)(Mod
 
 bool has_rope(const ModelConfig& config) { return config.positions == Positions::Rope; }
 bool scales_rope(const ModelConfig& config) { return has_rope(config) && config.rope_scaling.factor != 1.0f; }
+bool blends_rope(const ModelConfig& config) {
+    return scales_rope(config) && config.rope_scaling.type != RopeType::Linear;
+}
+bool has_yarn(const ModelConfig& config) { return scales_rope(config) && config.rope_scaling.type == RopeType::Yarn; }
 bool has_window(const ModelConfig& config) { return config.window > 0; }
 bool masks_documents(const ModelConfig& config) { return config.document_masks; }
 
@@ -138,10 +152,27 @@ std::vector<ConfigField> make_table() {
         FIELD("activation", activation).flag("--mlp", "the MLP's activation"),
         FIELD("positions", positions).flag("--positions", "how positions are told apart"),
         FIELD("rope_theta", rope_theta).positive().flag("--rope-theta", "RoPE's base [10000]").only_if(has_rope),
-        FIELD("rope_factor", rope_scaling.factor).positive().only_if(has_rope),
-        FIELD("rope_low_freq_factor", rope_scaling.low_freq_factor).positive().only_if(scales_rope),
-        FIELD("rope_high_freq_factor", rope_scaling.high_freq_factor).positive().only_if(scales_rope),
-        FIELD("rope_original_seq_len", rope_scaling.original_seq_len).range(1, kMaxPositions).only_if(scales_rope),
+        FIELD("rope_factor", rope_scaling.factor)
+            .positive()
+            .flag("--rope-factor", "how many times RoPE is stretched [1]")
+            .means("a scaled RoPE")
+            .only_if(has_rope),
+        FIELD("rope_low_freq_factor", rope_scaling.low_freq_factor).positive().only_if(blends_rope),
+        FIELD("rope_high_freq_factor", rope_scaling.high_freq_factor).positive().only_if(blends_rope),
+        FIELD("rope_original_seq_len", rope_scaling.original_seq_len)
+            .range(1, kMaxPositions)
+            .flag("--rope-original-context", "the context that is stretched [context / factor]")
+            .only_if(blends_rope),
+        FIELD("rope_type", rope_scaling.type)
+            .flag("--rope-type", "how it is stretched [llama3]")
+            .only_if(scales_rope)
+            .when_absent(0),
+        FIELD("rope_attention_factor", rope_scaling.attention_factor)
+            .range(0, 1e4)
+            .flag("--rope-attention-factor", "YaRN multiplies queries and keys by X; 0: by 1 + ln(factor) / 10")
+            .only_if(has_yarn)
+            .when_absent(0),
+        FIELD("rope_truncate", rope_scaling.truncate).only_if(has_yarn).when_absent(1),
         FIELD("qkv_bias", qkv_bias)
             .flag("--qkv-bias", "biases of Q, K and V alone, whatever --bias says")
             .means("a layer without its bias"),
@@ -189,6 +220,12 @@ std::vector<ConfigField> make_table() {
             .range(0, kMaxLayers)
             .flag("--value-embeddings", "tables of token embeddings that are added to the values of alternate layers")
             .means("value embeddings")
+            .when_absent(0),
+        FIELD("no_rope_every", no_rope_every)
+            .range(0, kMaxLayers)
+            .flag("--no-rope-every", "every Nth layer has no RoPE; 0: all have it")
+            .means("layers without RoPE")
+            .only_if(has_rope)
             .when_absent(0),
     };
     static_assert(sizeof rows / sizeof *rows == count_scalars<ModelConfig>(0), "each field of ModelConfig needs a row");
@@ -277,8 +314,20 @@ void validate_config(const ModelConfig& config, const std::string& source) {
         fail("%s: head_size is %d; key shift needs a multiple of 4", where, config.head_size);
     }
     if (config.document_masks) check_range(where, "document_token", config.document_token, 0, config.vocab_size - 1);
-    if (scales_rope(config) && config.rope_scaling.high_freq_factor <= config.rope_scaling.low_freq_factor) {
-        fail("%s: RoPE scaling's high_freq_factor must be above its low_freq_factor", where);
+    if (blends_rope(config) && config.rope_scaling.high_freq_factor <= config.rope_scaling.low_freq_factor) {
+        fail("%s: RoPE scaling's %s", where,
+             has_yarn(config) ? "beta_fast must be above its beta_slow"
+                              : "high_freq_factor must be above its low_freq_factor");
+    }
+    if (has_yarn(config) && config.rope_theta <= 1) {
+        fail("%s: rope_theta is %g; YaRN needs one above 1", where, config.rope_theta);
+    }
+    // Its backward pass finds the normed head again by turning it back, which needs a RoPE that keeps lengths.
+    if (config.qk_norm == QkNorm::Fixed && rope_magnitude(config) != 1) {
+        fail(
+            "%s: YaRN's attention factor does not go with qk_norm fixed; give --qk-norm learned or "
+            "--rope-attention-factor 1",
+            where);
     }
 }
 

@@ -1,6 +1,7 @@
 #include "llmc/model/shape_flags.h"
 
 #include "llmc/base/error.h"
+#include "llmc/model/position_tables.h"
 
 namespace llmc {
 namespace {
@@ -38,6 +39,24 @@ double parse_field(const ConfigField& field, const std::string& flag, const std:
         case Type::Choice: break;
     }
     return static_cast<double>(parse_choice(flag, text, words_of(field)));
+}
+
+// Gives a stretched RoPE the usual values of what the flags left out, and refuses a flag that would change nothing.
+void complete_rope(ModelConfig& config, const ShapeFlags& shape) {
+    RopeScaling& scaling = config.rope_scaling;
+    if (scaling.type == RopeType::Yarn) scaling.high_freq_factor = kYarnHighTurns;
+    if (shape.has("rope_factor") && !shape.has("rope_original_seq_len") && scaling.type != RopeType::Linear) {
+        const double context = std::round(config.max_seq_len / double{scaling.factor});
+        scaling.original_seq_len = static_cast<int>(std::clamp<double>(context, 1, std::max(config.max_seq_len, 1)));
+    }
+    for (const auto& [key, needs] : {std::pair{"rope_theta", "--positions rope"},
+                                     {"no_rope_every", "--positions rope"},
+                                     {"rope_factor", "--positions rope"},
+                                     {"rope_type", "--rope-factor"},
+                                     {"rope_original_seq_len", "--rope-factor, and --rope-type llama3 or yarn"},
+                                     {"rope_attention_factor", "--rope-factor and --rope-type yarn"}}) {
+        if (shape.has(key) && !config_field(key).applies(config)) fail("%s needs %s", config_field(key).flag, needs);
+    }
 }
 
 }  // namespace
@@ -79,7 +98,7 @@ ModelConfig apply_shape_flags(const ModelConfig& base, const ShapeFlags& shape) 
     config.head_size = shape.size_or("head_size", C % config.num_heads == 0 ? C / config.num_heads : 0);
     config.hidden = shape.size_or("hidden", usual_hidden_width(C, config.activation));
     config.padded_vocab_size = padded_vocabulary(config.vocab_size);
-    if (shape.has("rope_theta") && config.positions != Positions::Rope) fail("--rope-theta needs --positions rope");
+    complete_rope(config, shape);
     if (shape.has("full_attention_every") && config.window == 0) fail("--full-attention-every needs --window");
     if (shape.has("document_token") && !config.document_masks) fail("--document-token needs --document-masks 1");
     validate_config(config, "the shape flags");

@@ -1,10 +1,13 @@
-// The GGUF file of export.h, for llama.cpp's architectures gpt2, llama, qwen3 and apertus.
+// The GGUF file of export.h, for llama.cpp's architectures gpt2, llama, smollm3, qwen3 and apertus.
 #include <algorithm>
+#include <utility>
 
 #include "llmc/base/error.h"
 #include "llmc/formats/gguf.h"
 #include "llmc/formats/tensor_parts.h"
+#include "llmc/io/notice.h"
 #include "llmc/model/config.h"
+#include "llmc/model/position_tables.h"
 #include "llmc/store/export.h"
 #include "llmc/store/gguf_tokenizer.h"
 
@@ -13,12 +16,18 @@ namespace {
 
 std::string architecture_of(const ModelConfig& config) {
     if (family_of(config) == ModelFamily::Gpt2) return "gpt2";
-    return config.qk_norm == QkNorm::None ? "llama" : is_gated(config.activation) ? "qwen3" : "apertus";
+    if (config.qk_norm != QkNorm::None) return is_gated(config.activation) ? "qwen3" : "apertus";
+    return config.no_rope_every > 0 ? "smollm3" : "llama";
 }
 
 // With the tensors that its architecture cannot do without.
 ModelConfig widen_for_gguf(const ModelConfig& own) {
     ModelConfig config = in_stock_terms(own);
+    if (config.no_rope_every > config.num_layers) config.no_rope_every = 0;
+    // llama.cpp runs Mistral as a Llama, with no window. That is the same model on a context that the window covers.
+    if (architecture_of(config) == "llama" && config.window > 0 && config.full_attention_every == 0) {
+        config.max_seq_len = std::min(config.max_seq_len, std::exchange(config.window, 0));
+    }
     if (architecture_of(config) == "gpt2") config.qkv_bias = config.attproj_bias = config.mlp_bias = true;
     if (architecture_of(config) == "apertus") config.tied_head = false;
     return config;
@@ -60,6 +69,20 @@ std::string gguf_names(TensorId id, const ModelConfig& config) {
     return "";
 }
 
+// Llama 3's is a tensor instead: see rope_divisors.
+void describe_rope_scaling(GgufWriter& gguf, const ModelConfig& config) {
+    const RopeScaling& scaling = config.rope_scaling;
+    if (scaling.factor == 1.0f || scaling.type == RopeType::Llama3) return;
+    const std::string prefix = architecture_of(config) + ".rope.scaling.";
+    gguf.set_text(prefix + "type", scaling.type == RopeType::Yarn ? "yarn" : "linear");
+    gguf.set_real(prefix + "factor", scaling.factor);
+    if (scaling.type != RopeType::Yarn) return;
+    gguf.set_integer(prefix + "original_context_length", scaling.original_seq_len);
+    // llama.cpp multiplies the usual attention factor by this.
+    const double rest = rope_magnitude(config) / yarn_attention_factor(scaling.factor);
+    if (scaling.attention_factor > 0) gguf.set_real(prefix + "attn_factor", static_cast<float>(rest));
+}
+
 void describe_network(GgufWriter& gguf, const ModelConfig& config, DType dtype) {
     const std::string architecture = architecture_of(config);
     gguf.set_text("general.architecture", architecture);
@@ -77,6 +100,7 @@ void describe_network(GgufWriter& gguf, const ModelConfig& config, DType dtype) 
     gguf.set_real(architecture + ".attention.layer_norm_rms_epsilon", config.norm.eps);
     gguf.set_integer(architecture + ".rope.dimension_count", config.head_size);
     gguf.set_real(architecture + ".rope.freq_base", config.rope_theta);
+    describe_rope_scaling(gguf, config);
     if (architecture != "apertus") return;
     // Its activation is xIELU: softplus(alpha_p) x^2 + beta x above 0, and a curve times beta + softplus(alpha_n)
     // below. These values make that squared ReLU.
@@ -90,7 +114,8 @@ void describe_network(GgufWriter& gguf, const ModelConfig& config, DType dtype) 
 std::vector<float> rope_divisors(const ModelConfig& config) {
     const RopeScaling& scaling = config.rope_scaling;
     std::vector<float> divisors;
-    if (config.positions != Positions::Rope || scaling.factor == 1.0f) return divisors;
+    if (config.positions != Positions::Rope || scaling.factor == 1.0f || scaling.type != RopeType::Llama3)
+        return divisors;
     for (int pair = 0; pair < config.head_size / 2; pair++) {
         const double frequency = std::pow(config.rope_theta, -2.0 * pair / config.head_size);
         const double turns = scaling.original_seq_len * frequency / (2 * M_PI);
@@ -101,8 +126,8 @@ std::vector<float> rope_divisors(const ModelConfig& config) {
     return divisors;
 }
 
-// We rotate a head's rows i and i + HS/2 together, and the architecture llama rows 2i and 2i + 1. Only Q and K are
-// rotated.
+// We rotate a head's rows i and i + HS/2 together, and the architectures llama and smollm3 rows 2i and 2i + 1. Only Q
+// and K are rotated.
 void interleave_rope_pairs(std::vector<float>& qkv, const ModelConfig& config, int64_t cols) {
     const int64_t half = config.head_size / 2;
     for (int64_t head = 0; head < config.num_heads + config.num_kv_heads; head++) {
@@ -126,9 +151,18 @@ std::string beyond_gguf(const ModelConfig& own) {
                                    {"padded_vocab_size", "hidden", "norm_eps", "tied_head"});
     const auto carry = [&](const std::vector<std::string>& keys) { held = with_fields(held, config, keys); };
     if (architecture != "gpt2") carry({"num_kv_heads", "head_size", "rope_theta"});
-    if (architecture == "llama") {
-        carry({"qkv_bias", "attproj_bias", "mlp_bias", "rope_factor", "rope_low_freq_factor", "rope_high_freq_factor",
-               "rope_original_seq_len"});
+    if (architecture == "llama") carry({"qkv_bias", "attproj_bias", "mlp_bias"});
+    if (architecture == "smollm3") held.no_rope_every = 4;
+    switch (config.rope_scaling.type) {
+        case RopeType::Llama3:
+            if (architecture != "llama") break;
+            carry({"rope_factor", "rope_low_freq_factor", "rope_high_freq_factor", "rope_original_seq_len"});
+            break;
+        case RopeType::Linear: carry({"rope_type", "rope_factor"}); break;
+        case RopeType::Yarn:
+            if (config.rope_scaling.factor < 1) break;  // there llama.cpp has another attention factor
+            carry({"rope_type", "rope_factor", "rope_original_seq_len", "rope_attention_factor"});
+            held.rope_scaling.low_freq_factor = kYarnLowTurns, held.rope_scaling.high_freq_factor = kYarnHighTurns;
     }
     if (architecture == "qwen3" || architecture == "apertus") carry({"qk_norm=learned", "activation=relu2"});
     return beyond_family(config, held);
@@ -136,9 +170,14 @@ std::string beyond_gguf(const ModelConfig& own) {
 
 void export_gguf(const std::string& path, const ModelSource& source, const Tokenizer& tokenizer) {
     if (const std::string beyond = beyond_gguf(source.weights.config); !beyond.empty()) {
-        fail("llama.cpp's GPT-2, Llama, Qwen3 and Apertus cannot hold %s. --to llmx holds any model", beyond.c_str());
+        fail("the architectures of llama.cpp that llmx writes cannot hold %s. --to llmx holds any model",
+             beyond.c_str());
     }
     const ModelConfig config = widen_for_gguf(source.weights.config);
+    if (config.max_seq_len < source.weights.config.max_seq_len) {
+        notice("llama.cpp's Llama has no sliding window, so the file's context is the window, %d tokens",
+               config.max_seq_len);
+    }
     const Weights weights = restated(source.weights, config);
     const TensorTable table = tensor_table(config);
     const auto parts = [&](TensorId id, int layer) {
@@ -162,9 +201,9 @@ void export_gguf(const std::string& path, const ModelSource& source, const Token
     }
     gguf.write_header();
     if (!divisors.empty()) gguf.write_tensor(divisors.data());
+    const bool interleaves = architecture_of(config) == "llama" || architecture_of(config) == "smollm3";
     for_each_layer(weights, [&](TensorId id, int layer, std::vector<float>& values) {
-        if (architecture_of(config) == "llama" && (id == QKVW || id == QKVB))
-            interleave_rope_pairs(values, config, table[id].cols);
+        if (interleaves && (id == QKVW || id == QKVB)) interleave_rope_pairs(values, config, table[id].cols);
         for (const TensorPart& part : parts(id, layer)) gguf.write_tensor(&values[part.offset()]);
     });
     file.commit();

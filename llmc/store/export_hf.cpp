@@ -30,6 +30,10 @@ HfArchitecture choose_architecture(const ModelConfig& config, const Tokenizer* t
     if (family_of(config) == ModelFamily::Gpt2) return HfArchitecture::Gpt2;
     if (config.qk_norm != QkNorm::None)
         return is_gated(config.activation) ? HfArchitecture::Qwen3 : HfArchitecture::Apertus;
+    const bool has_bias = config.qkv_bias || config.attproj_bias || config.mlp_bias;
+    if (config.no_rope_every > 0) return HfArchitecture::SmolLm3;
+    if (config.window > 0)
+        return config.full_attention_every > 0 || has_bias ? HfArchitecture::SmolLm3 : HfArchitecture::Mistral;
     const bool qwen2_shape = config.qkv_bias && !config.attproj_bias && !config.mlp_bias;
     const bool qwen2_splitting = tokenizer == nullptr || splits_like_qwen2(tokenizer->vocabulary());
     return qwen2_shape && qwen2_splitting ? HfArchitecture::Qwen2 : HfArchitecture::Llama;
@@ -37,7 +41,7 @@ HfArchitecture choose_architecture(const ModelConfig& config, const Tokenizer* t
 
 void require_room(const ModelConfig& config, HfArchitecture architecture) {
     if (const std::string beyond = beyond_hf(config, architecture); !beyond.empty()) {
-        fail("transformers' GPT-2, Llama, Qwen and Apertus cannot hold %s. --to llmx holds any model", beyond.c_str());
+        fail("the classes of transformers that llmx writes cannot hold %s. --to llmx holds any model", beyond.c_str());
     }
     if (architecture == HfArchitecture::Llama && config.channels % config.num_heads != 0) {
         fail("transformers' Llama cannot hold %d heads in a width of %d, which they do not divide", config.num_heads,
@@ -138,8 +142,9 @@ void export_hf(const std::string& folder, const ModelSource& source, const Token
     Json json = config_to_hf(config, architecture, source.weights.dtype);
     note_generation_in_hf(generation, json);
     set_special_ids(json, generation);
-    // Or that class would keep row 3 of the embedding from learning.
-    if (architecture == HfArchitecture::Apertus && !json.find("pad_token_id")) json.set("pad_token_id", Json());
+    // Or these classes would assume a padding token, and keep its row of the embedding from learning.
+    const bool assumes_padding = architecture == HfArchitecture::Apertus || architecture == HfArchitecture::SmolLm3;
+    if (assumes_padding && !json.find("pad_token_id")) json.set("pad_token_id", Json());
     json.save(join_path(folder, "config.json"));
 }
 

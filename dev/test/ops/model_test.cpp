@@ -7,8 +7,8 @@
 namespace llmc::test {
 namespace {
 
-// Masked has the features that Speedrun lacks.
-enum Family { Gpt2, Llama, Qwen2, Alibi, Modern, Speedrun, Masked };
+// Masked has the features that Speedrun lacks. SmolLm3 has YaRN, and no RoPE in its second layer.
+enum Family { Gpt2, Llama, Qwen2, Alibi, Modern, Speedrun, Masked, SmolLm3 };
 
 struct Row {
     Kind kind;
@@ -16,7 +16,7 @@ struct Row {
     int B, T, NH, NKV, HS, V;
 
     std::string name() const {
-        const char* const names[] = {"Gpt2", "Llama", "Qwen2", "Alibi", "Modern", "Speedrun", "Masked"};
+        const char* const names[] = {"Gpt2", "Llama", "Qwen2", "Alibi", "Modern", "Speedrun", "Masked", "SmolLm3"};
         return format("%s_B%d_T%d_NH%d_NKV%d_HS%d_V%d", names[family], B, T, NH, NKV, HS, V);
     }
 };
@@ -47,6 +47,7 @@ ModelConfig config_of(const Row& row) {
         config.qk_norm = QkNorm::Fixed;
         config.embedding_norm = true;
     }
+    if (row.family == SmolLm3) config.rope_scaling = {8, 1, 32, row.T, RopeType::Yarn}, config.no_rope_every = 2;
     if (row.family == Masked) {
         config.qk_norm = QkNorm::Learned;
         config.logit_cap = 2;
@@ -297,6 +298,7 @@ const std::initializer_list<Row> kModels = {
     {Small, Speedrun, 2, 9, 2, 1, 32, 66},
     {Large, Speedrun, 8, 400, 4, 2, 64, 4225},
     {Small, Masked, 2, 13, 2, 1, 16, 5},
+    {Small, SmolLm3, 2, 7, 2, 1, 16, 66},
     {Large, Modern, 16, 512, 4, 4, 128, 4225},
     {Large, Masked, 4, 400, 4, 2, 64, 40},
     {Large, Gpt2, 4, 256, 4, 4, 64, 4225},

@@ -2,13 +2,14 @@
 
 import os
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from dev.reference.config import family_config
+from dev.reference.config import RopeScaling, family_config
 from dev.reference.model import random_model
 from dev.reference.native_file import write_model
 
@@ -30,11 +31,11 @@ def decode(program, model, tokens, lengths, steps, folder):
 
 
 @torch.no_grad()
-def check(build, config, path, steps, folder):
+def check(build, config, path, steps, folder, rows=None):
     program = PROGRAMS / f"decode_logits-{build}"
     if not program.exists():
         pytest.skip(f"{program.name} is not built")
-    model, rows, length = random_model(config, seed=5), ROWS[path], config.max_seq_len
+    model, rows, length = random_model(config, seed=5), rows or ROWS[path], config.max_seq_len
     tokens = torch.randint(config.vocab_size, (rows, length), generator=torch.Generator().manual_seed(6))
     tokens[::2, length // 2] = tokens[1::2, -2] = config.document_token  # in a prompt, and among the steps
     lengths = torch.linspace(1, length - steps + 1, rows).long()
@@ -81,3 +82,10 @@ def test_on_gpu(family, heads, kv_heads, head_size, path, precision, tmp_path):
 def test_on_emulator(family, heads, kv_heads, head_size, precision, path, tmp_path):
     config = family_config(family, 2, 48, heads, 67, 7, kv_heads=kv_heads, head_size=head_size)
     check(f"emulator-{precision}", config, path, 2, tmp_path)
+
+
+@pytest.mark.parametrize(("family", "path"), [("llama", "fused"), ("smollm3", "plain")])
+def test_fused_decoder_takes_yarn_and_declines_layers_without_rope(family, path, tmp_path):
+    yarn = RopeScaling(8.0, original_seq_len=4, type="yarn")
+    config = replace(family_config(family, 2, 48, 2, 67, 7, kv_heads=1, head_size=32), rope_scaling=yarn)
+    check("emulator-FP32", config, path, 2, tmp_path, rows=ROWS["fused"])

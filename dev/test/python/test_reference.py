@@ -44,9 +44,15 @@ def test_gpt2_matches_transformers(tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "scaling"),
-    [("llama", RopeScaling()), ("llama", RopeScaling(8.0, original_seq_len=24)), ("qwen2", RopeScaling())],
+    [
+        ("llama", RopeScaling()),
+        ("llama", RopeScaling(8.0, original_seq_len=24)),
+        ("qwen2", RopeScaling()),
+        ("mistral", RopeScaling(2.0, type="linear")),
+        ("smollm3", RopeScaling(2.0, original_seq_len=16, type="yarn")),
+    ],
 )
-def test_llama_and_qwen2_match_transformers(tmp_path, family, scaling):
+def test_llama_family_matches_transformers(tmp_path, family, scaling):
     config = family_config(family, 2, 48, 6, 67, 32, kv_heads=2, head_size=16)
     ours = random_model(replace(config, rope_scaling=scaling, rope_theta=500.0), seed=0)
     hugging_face.write_llama_folder(tmp_path, ours, torch.float32)
@@ -84,6 +90,9 @@ def test_alibi_matches_bloom():
         "--family modern --channels 48 --heads 3 --kv-heads 1 --vocab-size 99",
         "--family speedrun --channels 48 --heads 4 --kv-heads 2 --vocab-size 99",
         "--family masked --channels 40 --heads 2 --vocab-size 66",
+        "--family masked --channels 40 --heads 2 --vocab-size 66 --rope-type yarn --rope-factor 8",
+        "--family mistral --channels 32 --heads 4 --kv-heads 2 --vocab-size 66 --rope-type linear --rope-factor 2",
+        "--family smollm3 --channels 32 --heads 2 --kv-heads 1 --vocab-size 66 --rope-type yarn --rope-factor 8",
     ],
 )
 def test_cpu_build_matches_a_fresh_reference(tmp_path, capsys, shape):
