@@ -30,6 +30,10 @@ HfArchitecture choose_architecture(const ModelConfig& config, const Tokenizer* t
     if (family_of(config) == ModelFamily::Gpt2) return HfArchitecture::Gpt2;
     if (config.qk_norm != QkNorm::None)
         return is_gated(config.activation) ? HfArchitecture::Qwen3 : HfArchitecture::Apertus;
+    const bool has_bias = config.qkv_bias || config.attproj_bias || config.mlp_bias;
+    if (config.no_rope_every > 0) return HfArchitecture::SmolLm3;
+    if (config.window > 0)
+        return config.full_attention_every > 0 || has_bias ? HfArchitecture::SmolLm3 : HfArchitecture::Mistral;
     const bool qwen2_shape = config.qkv_bias && !config.attproj_bias && !config.mlp_bias;
     const bool qwen2_splitting = tokenizer == nullptr || splits_like_qwen2(tokenizer->vocabulary());
     return qwen2_shape && qwen2_splitting ? HfArchitecture::Qwen2 : HfArchitecture::Llama;
@@ -37,7 +41,7 @@ HfArchitecture choose_architecture(const ModelConfig& config, const Tokenizer* t
 
 void require_room(const ModelConfig& config, HfArchitecture architecture) {
     if (const std::string beyond = beyond_hf(config, architecture); !beyond.empty()) {
-        fail("transformers' GPT-2, Llama, Qwen and Apertus cannot hold %s. --to llmx holds any model", beyond.c_str());
+        fail("the classes of transformers that llmx writes cannot hold %s. --to llmx holds any model", beyond.c_str());
     }
     if (architecture == HfArchitecture::Llama && config.channels % config.num_heads != 0) {
         fail("transformers' Llama cannot hold %d heads in a width of %d, which they do not divide", config.num_heads,
@@ -80,10 +84,13 @@ void copy_tokenizer(const std::string& from, const std::string& to, const Tokeni
         if (path_exists(join_path(from, name)))
             write_file(join_path(to, name), read_file(join_path(from, name), kMaxJsonBytes));
     }
-    // The copy lacks a class that config.json implied, and the folder of named templates. Our own file holds both.
+    // The copy lacks what config.json implied about the class, and the named templates. Our own file holds both.
     const std::string path = join_path(to, kTokenizerConfigFile);
     const std::string stated = path_exists(path) ? Json::load(path).string_or("tokenizer_class", "") : "";
-    if (starts_with(stated, tokenizer.config().tokenizer_class) && !path_exists(join_path(from, kChatTemplatesFolder)))
+    const std::string& own = tokenizer.config().tokenizer_class;
+    const bool states_generic = stated.empty() || starts_with(stated, "PreTrained") || stated == "TokenizersBackend";
+    if ((own.empty() ? states_generic : starts_with(stated, own)) &&
+        !path_exists(join_path(from, kChatTemplatesFolder)))
         return;
     write_file(path, tokenizer.config_text());
     if (path_exists(join_path(from, kChatTemplatesFolder))) std::filesystem::remove(join_path(to, kChatTemplateFile));
@@ -121,7 +128,8 @@ void export_hf(const std::string& folder, const ModelSource& source, const Token
     for (const std::string& name : hf_export_files()) {
         if (name != kHfWeightsFile) std::filesystem::remove(join_path(folder, name));
     }
-    if (tokenizer != nullptr && !source.hf_folder.empty() &&
+    // What the files of a SentencePiece-style tokenizer mean depends on the model's type, which may have changed.
+    if (tokenizer != nullptr && !tokenizer->vocabulary().sentencepiece && !source.hf_folder.empty() &&
         path_exists(join_path(source.hf_folder, "tokenizer.json"))) {
         copy_tokenizer(source.hf_folder, folder, *tokenizer);
     } else if (tokenizer != nullptr) {
@@ -134,8 +142,9 @@ void export_hf(const std::string& folder, const ModelSource& source, const Token
     Json json = config_to_hf(config, architecture, source.weights.dtype);
     note_generation_in_hf(generation, json);
     set_special_ids(json, generation);
-    // Or that class would keep row 3 of the embedding from learning.
-    if (architecture == HfArchitecture::Apertus && !json.find("pad_token_id")) json.set("pad_token_id", Json());
+    // Or these classes would assume a padding token, and keep its row of the embedding from learning.
+    const bool assumes_padding = architecture == HfArchitecture::Apertus || architecture == HfArchitecture::SmolLm3;
+    if (assumes_padding && !json.find("pad_token_id")) json.set("pad_token_id", Json());
     json.save(join_path(folder, "config.json"));
 }
 
