@@ -213,8 +213,11 @@ void Generator::accept(Job& job, int token, Update& update) {
         update.finish = Finish::EndOfText;
     } else {
         // A model may have spare rows beyond its tokenizer, and those spell nothing.
-        if (token < tokenizer_.vocab_size())
-            update.text += job.stops.push(job.characters.push(tokenizer_.token_bytes(token)));
+        if (token < tokenizer_.vocab_size()) {
+            std::string_view bytes = tokenizer_.token_bytes(token);
+            if (request.starts_text && job.drawn == 1) bytes = tokenizer_.without_prefix_space(bytes);
+            update.text += job.stops.push(job.characters.push(bytes));
+        }
         if (!request.slide && job.context.size() > static_cast<size_t>(plan_.capacity))
             update.finish = Finish::ContextFull;
         if (job.drawn == request.max_tokens) update.finish = Finish::MaxTokens;

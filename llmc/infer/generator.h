@@ -30,6 +30,9 @@ struct Request {
     // Goes on from what its slot's last request left in the cache, if the prompts start alike and that is quicker. The
     // logits may then round otherwise.
     bool reuse_cache = false;
+    // The new text stands alone, as a chat's reply does, so it loses the space that a SentencePiece-style tokenizer
+    // puts before a text.
+    bool starts_text = false;
     LogitsProcessors processors{};  // unless they are neutral, they too cost a wait for each token
 };
 

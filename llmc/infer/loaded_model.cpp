@@ -69,6 +69,7 @@ Request LoadedModel::chat_settings(const SamplingRule& otherwise) const {
     Request request;
     request.rule = generation().has_sampling() ? generation().sampling({}) : otherwise;
     request.processors = suggested_processors();
+    request.starts_text = true;
     request.stop_tokens = stop_tokens_;
     request.stop_strings = generation().stop_strings();
     return request;

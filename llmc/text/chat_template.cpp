@@ -143,7 +143,8 @@ std::vector<int> ChatTemplate::encode(const jinja::Text& prompt) const {
     ids.clear();
     for (size_t i = 0, start = 0; i <= own.size(); i++) {
         const size_t end = i < own.size() ? own[i].start : text.size();
-        const std::vector<int> between = tokenizer_.encode(text.substr(start, end - start), SpecialTokens::kAsText);
+        const std::vector<int> between = tokenizer_.encode(text.substr(start, end - start), SpecialTokens::kAsText,
+                                                           i == 0 ? Follows::kNothing : Follows::kAddedToken);
         ids.insert(ids.end(), between.begin(), between.end());
         if (i < own.size()) ids.push_back(own[i].id), start = own[i].end;
     }

@@ -10,8 +10,10 @@ import subprocess
 
 import pytest
 import torch
+import transformers
 from chat_support import TEMPLATE, make_chat_folder, make_reciter, say
-from inference_support import END, ROOT, edit_json, llmx, load_theirs, make_folder, refusal
+from inference_support import END, LLAMA, ROOT, edit_json, llmx, load_theirs, make_folder, refusal
+from test_sentencepiece import FORMS
 
 GREEDY = ["--temperature", 0, "--ids"]
 
@@ -87,6 +89,32 @@ def test_a_file_of_messages_is_answered_or_shown(model, tmp_path):
     assert "llmx chat" not in continued.stderr and "llmx chat" in llmx("generate", "-m", model, "-p", "Hi").stderr
     typed = answer(model, [say("user", END)], "--show-prompt", "--ids").stdout.split()
     assert typed.count(str(tokenizer.eos_token_id)) == 1
+
+
+@pytest.mark.parametrize("form", ["llama2", "llama-legacy", "mistral-normalizers", "mistral-metaspace"])
+def test_sentencepiece_prompts_and_replies_are_those_of_transformers(form, tmp_path):
+    changes, settings, model_type = FORMS[form]
+    folder = make_folder(tmp_path, (model_type, LLAMA, "llama2"))
+    template = "{{ bos_token }}{% for m in messages %}[INST] {{ m.content }} [/INST]{{ eos_token }}{% endfor %}So"
+    edit_json(folder / "tokenizer.json", **changes)
+    edit_json(folder / "tokenizer_config.json", **settings, chat_template=template)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+
+    def ids_of(first):
+        messages = [say("user", first), say("user", "The café?")]
+        ours = answer(folder, messages, "--show-prompt", "--ids").stdout.split()
+        return list(map(int, ours)), tokenizer.apply_chat_template(messages, return_dict=False)
+
+    plain, theirs = ids_of("a")
+    typed, _ = ids_of("a </s> b")
+    end = tokenizer.eos_token_id
+    assert plain == theirs and typed.count(end) == 2 and typed[typed.index(end) :] == plain[plain.index(end) :]
+    word = max(
+        (piece for piece in tokenizer.get_vocab() if piece.startswith("▁")), key=lambda piece: (len(piece), piece)
+    )
+    token = tokenizer.convert_tokens_to_ids(word)
+    reply = chat(folder, ["Hi"], "-n", 2, "--logit-bias", f"{token}=100").stdout
+    assert reply == tokenizer.decode([token, token]) + "\n" == f"{word[1:]} {word[1:]}\n"
 
 
 def test_sampling_follows_the_model_unless_a_flag_is_given(model, tmp_path):
