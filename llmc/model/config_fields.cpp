@@ -116,10 +116,13 @@ template <class Struct, class... Scalars>
 constexpr size_t count_scalars(long) {
     return sizeof...(Scalars);
 }
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wmissing-field-initializers"  // every try but the last is short on purpose
 template <class Struct, class... Scalars>
 constexpr auto count_scalars(int) -> decltype(Struct{Scalars{}..., AnyScalar{}}, size_t{}) {
     return count_scalars<Struct, Scalars..., AnyScalar>(0);
 }
+#pragma GCC diagnostic pop
 
 std::vector<ConfigField> make_table() {
     // Files hold the fields in this order.
