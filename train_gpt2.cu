@@ -18,10 +18,13 @@
 #include "llmc/base/noise.h"
 #include "llmc/gpt2.h"
 #include "llmc/infer/multiple_choice.h"
+#include "llmc/model/counted_rows.h"
 #include "llmc/model/forward.h"
 #include "llmc/model/fp8_network.h"
 #include "llmc/model/gradient_exchange.h"
+#include "llmc/model/lora_network.h"
 #include "llmc/model/position_tables.h"
+#include "llmc/model/preferences.h"
 #include "llmc/model/training_head.h"
 #include "llmc/model/update_plan.h"
 #include "llmc/ops/key_shift.h"
@@ -82,19 +85,18 @@ TensorTable tensor_table(const ModelConfig& config) {
 
 namespace {
 
-// One layer of a tensor within a flat vector; null where the model has no such tensor or layer.
-template <class T>
-T* slice(const DeviceVector& flat, const TensorSpec& tensor, int layer = 0) {
-    return layer >= 0 && layer < tensor.layers ? flat.as<T>() + tensor.offset + layer * tensor.layer_size() : nullptr;
-}
-
 TensorId head_tensor(const ModelConfig& config) { return config.tied_head ? WTE : HEADW; }
 
 }  // namespace
 
 // Allocates the parameters, and points each layer of the network at its part of them.
-Model::Model(const ModelConfig& shape)
-    : config(shape), tensors(tensor_table(shape)), params(dtype_of<floatX>, parameter_count(tensors)) {
+Model::Model(const ModelConfig& shape, LoraConfig adapted)
+    : config(shape),
+      tensors(tensor_table(shape)),
+      params(dtype_of<floatX>, parameter_count(tensors)),
+      lora(std::move(adapted)),
+      trained_tensors(trained_table(shape, lora)),
+      adapter(dtype_of<floatX>, lora.rank > 0 ? parameter_count(trained_tensors) : 0) {
     const auto weights = [&](TensorId id, int l = 0) { return slice<const floatX>(params, tensors[id], l); };
     const auto norm = [&](TensorId w, TensorId b, int l) {
         return NormWeights{config.norm, weights(w, l), weights(b, l)};
@@ -177,7 +179,7 @@ struct Activations {
     floatX* branch;                 // (N,C) a branch's output before it joins the stream, or a norm output's gradient
     floatX* embedded = nullptr;     // (N,C) the embeddings before their norm, if they have one
     NormStats embedded_stats{};     // (N)
-    DocumentSpan* documents = nullptr;  // (N), with document masks
+    DocumentSpan* documents = nullptr;  // (N), with document masks or packing
 };
 
 namespace {
@@ -298,17 +300,25 @@ Residual block_forward(const NetworkWeights& net, const Activations& acts, const
 const floatX* forward(const NetworkWeights& net, const Activations& acts, const Pass& pass) {
     const int L = static_cast<int>(net.blocks.size()), C = net.C;
     const int64_t N = pass.N();
-    if (net.document_opener >= 0) {
+    // Packed examples are documents that open at position 0. Learned positions restart with them. RoPE's need not,
+    // since a score depends only on how far apart two tokens are.
+    const int* const positions = pass.packed ? pass.packed : pass.positions();
+    if (pass.packed) {
+        find_documents(documents_of(acts, pass), pass.packed, 0, pass.B);
+    } else if (net.document_opener >= 0) {
         if (pass.step) extend_documents(*pass.step, net.document_opener);
         if (!pass.step) find_documents(documents_of(acts, pass), pass.tokens, net.document_opener, pass.B);
     }
     Residual x{acts.blocks[0].input};
     floatX* const embedded = net.embedding_norm ? acts.embedded : x.sum;
-    encoder_forward(embedded, pass.tokens, pass.positions(), net.wte, net.wpe, pass.B, pass.T, C);  // (B,T) -> (N,C)
+    encoder_forward(embedded, pass.tokens, positions, net.wte, net.wpe, pass.B, pass.T, C);  // (B,T) -> (N,C)
     // With a norm, a frequent token and a rare one enter the stream at the same size, however fast their rows grow.
     if (net.embedding_norm) layernorm_forward(x.sum, acts.embedded_stats, embedded, net.embedding_norm_weights(), N, C);
     if (pass.dropout_rate > 0) dropout(x.sum, nullptr, x.sum, pass.dropout_at(0), N, C);
-    for (int l = 0; l < L; l++) x = block_forward(net, acts, pass, l, x);
+    for (int l = 0; l < L; l++) {
+        if (pass.lora) pass.lora->merge(l);  // W + B A
+        x = block_forward(net, acts, pass, l, x);
+    }
     const BlockActs& last = acts.blocks[L];
     layernorm_forward(last.ln1, last.ln1_stats, x, net.lnf, N, C);
     return last.ln1;
@@ -337,6 +347,11 @@ struct BatchBuffers {
     floatX* dqkv;       // (N,QKV)
     Fp8Network fp8;
     TrainingHead head;
+    // For fine-tuning. A first reading can take these as absent: then they do nothing.
+    int* positions;  // (N) in packed examples
+    CountedRows counted;
+    LoraNetwork lora;
+    Preferences preferences;
 
     void lay_out(Arena& arena, const ModelConfig& config, const BatchPlan& plan) {
         const int64_t N = int64_t{plan.B} * plan.T, Vp = config.padded_vocab_size;
@@ -351,6 +366,13 @@ struct BatchBuffers {
         dropout_seed = arena.take<uint32_t>(1);
         if (plan.fp8) fp8.lay_out(arena, config, plan);
         if (plan.training) head.lay_out(arena, config, plan);
+        if (plan.packed) {
+            positions = arena.take<int>(N);
+            if (!config.document_masks) acts.documents = arena.take<DocumentSpan>(N);
+            counted.lay_out(arena, N, config.channels);
+        }
+        if (plan.lora.rank > 0) lora.lay_out(arena, config, plan);
+        if (plan.dpo_beta > 0) preferences.lay_out(arena, N);
         chunk_rows = head_chunk_rows(N, Vp);
         arena.overlay([&] { logits = arena.take<floatX>(chunk_rows * Vp); },
                       [&] {
@@ -376,27 +398,37 @@ bool has_master_weights(const BatchPlan& plan) {
 
 size_t memory_needed(const ModelConfig& config, const BatchPlan& plan) {
     const size_t optimizer = (2 + has_master_weights(plan)) * GradientExchange(config, plan).owned();  // m, v, master
-    const size_t fp32_values = plan.training ? parameter_count(tensor_table(config)) + optimizer : 0;
-    return weight_bytes(config) + fp32_values * sizeof(float) +
+    const size_t trained = parameter_count(trained_table(config, plan.lora));
+    const size_t fp32_values = plan.training ? trained + optimizer : 0;
+    return weight_bytes(config) + (plan.lora.rank > 0 ? trained * sizeof(floatX) : 0) + fp32_values * sizeof(float) +
            Arena::measure([&](Arena& arena) { BatchBuffers{}.lay_out(arena, config, plan); });
 }
 
 struct Runner::State : BatchBuffers {
     Model& model;
-    NetworkWeights net;  // as training multiplies it, which with --fp8 is not as the model holds it
+    const Model& reference;  // DPO's
+    NetworkWeights net;      // as training multiplies it, which with --fp8 or --lora is not as the model holds it
     const BatchPlan plan;
     const int64_t N;
+    const bool frozen = plan.lora.rank > 0, dpo = plan.dpo_beta > 0;
     Arena arena;
-    DeviceVector grads;  // fp32, laid out as the parameters are
+    DeviceVector grads;  // fp32, laid out as the trained parameters are
     OptimizerState optimizer;
     const GradientExchange exchange{model.config, plan};  // with the other ranks, in data-parallel training
-    device::Graph loss_graph, update_graph;
+    device::Graph update_graph;
+    std::map<int64_t, device::Graph> loss_graphs, reference_graphs;  // by the rows that count
     // A micro-batch is three graphs, each recorded once for every combination of its function's arguments.
-    std::map<std::tuple<bool, int>, device::Graph> forward_graphs, head_graphs;
+    std::map<std::tuple<bool, int>, device::Graph> forward_graphs;
+    std::map<std::tuple<bool, int, int64_t>, device::Graph> head_graphs;
     std::map<std::tuple<bool, bool, int>, device::Graph> backward_graphs;
 
-    State(Model& trained, const BatchPlan& batches)
-        : BatchBuffers{}, model(trained), net(model.network()), plan(batches), N(int64_t{plan.B} * plan.T) {}
+    State(Model& trained, const BatchPlan& batches, const Model& compared)
+        : BatchBuffers{},
+          model(trained),
+          reference(compared),
+          net(model.network()),
+          plan(batches),
+          N(int64_t{plan.B} * plan.T) {}
 
     // The step's loss is the mean over all of its targets, on all ranks. This is each one's share, and so its gradient.
     float dloss() const {
@@ -404,9 +436,12 @@ struct Runner::State : BatchBuffers {
     }
     Pass training_pass(int short_window = kNoWindow) const {
         const Saved saved = plan.recompute == 0 ? Saved::Derivative : Saved::Input;
-        return {inputs, plan.B, plan.T, plan.dropout, dropout_seed, saved, short_window};
+        Pass pass{inputs, plan.B, plan.T, plan.dropout, dropout_seed, saved, short_window};
+        pass.packed = positions;
+        return pass;
     }
-    float* grad(TensorId id, int layer = 0) const { return slice<float>(grads, model.tensors[id], layer); }
+    // With LoRA, a matrix's is that of its adapter, and a frozen tensor's is null.
+    float* grad(TensorId id, int layer = 0) const { return slice<float>(grads, model.trained_tensors[id], layer); }
     Branch attention_branch(int l) const {
         return {net.blocks[l].attproj, training_pass().dropout_at(2 * l + 1), acts.branch, grad(ATTPROJB, l)};
     }
@@ -414,28 +449,62 @@ struct Runner::State : BatchBuffers {
         return {net.blocks[l].fcproj, training_pass().dropout_at(2 * l + 2), acts.branch, grad(FCPROJB, l)};
     }
 
-    // Evaluation: the forward pass, then use(first row, rows) with each chunk's logits in place.
-    template <class Use>
-    void for_each_logits_chunk(Use use) const {
+    void load_inputs(const int* host_inputs, const int* host_positions) const {
+        device::upload(inputs, host_inputs, N * sizeof(int));
+        if (!plan.packed) return;
+        std::vector<int> unpacked(host_positions ? 0 : N);
+        for (size_t n = 0; n < unpacked.size(); n++) unpacked[n] = static_cast<int>(n % plan.T);
+        device::upload(positions, host_positions ? host_positions : unpacked.data(), N * sizeof(int));
+    }
+
+    // Evaluation's forward pass, without dropout or FP8. Returns the final norm's output, (N,C).
+    const floatX* evaluate(const NetworkWeights& weights, const LoraNetwork* adapter = nullptr) const {
         Activations in_floatx = acts;
         for (BlockActs& block : in_floatx.blocks) block.atty8 = nullptr;
-        const floatX* lnf = forward(model.network(), in_floatx, {inputs, plan.B, plan.T});
-        for (int64_t row = 0; row < N; row += chunk_rows) {
-            const int64_t rows = std::min(chunk_rows, N - row);
-            matmul_forward(logits, lnf + row * net.C, net.head, rows);  // (rows,C) -> (rows,Vp)
+        Pass pass{inputs, plan.B, plan.T};
+        pass.packed = positions, pass.lora = adapter;
+        return forward(weights, in_floatx, pass);
+    }
+    const floatX* evaluate() const { return frozen ? evaluate(net, &lora) : evaluate(model.network()); }
+
+    // Calls use(first row, rows) with the logits of each chunk of lnf (count,C) in place.
+    template <class Use>
+    void for_each_logits_chunk(const floatX* lnf, const Linear& weights, int64_t count, Use use) const {
+        for (int64_t row = 0; row < count; row += chunk_rows) {
+            const int64_t rows = std::min(chunk_rows, count - row);
+            matmul_forward(logits, lnf + row * net.C, weights, rows);  // (rows,C) -> (rows,Vp)
             use(row, rows);
         }
     }
+    void cross_entropy(float* out, const floatX* lnf, const Linear& weights, int64_t count) const {
+        for_each_logits_chunk(lnf, weights, count, [&](int64_t row, int64_t rows) {
+            classifier(logits, out + row, targets + row, 0.0f, rows, net.V, weights.OC, net.logit_cap);
+        });
+    }
 
+    // DPO compares the model with a reference, which must go first, since both use the same activations.
+    void score_reference(const int* host_targets, const int* host_positions, CountedRows::Targets own) {
+        preferences.load(host_targets, host_positions, N);
+        device::upload(targets, own.ids, own.rows * sizeof(int));
+        reference_graphs[own.rows].run([&] {
+            const NetworkWeights& weights = reference.network();
+            cross_entropy(preferences.reference_losses, counted.gather(evaluate(weights), own.rows), weights.head,
+                          own.rows);
+        });
+    }
+
+    std::vector<float> score(const int* host_inputs, const int* host_targets, const int* host_positions, bool as_pairs);
     void zero_grads() const;
     void training_forward(bool accumulate, int short_window) const;
-    void loss_backward(bool accumulate, int sampled) const;
+    void loss_backward(bool accumulate, int sampled, int64_t rows) const;
     void block_backward(const Pass& pass, int l, bool accumulate) const;
+    void embeddings_backward(const Pass& pass) const;
     void backward(bool accumulate, bool reduce, int short_window) const;
     void take_gradient_norm() const;
 };
 
-Runner::Runner(Model& model, const BatchPlan& plan) : state_(std::make_unique<State>(model, plan)) {
+Runner::Runner(Model& model, const BatchPlan& plan, const Model* reference)
+    : state_(std::make_unique<State>(model, plan, reference ? *reference : model)) {
     if (plan.T > model.config.max_seq_len) {
         fail("sequences of %d tokens are longer than the model's context of %d", plan.T, model.config.max_seq_len);
     }
@@ -444,15 +513,16 @@ Runner::Runner(Model& model, const BatchPlan& plan) : state_(std::make_unique<St
     if (!obstacle.empty()) fail("%s", obstacle.c_str());
     s.arena.allocate([&](Arena& arena) { s.lay_out(arena, model.config, plan); });
     if (plan.fp8) s.net = s.fp8.view(s.net, s.dloss());
+    if (s.frozen) s.net = s.lora.view(model);
     if (!plan.training) return;
     // Under ZeRO-1 a rank keeps the optimizer's state for its own shard of the parameters alone.
     const int64_t first = s.optimizer.first = s.exchange.first_owned(), owned = s.exchange.owned();
-    s.grads = DeviceVector(DType::FP32, model.params.size());
+    s.grads = DeviceVector(DType::FP32, model.trained().size());
     for (DeviceVector* vector : {&s.optimizer.m, &s.optimizer.v}) *vector = DeviceVector(DType::FP32, owned);
     if constexpr (dtype_of<floatX> != DType::FP32) {
         if (!plan.master_weights || owned == 0) return;
         s.optimizer.master = DeviceVector(DType::FP32, owned);
-        widen_weights(s.optimizer.master.as<float>(), model.params.as<floatX>() + first, owned);
+        widen_weights(s.optimizer.master.as<float>(), model.trained().as<floatX>() + first, owned);
     }
 }
 
@@ -460,24 +530,29 @@ Runner::~Runner() = default;
 const BatchPlan& Runner::plan() const { return state_->plan; }
 const DeviceVector& Runner::gradients() const { return state_->grads; }
 OptimizerState& Runner::optimizer() { return state_->optimizer; }
+void Runner::with_adapter_merged(const std::function<void()>& use) { state_->lora.while_merged(use); }
 
-std::vector<float> Runner::token_losses(const int* inputs, const int* targets) {
-    State& s = *state_;
-    device::upload(s.inputs, inputs, s.N * sizeof(int));
-    device::upload(s.targets, targets, s.N * sizeof(int));
-    s.loss_graph.run([&] {
-        s.for_each_logits_chunk([&](int64_t row, int64_t rows) {
-            classifier(s.logits, s.losses + row, s.targets + row, 0.0f, rows, s.net.V, s.net.head.OC, s.net.logit_cap);
-        });
-    });
-    std::vector<float> losses(s.N);
-    device::download(losses.data(), s.losses, losses.size() * sizeof(float));
-    return losses;
+// The loss of each row that counts, or of each preference pair.
+std::vector<float> Runner::State::score(const int* host_inputs, const int* host_targets, const int* host_positions,
+                                        bool as_pairs) {
+    load_inputs(host_inputs, host_positions);
+    const CountedRows::Targets own = counted.load(host_targets, N);
+    device::upload(targets, own.ids, own.rows * sizeof(int));
+    if (as_pairs) score_reference(host_targets, host_positions, own);
+    loss_graphs[own.rows].run([&] { cross_entropy(losses, counted.gather(evaluate(), own.rows), net.head, own.rows); });
+    if (as_pairs) preferences.compare(losses, own.rows, plan.dpo_beta);
+    std::vector<float> scores(own.rows);
+    device::download(scores.data(), as_pairs ? preferences.pair_losses : losses, scores.size() * sizeof(float));
+    return scores;
 }
 
-float Runner::mean_loss(const int* inputs, const int* targets) {
+std::vector<float> Runner::token_losses(const int* inputs, const int* targets, const int* positions) {
+    return state_->counted.scattered(state_->score(inputs, targets, positions, false));
+}
+
+float Runner::mean_loss(const int* inputs, const int* targets, const int* positions) {
     double sum = 0;
-    for (const float loss : token_losses(inputs, targets)) sum += loss;
+    for (const float loss : state_->score(inputs, targets, positions, state_->dpo && positions)) sum += loss;
     return static_cast<float>(sum / state_->N);
 }
 
@@ -486,8 +561,8 @@ std::vector<float> Runner::logits(const int* inputs) {
     const int64_t V = s.net.V, Vp = s.net.head.OC;
     std::vector<float> logits(s.N * V);
     std::vector<floatX> padded(s.chunk_rows * Vp);
-    device::upload(s.inputs, inputs, s.N * sizeof(int));
-    s.for_each_logits_chunk([&](int64_t row, int64_t rows) {
+    s.load_inputs(inputs, nullptr);
+    s.for_each_logits_chunk(s.evaluate(), s.net.head, s.N, [&](int64_t row, int64_t rows) {
         device::download(padded.data(), s.logits, rows * Vp * sizeof(floatX));
         for (int64_t r = 0; r < rows; r++) {
             convert(&logits[(row + r) * V], DType::FP32, &padded[r * Vp], dtype_of<floatX>, V);
@@ -508,7 +583,7 @@ std::vector<float> Runner::logits(const int* inputs) {
 
 // The first micro-batch overwrites the gradients of matrices. The other ops only add, so theirs start from zero.
 void Runner::State::zero_grads() const {
-    for (const TensorSpec& tensor : model.tensors) {
+    for (const TensorSpec& tensor : model.trained_tensors) {
         const bool overwritten = tensor.is_block_matrix() || tensor.id == head_tensor(model.config);
         if (!overwritten && tensor.layers > 0) device::zero(grad(tensor.id), tensor.size() * sizeof(float));
     }
@@ -520,15 +595,23 @@ void Runner::State::training_forward(bool accumulate, int short_window) const {
         if (plan.fp8) fp8.round_weights(net);
         zero_grads();
     }
-    forward(net, acts, training_pass(short_window));
+    Pass pass = training_pass(short_window);
+    if (frozen && !(accumulate && lora.kept())) pass.lora = &lora;
+    forward(net, acts, pass);
 }
 
 // The head and the loss, there and back: from the final norm's output (N,C) to its gradient, in acts.branch.
-void Runner::State::loss_backward(bool accumulate, int sampled) const {
-    head.backward({acts.branch, grad(head_tensor(model.config)), losses, logits, acts.blocks.back().ln1, targets,
-                   net.head, dloss(), N, net.V, accumulate, net.logit_cap},
-                  sampled);
-    add_sum(&totals->loss, losses, dloss(), N);
+void Runner::State::loss_backward(bool accumulate, int sampled, int64_t rows) const {
+    const floatX* lnf = counted.gather(acts.blocks.back().ln1, rows);  // (N,C) -> (rows,C)
+    if (dpo) {  // a token's weight depends on all of its pair's losses, so those come first
+        cross_entropy(losses, lnf, net.head, rows);
+        preferences.compare(losses, rows, plan.dpo_beta);
+    }
+    head.backward({counted.gradient(acts.branch), grad(head_tensor(model.config)), losses, logits, lnf, targets,
+                   net.head, dloss(), rows, net.V, accumulate, net.logit_cap},
+                  sampled, preferences.weights);
+    counted.scatter(acts.branch);  // (rows,C) -> (N,C)
+    add_sum(&totals->loss, dpo ? preferences.pair_losses : losses, dloss(), rows);
 }
 
 // Takes dresidual (N,C) from the block's output to its input. The gradient of x + branch(x) goes both ways, so
@@ -540,11 +623,13 @@ void Runner::State::block_backward(const Pass& pass, int l, bool accumulate) con
     const Branch attention = attention_branch(l), mlp = mlp_branch(l), earlier_mlp = mlp_branch(std::max(l - 1, 0));
     floatX* const dln = acts.branch;  // (N,C) the gradient of a norm's output
     const auto weight_backward = [&](TensorId id, const Linear& linear, const floatX* dout, const floatX* inp) {
+        if (frozen) return lora.backward(grad(id, l), id, l, dout, inp, N, accumulate);
         const Fp8Out<e5m2> dout8{linear.fp8.dout.data, linear.fp8.dout.scale * linear.fp8.inp_scale};
         matmul_backward_weight(grad(id, l), dout, inp, N, linear.C, linear.OC, accumulate, dout8);
     };
 
     // First, whatever the forward pass did not keep.
+    if (frozen && !lora.kept()) lora.merge(l);
     if (plan.recompute == 3) block_forward(net, acts, pass, l, {a.input}, true);
     if (plan.recompute == 2) {
         layernorm_recompute(a.ln1, a.ln1_stats, a.input, w.ln1, N, C);
@@ -569,9 +654,9 @@ void Runner::State::block_backward(const Pass& pass, int l, bool accumulate) con
     matmul_backward_input(datty, dattention, w.attproj, N);                 // (N,C) -> (N,ATT)
     const Heads heads = heads_of(net, acts, pass, l);
     const QkTransform transform = qk_transform_of(net, acts, l);
-    const AttentionBackward job{
-        dqkv,       grad(QKVB, l),    datty,         a.qkv, a.atty, a.lse, heads, B, T, transform,
-        a.qk_stats, grad(QKNORMW, l), w.qkv.fp8.dout};
+    float* const dgains = frozen ? lora.unused_gains : grad(QKNORMW, l);
+    const AttentionBackward job{dqkv, grad(QKVB, l), datty,      a.qkv,  a.atty,        a.lse, heads, B,
+                                T,    transform,     a.qk_stats, dgains, w.qkv.fp8.dout};
     if (w.shifts_keys) {  // that lies between the two
         attention_backward({dqkv, nullptr, datty, a.qkv, a.atty, a.lse, heads, B, T});
         key_shift_backward(dqkv, a.qkv, a.unshifted, heads, B, T);
@@ -579,13 +664,27 @@ void Runner::State::block_backward(const Pass& pass, int l, bool accumulate) con
     } else {
         attention_backward(job);  // (N,ATT) -> (N,QKV)
     }
-    if (w.value_table) {
+    if (w.value_table && !frozen) {
         value_embeddings_backward(grad(VALUEW, model.config.value_table_of(l)), dqkv, job.dqkv8, inputs, heads, N);
     }
     weight_backward(QKVW, w.qkv, dqkv, a.ln1);   // (QKV,C)
+    if (frozen && l == 0) return;                // nothing below is trained
     matmul_backward_input(dln, dqkv, w.qkv, N);  // (N,QKV) -> (N,C)
     layernorm_backward(dresidual, grad(LN1W, l), grad(LN1B, l), dln, dresidual, a.input, a.ln1_stats, w.ln1,
                        l > 0 ? &earlier_mlp : nullptr, N, C);
+}
+
+// From dresidual (N,C) to the rows that were looked up.
+void Runner::State::embeddings_backward(const Pass& pass) const {
+    const int B = plan.B, T = plan.T, C = net.C;
+    if (plan.dropout > 0) dropout(dresidual, nullptr, dresidual, pass.dropout_at(0), N, C);
+    if (net.embedding_norm) {
+        layernorm_backward(dresidual, nullptr, nullptr, nullptr, dresidual, nullptr, acts.embedded, acts.embedded_stats,
+                           net.embedding_norm_weights(), N, C);
+    }
+    encoder_backward(grad(WTE), plan.packed ? nullptr : grad(WPE), dresidual, inputs, B, T, C, net.V);
+    if (plan.packed && net.wpe)
+        encoder_backward(grad(WPE), nullptr, dresidual, positions, B, T, C, T);  // as tokens are
 }
 
 // From the final norm down to the embeddings. With `reduce`, each bucket of finished gradients is summed over the ranks
@@ -604,31 +703,28 @@ void Runner::State::backward(bool accumulate, bool reduce, int short_window) con
         block_backward(pass, l, accumulate);
         if (reduce) exchange.reduce_block(grads, l);
     }
-    if (plan.dropout > 0) dropout(dresidual, nullptr, dresidual, pass.dropout_at(0), N, C);
-    if (net.embedding_norm) {
-        layernorm_backward(dresidual, nullptr, nullptr, nullptr, dresidual, nullptr, acts.embedded, acts.embedded_stats,
-                           net.embedding_norm_weights(), N, C);
-    }
-    encoder_backward(grad(WTE), grad(WPE), dresidual, inputs, plan.B, plan.T, C, net.V);  // (N,C) -> their rows
+    if (!frozen) embeddings_backward(pass);
     if (!reduce) return;
     profile::mark({"waiting for the gradients' sums"});
     exchange.reduce_rest(grads, &totals->loss);
 }
 
 void Runner::accumulate(const int* inputs, const int* targets, int micro_batch, uint32_t seed,
-                        const Approximation& approximation) {
+                        const Approximation& approximation, const int* positions) {
     State& s = *state_;
     const bool adds = micro_batch > 0, last = micro_batch == s.plan.micro_batches - 1;
     const bool reduce = last && s.plan.ranks.count > 1;
     const int window = approximation.window;
-    device::upload(s.inputs, inputs, s.N * sizeof(int));
+    s.load_inputs(inputs, positions);
+    const CountedRows::Targets own = s.counted.load(targets, s.N);
+    if (s.dpo) s.score_reference(targets, positions, own);
     if (s.plan.dropout > 0) device::upload(s.dropout_seed, &seed, sizeof seed);
     std::optional<comm::Waiting> waiting;
     if (reduce) waiting.emplace();
     // A micro-batch is hundreds of kernels. A graph records them once, and then launches all with one call.
     s.forward_graphs[{adds, window}].run([&] { s.training_forward(adds, window); });
-    const int sampled = s.head.load(s.targets, targets, s.N, s.net.V, approximation.vocabulary_share, seed);
-    s.head_graphs[{adds, sampled}].run([&] { s.loss_backward(adds, sampled); });
+    const int sampled = s.head.load(s.targets, own.ids, own.rows, s.net.V, approximation.vocabulary_share, seed);
+    s.head_graphs[{adds, sampled, own.rows}].run([&] { s.loss_backward(adds, sampled, own.rows); });
     s.backward_graphs[{adds, reduce, window}].run([&] { s.backward(adds, reduce, window); });
     if (last) s.take_gradient_norm();
 }
@@ -669,13 +765,13 @@ StepTotals Runner::update(const UpdateRule& rule) {
 
     s.update_graph.run([&] {
         const UpdatePlan own = plan_update(s.model.config, s.plan);
-        const OptimizerVectors vectors{s.model.params.as<floatX>(), optimizer.master.as<float>(),
-                                       optimizer.m.as<float>(),     optimizer.v.as<float>(),
-                                       s.grads.as<float>(),         own.first};
+        const OptimizerVectors vectors{
+            s.model.trained().as<floatX>(), optimizer.master.as<float>(), optimizer.m.as<float>(),
+            optimizer.v.as<float>(),        s.grads.as<float>(),          own.first};
         if (!own.adamw.empty()) adamw_update(vectors, own.adamw, s.update, s.totals);
         if (!own.muon.empty()) muon_update(vectors, own.muon, s.logits, s.update, s.totals, s.plan.muon_iteration);
         if (s.plan.ranks.sharded) profile::mark({"sharing the weights"});
-        s.exchange.all_gather(s.model.params);
+        s.exchange.all_gather(s.model.trained());
     });
 
     // The one wait of a step. The kernels have already skipped an update that is not finite.
@@ -690,7 +786,7 @@ StepTotals Runner::update(const UpdateRule& rule) {
 void Runner::restore_weights_from_master() {
     const OptimizerState& optimizer = state_->optimizer;
     uint64_t rng = optimizer.rounding_rng_before_update;
-    const DeviceVector &params = state_->model.params, &master = optimizer.master;
+    const DeviceVector &params = state_->model.trained(), &master = optimizer.master;
     if (!master.empty())
         round_weights(params.as<floatX>() + optimizer.first, master.as<float>(), random_u32(rng), master.size());
     state_->exchange.all_gather(params);
@@ -725,7 +821,7 @@ StepResult train_step(Run& run, int step) {
     for (int micro_batch = 0; micro_batch < plan.micro_batches(); micro_batch++) {
         data.next();
         run.runner->accumulate(data.inputs(), data.targets(), micro_batch, plan.dropout_seed(step, micro_batch),
-                               plan.approximation_at(step));
+                               plan.approximation_at(step), data.positions());
         shares += data.batch_share();
     }
 
@@ -755,7 +851,7 @@ void evaluate(Run& run, Report& report, StopRequest& stop, int step) {
         run.data.val->rewind();
         for (int batch = 0; batch < plan.val_batches && !stop.noticed(); batch++) {
             run.data.val->next();
-            sum += run.runner->mean_loss(run.data.val->inputs(), run.data.val->targets());
+            sum += run.runner->mean_loss(run.data.val->inputs(), run.data.val->targets(), run.data.val->positions());
             shares += run.data.val->batch_share();
         }
         if (stop.made()) return;
@@ -770,7 +866,8 @@ void evaluate(Run& run, Report& report, StopRequest& stop, int step) {
         if (stop.made()) return;
         report.hellaswag(step, static_cast<int>(comm::sum(score.correct)), static_cast<int>(run.data.hellaswag.size()));
     }
-    if (run.sampler && due(plan.sample_every)) report.sample(step, run.sampler->text(run.sampler->draw()));
+    if (!run.sampler || !due(plan.sample_every)) return;
+    run.runner->with_adapter_merged([&] { report.sample(step, run.sampler->text(run.sampler->draw())); });
 }
 
 int train_rank(const TrainFlags& flags) {

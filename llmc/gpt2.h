@@ -6,6 +6,7 @@
 #include <array>
 #include <functional>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "llmc/ops/memory.h"
@@ -109,13 +110,36 @@ using TensorTable = std::array<TensorSpec, NUM_TENSORS>;
 TensorTable tensor_table(const ModelConfig& config);
 inline int64_t parameter_count(const TensorTable& table) { return table.back().offset + table.back().size(); }
 
+// One layer of a tensor within a flat vector; null where the table has no such tensor or layer.
+template <class T>
+T* slice(const DeviceVector& flat, const TensorSpec& tensor, int layer = 0) {
+    return layer >= 0 && layer < tensor.layers ? flat.as<T>() + tensor.offset + layer * tensor.layer_size() : nullptr;
+}
+
+// LoRA freezes the weights, and trains an adapter that adds (alpha / rank) * B A to matrices of the blocks.
+struct LoraConfig {
+    static constexpr int kMaxRank = 4096;
+
+    int rank = 0;  // 0: none, and all weights are trained
+    float alpha = 0;
+    unsigned targets = ~0u;                  // which matrices; model/adapter.h reads their names
+    std::string base{}, base_fingerprint{};  // of the frozen weights, for the adapter's files
+
+    float scale() const { return alpha / static_cast<float>(rank); }
+};
+
+// What a run trains, and so how its gradients and the optimizer's state are laid out. Without LoRA that is the tensor
+// table. With it, a layer of an adapted matrix stands for its adapter (ops/lora_shape.h), and no other tensor has
+// layers.
+TensorTable trained_table(const ModelConfig& config, const LoraConfig& lora);
+
 // ---- Weights
 
 struct NetworkWeights;
 
 class Model {
   public:
-    explicit Model(const ModelConfig& config);  // all weights zero
+    explicit Model(const ModelConfig& config, LoraConfig lora = {});  // all weights zero
     ~Model();
 
     // For inference only, after the weights are written and before a Runner or Decoder is made.
@@ -126,6 +150,13 @@ class Model {
     const ModelConfig config;
     const TensorTable tensors;
     DeviceVector params;  // floatX
+
+    // Only a Runner applies the adapter. For a Decoder, see Runner::with_adapter_merged.
+    const LoraConfig lora;
+    const TensorTable trained_tensors;
+    DeviceVector adapter;  // floatX; empty without LoRA
+    DeviceVector& trained() { return lora.rank > 0 ? adapter : params; }
+    const DeviceVector& trained() const { return lora.rank > 0 ? adapter : params; }
 
   private:
     DeviceVector position_table_;  // RoPE's angles or ALiBi's slopes
@@ -159,6 +190,10 @@ struct BatchPlan {
     Fp8Scope fp8_scope = Fp8Scope::Wide;
     MuonIteration muon_iteration = MuonIteration::Jordan;
     bool sampled_softmax = false;  // makes room for an Approximation's
+    LoraConfig lora{};             // the model's
+    bool packed = false;           // sequences hold several examples; see Runner
+    // Above 0, the loss is DPO's, as ops/dpo.h has it. It needs `packed`, and target_share then counts pairs.
+    float dpo_beta = 0;
 };
 
 // Ways to make a training step cheaper that leave the model as it is. A run drops them before its end.
@@ -173,7 +208,7 @@ struct Approximation {
 // The device memory that a Model and a Runner need together. It allocates nothing.
 size_t memory_needed(const ModelConfig& config, const BatchPlan& plan);
 
-// Everything that a resumed run needs besides the weights. The vectors are fp32, in the order of the tensor table.
+// Everything that a resumed run needs besides the weights. The vectors are fp32, in the order of trained_table.
 struct OptimizerState {
     int64_t first = 0;    // the parameter that they start at: a sharded rank's hold only its share
     DeviceVector m, v;    // Muon keeps its momentum in m, and leaves its part of v zero
@@ -183,20 +218,24 @@ struct OptimizerState {
 
 // inputs and targets are B * T ids. A negative target is left out of the loss, but counts in mean_loss's divisor. A
 // step divides by the targets that target_share expects of it, so that each weighs the same in whichever step it falls.
+//
+// With a packed plan, `positions` (B,T) start at 0 for each example, which then sees none of the others. Null makes
+// each sequence one example.
 class Runner {
   public:
-    Runner(Model& model, const BatchPlan& plan);  // master weights start as copies of the model's
+    // Master weights start as copies of the model's. DPO's reference is by default the model without its adapter.
+    Runner(Model& model, const BatchPlan& plan, const Model* reference = nullptr);
     ~Runner();
     const BatchPlan& plan() const;
 
-    float mean_loss(const int* inputs, const int* targets);
-    std::vector<float> token_losses(const int* inputs, const int* targets);  // (B,T)
-    std::vector<float> logits(const int* inputs);                            // (B,T,V)
+    float mean_loss(const int* inputs, const int* targets, const int* positions = nullptr);  // DPO's needs them
+    std::vector<float> token_losses(const int* inputs, const int* targets, const int* positions = nullptr);  // (B,T)
+    std::vector<float> logits(const int* inputs);                                                            // (B,T,V)
 
     // A training step is `accumulate` for each micro-batch in turn, from 0, and then `update`.
     // The seed is for dropout and for sampled softmax.
     void accumulate(const int* inputs, const int* targets, int micro_batch, uint32_t seed = 0,
-                    const Approximation& approximation = {});
+                    const Approximation& approximation = {}, const int* positions = nullptr);
     // Waits for the step's loss and gradient norm. Only needed to decide whether to update at all.
     StepTotals totals();
     // Clips and applies the gradient, unless the loss or the norm is not finite. Waits, and returns both.
@@ -206,6 +245,8 @@ class Runner {
     OptimizerState& optimizer();
     // Sets the model's weights to the bits that the last update rounded the master weights to.
     void restore_weights_from_master();
+    // While `use` runs, the model's own weights include its adapter, if it has one. Only a Decoder may read them then.
+    void with_adapter_merged(const std::function<void()>& use);
 
   private:
     struct State;

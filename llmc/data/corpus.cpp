@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "llmc/data/dialogue.h"
 #include "llmc/io/notice.h"
 #include "llmc/io/progress.h"
 #include "llmc/io/utf8.h"
@@ -88,7 +89,9 @@ bool is_usual_field(const std::string& field) { return field == ReadingOptions()
 // The fields that `for_each_piece` looks at.
 Columns columns_for(const std::string& field) {
     if (!is_usual_field(field)) return {{field}, false, kFieldAdvice};
-    return {{field, "prompt", "completion"}, false, kFieldAdvice};
+    Columns columns{{field, "prompt", "completion"}, false, kFieldAdvice};
+    columns.names.insert(columns.names.end(), dialogue_columns().begin(), dialogue_columns().end());
+    return columns;
 }
 
 // A row with both forms is a pair, unless --field asks for something else, or the pair is the empty cells of a table
@@ -114,8 +117,8 @@ const std::string& text_of(const Json& row, const std::string& field) {
 
 }  // namespace
 
-void TextBatch::for_each_piece(const std::string& field,
-                               const std::function<void(std::string_view, Part)>& visit) const {
+void TextBatch::for_each_piece(const std::string& field, const std::function<void(std::string_view, Part)>& visit,
+                               const OtherRows& others) const {
     size_t at = 0;
     for (const Piece& piece : pieces) {
         visit(std::string_view(text).substr(at, piece.bytes),
@@ -125,10 +128,13 @@ void TextBatch::for_each_piece(const std::string& field,
     // Both parts of a pair are found before either is visited, so that a bad row leaves no trace.
     const std::string *prompt = nullptr, *body = nullptr;
     const auto read = [&](const Json& row) {
+        body = nullptr;
+        if (others.read && others.read(row)) return;
         prompt = is_pair(row, field) ? &row.at("prompt").string() : nullptr;
         body = prompt ? &row.at("completion").string() : &text_of(row, field);
     };
     rows.for_each_row(read, [&](const Json&) {
+        if (!body) return others.use();
         if (body->empty()) rows.counts->empty++;
         if (prompt) visit(*prompt, Part::kPrompt);
         visit(*body, prompt ? Part::kCompletion : Part::kDocument);

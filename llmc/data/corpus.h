@@ -37,8 +37,14 @@ struct TextBatch {
     std::vector<File> files;
 
     size_t bytes() const { return text.size() + rows.text.size(); }
-    void for_each_piece(const std::string& field,
-                        const std::function<void(std::string_view text, Part part)>& visit) const;
+    // For rows of another kind. `read` returns whether the row is one, and throws if it is a bad one. Then `use`
+    // follows.
+    struct OtherRows {
+        std::function<bool(const Json& row)> read;
+        std::function<void()> use;
+    };
+    void for_each_piece(const std::string& field, const std::function<void(std::string_view text, Part part)>& visit,
+                        const OtherRows& others = {}) const;
 };
 
 class Corpus {

@@ -22,6 +22,9 @@ Loader::Loader(LoaderOptions options) : options_(std::move(options)) {
     if (options_.shuffle) state_.order = options_.order;
     set_ = ShardSet(usable_shards(), options_.T, options_.vocab_size, state_.order == DataOrder::Mixed);
     tokens_.resize(int64_t{options_.B} * options_.T + 1);
+    if (std::any_of(shards().begin(), shards().end(), [](const Shard& shard) { return shard.packed != nullptr; })) {
+        positions_.resize(int64_t{options_.B} * options_.T);
+    }
     row_order_ = make_row_order();
     state_.shuffles = options_.shuffle && !takes_rows();
     if (state_.shuffles) {
@@ -34,7 +37,7 @@ Loader::Loader(LoaderOptions options) : options_(std::move(options)) {
 std::vector<Shard> Loader::usable_shards() const {
     std::vector<Shard> usable, too_short;
     std::vector<bool> source_is_used(options_.patterns.size());
-    for (const Shard& shard : open_shards(options_.patterns, options_.T)) {
+    for (const Shard& shard : open_shards(options_.patterns, options_.T, options_.pack)) {
         const bool long_enough = (takes_rows() ? shard.rows : blocks_in(shard)) > 0;
         (long_enough ? usable : too_short).push_back(shard);
         if (long_enough) source_is_used[shard.source] = true;
@@ -42,11 +45,13 @@ std::vector<Shard> Loader::usable_shards() const {
     const int64_t least_rows = takes_rows() ? 1 : int64_t{options_.B} * options_.processes;
     for (const Shard& shard : too_short) {
         const std::string problem =
-            format("%s has %" PRId64 " tokens, and a batch of %" PRId64 " x %d needs %" PRId64, shard.path.c_str(),
-                   shard.tokens, least_rows, options_.T, least_rows * options_.T + 1);
+            shard.packed
+                ? format("%s has no example that fits in -t %d", shard.path.c_str(), options_.T)
+                : format("%s has %" PRId64 " tokens, and a batch of %" PRId64 " x %d needs %" PRId64,
+                         shard.path.c_str(), shard.tokens, least_rows, options_.T, least_rows * options_.T + 1);
         // Validation can do without one of its sources. Training without one is not the run that was asked for.
         if (usable.empty() || (options_.shuffle && !source_is_used[shard.source])) {
-            fail("%s; lower %s", problem.c_str(), takes_rows() ? "-t" : "-b or -t");
+            fail("%s; %s", problem.c_str(), shard.packed ? "raise -t" : takes_rows() ? "lower -t" : "lower -b or -t");
         }
         notice("%s: left out", problem.c_str());
     }
@@ -68,11 +73,11 @@ std::unique_ptr<RowOrder> Loader::make_row_order() const {
 
 int64_t Loader::blocks_in(const Shard& shard) const {
     const int64_t block_rows = int64_t{options_.processes} * options_.B;
-    return shard.examples ? ceil_div(shard.rows, block_rows) : shard.rows / block_rows;
+    return shard.has_examples() ? ceil_div(shard.rows, block_rows) : shard.rows / block_rows;
 }
 
 int64_t Loader::padded_tokens(const Shard& shard) const {
-    if (!shard.examples) return shard.tokens;
+    if (!shard.has_examples()) return shard.tokens;
     return (takes_rows() ? shard.rows : blocks_in(shard) * options_.processes * options_.B) * options_.T;
 }
 
@@ -103,7 +108,7 @@ float Loader::target_share() const {
     for (const Shard& shard : shards()) {
         const double scale =
             options_.weights.empty() ? 1 : options_.weights[shard.source] / static_cast<double>(tokens[shard.source]);
-        targets += scale * static_cast<double>(shard.examples ? shard.examples->targets() : shard.tokens);
+        targets += scale * static_cast<double>(shard.terms());
         all += scale * static_cast<double>(padded_tokens(shard));
     }
     return static_cast<float>(targets / all);
@@ -111,13 +116,22 @@ float Loader::target_share() const {
 
 double Loader::batch_share() const {
     if (targets_.empty()) return 1;
-    const auto counted = std::count_if(targets_.begin(), targets_.end(), [](int id) { return id >= 0; });
-    return static_cast<double>(counted) / static_cast<double>(targets_.size());
+    return static_cast<double>(terms_) / static_cast<double>(targets_.size());
 }
 
 // ---- Reading
 
-void Loader::next() { row_order_ ? read_rows() : read_block(); }
+void Loader::next() {
+    terms_ = 0;
+    for (size_t n = 0; n < positions_.size(); n++) positions_[n] = static_cast<int>(n % options_.T);
+    row_order_ ? read_rows() : read_block();
+}
+
+// Into row b of the batch. A row of plain text writes one input too many, which the next row overwrites.
+void Loader::read_row(int shard, int64_t row, int64_t b) {
+    const int64_t at = b * options_.T;
+    terms_ += set_.read_row(shard, row, &tokens_[at], &targets_[at], positions_.empty() ? nullptr : &positions_[at]);
+}
 
 void Loader::read_rows() {
     const int64_t B = options_.B, T = options_.T;
@@ -126,7 +140,7 @@ void Loader::read_rows() {
     for (int64_t b = 0; b < B; b++) {
         const auto [shard, row] = own_row(b);
         if (shard >= 0) {
-            set_.read_row(shard, row, &tokens_[b * T], &targets_[b * T]);  // the next row overwrites the one too many
+            read_row(shard, row, b);
         } else {
             std::fill_n(&tokens_[b * T], T, 0);
             std::fill_n(&targets_[b * T], T, -1);
@@ -147,12 +161,12 @@ void Loader::read_block() {
     const Shard& shard = shards()[index];
     const int64_t block = state_.shuffles ? state_.block_order[state_.blocks_taken] : state_.blocks_taken;
     const int64_t B = options_.B, T = options_.T;
-    targets_.resize(shard.examples ? B * T : 0);
-    if (shard.examples) {
+    targets_.resize(shard.has_examples() ? B * T : 0);
+    if (shard.has_examples()) {
         // A batch takes its rows from all over the shard, since files of examples are often sorted.
         for (int64_t b = 0; b < B; b++) {
             const int64_t row = block + blocks_in(shard) * (b * options_.processes + options_.rank);
-            set_.read_row(index, row, &tokens_[b * T], &targets_[b * T]);
+            read_row(static_cast<int>(index), row, b);
         }
     } else {
         const int64_t first = (block * options_.processes + options_.rank) * B * T;

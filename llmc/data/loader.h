@@ -22,6 +22,7 @@ struct LoaderOptions {
     std::vector<double> weights{};      // of the sources, in the mixed order and in a spread; none: their sizes
     // Without shuffling: takes this many rows from all over the shards, and then padding. 0 takes all in their order.
     int64_t spread_rows = 0;
+    bool pack = false;  // prompts and completions too, as conversations always are
 };
 
 class Loader {
@@ -38,7 +39,10 @@ class Loader {
     const int* inputs() const { return tokens_.data(); }  // (B,T)
     // (B,T); -1 for the tokens of prompts, and for padding.
     const int* targets() const { return targets_.empty() ? tokens_.data() + 1 : targets_.data(); }
-    // The share of targets that are not -1: in this batch, and on average.
+    // (B,T), from 0 at the start of each packed example. Null unless some shard is packed.
+    const int* positions() const { return positions_.empty() ? nullptr : positions_.data(); }
+    // The terms of the loss for each of B * T tokens: in this batch, and on average. A term is a target that is not -1,
+    // or a preference pair.
     double batch_share() const;
     float target_share() const;
     // To the start of an epoch: the same first batch again, unless it shuffles.
@@ -59,6 +63,7 @@ class Loader {
     std::vector<Shard> usable_shards() const;
     std::unique_ptr<RowOrder> make_row_order() const;
     void read_rows();
+    void read_row(int shard, int64_t row, int64_t b);
 
     // llm.c's order. A block is one batch for each process.
     int64_t blocks_in(const Shard& shard) const;
@@ -74,6 +79,8 @@ class Loader {
     std::unique_ptr<RowOrder> row_order_;
     std::vector<int> tokens_;   // B * T + 1
     std::vector<int> targets_;  // empty where they are the tokens, moved by one
+    std::vector<int> positions_;
+    int64_t terms_ = 0;  // in the batch, unless targets_ is empty
 };
 
 }  // namespace llmc

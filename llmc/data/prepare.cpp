@@ -7,12 +7,14 @@
 
 #include "llmc/base/error.h"
 #include "llmc/data/corpus.h"
+#include "llmc/data/dialogue_encoder.h"
 #include "llmc/data/ordered_jobs.h"
 #include "llmc/data/prepared_folder.h"
 #include "llmc/data/shard_dealer.h"
 #include "llmc/formats/shard.h"
 #include "llmc/io/file.h"
 #include "llmc/text/splitter.h"
+#include "llmc/text/tokenizer_config.h"
 #include "llmc/text/train_bpe.h"
 
 namespace llmc {
@@ -46,9 +48,15 @@ Tokenizer train_tokenizer(Corpus& corpus, const PrepareOptions& options) {
     const Splitter splitter(bytes_only.vocabulary().split_patterns, source);
     const auto count = [&](const TextBatch& batch, int) {
         WordCounts counts;
-        batch.for_each_piece(options.field, [&](std::string_view text, Part) {
+        const auto add = [&](std::string_view text, Part) {
             splitter.for_each_word(text, [&](std::string_view word) { counts.add(word); });
-        });
+        };
+        const auto refuse = [] {
+            fail(
+                "conversations and preferences tune a trained model, and need its tokenizer: name it with "
+                "--tokenizer, or with --model in `llmx train`");
+        };
+        batch.for_each_piece(options.field, add, {[&](const Json& row) { return is_dialogue(row, options); }, refuse});
         return counts;
     };
     process<WordCounts>(corpus, "counting words", bytes_only, job_slots(options.threads), count,
@@ -59,7 +67,8 @@ Tokenizer train_tokenizer(Corpus& corpus, const PrepareOptions& options) {
 struct Encoded {
     std::vector<int> ids;
     std::vector<FileStart> files;
-    int64_t documents = 0, text_bytes = 0, pairs = 0, longest_pair = 0;
+    int64_t documents = 0, text_bytes = 0, pairs = 0, longest_pair = 0, conversations = 0, preferences = 0;
+    int end_of_turn = -1;
     int read_as_text = -1;  // the first special token that was
 };
 
@@ -84,9 +93,21 @@ void note_file_start(const TextBatch& batch, Encoded& encoded) {
     encoded.files.push_back({static_cast<int64_t>(encoded.ids.size()), next.starts_input});
 }
 
+void add_dialogue(const DialogueEncoder::Examples& examples, int separator, Encoded& encoded) {
+    for (const std::vector<int>& example : examples.ids) {
+        encoded.ids.push_back(separator);
+        encoded.ids.insert(encoded.ids.end(), example.begin(), example.end());
+        encoded.longest_pair = std::max(encoded.longest_pair, static_cast<int64_t>(example.size()));
+    }
+    encoded.documents++;
+    encoded.text_bytes += examples.text_bytes;
+    (examples.is_preference ? encoded.preferences : encoded.conversations)++;
+    if (encoded.end_of_turn < 0) encoded.end_of_turn = examples.end_of_turn;
+}
+
 // Pairs are encoded as generation will meet them: the two parts apart, and with special tokens recognised.
 Encoded encode_batch(const TextBatch& batch, const PrepareOptions& options, const Tokenizer& tokenizer,
-                     Encoder& for_text) {
+                     Encoder& for_text, const DialogueEncoder& for_dialogues) {
     const int separator = tokenizer.end_of_text();
     std::optional<Encoder> for_pairs;
     Encoded encoded;
@@ -94,7 +115,7 @@ Encoded encode_batch(const TextBatch& batch, const PrepareOptions& options, cons
     ids.reserve(batch.bytes() / 3);
     const auto size = [&] { return static_cast<int64_t>(ids.size()); };
     int64_t start = 0;
-    batch.for_each_piece(options.field, [&](std::string_view text, Part part) {
+    const auto add_piece = [&](std::string_view text, Part part) {
         const bool opens = part == Part::kDocument || part == Part::kPrompt;
         const bool is_pair = part == Part::kPrompt || part == Part::kCompletion;
         encoded.text_bytes += static_cast<int64_t>(text.size());
@@ -122,7 +143,18 @@ Encoded encode_batch(const TextBatch& batch, const PrepareOptions& options, cons
             encoded.pairs++;
             encoded.longest_pair = std::max(encoded.longest_pair, size() - start + separator_begins_text(tokenizer));
         }
-    });
+    };
+    DialogueEncoder::Examples examples;
+    const auto read_dialogue = [&](const Json& row) {
+        if (!is_dialogue(row, options)) return false;
+        examples = for_dialogues.encode(row);
+        return true;
+    };
+    const auto use_dialogue = [&] {
+        note_file_start(batch, encoded);
+        add_dialogue(examples, separator, encoded);
+    };
+    batch.for_each_piece(options.field, add_piece, {read_dialogue, use_dialogue});
     return encoded;
 }
 
@@ -135,15 +167,19 @@ void encode_corpus(Corpus& corpus, const std::vector<std::string>& inputs, const
     std::vector<std::optional<Encoder>> encoders(job_slots(options.threads));
     const SpecialTokens special = options.special ? SpecialTokens::kRecognise : SpecialTokens::kAsText;
     int read_as_text = -1;
+    const DialogueEncoder for_dialogues(tokenizer, options);
     const auto encode = [&](const TextBatch& batch, int slot) {
         if (!encoders[slot]) encoders[slot].emplace(tokenizer, special);
-        return encode_batch(batch, options, tokenizer, *encoders[slot]);
+        return encode_batch(batch, options, tokenizer, *encoders[slot], for_dialogues);
     };
     const int64_t bytes_before = result.text_bytes;
     process<Encoded>(corpus, "tokenizing", tokenizer, static_cast<int>(encoders.size()), encode, [&](Encoded encoded) {
         result.documents += encoded.documents;
         result.text_bytes += encoded.text_bytes;
         result.pairs += encoded.pairs;
+        result.conversations += encoded.conversations;
+        result.preferences += encoded.preferences;
+        if (result.end_of_turn < 0) result.end_of_turn = encoded.end_of_turn;
         result.longest_pair = std::max(result.longest_pair, encoded.longest_pair);
         if (read_as_text < 0) read_as_text = encoded.read_as_text;
         deal(std::move(encoded.ids), encoded.files);
@@ -173,6 +209,10 @@ Prepared write_shards(Corpus& corpus, Corpus& val_corpus, const Tokenizer& token
                   [&](const std::vector<int>& ids, const auto& files) { dealer.add_validation(ids, files); });
     encode_corpus(corpus, options.inputs, tokenizer, options, result,
                   [&](std::vector<int> ids, const auto& files) { dealer.add(std::move(ids), files); });
+    if (result.preferences > 0 && result.preferences < result.documents) {
+        fail("%" PRId64 " of the %" PRId64 " documents are preference pairs, which are trained alone; keep them apart",
+             result.preferences, result.documents);
+    }
     dealer.finish(result.longest_pair);
     std::set<InputFormat> formats = corpus.formats();
     formats.insert(val_corpus.formats().begin(), val_corpus.formats().end());
@@ -186,7 +226,7 @@ Prepared write_shards(Corpus& corpus, Corpus& val_corpus, const Tokenizer& token
     result.val_shards = shard_paths(options.out, "val", dealer.val().shards());
     result.val_parts = dealer.val_parts();
     if (result.train_tokens > 0 || options.inputs.empty()) return result;
-    if (result.pairs > 0 && options.val_tokens < 0) {
+    if (result.longest_pair > 0 && options.val_tokens < 0) {
         fail("validation takes whole examples, and these are too few to leave any to train on");
     }
     fail("--val-tokens %" PRId64 " leaves nothing to train on: the text has %" PRId64 " tokens", options.val_tokens,
@@ -247,6 +287,19 @@ void check(const PrepareOptions& options) {
     }
 }
 
+// The model that is trained on these shards must be given the same template, and stop where their replies end.
+void record_chat_format(const Prepared& result, const Tokenizer& tokenizer, const PrepareOptions& options,
+                        Json& record) {
+    if (result.end_of_turn >= 0) record.set(kEndOfTurnKey, result.end_of_turn);
+    const auto& templates = tokenizer.config().chat_templates;
+    const bool used = result.conversations > 0 || result.end_of_turn >= 0 || !options.chat_template.empty();
+    if (used && templates.count(kDefaultTemplate) > 0) record.set(kChatTemplateKey, templates.at(kDefaultTemplate));
+}
+
+Tokenizer with_given_template(const Tokenizer& tokenizer, const std::string& path) {
+    return path.empty() ? tokenizer : with_chat_template(tokenizer, ChatTemplate(tokenizer, path).source({}));
+}
+
 // Whether the tokenizer was read from the tokenizer.json in `folder`.
 bool is_kept_in(const std::string& folder, const Tokenizer& tokenizer) {
     std::error_code not_there;
@@ -273,11 +326,14 @@ Prepared prepare(const PrepareOptions& options) {
     OutputCheck outputs;
     for (const std::string& input : options.inputs) outputs.add_input(input);
     for (const std::string& input : options.val_inputs) outputs.add_input(input);
+    if (!options.chat_template.empty()) outputs.add_input(options.chat_template);
     PreparedFolder folder(options.out, tokenizer_is_there, outputs);
     if (!tokenizer) tokenizer = train_tokenizer(corpus, options);
+    tokenizer = with_given_template(*tokenizer, options.chat_template);
     if (!tokenizer_is_there) folder.stage_tokenizer(*tokenizer);
     Prepared result = write_shards(corpus, val_corpus, *tokenizer, options, folder.staging());
     Json record = manifest(result, *tokenizer);
+    record_chat_format(result, *tokenizer, options, record);
     if (folder.keeps_users_tokenizer()) record.set(kUsersTokenizerKey, true);
     record.save(join_path(folder.staging(), kPreparedManifest));
     folder.commit();

@@ -27,8 +27,11 @@ struct Prepared {
     std::string tokenizer;                              // the path of its tokenizer.json
     int vocab_size = 0;
     int64_t train_tokens = 0, val_tokens = 0, documents = 0, text_bytes = 0, skipped_rows = 0;
-    int64_t val_parts = 0;                // the places in the text that validation comes from
-    int64_t pairs = 0, longest_pair = 0;  // documents that are a prompt and a completion; in tokens
+    int64_t val_parts = 0;     // the places in the text that validation comes from
+    int64_t pairs = 0;         // documents that are a prompt and a completion
+    int64_t longest_pair = 0;  // in tokens, of those and of the next two
+    int64_t conversations = 0, preferences = 0;
+    int end_of_turn = -1;  // the special token that the first conversation to have one ends with
 };
 
 // Writes OUT/train_000000.bin onward, OUT/val_000000.bin, the tokenizer and OUT/prepared.json. What an earlier call

@@ -96,9 +96,12 @@ std::string shard_name(const std::string& split, size_t index) { return format("
 
 PreparedRecord read_prepared_record(const std::string& folder) {
     const Json manifest = Json::load(join_path(folder, kPreparedManifest));
-    return {folder, manifest.at("tokenizer_fingerprint").string(),
+    return {folder,
+            manifest.at("tokenizer_fingerprint").string(),
             static_cast<int>(manifest.integer_or("document_start", -1, 0, kMaxTokens)),
-            manifest.integer_or("val_parts", 1)};
+            manifest.integer_or("val_parts", 1),
+            manifest.string_or(kChatTemplateKey, ""),
+            static_cast<int>(manifest.integer_or(kEndOfTurnKey, -1, 0, kMaxTokens))};
 }
 
 std::string prepared_folder_of(const std::string& shard) {

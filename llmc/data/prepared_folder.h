@@ -9,7 +9,8 @@
 namespace llmc {
 
 constexpr const char* kPreparedManifest = "prepared.json";
-constexpr const char* kUsersTokenizerKey = "users_tokenizer";  // in it
+constexpr const char* kUsersTokenizerKey = "users_tokenizer";  // in it, as are the next two
+constexpr const char *kChatTemplateKey = "chat_template", *kEndOfTurnKey = "end_of_turn";
 
 // "train_000012.bin"
 std::string shard_name(const std::string& split, size_t index);
@@ -17,9 +18,11 @@ std::string shard_name(const std::string& split, size_t index);
 // What a folder's manifest says about the ids in its shards.
 struct PreparedRecord {
     std::string folder;
-    std::string fingerprint;  // as Tokenizer::fingerprint_text gives it
-    int document_start = -1;  // the id that opens every document, if it is recorded
-    int64_t val_parts = 1;    // the places in the text that validation comes from, one after another
+    std::string fingerprint;      // as Tokenizer::fingerprint_text gives it
+    int document_start = -1;      // the id that opens every document, if it is recorded
+    int64_t val_parts = 1;        // the places in the text that validation comes from, one after another
+    std::string chat_template{};  // the Jinja that rendered its conversations; empty if it has none
+    int end_of_turn = -1;         // the id that their replies end with
 };
 PreparedRecord read_prepared_record(const std::string& folder);
 // The folder whose manifest describes this shard: the one that it lies in, or that a link to it does. Empty if neither.

@@ -46,6 +46,14 @@ void declare_reading_flags(CommandLine& flags, ReadingOptions& options) {
     flags.toggle("--special", "read <|endoftext|> and its like as those tokens, not as plain text", options.special);
 }
 
+void declare_conversation_flags(CommandLine& flags, ReadingOptions& options) {
+    flags.text("--chat-template", "FILE", "the Jinja that renders conversations; the trained model keeps it",
+               options.chat_template);
+    flags.toggle("--conversations", "take a row's conversation before its text, and pairs of strings as turns",
+                 options.conversations);
+    flags.on_repeat(CommandLine::Repeat::kRefused, {"--chat-template"});
+}
+
 const char* given_reading_flag(const CommandLine& flags) {
     for (const char* flag :
          {"--split", "--format", "--field", "--encoding", "--raw", "--special", "--no-quoting", "--skip-bad-rows"}) {

@@ -16,15 +16,21 @@ enum class DocumentSplit { kAuto, kBlankLine, kLine, kFile };
 
 struct ReadingOptions : InputOptions {
     DocumentSplit split = DocumentSplit::kAuto;
-    std::string field = "text";  // of each row
-    bool special = false;        // whether special tokens that are spelled in a document become their ids
+    std::string field = "text";   // of each row
+    bool special = false;         // whether special tokens that are spelled in a document become their ids
+    std::string chat_template{};  // a file that takes the place of the tokenizer's own
+    bool conversations = false;   // rows are read as conversations where they can be, even if they have a text too
+
+    bool wants_conversations() const { return conversations || !chat_template.empty(); }
 };
 
 // --format, --encoding, --no-quoting and --skip-bad-rows, for a command that takes only rows.
 void declare_input_flags(CommandLine& flags, InputOptions& options);
 // Those, and --split, --field, --raw and --special.
 void declare_reading_flags(CommandLine& flags, ReadingOptions& options);
-// The first of those flags that was on the command line, or null.
+// --chat-template and --conversations, for the commands that make training data.
+void declare_conversation_flags(CommandLine& flags, ReadingOptions& options);
+// The first of declare_reading_flags' that was on the command line, or null.
 const char* given_reading_flag(const CommandLine& flags);
 // Says which of them did nothing, given the formats of the files that were read.
 void note_unused_flags(const InputOptions& options, const std::set<InputFormat>& formats);

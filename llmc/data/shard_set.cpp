@@ -24,8 +24,12 @@ uint32_t sample_of(const ShardReader& reader) {
     return ::crc32(0, reinterpret_cast<const Bytef*>(ids.data()), static_cast<uInt>(ids.size() * sizeof(int)));
 }
 
-Shard open_shard(const std::string& path, size_t source, int T) {
+Shard open_shard(const std::string& path, size_t source, int T, bool pack) {
     const ShardReader reader(path);
+    if (reader.has_conversations() || (pack && reader.has_prompts())) {
+        const auto packed = std::make_shared<PackedRows>(reader, T);
+        return {path, source, reader.size(), packed->size(), sample_of(reader), nullptr, packed};
+    }
     const auto examples = reader.has_prompts() ? std::make_shared<ExampleRows>(reader, T) : nullptr;
     const int64_t rows = examples ? examples->size() : std::max<int64_t>(reader.size() - 1, 0) / T;
     return {path, source, reader.size(), rows, sample_of(reader), examples};
@@ -34,17 +38,21 @@ Shard open_shard(const std::string& path, size_t source, int T) {
 void note_long_examples(const std::vector<Shard>& shards, int T) {
     std::vector<std::string> paths;
     int64_t count = 0, longest = 0;
+    bool preferences = false;
     for (const Shard& shard : shards) {
-        if (!shard.examples || shard.examples->spread_examples() == 0) continue;
+        PackedRows::Counts own = shard.packed ? shard.packed->counts() : PackedRows::Counts();
+        if (shard.examples)
+            own.too_long = shard.examples->spread_examples(), own.longest = shard.examples->longest_example();
+        if (own.too_long == 0) continue;
         paths.push_back(shard.path);
-        count += shard.examples->spread_examples();
-        longest = std::max(longest, shard.examples->longest_example());
+        count += own.too_long;
+        longest = std::max(longest, own.longest);
+        preferences |= own.preferences > 0;
     }
     if (paths.empty()) return;
-    notice("%s%s: %" PRId64 " examples are longer than -t %d, and are learned in pieces; the longest has %" PRId64
-           " tokens",
+    notice("%s%s: %" PRId64 " examples are longer than -t %d, and are %s; the longest has %" PRId64 " tokens",
            paths[0].c_str(), paths.size() > 1 ? format(" and %zu more", paths.size() - 1).c_str() : "", count, T,
-           longest);
+           preferences ? "left out" : "learned in pieces", longest);
 }
 
 // Half of the process's limit, which leaves the rest to sockets and checkpoints. The usual soft limit of 1,024 is there
@@ -59,7 +67,7 @@ size_t files_to_keep_open(size_t wanted) {
 
 }  // namespace
 
-std::vector<Shard> open_shards(const std::vector<std::string>& patterns, int T) {
+std::vector<Shard> open_shards(const std::vector<std::string>& patterns, int T, bool pack) {
     constexpr int kAtOnce = 16;  // opening mostly waits for the disk, so it does not go by the cores
     constexpr int64_t kMaxRowsInMemory = 1 << 20;
     std::vector<Shard> shards;
@@ -73,7 +81,7 @@ std::vector<Shard> open_shards(const std::vector<std::string>& patterns, int T) 
     for (size_t source = 0; source < patterns.size(); source++) {
         const std::vector<std::string> paths = matching_files(patterns[source]);
         if (paths.empty()) fail("no file matches %s", patterns[source].c_str());
-        for (const std::string& path : paths) jobs.submit(0, [=](int) { return open_shard(path, source, T); });
+        for (const std::string& path : paths) jobs.submit(0, [=](int) { return open_shard(path, source, T, pack); });
     }
     jobs.finish();
     note_long_examples(shards, T);
@@ -101,15 +109,20 @@ const ShardReader& ShardSet::reader(size_t shard) {
     return *slot;
 }
 
-void ShardSet::read_row(size_t shard, int64_t row, int* inputs, int* targets) {
-    const auto& examples = shards_[shard].examples;
-    if (examples) return examples->read(reader(shard), row, vocab_size_, inputs, targets);
+int64_t ShardSet::read_row(size_t shard, int64_t row, int* inputs, int* targets, int* positions) {
+    if (const auto& packed = shards_[shard].packed)
+        return packed->read(reader(shard), row, vocab_size_, inputs, targets, positions);
+    if (const auto& examples = shards_[shard].examples) {
+        examples->read(reader(shard), row, vocab_size_, inputs, targets);
+        return std::count_if(targets, targets + T_, [](int id) { return id >= 0; });
+    }
     reader(shard).read(row * T_, T_ + 1, inputs, vocab_size_);
     std::copy_n(inputs + 1, T_, targets);
+    return T_;
 }
 
 void ShardSet::prefetch_row(size_t shard, int64_t row) {
-    if (shard + 1 >= readers_.size()) return;
+    if (shard + 1 >= readers_.size() || shards_[shard].packed) return;
     const auto& examples = shards_[shard].examples;
     reader(shard).prefetch(examples ? examples->start_of(row) : row * T_, T_ + 1);
 }

@@ -60,11 +60,6 @@ HfNames hf_names(TensorId id, bool apertus) {
     return {};
 }
 
-std::vector<TensorPart> hf_parts(const ModelConfig& config, const TensorSpec& spec, int layer) {
-    const HfNames names = hf_names(spec.id, !is_gated(config.activation));
-    return tensor_parts(config, spec, family_of(config) == ModelFamily::Gpt2 ? names.gpt2 : names.llama, layer);
-}
-
 // GPT-2's four matrices per layer are stored (in,out).
 bool is_transposed(const ModelConfig& config, const TensorSpec& spec) {
     return family_of(config) == ModelFamily::Gpt2 && spec.is_block_matrix();
@@ -225,6 +220,11 @@ void drop_added_biases(Weights& weights, const Json& config) {
 }
 
 }  // namespace
+
+std::vector<TensorPart> hf_parts(const ModelConfig& config, const TensorSpec& spec, int layer) {
+    const HfNames names = hf_names(spec.id, !is_gated(config.activation));
+    return tensor_parts(config, spec, family_of(config) == ModelFamily::Gpt2 ? names.gpt2 : names.llama, layer);
+}
 
 std::vector<std::string> hf_shard_names(const std::string& index_path) {
     const Json index = Json::load(index_path);

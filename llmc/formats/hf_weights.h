@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "llmc/formats/tensor_parts.h"
 #include "llmc/io/json.h"
 #include "llmc/model/weights.h"
 
@@ -11,6 +12,9 @@ namespace llmc {
 
 constexpr const char* kHfWeightsFile = "model.safetensors";
 constexpr const char* kHfIndexFile = "model.safetensors.index.json";
+
+// The tensors that hold one layer of ours. GPT-2's names lack their "transformer.".
+std::vector<TensorPart> hf_parts(const ModelConfig& config, const TensorSpec& spec, int layer);
 
 // The files that an index names, each once. They are plain names, so they stay within the folder.
 std::vector<std::string> hf_shard_names(const std::string& index_path);

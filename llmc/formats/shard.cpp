@@ -11,8 +11,8 @@ namespace llmc {
 namespace {
 
 constexpr int32_t kVersion16 = 1, kVersion32 = 7;
-constexpr int32_t kWithPrompts = 100;      // added to the version
-constexpr int64_t kBlockTokens = 1 << 18;  // converted at a time
+constexpr int32_t kWithPrompts = 100, kWithConversations = 200;  // one is added to the version
+constexpr int64_t kBlockTokens = 1 << 18;                        // converted at a time
 
 bool needs_32_bits(int vocab_size) { return vocab_size > 1 << 16; }
 
@@ -20,8 +20,10 @@ bool needs_32_bits(int vocab_size) { return vocab_size > 1 << 16; }
 
 ShardReader::ShardReader(const std::string& path) : file_(path) {
     const bool wide = has_magic(file_, FileKind::kShard32);
-    const Header header = wide ? read_header(file_, FileKind::kShard32, {kVersion32, kVersion32 + kWithPrompts})
-                               : read_header(file_, FileKind::kShard16, {kVersion16, kVersion16 + kWithPrompts});
+    const int32_t plain = wide ? kVersion32 : kVersion16;
+    const Header header = read_header(file_, wide ? FileKind::kShard32 : FileKind::kShard16,
+                                      {plain, plain + kWithPrompts, plain + kWithConversations});
+    has_conversations_ = header[1] > kWithConversations;
     if (header[2] < 0) fail("%s is damaged: its header gives %d tokens", path.c_str(), header[2]);
     size_ = header[2];
     bytes_per_token_ = wide ? 4 : 2;
@@ -30,7 +32,8 @@ ShardReader::ShardReader(const std::string& path) : file_(path) {
         separator_begins_text_ = header[4] == 1;
         if (separator_ < 0) fail("%s is damaged: its header gives the separator %d", path.c_str(), separator_);
     }
-    expect_size(file_, kHeaderBytes + size_ * bytes_per_token_ + (has_prompts() ? (size_ + 7) / 8 : 0));
+    expect_size(file_,
+                kHeaderBytes + size_ * bytes_per_token_ + (has_prompts() + has_conversations_) * ((size_ + 7) / 8));
 }
 
 void ShardReader::read(int64_t first, int64_t count, int* to, int vocab_size) const {
@@ -67,10 +70,14 @@ void ShardReader::read_marked(int64_t first, int64_t count, int* to, int vocab_s
         fail("%s has the separator %d, outside the vocabulary of %d", path().c_str(), separator_, vocab_size);
     }
     std::vector<uint8_t> marks((first + count + 7) / 8 - first / 8);
-    file_.read_at(kHeaderBytes + size_ * bytes_per_token_ + first / 8, marks.data(), marks.size());
-    for (int64_t i = 0, bit = first % 8; i < count; i++, bit++) {
-        if (marks[bit / 8] >> bit % 8 & 1) to[i] = as_prompt(to[i]);
-    }
+    const auto apply = [&](int64_t bits_at, int (*mark)(int)) {
+        file_.read_at(kHeaderBytes + size_ * bytes_per_token_ + bits_at + first / 8, marks.data(), marks.size());
+        for (int64_t i = 0, bit = first % 8; i < count; i++, bit++) {
+            if (marks[bit / 8] >> bit % 8 & 1) to[i] = mark(to[i]);
+        }
+    };
+    if (has_conversations_) apply((size_ + 7) / 8, in_conversation);
+    apply(0, as_prompt);
 }
 
 ShardWriter::ShardWriter(const std::string& path, int vocab_size, int separator, bool separator_begins_text)
@@ -79,12 +86,16 @@ ShardWriter::ShardWriter(const std::string& path, int vocab_size, int separator,
 }
 
 void ShardWriter::write(const int* ids, int64_t count) {
-    if (separator_ < 0 || std::none_of(ids, ids + count, is_prompt)) return write_unmarked(ids, count);
+    const auto is_marked = [](int id) { return id != without_mark(id); };
+    if (separator_ < 0 || std::none_of(ids, ids + count, is_marked)) return write_unmarked(ids, count);
     std::vector<int> plain(count);
     marks_.resize((size_ + count + 7) / 8);
     for (int64_t i = 0, bit = size_; i < count; i++, bit++) {
         plain[i] = without_mark(ids[i]);
         marks_[bit / 8] |= is_prompt(ids[i]) << bit % 8;
+        if (!is_in_conversation(ids[i])) continue;
+        conversation_marks_.resize(marks_.size());
+        conversation_marks_[bit / 8] |= 1 << bit % 8;
     }
     write_unmarked(plain.data(), count);
 }
@@ -113,11 +124,14 @@ void ShardWriter::commit() {
     Header header = needs_32_bits(vocab_size_) ? make_header(FileKind::kShard32, kVersion32, {count})
                                                : make_header(FileKind::kShard16, kVersion16, {count});
     if (!marks_.empty()) {
-        header[1] += kWithPrompts;
+        header[1] += conversation_marks_.empty() ? kWithPrompts : kWithConversations;
         header[3] = separator_;
         header[4] = separator_begins_text_;
-        marks_.resize((size_ + 7) / 8);
-        file_.write(marks_.data(), marks_.size());
+        for (std::vector<uint8_t>* bits : {&marks_, &conversation_marks_}) {
+            if (bits->empty()) continue;
+            bits->resize((size_ + 7) / 8);
+            file_.write(bits->data(), bits->size());
+        }
     }
     write_header(file_, header);
     file_.commit();

@@ -10,7 +10,7 @@
 namespace llmc {
 
 GradientExchange::GradientExchange(const ModelConfig& config, const BatchPlan& plan)
-    : tensors_(tensor_table(config)),
+    : tensors_(trained_table(config, plan.lora)),
       ranks_(plan.ranks),
       cuts_(ownership_cuts(tensors_, plan.optimizer, ranks_.sharded ? ranks_.count : 1)) {}
 
@@ -33,7 +33,7 @@ void GradientExchange::reduce_head(const DeviceVector& grads) const {
 void GradientExchange::reduce_block(const DeviceVector& grads, int layer) const {
     std::vector<comm::Buffer> buffers;
     for (const TensorSpec& tensor : tensors_) {
-        if (!tensor.is_block_matrix()) continue;
+        if (!tensor.is_block_matrix() || tensor.layers == 0) continue;
         add_buffers(buffers, grads, tensor.offset + layer * tensor.layer_size(), tensor.layer_size());
     }
     comm::begin_reduce(buffers);
@@ -64,13 +64,15 @@ void GradientExchange::all_gather_scalars(float* values) const {
 
 void require_equal_replicas(const Model& model, const char* cause) {
     if (comm::place().count == 1) return;
-    const size_t bytes = model.params.size() * size_of(model.params.dtype());
-    std::vector<unsigned char> piece(std::min<size_t>(bytes, 16 << 20));
     uLong crc = 0;
-    for (size_t done = 0; done < bytes; done += piece.size()) {
-        const size_t taken = std::min(piece.size(), bytes - done);
-        device::download(piece.data(), model.params.as<char>() + done, taken);
-        crc = ::crc32(crc, piece.data(), static_cast<uInt>(taken));
+    for (const DeviceVector* vector : {&model.params, &model.adapter}) {
+        const size_t bytes = vector->size() * size_of(vector->dtype());
+        std::vector<unsigned char> piece(std::min<size_t>(bytes, 16 << 20));
+        for (size_t done = 0; done < bytes; done += piece.size()) {
+            const size_t taken = std::min(piece.size(), bytes - done);
+            device::download(piece.data(), vector->as<char>() + done, taken);
+            crc = ::crc32(crc, piece.data(), static_cast<uInt>(taken));
+        }
     }
     const std::vector<int64_t> crcs = comm::gather(static_cast<int64_t>(crc));
     for (size_t rank = 1; rank < crcs.size(); rank++) {

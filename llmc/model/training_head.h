@@ -13,6 +13,7 @@
 
 #include "llmc/gpt2.h"
 #include "llmc/model/sampled_vocabulary.h"
+#include "llmc/ops/dpo.h"
 #include "llmc/ops/fp8.h"
 
 namespace llmc {
@@ -21,6 +22,7 @@ class TrainingHead {
   public:
     void lay_out(Arena& arena, const ModelConfig& config, const BatchPlan& plan) {
         const int64_t C = config.channels, Vp = config.padded_vocab_size;
+        logits_room_ = head_chunk_rows(int64_t{plan.B} * plan.T, Vp) * Vp;
         if (plan.sampled_softmax) {
             const int64_t most = SampledVocabulary::capacity(config.vocab_size);
             ids_ = arena.take<int>(most);
@@ -43,8 +45,9 @@ class TrainingHead {
         return sampled;
     }
 
-    // `whole` describes all N rows and the whole head, except that its `spare` has room for head_chunk_rows alone.
-    void backward(const HeadBackward& whole, int sampled) const {
+    // `whole` describes all the rows and the whole head, except that its `spare` has room for head_chunk_rows alone.
+    // Its dweight is null if the head is frozen. `weights`, if given, multiply each row's gradient.
+    void backward(const HeadBackward& whole, int sampled, const float* weights = nullptr) const {
         const int C = whole.head.C;
         Linear head = whole.head;
         if (sampled > 0) {
@@ -56,14 +59,23 @@ class TrainingHead {
             head.fp8 = {rounded_, transposed_, unscale_, {}};
         }
         // Narrower logits fit in fewer chunks, which are again made equal.
-        const int64_t room = head_chunk_rows(whole.N, whole.head.OC) * whole.head.OC / head.OC;
+        const int64_t room = logits_room_ / head.OC;
         const int64_t chunks = room >= whole.N ? 1 : ceil_div(whole.N, room / 128 * 128);
         const int64_t chunk_rows = round_up(ceil_div(whole.N, chunks), 128);
         for (int64_t row = 0; row < whole.N; row += chunk_rows) {  // (rows,C) -> (rows,Vp) -> (rows,C)
-            head_backward({whole.dinp + row * C, sampled > 0 ? dweight_ : whole.dweight, whole.losses + row,
-                           whole.spare, whole.inp + row * C, whole.targets + row, head, whole.dloss,
-                           std::min(chunk_rows, whole.N - row), sampled > 0 ? sampled : whole.V,
-                           row > 0 || (whole.accumulate && sampled == 0), whole.cap});
+            const HeadBackward chunk{whole.dinp + row * C,
+                                     sampled > 0 ? dweight_ : whole.dweight,
+                                     whole.losses + row,
+                                     whole.spare,
+                                     whole.inp + row * C,
+                                     whole.targets + row,
+                                     head,
+                                     whole.dloss,
+                                     std::min(chunk_rows, whole.N - row),
+                                     sampled > 0 ? sampled : whole.V,
+                                     row > 0 || (whole.accumulate && sampled == 0),
+                                     whole.cap};
+            chunk.dweight && !weights ? head_backward(chunk) : in_passes(chunk, weights ? weights + row : nullptr);
         }
         if (sampled == 0) return;
         if (!whole.accumulate) device::zero(whole.dweight, sizeof(float) * whole.head.OC * C);
@@ -71,6 +83,17 @@ class TrainingHead {
     }
 
   private:
+    // head_backward_in_passes, with what the fused op cannot do.
+    static void in_passes(const HeadBackward& job, const float* weights) {
+        const int C = job.head.C, Vp = job.head.OC;
+        matmul_forward(job.spare, job.inp, job.head, job.N);
+        classifier(job.spare, job.losses, job.targets, job.dloss, job.N, job.V, Vp, job.cap);
+        if (weights) weigh_rows(job.spare, weights, job.N, Vp);
+        if (job.dweight) matmul_backward_weight(job.dweight, job.spare, job.inp, job.N, C, Vp, job.accumulate);
+        matmul_backward_input(job.dinp, job.spare, job.head, job.N);
+    }
+
+    int64_t logits_room_ = 0;
     SampledVocabulary sample_;
     int* ids_ = nullptr;  // on the device, with their rows of the head and of its gradient
     floatX* weight_ = nullptr;

@@ -57,7 +57,7 @@ std::vector<int64_t> ownership_cuts(const TensorTable& tensors, Optimizer optimi
 }
 
 UpdatePlan plan_update(const ModelConfig& config, const BatchPlan& plan) {
-    const TensorTable tensors = tensor_table(config);
+    const TensorTable tensors = trained_table(config, plan.lora);
     const std::vector<int64_t> cuts =
         ownership_cuts(tensors, plan.optimizer, plan.ranks.sharded ? plan.ranks.count : 1);
     const int owner = plan.ranks.sharded ? plan.ranks.own : 0;

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "llmc/formats/adapter_file.h"
 #include "llmc/formats/native_model.h"
 #include "llmc/io/json.h"
 #include "llmc/io/notice.h"
@@ -56,7 +57,11 @@ void BestModel::consider(const Model& model, int step, float loss) {
     Metadata metadata = {{kScoreKey, score.dump()}};
     if (!tokenizer_fingerprint_.empty()) metadata[kFingerprintKey] = tokenizer_fingerprint_;
     OutputFile file(join_path(folder_, kBestModelName));
-    write_native_model(file, weights_of(model), metadata);
+    if (model.adapter.empty()) {
+        write_native_model(file, weights_of(model), metadata);
+    } else {
+        write_adapter_file(file, adapter_of(model), metadata);
+    }
     file.commit();
     best_ = {step, loss, measure_};
 }

@@ -7,6 +7,7 @@
 #include <filesystem>
 
 #include "llmc/base/error.h"
+#include "llmc/formats/adapter_file.h"
 #include "llmc/formats/model_file.h"
 #include "llmc/formats/native_model.h"
 #include "llmc/store/optimizer_files.h"
@@ -43,6 +44,27 @@ Weights open_weights(const std::string& directory, int step) {
     const std::string native = join_path(directory, native_model_name(step));
     return path_exists(native) ? open_native_model(native)
                                : open_model_file(join_path(directory, llmc_model_name(step)));
+}
+
+std::optional<Adapter> read_adapter(const std::string& directory, int step) {
+    const std::string path = join_path(directory, native_model_name(step));
+    return path_exists(path) ? read_adapter_file(path) : std::nullopt;
+}
+
+// Returns the type that they were stored in.
+DType load_trained_weights(const std::string& directory, int step, Model& model) {
+    const auto require = [&](bool fits) {
+        if (!fits) fail("step %d in %s holds a model of another shape", step, directory.c_str());
+    };
+    if (const std::optional<Adapter> adapter = read_adapter(directory, step)) {
+        require(static_cast<int64_t>(adapter->values.size()) == model.adapter.size());
+        model.adapter.write(0, adapter->values.data(), model.adapter.size());
+        return adapter->dtype;
+    }
+    const Weights weights = open_weights(directory, step);
+    require(config_to_json(weights.config) == config_to_json(model.config) && model.adapter.empty());
+    load_weights(model, weights);
+    return weights.dtype;
 }
 
 // The files that hold the optimizer's state between them: without ZeRO-1, rank 0's has it all.
@@ -82,6 +104,13 @@ FileDigest write_checkpoint_weights(const std::string& directory, int step, cons
     return digest(directory, native_model_name(step));
 }
 
+FileDigest write_checkpoint_weights(const std::string& directory, int step, const Adapter& adapter) {
+    OutputFile file(join_path(directory, native_model_name(step)));
+    write_adapter_file(file, adapter);
+    file.commit();
+    return digest(directory, native_model_name(step));
+}
+
 FileDigest write_checkpoint_state(const std::string& directory, const StateFileInfo& info,
                                   const std::function<void(OutputFile&)>& write_vectors) {
     write_state_file(join_path(directory, state_name(info.step, info.rank)), info, write_vectors);
@@ -94,18 +123,14 @@ void commit_checkpoint(const std::string& directory, const Manifest& manifest) {
 }
 
 void load_checkpoint(const std::string& directory, int step, Model& model, Runner& runner) {
-    const Weights weights = open_weights(directory, step);
-    if (config_to_json(weights.config) != config_to_json(model.config)) {
-        fail("step %d in %s holds a model of another shape", step, directory.c_str());
-    }
-    load_weights(model, weights);
-    const StateFileInfo first = inspect_state_file(join_path(directory, state_name(step, 0)), model.tensors);
-    load_optimizer(optimizer_paths(directory, step, first), model, runner, weights.dtype != model.params.dtype());
+    const DType stored = load_trained_weights(directory, step, model);
+    const StateFileInfo first = inspect_state_file(join_path(directory, state_name(step, 0)), model.trained_tensors);
+    load_optimizer(optimizer_paths(directory, step, first), model, runner, stored != model.params.dtype());
 }
 
 void restore_loader(const std::string& directory, int step, const Model& model, int rank, Loader& loader) {
     const std::string path = join_path(directory, state_name(step, rank));
-    loader.restore(inspect_state_file(path, model.tensors).loader, path);
+    loader.restore(inspect_state_file(path, model.trained_tensors).loader, path);
 }
 
 std::string state_name(int step, int rank) { return format("state_%08d_%05d.bin", step, rank); }
@@ -127,8 +152,10 @@ Manifest inspect_checkpoint(const std::string& directory, int step, const Ranks&
     if (path_exists(manifest_path(directory, step))) manifest = read_manifest(manifest_path(directory, step));
     for (size_t i = checkers.own; i < manifest.files.size(); i += checkers.count) verify(directory, manifest.files[i]);
     manifest.step = step;
-    manifest.config = open_weights(directory, step).config;
-    manifest.ranks = inspect_state_files(directory, step, tensor_table(manifest.config));
+    const std::optional<Adapter> adapter = read_adapter(directory, step);
+    manifest.config = adapter ? adapter->config : open_weights(directory, step).config;
+    if (adapter) manifest.lora = adapter->lora;
+    manifest.ranks = inspect_state_files(directory, step, trained_table(manifest.config, manifest.lora));
     return manifest;
 }
 

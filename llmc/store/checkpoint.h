@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "llmc/data/loader.h"
-#include "llmc/model/weights.h"
+#include "llmc/model/adapter.h"
 #include "llmc/store/manifest.h"
 
 namespace llmc {
@@ -14,6 +14,7 @@ namespace llmc {
 
 // Each returns the digest of the file, once that is on disk.
 FileDigest write_checkpoint_weights(const std::string& directory, int step, const Weights& weights);
+FileDigest write_checkpoint_weights(const std::string& directory, int step, const Adapter& adapter);
 FileDigest write_checkpoint_state(const std::string& directory, const StateFileInfo& info,
                                   const std::function<void(OutputFile&)>& write_vectors);
 // The manifest, and then the DONE file.
@@ -21,7 +22,8 @@ void commit_checkpoint(const std::string& directory, const Manifest& manifest);
 
 // ---- Reading
 
-// Puts weights and optimizer back as they were, on any number of ranks. The model must have the checkpoint's shape.
+// Puts weights and optimizer back as they were, on any number of ranks. The model must have the checkpoint's shape,
+// and with LoRA its frozen weights.
 void load_checkpoint(const std::string& directory, int step, Model& model, Runner& runner);
 // Gives the loader the place that this rank of the saved run had.
 void restore_loader(const std::string& directory, int step, const Model& model, int rank, Loader& loader);

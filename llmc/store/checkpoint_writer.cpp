@@ -27,7 +27,7 @@ Weights weights_in(const char* flat, const Model& model) {
 CheckpointWriter::CheckpointWriter(std::string directory, const Model& model, Runner& runner, bool in_background)
     : directory_(std::move(directory)), model_(model), runner_(runner) {
     if (!in_background) return;
-    const size_t bytes = weight_bytes() + stored_bytes(model.tensors, describe_state(0, runner, LoaderState()));
+    const size_t bytes = weight_bytes() + stored_bytes(model.trained_tensors, describe_state(0, runner, LoaderState()));
     const bool room = bytes * comm::place().local_count <= free_host_bytes() / 2;
     comm::barrier();  // or one rank would count another's copy twice
     if (room) copy_ = device::allocate_staging(bytes);
@@ -35,7 +35,7 @@ CheckpointWriter::CheckpointWriter(std::string directory, const Model& model, Ru
 }
 
 size_t CheckpointWriter::weight_bytes() const {
-    return comm::leads() ? model_.params.size() * size_of(model_.params.dtype()) : 0;
+    return comm::leads() ? model_.trained().size() * size_of(model_.params.dtype()) : 0;
 }
 
 void CheckpointWriter::begin(int step, const LoaderState& loader, const RunRecord& record,
@@ -52,29 +52,38 @@ void CheckpointWriter::begin(int step, const LoaderState& loader, const RunRecor
     if (info.processes == 1) commit();
 }
 
-void CheckpointWriter::write_files(const Weights& weights, const StateFileInfo& info,
+// From a copy of the trained parameters, or if that is null from the device.
+FileDigest CheckpointWriter::write_weights(int step, const char* copy) const {
+    if (model_.adapter.empty())
+        return write_checkpoint_weights(directory_, step, copy ? weights_in(copy, model_) : weights_of(model_));
+    if (!copy) return write_checkpoint_weights(directory_, step, adapter_of(model_));
+    Adapter adapter{model_.config, model_.lora, model_.adapter.dtype(), std::vector<float>(model_.adapter.size())};
+    convert(adapter.values.data(), DType::FP32, copy, adapter.dtype, model_.adapter.size());
+    return write_checkpoint_weights(directory_, step, adapter);
+}
+
+void CheckpointWriter::write_files(const char* copy, const StateFileInfo& info,
                                    const std::function<void(OutputFile&)>& write_vectors) {
-    if (info.rank == 0) manifest_.files.push_back(write_checkpoint_weights(directory_, info.step, weights));
+    if (info.rank == 0) manifest_.files.push_back(write_weights(info.step, copy));
     manifest_.files.push_back(write_checkpoint_state(directory_, info, write_vectors));
 }
 
 void CheckpointWriter::write_from_copy(const StateFileInfo& info) {
     char *const vectors = copy_.get() + weight_bytes(), *end = vectors;
-    if (comm::leads()) device::download(copy_.get(), model_.params.as<char>(), weight_bytes());
+    if (comm::leads()) device::download(copy_.get(), model_.trained().as<char>(), weight_bytes());
     for_each_stored_run(model_, runner_, [&](const void* from, size_t bytes) {
         device::download(end, from, bytes);
         end += bytes;
     });
     background_.add([this, info, vectors, end] {
-        write_files(weights_in(copy_.get(), model_), info,
-                    [&](OutputFile& file) { file.write(vectors, end - vectors); });
+        write_files(copy_.get(), info, [&](OutputFile& file) { file.write(vectors, end - vectors); });
     });
 }
 
 void CheckpointWriter::write_from_device(const StateFileInfo& info) {
     constexpr size_t kPiece = 16 << 20;
     std::vector<char> piece;
-    write_files(weights_of(model_), info, [&](OutputFile& file) {
+    write_files(nullptr, info, [&](OutputFile& file) {
         for_each_stored_run(model_, runner_, [&](const void* from, size_t bytes) {
             for (size_t done = 0; done < bytes; done += kPiece) {
                 piece.resize(std::min(kPiece, bytes - done));

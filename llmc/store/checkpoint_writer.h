@@ -22,7 +22,8 @@ class CheckpointWriter {
 
   private:
     size_t weight_bytes() const;
-    void write_files(const Weights& weights, const StateFileInfo& info,
+    FileDigest write_weights(int step, const char* copy) const;
+    void write_files(const char* copy, const StateFileInfo& info,
                      const std::function<void(OutputFile&)>& write_vectors);
     void write_from_device(const StateFileInfo& info);
     void write_from_copy(const StateFileInfo& info);

@@ -15,6 +15,10 @@ void export_hf(const std::string& folder, const ModelSource& source, const Token
 // Every file that export_hf may write, and removes if it has no new one to write.
 const std::vector<std::string>& hf_export_files();
 
+// A folder that peft loads: source.adapter in `dtype`, the tokenizer and the generation settings.
+void export_peft(const std::string& folder, const ModelSource& source, const Tokenizer* tokenizer, DType dtype);
+const std::vector<std::string>& peft_export_files();
+
 // What goes beside the file of a lone model, besides its vocabulary: NAME_tokenizer_config.json and
 // NAME_generation_config.json. A text is empty where there is nothing to say, and then no such file may be left there.
 struct ConfigSidecar {

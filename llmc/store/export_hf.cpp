@@ -1,4 +1,4 @@
-// The Hugging Face folder of export.h, and its two files of settings as they lie beside a lone model.
+// The Hugging Face and PEFT folders of export.h, and their two files of settings as they lie beside a lone model.
 #include <unistd.h>
 
 #include <algorithm>
@@ -7,7 +7,9 @@
 #include "llmc/base/error.h"
 #include "llmc/formats/hf_config.h"
 #include "llmc/formats/hf_weights.h"
+#include "llmc/formats/peft.h"
 #include "llmc/formats/tensor_parts.h"
+#include "llmc/io/notice.h"
 #include "llmc/io/utf8.h"
 #include "llmc/store/export.h"
 #include "llmc/text/config_files.h"
@@ -146,6 +148,37 @@ void export_hf(const std::string& folder, const ModelSource& source, const Token
     const bool assumes_padding = architecture == HfArchitecture::Apertus || architecture == HfArchitecture::SmolLm3;
     if (assumes_padding && !json.find("pad_token_id")) json.set("pad_token_id", Json());
     json.save(join_path(folder, "config.json"));
+}
+
+const std::vector<std::string>& peft_export_files() {
+    static const std::vector<std::string> files = [] {
+        std::vector<std::string> names = {kPeftConfigFile, kPeftWeightsFile, kGenerationConfigFile};
+        names.insert(names.end(), kTokenizerFiles.begin(), kTokenizerFiles.end());
+        return names;
+    }();
+    return files;
+}
+
+void export_peft(const std::string& folder, const ModelSource& source, const Tokenizer* tokenizer, DType dtype) {
+    if (!source.adapter) fail("--to peft writes the adapter of a --lora run, and %s is not one", source.path.c_str());
+    require_room(source.weights.config, choose_architecture(source.weights.config, tokenizer));
+    Adapter adapter = *source.adapter;
+    adapter.dtype = dtype;
+    const ModelSource base = open_base_model(parent_directory(source.path), adapter.config, adapter.lora);
+    if (path_exists(join_path(parent_directory(source.path), "base")))
+        adapter.lora.base = std::filesystem::absolute(base.path).string();
+    if (base.hf_folder.empty() || base.base_dtype) {
+        notice(
+            "transformers cannot open the base model %s; convert that --to hf, and load this adapter onto the result",
+            adapter.lora.base.c_str());
+    }
+    make_directories(folder);
+    for (const std::string& name : peft_export_files()) {
+        if (name != kPeftWeightsFile && name != kPeftConfigFile) std::filesystem::remove(join_path(folder, name));
+    }
+    if (tokenizer != nullptr) tokenizer->save(folder);
+    with_token_ids(source.generation, tokenizer).values.save(join_path(folder, kGenerationConfigFile));
+    write_peft(folder, adapter);
 }
 
 std::vector<ConfigSidecar> config_sidecars(const std::string& model_path, const ModelSource& source,

@@ -32,7 +32,8 @@ struct Manifest {
     ModelConfig config;
     std::vector<FileDigest> files;
     RunRecord record;
-    int ranks = 1;  // not stored: the state files tell
+    int ranks = 1;      // not stored: the state files tell
+    LoraConfig lora{};  // nor this: the model's file tells
 };
 
 // A manifest from a later llmx is not a damaged one: resuming must stop at it, not fall back past it.

@@ -4,10 +4,12 @@
 #include <filesystem>
 
 #include "llmc/base/error.h"
+#include "llmc/formats/adapter_file.h"
 #include "llmc/formats/hf_config.h"
 #include "llmc/formats/hf_weights.h"
 #include "llmc/formats/model_file.h"
 #include "llmc/formats/native_model.h"
+#include "llmc/formats/peft.h"
 #include "llmc/io/notice.h"
 #include "llmc/io/utf8.h"
 #include "llmc/io/utf8_stream.h"
@@ -31,9 +33,9 @@ void note_other_weights(const std::string& folder) {
         notice_once(format("%s holds both %s and %s; using the first, as transformers does", folder.c_str(),
                            kHfWeightsFile, kHfIndexFile));
     }
-    if (path_exists(join_path(folder, "adapter_config.json"))) {
-        notice_once(
-            format("%s also holds a PEFT adapter, which is not applied; merge it in peft to use it", folder.c_str()));
+    if (path_exists(join_path(folder, kPeftConfigFile))) {
+        notice_once(format("%s also holds a PEFT adapter, which is not applied; name its %s to apply it",
+                           folder.c_str(), kPeftConfigFile));
     }
 }
 
@@ -42,6 +44,51 @@ ModelSource open_hf_folder(const std::string& folder) {
     note_other_weights(folder);
     return {folder, open_hf_weights(folder, config), Tokenizer::folder_has_one(folder) ? folder : "",
             generation_from_hf(folder, config), folder};
+}
+
+// A base model may itself be an adapter.
+ModelSource open_base(const std::string& folder, const std::string& recorded) {
+    constexpr int kMaxDepth = 16;
+    thread_local int depth = 0;
+    if (depth == kMaxDepth) throw std::runtime_error(format("the adapter in %s is its own base model", folder.c_str()));
+    const std::unique_ptr<int, void (*)(int*)> lower(&++depth, [](int* count) { --*count; });
+    const std::string beside = join_path(folder, "base");
+    if (path_exists(beside)) return open_model(follow_links(beside));
+    try {
+        return open_model(recorded);
+    } catch (const Error& error) {
+        fail("the adapter in %s needs its base model: %s. If that has moved, make %s a link to it", folder.c_str(),
+             error.what(), beside.c_str());
+    }
+}
+
+ModelSource with_updates(ModelSource base, const std::string& path, std::vector<LowRankUpdate> updates) {
+    base.bases.push_back(base.path);
+    base.path = path;
+    base.base_dtype = base.base_dtype.value_or(base.weights.dtype);
+    base.weights = merged(base.weights, std::move(updates));
+    base.adapter.reset();
+    return base;
+}
+
+// Its own tokenizer and generation settings, if it has any, come before the base model's.
+ModelSource open_peft_folder(const std::string& folder) {
+    const Json peft = load_peft_config(folder);
+    const std::string name = peft.string_or("base_model_name_or_path", ""), revision = peft.string_or("revision", "");
+    const ModelSource base = open_base(folder, revision.empty() || path_exists(name) ? name : name + "@" + revision);
+    ModelSource source = with_updates(base, folder, read_peft_updates(folder, peft, base.weights.config));
+    if (Tokenizer::folder_has_one(folder)) source.tokenizer_path = folder, source.hf_folder.clear();
+    if (path_exists(join_path(folder, kGenerationConfigFile)))
+        source.generation.values = generation_from_hf(folder, Json::object()).values;
+    return source;
+}
+
+ModelSource open_adapter_file(const std::string& path, const Adapter& adapter) {
+    const ModelSource base = open_base_model(parent_directory(path), adapter.config, adapter.lora);
+    ModelSource source = with_updates(base, path, updates_of(adapter));
+    source.hf_folder.clear();
+    source.adapter = adapter;
+    return source;
 }
 
 bool holds_hf_weights(const std::string& folder) {
@@ -73,6 +120,10 @@ Weights open_weights(const std::string& path) {
     return ends_with(path, ".safetensors") ? open_native_model(path) : open_model_file(path);
 }
 
+void check_weights(const std::string& path) {
+    if (!read_adapter_file(path)) open_weights(path);
+}
+
 // A best model records it in its own header, and a checkpoint in its manifest.
 std::string recorded_fingerprint(const std::string& path) {
     if (ends_with(path, ".safetensors")) {
@@ -96,10 +147,16 @@ ModelSource open_file(const std::string& path) {
     const std::string name = std::filesystem::path(path).filename().string(), folder = parent_directory(path);
     const bool hf_file = name == "config.json" || name == kHfWeightsFile || name == kHfIndexFile;
     if (hf_file && path_exists(join_path(folder, "config.json"))) return open_hf_folder(folder);
+    if (name == kPeftConfigFile || name == kPeftWeightsFile) return open_peft_folder(folder);
 
-    ModelSource source{path, open_weights(path), "", {}, ""};
-    source.tokenizer_path = tokenizer_beside(path, source.weights.config.vocab_size);
-    source.generation = generation_beside(path, source.tokenizer_path);
+    const std::optional<Adapter> adapter = read_adapter_file(path);
+    ModelSource source =
+        adapter ? open_adapter_file(path, *adapter) : ModelSource{path, open_weights(path), "", {}, ""};
+    // An adapter's file that has been taken out of its run has those of its base model.
+    if (const std::string own = tokenizer_beside(path, source.weights.config.vocab_size); !adapter || !own.empty()) {
+        source.tokenizer_path = own;
+        source.generation = generation_beside(path, own);
+    }
     source.tokenizer_fingerprint = recorded_fingerprint(path);
     return source;
 }
@@ -110,7 +167,7 @@ std::string model_of_run(const std::string& folder) {
     try {
         if (const std::optional<BestScore> best = read_best_score(folder)) {
             const std::string path = join_path(folder, kBestModelName);
-            open_weights(path);
+            check_weights(path);
             if (!steps.empty() && steps.back() != best->step) {
                 notice("using step %d, which had the best validation loss; name %s for another", best->step,
                        join_path(folder, "model_*").c_str());
@@ -126,7 +183,7 @@ std::string model_of_run(const std::string& folder) {
     for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
         try {
             const std::string path = verified_model_path(folder, *step);
-            open_weights(path);
+            check_weights(path);
             const std::string twin = std::filesystem::path(path).replace_extension(".bin").string();
             if (twin != path && path_exists(twin)) notice("using %s, and not %s", path.c_str(), twin.c_str());
             return path;
@@ -139,6 +196,8 @@ std::string model_of_run(const std::string& folder) {
 
 ModelSource open_folder(const std::string& folder) {
     const bool holds_run = !checkpoint_steps(folder).empty() || path_exists(join_path(folder, kBestModelName));
+    if (!holds_run && !holds_hf_weights(folder) && path_exists(join_path(folder, kPeftConfigFile)))
+        return open_peft_folder(folder);
     if (!holds_run && path_exists(join_path(folder, "config.json"))) return open_hf_folder(folder);
     const std::string path = model_of_run(folder);
     if (holds_hf_weights(folder)) {
@@ -159,6 +218,7 @@ void fetch_weights(HubSnapshot& snapshot, const std::string& name) {
 
 bool holds_whole_model(const std::string& folder) {
     const auto has = [&](const std::string& name) { return path_exists(join_path(folder, name)); };
+    if (!has("config.json") && has(kPeftConfigFile)) return has(kPeftWeightsFile);
     if (!has("config.json") || !(has(kHfWeightsFile) || has(kHfIndexFile))) return false;
     if (has(kHfWeightsFile)) return true;
     const auto shards = hf_shard_names(join_path(folder, kHfIndexFile));
@@ -167,12 +227,15 @@ bool holds_whole_model(const std::string& folder) {
 
 std::string download_model(const std::string& name) {
     HubSnapshot snapshot(name, holds_whole_model);
-    if (!snapshot.fetch("config.json")) {
+    if (snapshot.fetch("config.json")) {
+        config_from_hf(load_hf_config(snapshot.folder()));  // refuse before fetching gigabytes
+        fetch_tokenizer(snapshot);
+        fetch_weights(snapshot, name);
+    } else if (snapshot.fetch(kPeftConfigFile) && snapshot.fetch(kPeftWeightsFile)) {
+        fetch_tokenizer(snapshot);
+    } else {
         fail("the %s has no config.json for %s", snapshot.offline() ? "cache" : "hub", name.c_str());
     }
-    config_from_hf(load_hf_config(snapshot.folder()));  // refuse before fetching gigabytes
-    fetch_tokenizer(snapshot);
-    fetch_weights(snapshot, name);
     snapshot.remember();
     return snapshot.folder();
 }
@@ -183,12 +246,28 @@ ModelSource open_model(const std::string& name) {
     if (name.empty()) fail("the model's name is empty");
     if (is_directory(name)) return open_folder(name);
     if (path_exists(name)) return open_file(name);
-    if (const std::string hub_name = hub_name_for(name); !hub_name.empty())
-        return open_hf_folder(download_model(hub_name));
+    if (const std::string hub_name = hub_name_for(name); !hub_name.empty()) {
+        const std::string folder = download_model(hub_name);
+        return path_exists(join_path(folder, "config.json")) ? open_hf_folder(folder) : open_peft_folder(folder);
+    }
     fail("there is no file or folder %s. %s", name.c_str(),
          is_hub_name(name) && is_directory(parent_directory(name))
              ? "To mean a model on the Hugging Face hub, add @main"
              : "A model on the Hugging Face hub is named as OWNER/NAME, such as openai-community/gpt2");
+}
+
+ModelSource open_base_model(const std::string& folder, const ModelConfig& config, const LoraConfig& lora) {
+    ModelSource base = open_base(folder, lora.base);
+    if (!fit_context(base.weights.config, config) || weights_fingerprint(base.weights) != lora.base_fingerprint) {
+        fail("the adapter in %s was trained on other weights than %s has now; make %s a link to the right ones",
+             folder.c_str(), base.path.c_str(), join_path(folder, "base").c_str());
+    }
+    return base;
+}
+
+bool fit_context(ModelConfig& config, const ModelConfig& other) {
+    if (config.positions != Positions::Learned) config.max_seq_len = other.max_seq_len;
+    return config_to_json(config) == config_to_json(other);
 }
 
 Tokenizer model_tokenizer(const ModelSource& source, const std::string& chosen) {

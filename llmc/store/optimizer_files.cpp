@@ -16,14 +16,14 @@ void copy_weights_to_master(const Model& model, OptimizerState& optimizer) {
     for (int64_t done = 0; done < optimizer.master.size(); done += kPiece) {
         const int64_t count = std::min(kPiece, optimizer.master.size() - done);
         staged.resize(count);
-        model.params.read(optimizer.first + done, staged.data(), count);
+        model.trained().read(optimizer.first + done, staged.data(), count);
         optimizer.master.write(done, staged.data(), count);
     }
 }
 
 // A rank may own nothing, so its own vectors do not tell.
 bool keeps_master(const Model& model, const Runner& runner) {
-    return runner.plan().master_weights && model.params.dtype() != DType::FP32;
+    return runner.plan().master_weights && model.trained().dtype() != DType::FP32;
 }
 
 }  // namespace
@@ -48,17 +48,17 @@ void for_each_stored_run(const Model& model, Runner& runner, const std::function
     const StateFileInfo info = describe_state(0, runner, LoaderState());
     const OptimizerState& optimizer = runner.optimizer();
     const DeviceVector* vectors[] = {&optimizer.m, &optimizer.v,
-                                     keeps_master(model, runner) ? &optimizer.master : &model.params};
+                                     keeps_master(model, runner) ? &optimizer.master : &model.trained()};
     for (int index = 0; index < info.vectors(); index++) {
         const DeviceVector* whole = vectors[index];
-        if (info.sharded && whole != &model.params) {
+        if (info.sharded && whole != &model.trained()) {
             const DeviceVector& own = *std::exchange(whole, &runner.gradients());
             if (!own.empty())
                 device::copy(whole->as<float>() + optimizer.first, own.as<float>(), own.size() * sizeof(float));
             GradientExchange(model.config, runner.plan()).all_gather(*whole);
             comm::wait_for_device();
         }
-        for (const ParamRun& run : stored_runs(model.tensors, info)) {
+        for (const ParamRun& run : stored_runs(model.trained_tensors, info)) {
             take(whole->as<float>() + run.first, run.size * sizeof(float));
         }
     }
@@ -66,20 +66,21 @@ void for_each_stored_run(const Model& model, Runner& runner, const std::function
 
 void load_optimizer(const std::vector<std::string>& paths, Model& model, Runner& runner, bool weights_from_master) {
     OptimizerState& optimizer = runner.optimizer();
-    const StateFileInfo info = inspect_state_file(paths.front(), model.tensors);
+    const StateFileInfo info = inspect_state_file(paths.front(), model.trained_tensors);
     optimizer.rounding_rng = info.rounding_rng;
     optimizer.rounding_rng_before_update = info.rounding_rng_before_update;
     const auto read = [&](Vector vector, DeviceVector& to, int64_t first) {
         for (const std::string& path : paths) {
-            read_state_vector(path, model.tensors, vector, {first, to.size()}, [&](int64_t at, const auto& values) {
-                to.write(at - first, values.data(), static_cast<int64_t>(values.size()));
-            });
+            read_state_vector(path, model.trained_tensors, vector, {first, to.size()},
+                              [&](int64_t at, const auto& values) {
+                                  to.write(at - first, values.data(), static_cast<int64_t>(values.size()));
+                              });
         }
     };
     read(kM, optimizer.m, optimizer.first);
     read(kV, optimizer.v, optimizer.first);
     if (!keeps_master(model, runner)) {
-        if (info.has_master_weights && weights_from_master) read(kMaster, model.params, 0);
+        if (info.has_master_weights && weights_from_master) read(kMaster, model.trained(), 0);
     } else if (info.has_master_weights) {
         read(kMaster, optimizer.master, optimizer.first);
         if (weights_from_master) runner.restore_weights_from_master();

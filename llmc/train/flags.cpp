@@ -109,6 +109,22 @@ std::vector<Setting> declare_settings(CommandLine& line, TrainFlags& o) {
                              {{"gpt2", InitScheme::Gpt2}, {"modern", InitScheme::Modern}});
     flags.integer("--seed", "of the initial weights, the data order and dropout", o.seed, 0, UINT32_MAX);
 
+    flags.section("Fine-tuning");
+    fix(flags.integer("--lora", "train a LoRA adapter of this rank, and freeze the weights; 0: train them", o.lora.rank,
+                      0, LoraConfig::kMaxRank),
+        "0");
+    fix(flags.real("--lora-alpha", "the adapter is multiplied by alpha / rank; 0: twice the rank", o.lora.alpha, 0,
+                   1e6),
+        "0");
+    fix(flags.text("--lora-targets", "LIST", "all, attention, mlp, or some of q,k,v,o,gate,up,down", o.lora_targets),
+        "all");
+    fix(flags.boolean("--pack", "keep prompts and completions from seeing their neighbours; --lora implies it", o.pack),
+        "0");
+    fix(flags.toggle("--dpo", "learn from chosen and rejected replies, by direct preference optimisation", o.dpo), "0");
+    flags.real("--dpo-beta", "how closely it holds the model to its reference", o.dpo_beta, 1e-9, 1e6);
+    flags.text("--dpo-reference", "MODEL", "that reference, if it is not the model as it began", o.dpo_reference).kind =
+        Kind::Path;
+
     flags.section("Optimisation");
     flags.integer_or_auto("-b --batch-size", "sequences in a micro-batch; auto: the most that fit and divide -d", o.B);
     fix(flags.integer("-t --seq-len", "tokens in a sequence; unless given, at most the model's context", o.T, 1));
@@ -248,6 +264,7 @@ void declare_sources(CommandLine& flags, TrainFlags& o, bool llmx, std::vector<s
         flags.custom("--time-budget", "TIME", "how long --text should take, as 90s, 10m or 2h", "3m",
                      [&](const auto& flag, const auto& value) { o.time_budget = parse_seconds(flag, value); });
         declare_reading_flags(flags, o.reading);
+        declare_conversation_flags(flags, o.reading);
     }
     flags.custom("--data", "DIR", "a folder from `llmx prepare` (repeatable): sets -i and -j", "",
                  [&](const auto&, const auto& value) {
@@ -379,6 +396,9 @@ void check_combination(const TrainFlags& o) {
     needs_muon("--muon-first-momentum", o.muon.first_momentum);
     needs_muon("--muon-ramp-steps", o.muon.ramp_steps);
     needs_muon("--muon-iteration", o.muon_iteration);
+    if (o.lora.rank == 0 && (o.typed(o.lora.alpha) || o.typed(o.lora_targets)))
+        fail("--lora-alpha and --lora-targets need --lora RANK");
+    if (!o.dpo && (o.typed(o.dpo_beta) || o.typed(o.dpo_reference))) fail("--dpo-beta and --dpo-reference need --dpo");
     if (o.typed(o.epochs) && o.typed(o.steps)) fail("-x and --epochs both give the run's length; give one");
     if (o.out.empty() && o.resume) fail("-y 1 needs -o, the folder to resume from");
     if (o.out.empty() && !o.text.empty()) fail("--text needs --out, a folder for the model");
@@ -443,6 +463,9 @@ std::optional<TrainFlags> parse_train_flags(const std::vector<std::string>& argu
     if (const char* flag = llmx && o.text.empty() && o.val_text.empty() ? given_reading_flag(line) : nullptr) {
         fail("%s says how to read --text, which is not given", flag);
     }
+    if (o.text.empty() && o.val_text.empty() && o.reading.wants_conversations()) {
+        fail("--chat-template and --conversations say how to read --text; for --data, give them to `llmx prepare`");
+    }
     if (llmx && o.text.empty() && line.given("--time-budget")) {
         fail("--time-budget plans a new --text run; -x sets any other's length, and --max-time stops it early");
     }
@@ -475,6 +498,7 @@ std::vector<Setting> settings_of(const TrainFlags& flags) {
     std::vector<Setting> settings;
     for (Setting& setting : declare_settings(unused, copy)) {
         if (setting.member == flags.offset_of(&flags.hellaswag_file) && !flags.hellaswag) continue;
+        if (setting.member == flags.offset_of(&flags.dpo_reference) && setting.value.empty()) continue;
         if (setting.kind != Setting::Kind::Plain) {
             setting.value = portable_path(setting.value, flags.out, setting.kind == Setting::Kind::Pattern);
         }

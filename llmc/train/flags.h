@@ -41,6 +41,13 @@ struct TrainFlags {
     InitScheme init = InitScheme::Gpt2;
     int64_t seed = 42;
 
+    // Fine-tuning
+    LoraConfig lora;  // its rank and alpha; fine_tuning.h completes it
+    std::string lora_targets = "all";
+    bool pack = false, dpo = false;
+    float dpo_beta = 0.1f;
+    std::string dpo_reference;
+
     // Optimisation
     int B = 4, T = 1024;       // B may be kAutoBatch
     int64_t step_tokens = -1;  // of all ranks; -1: one micro-batch on each

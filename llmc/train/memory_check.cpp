@@ -15,9 +15,10 @@ double gibibytes(size_t bytes) { return static_cast<double>(bytes) / (1 << 30); 
 
 size_t memory_for_run(const RunPlan& plan) {
     const ModelConfig& config = plan.config;
-    const size_t training = memory_needed(config, plan.batch_plan());
-    if (plan.sample_every == 0) return training;
     const size_t weights = parameter_count(tensor_table(config)) * size_of(device::info().precision);
+    const bool has_reference = plan.dpo && (plan.lora.rank == 0 || !plan.dpo_reference.empty());
+    const size_t training = memory_needed(config, plan.batch_plan()) + (has_reference ? weights : 0);
+    if (plan.sample_every == 0) return training;
     return training + memory_needed(config, Sampler::plan(config, plan)) - weights;
 }
 
@@ -48,13 +49,28 @@ void check_memory(const RunPlan& plan, size_t free_bytes) {
     const std::string problem = format("training at -b %d -t %d needs %.2f GiB of memory, and %.2f GiB is free", plan.B,
                                        plan.T, gibibytes(needed), gibibytes(free_bytes));
     const int64_t step_tokens = int64_t{plan.B} * plan.T * plan.micro_batches() * plan.ranks.count;
+    // Empty if there are none.
+    const auto flags_that_fit = [&](RunPlan trial) {
+        for (; trial.recompute <= 3; trial.recompute++) {
+            const int B = largest_micro_batch(trial, free_bytes);
+            if (B == 0) continue;
+            const std::string recompute = trial.recompute == plan.recompute ? "" : format(" -r %d", trial.recompute);
+            return format("-b %d -d %" PRId64 "%s", B, step_tokens, recompute.c_str());
+        }
+        return std::string();
+    };
+    if (const std::string flags = flags_that_fit(plan); !flags.empty())
+        fail("%s. The same steps fit with %s", problem.c_str(), flags.c_str());
     RunPlan trial = plan;
-    for (; trial.recompute <= 3; trial.recompute++) {
-        const int B = largest_micro_batch(trial, free_bytes);
-        if (B == 0) continue;
-        const std::string recompute = trial.recompute == plan.recompute ? "" : format(" -r %d", trial.recompute);
-        fail("%s. The same steps fit with -b %d -d %" PRId64 "%s", problem.c_str(), B, step_tokens, recompute.c_str());
+    if (plan.pretrained && !plan.checkpoint && plan.lora.rank == 0 && plan.optimizer == Optimizer::AdamW) {
+        trial.lora.rank = 16, trial.fp8 = false;
+        if (!plan.given(plan.dpo_reference)) trial.dpo_reference.clear();
+        if (const std::string flags = flags_that_fit(trial); !flags.empty()) {
+            fail("%s. No batch fits with all the weights trained, but an adapter does: --lora 16 %s%s", problem.c_str(),
+                 flags.c_str(), plan.fp8 ? ", without --fp8" : "");
+        }
     }
+    trial = plan;
     trial.B = 1;
     trial.recompute = 3;
     fail("%s. Even -b 1 -r 3 needs %.2f GiB: lower -t, or choose a smaller model", problem.c_str(),

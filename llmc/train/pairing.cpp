@@ -103,6 +103,8 @@ int check_data_origins(const TrainFlags& flags, const std::optional<Tokenizer>& 
     return same_start && first.document_start >= 0 ? first.document_start : end_of_text;
 }
 
+std::vector<PreparedRecord> prepared_records(const TrainFlags& flags) { return origins_of_data(flags).records; }
+
 std::optional<Tokenizer> llmc_tokenizer(const ModelConfig& config) {
     const char* const path = "gpt2_tokenizer.bin";
     if (!path_exists(path)) return std::nullopt;

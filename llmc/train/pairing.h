@@ -5,6 +5,7 @@
 #include <string>
 
 #include "llmc/data/loader.h"
+#include "llmc/data/prepared_folder.h"
 #include "llmc/text/tokenizer.h"
 #include "llmc/train/flags.h"
 
@@ -17,6 +18,9 @@ std::optional<Tokenizer> agreed_tokenizer(const TrainFlags& flags, const std::st
 // Refuses shards whose folders record different tokenizers, or another than the run's. Returns the id that opens every
 // document in them, or -1 if nothing tells.
 int check_data_origins(const TrainFlags& flags, const std::optional<Tokenizer>& tokenizer, bool resumed);
+
+// What `prepare` recorded in each folder that the run reads shards from.
+std::vector<PreparedRecord> prepared_records(const TrainFlags& flags);
 
 // gpt2_tokenizer.bin in the working directory, where llm.c looks, if it is of the model's size.
 std::optional<Tokenizer> llmc_tokenizer(const ModelConfig& config);

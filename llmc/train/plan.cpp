@@ -13,6 +13,7 @@
 #include "llmc/store/hub_names.h"
 #include "llmc/store/model_source.h"
 #include "llmc/store/run_folder.h"
+#include "llmc/train/fine_tuning.h"
 #include "llmc/train/memory_check.h"
 #include "llmc/train/modern_recipe.h"
 #include "llmc/train/pairing.h"
@@ -22,9 +23,7 @@ namespace llmc {
 namespace {
 
 void open_named_model(RunPlan& o) {
-    if (!o.shape.first_given.empty()) {
-        fail("%s shapes a new model, but -e %s has its own shape", o.shape.first_given.c_str(), o.model.c_str());
-    }
+    refuse_shape_flags(o);
     if (!o.given(o.model) && !path_exists(o.model)) {
         if (!path_exists("gpt2_124M.bin")) {
             fail("-e: the default, %s, is not here. Try -e d12 for a new model, or -e openai-community/gpt2",
@@ -42,7 +41,10 @@ void open_named_model(RunPlan& o) {
     o.tokenizer_fingerprint = source.tokenizer_fingerprint;
     o.generation = source.generation;
     o.pretrained = source.weights;
-    o.config = source.weights.config;
+    adopt_config(o, source);
+    o.pretrained->config = o.config;
+    o.shape.first_given.clear();  // the model is not a new one
+    record_frozen_models(o, source);
 }
 
 // The config and the tokenizer: of a checkpoint, of a named model, or of a new one.
@@ -81,7 +83,10 @@ LoaderOptions loader_options(const char* flag, const std::vector<std::string>& p
         }
         if (is_directory(pattern)) fail("%s: %s is a folder; give it to --data", flag, pattern.c_str());
     }
-    return {patterns, o.B, o.T, o.config.vocab_size, false, static_cast<uint32_t>(o.seed), o.ranks.own, o.ranks.count};
+    LoaderOptions options{patterns,    o.B,          o.T, o.config.vocab_size, false, static_cast<uint32_t>(o.seed),
+                          o.ranks.own, o.ranks.count};
+    options.pack = o.pack;
+    return options;
 }
 
 int64_t training_tokens(const RunPlan& o) {
@@ -173,7 +178,10 @@ void open_loaders(RunPlan& o, RunData& data) {
     }
     data.train = open_training_data(o);
     check_shards_fit(*data.train, o.config, o.pretrained && o.tokenizer_path.empty());
+    check_examples(o, *data.train);
+    adopt_chat_format(o, prepared_records(o));
     o.target_share = data.train->target_share();
+    o.packed = data.train->positions() != nullptr;
     if (o.steps == -1) {
         const auto tokens =
             static_cast<int64_t>(std::min(o.epochs * static_cast<double>(data.train->total_tokens()), 1e18));
@@ -183,6 +191,8 @@ void open_loaders(RunPlan& o, RunData& data) {
     if (o.preset().modern) choose_modern_schedule(o, data.train->total_tokens());
     if (o.val_every == 0 || o.val_batches == 0) return;
     data.val = open_validation_data(o, *data.train);
+    check_examples(o, *data.val);
+    o.packed |= data.val->positions() != nullptr;
     const int all = batches_in_all(*data.val, o);
     const bool padded = data.val->spreads() || data.val->target_share() < 1;
     if (o.val_batches == -1 || (padded && o.val_batches > all)) o.val_batches = all;
@@ -231,6 +241,8 @@ RunPlan resolve(const TrainFlags& flags, RunData& data) {
     if (plan.preset().modern) choose_modern_methods(plan);
     if (plan.preset().modern && plan.text.empty()) choose_modern_batch(plan, training_tokens(plan));
     if (plan.checkpoint) follow_saved_run(plan);
+    resolve_method(plan);
+    open_frozen_models(plan);
     resolve_batch(plan);
     resolve_auto_batch(plan);
     open_loaders(plan, data);  // and with them the number of steps
@@ -287,6 +299,7 @@ BatchPlan RunPlan::batch_plan() const {
     batch.fp8 = fp8, batch.fp8_scope = fp8_scope;
     batch.muon_iteration = muon_iteration;
     batch.sampled_softmax = approximations.vocabulary_share < 1;
+    batch.lora = lora, batch.packed = packed, batch.dpo_beta = dpo ? dpo_beta : 0;
     return batch;
 }
 

@@ -19,13 +19,16 @@ struct RunPlan : TrainFlags {
     ModelConfig config{};
     // Where the weights come from. With neither, the model is new.
     std::optional<Manifest> checkpoint{};
-    std::optional<Weights> pretrained{};
+    std::optional<Weights> pretrained{};  // with LoRA, a resumed run has both
+    std::optional<Weights> reference{};   // DPO's, unless that is LoRA's frozen weights
     std::optional<Tokenizer> tokenizer{};
     std::string tokenizer_fingerprint{};  // it outlives a tokenizer that is not at hand
     GenerationConfig generation{};        // of `pretrained`
     Ranks ranks{};
     float target_share = 1;   // BatchPlan's
     int document_start = -1;  // the id that opens every document in the data; -1 if nothing tells
+    int end_of_turn = -1;     // the id that ends the replies in its conversations
+    bool packed = false;      // BatchPlan's
 
     int micro_batches() const { return static_cast<int>(step_tokens / ranks.count / B / T); }  // gradient accumulation
     BatchPlan batch_plan() const;

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "llmc/model/config.h"
+#include "llmc/train/fine_tuning.h"
 #include "llmc/train/modern_recipe.h"
 #include "llmc/train/report.h"
 
@@ -35,8 +36,10 @@ int64_t power_of_two_within(double value, int64_t least, int64_t most) {
     return power;
 }
 
-// Beyond this, a few long examples would make every row costly.
-int64_t pair_context(int64_t longest_pair) { return std::min<int64_t>(round_up(longest_pair, 64), 2048); }
+// Beyond this, a few long examples would make every row costly. One of DPO's holds two conversations.
+int64_t pair_context(int64_t longest_pair, bool dpo = false) {
+    return std::min<int64_t>(round_up(longest_pair, 64), dpo ? 4096 : 2048);
+}
 
 bool is_modern(const RunPlan& o, const TextRun& run) { return o.preset().modern && !run.fine_tuning; }
 
@@ -128,7 +131,7 @@ void choose_batch_and_rate(RunPlan& o, double flops, const TextRun& run) {
     const int64_t text_room = run.longest_pair > 0 ? INT64_MAX : std::min(run.val_tokens, run.train_tokens) - 1;
     const int64_t room = std::clamp<int64_t>(text_room, 1, kMaxMicroBatchTokens);
     const int64_t wanted = run.fine_tuning ? std::min<int64_t>(1024, step_tokens / 4) : maxT;
-    const int64_t longest = std::min<int64_t>(maxT, std::max(wanted, pair_context(run.longest_pair)));
+    const int64_t longest = std::min<int64_t>(maxT, std::max(wanted, pair_context(run.longest_pair, o.dpo)));
     o.unless_given(o.T, std::min(longest, power_of_two_within(static_cast<double>(room), 1, room)));
     const int64_t sequences = std::max<int64_t>(1, (o.given(o.step_tokens) ? o.step_tokens : step_tokens) / o.T);
     int64_t B = std::clamp<int64_t>(room / o.T, 1, sequences);
@@ -140,10 +143,10 @@ void choose_batch_and_rate(RunPlan& o, double flops, const TextRun& run) {
     // Weights that AdamW trained are best fine-tuned with it. resolve_optimizer has Muon's rates and schedule, and
     // choose_modern_schedule all of its own.
     o.unless_given(o.optimizer, run.fine_tuning ? Optimizer::AdamW : Optimizer::Muon);
-    o.unless_given(o.schedule.peak, run.fine_tuning ? 1e-4 : std::min(4e-3, 0.5 / run.config.channels));
+    o.unless_given(o.schedule.peak, run.fine_tuning ? fine_tuning_rate(o) : std::min(4e-3, 0.5 / run.config.channels));
     o.unless_given(o.schedule.decay, Decay::Linear);
     o.unless_given(o.schedule.final_fraction, 0);
-    o.unless_given(o.update.weight_decay, 0.1);
+    o.unless_given(o.update.weight_decay, o.lora.rank > 0 || o.dpo ? 0 : 0.1);
     o.unless_given(o.recompute, 0);
     o.unless_given(o.sampling.temperature, 0.7);
     o.unless_given(o.sampling.top_k, 40);
@@ -170,7 +173,8 @@ void choose_length(RunPlan& o, const TextRun& run, double affordable_steps) {
     o.unless_given(o.val_every, whole > 0 ? val_every : 0);
     o.unless_given(o.val_batches, std::min(whole, val_steps * o.micro_batches()));
     o.unless_given(o.keep_best, o.val_every > 0 && o.val_batches != 0);
-    o.unless_given(o.sample_every, part(is_modern(o, run) ? 5 : 1));
+    // A model that is tuned on conversations answers held-out prompts at the end instead.
+    o.unless_given(o.sample_every, run.fine_tuning && run.has_conversations ? 0 : part(is_modern(o, run) ? 5 : 1));
     o.unless_given(o.checkpoint_every, run.fine_tuning ? std::max(part(4), 2 * val_every) : part(4));
     o.unless_given(o.checkpoints_kept, 2);
 }

@@ -17,7 +17,8 @@ struct TextRun {
     ModelConfig config;
     bool fine_tuning;
     int64_t train_tokens, val_tokens;
-    int64_t longest_pair = 0;  // in tokens; 0 if there are no prompts and completions
+    int64_t longest_pair = 0;        // in tokens; 0 if there are no prompts and completions
+    bool has_conversations = false;  // or preference pairs
 };
 
 // Sets -b, -t, -d and the optimizer's flags.

@@ -51,10 +51,15 @@ std::string settings_table(const Run& run) {
                              (config.num_kv_heads == config.num_heads ? "" : format(" (%d KV)", config.num_kv_heads)));
     count("channels C", config.channels);
     count("num_parameters", run.model->params.size());
+    if (o.lora.rank > 0) {
+        text("LoRA", format("rank %d, alpha %g, on %s", o.lora.rank, o.lora.alpha, o.lora_targets.c_str()));
+        count("trained parameters", run.model->adapter.size());
+    }
+    if (o.dpo) text("DPO", format("beta %g", o.dpo_beta));
     table += rule;
     for (const std::string& source : describe_sources(run)) text("train data", source);
     count("train tokens", run.data.train->total_tokens());
-    if (o.target_share < 1)
+    if (o.target_share < 1 && !o.dpo)
         text("in completions", format("%.1f%%; the rest are prompts and padding", 100 * o.target_share));
     if (o.data_order != DataOrder::Llmc && !o.overfit) text("data order", name_of(o.data_order));
     text("val data", run.data.val ? list_patterns(o.val_data) : "none");
@@ -123,6 +128,12 @@ double flops_per_token(const ModelConfig& config, int T) {
     return 6 * (static_cast<double>(parameter_count(table) - looked_up) + attention);
 }
 
+double flops_per_token(const RunPlan& o) {
+    // Of a parameter's 6, the forward pass is 2, and so is its own gradient, which a frozen one does not have.
+    const double all = flops_per_token(o.config, o.T), weight_gradients = flops_per_token(o.config, 0) / 3;
+    return all - (o.lora.rank > 0 ? weight_gradients : 0) + (o.dpo ? all / 3 : 0);
+}
+
 Report::Report(const Run& run)
     : run_(run),
       peak_flops_(device::info().peak_flops * run.plan.ranks.count),
@@ -161,7 +172,7 @@ void Report::step(int step, const StepResult& result) {
         speed = smoothed_speed_ / (1 - std::pow(0.95, steps_timed_));
     }
     steps_timed_++;
-    const double percent_of_peak = 100 * flops_per_token(run_.model->config, o.T) * raw_speed / peak_flops_;
+    const double percent_of_peak = 100 * flops_per_token(o) * raw_speed / peak_flops_;
 
     const auto [loss, grad_norm] = result.totals;
     if (skipped) print("skipping update due to " + result.skipped_for + "\n");

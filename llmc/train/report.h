@@ -23,6 +23,7 @@ struct StepResult {
 
 // llm.c's count for one token, forward and backward: 6 a parameter, and attention at half its full cost.
 double flops_per_token(const ModelConfig& config, int T);
+double flops_per_token(const RunPlan& plan);  // less with LoRA, and more with DPO's reference
 
 class Report {
   public:

@@ -5,6 +5,7 @@
 
 #include "llmc/base/error.h"
 #include "llmc/io/notice.h"
+#include "llmc/model/adapter.h"
 #include "llmc/model/gradient_exchange.h"
 #include "llmc/model/initial_weights.h"
 #include "llmc/train/memory_check.h"
@@ -32,6 +33,7 @@ GenerationConfig generation_of(const RunPlan& o) {
         generation.is_default = true;
     }
     // Prompts and completions teach it to end an answer with end-of-text, so every program must stop there.
+    if (o.end_of_turn >= 0) generation.add_stop_token(o.end_of_turn);  // and conversations with their own token
     const bool learns_to_end = o.target_share < 1 && o.tokenizer && o.tokenizer->end_of_text() >= 0;
     if (learns_to_end && !generation.empty()) generation.add_stop_token(o.tokenizer->end_of_text());
     return generation;
@@ -44,7 +46,7 @@ bool holds_tokenizer(const std::string& folder, const RunPlan& o, bool is_ours) 
     const Tokenizer held = Tokenizer::load(path);
     if (o.checkpoint) return held == *o.tokenizer;
     if (held.encoding_fingerprint() != o.tokenizer_fingerprint) return false;
-    return (!o.pretrained && !is_ours) || held.config_text() == o.tokenizer->config_text();
+    return (!o.pretrained && !is_ours && o.end_of_turn < 0) || held.config_text() == o.tokenizer->config_text();
 }
 
 // The folder is to hold this run's checkpoints, tokenizer and generation settings, and no others. A resumed run leaves
@@ -96,10 +98,15 @@ Run::Run(const TrainFlags& flags) : plan(resolve_in_folder(flags, folder, data))
     check_memory(plan, device::free_bytes());
 
     const bool is_new = !plan.pretrained && !resumed();
-    model = std::make_unique<Model>(plan.config);
+    model = std::make_unique<Model>(plan.config, plan.lora);
     if (plan.pretrained) load_weights(*model, *plan.pretrained);
     if (is_new) initialize_weights(*model, static_cast<uint32_t>(plan.seed), plan.init);
-    runner = std::make_unique<Runner>(*model, plan.batch_plan());
+    if (plan.lora.rank > 0) initialize_adapter(*model, static_cast<uint32_t>(plan.seed));
+    if (plan.reference) {
+        reference = std::make_unique<Model>(plan.config);
+        load_weights(*reference, *plan.reference);
+    }
+    runner = std::make_unique<Runner>(*model, plan.batch_plan(), reference.get());
     if (plan.sample_every > 0 && comm::leads()) sampler.emplace(*model, plan, plan.tokenizer);
     if (resumed()) resume(*this);
     require_equal_replicas(*model, "their nodes must hold the same model file, and the same build");

@@ -21,7 +21,7 @@ struct Run {
     const RunPlan plan;
     InUse shards_in_use;
 
-    std::unique_ptr<Model> model;
+    std::unique_ptr<Model> model, reference;  // the second is plan.reference
     std::unique_ptr<Runner> runner;
     OutlierWindow losses, grad_norms;
     std::optional<Sampler> sampler;

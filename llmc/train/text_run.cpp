@@ -14,6 +14,7 @@
 #include "llmc/store/hub_names.h"
 #include "llmc/store/model_source.h"
 #include "llmc/store/run_folder.h"
+#include "llmc/train/fine_tuning.h"
 #include "llmc/train/memory_check.h"
 #include "llmc/train/modern_recipe.h"
 #include "llmc/train/pairing.h"
@@ -63,24 +64,28 @@ Prepared prepare_text(RunPlan& o, const std::string& tokenizer, int vocab_size) 
 
 void fit_micro_batch(RunPlan& o) {
     resolve_batch(o);
-    if (!o.given(o.B)) {
-        const auto room = static_cast<size_t>(0.9 * static_cast<double>(device::free_bytes()));
-        o.B = std::max(1, largest_micro_batch(o, room));
-    }
+    const auto room = static_cast<size_t>(0.9 * static_cast<double>(device::free_bytes()));
+    // Recomputing costs time, so a packed run takes it up only once no micro-batch fits without.
+    while ((o.packed || o.lora.rank > 0) && !o.given(o.recompute) && o.recompute < 3 &&
+           largest_micro_batch(o, room) < (o.given(o.B) ? o.B : 1))
+        o.recompute++;
+    if (!o.given(o.B)) o.B = std::max(1, largest_micro_batch(o, room));
     check_memory(o, device::free_bytes());
 }
 
 // On a model of its own, so that the run starts untouched.
 double seconds_per_step(const RunPlan& o) {
-    Model model(o.config);
+    Model model(o.config, o.lora);
     initialize_weights(model);
     Runner runner(model, o.batch_plan());
-    Loader data({o.train_data, o.B, o.T, o.config.vocab_size});
+    LoaderOptions options{o.train_data, o.B, o.T, o.config.vocab_size};
+    options.pack = o.pack;
+    Loader data(options);
     const Approximation usual = o.approximations.at(2, 4);  // costs about what the run's steps do on average
     const auto step = [&] {
         for (int micro_batch = 0; micro_batch < o.micro_batches(); micro_batch++) {
             data.next();
-            runner.accumulate(data.inputs(), data.targets(), micro_batch, 0, usual);
+            runner.accumulate(data.inputs(), data.targets(), micro_batch, 0, usual, data.positions());
         }
         runner.update(o.update);
     };
@@ -95,7 +100,9 @@ void announce(const RunPlan& o, const TextRun& run, double affordable_steps) {
     const double tokens = static_cast<double>(o.steps) * static_cast<double>(o.step_tokens);
     const double passes = tokens / static_cast<double>(run.train_tokens);
     notice("%s %s parameters (%d layers of %d, %s token ids) on %s tokens: %s steps of %s, %s",
-           run.fine_tuning ? "fine-tuning" : "training",
+           o.lora.rank > 0   ? "fitting an adapter to"
+           : run.fine_tuning ? "fine-tuning"
+                             : "training",
            format_count(parameter_count(tensor_table(run.config))).c_str(), run.config.num_layers, run.config.channels,
            format_count(run.config.vocab_size).c_str(), format_count(run.train_tokens).c_str(),
            format_count(o.steps).c_str(), format_count(o.step_tokens).c_str(),
@@ -127,17 +134,32 @@ TrainFlags flags_for_text(const TrainFlags& flags) {
     std::optional<ModelSource> source;
     std::string tokenizer = o.tokenizer_path = locate_tokenizer(o.tokenizer_path);
     if (o.given(o.model) && !is_descriptor(o.model)) {
+        refuse_shape_flags(o);
         source = open_model(o.model);
+        adopt_config(o, *source);
+        o.pretrained = source->weights;
         if (tokenizer.empty()) tokenizer = source->tokenizer_path;
         if (tokenizer.empty()) tokenizer = model_tokenizer(*source).source();
     }
+    if (!source && (o.lora.rank > 0 || o.dpo))
+        fail("%s tunes a trained model; name one with --model", o.dpo ? "--dpo" : "--lora");
+    resolve_method(o);
     const Prepared prepared =
         prepare_text(o, tokenizer, o.shape.size_or("vocab_size", choose_vocab_size(flops, text_bytes, o.preset())));
     if (!o.given(o.model)) choose_shape(o, flops, prepared.vocab_size, prepared.train_tokens, prepared.longest_pair);
-    o.config = source ? source->weights.config : new_model_config(o, prepared.vocab_size);
+    if (!source) o.config = new_model_config(o, prepared.vocab_size);
+    if (o.dpo != (prepared.preferences > 0)) {
+        fail(o.dpo ? "--dpo needs rows with a \"chosen\" and a \"rejected\", and %s has none"
+                   : "%s holds preference pairs; --dpo trains on those",
+             o.text[0].c_str());
+    }
+    const bool has_conversations = prepared.conversations + prepared.preferences > 0;
+    o.packed = has_conversations || (o.pack && prepared.pairs > 0);
     if (!source) o.unless_given(o.fp8_scope, Fp8Scope::All);
 
-    const TextRun run{o.config, source.has_value(), prepared.train_tokens, prepared.val_tokens, prepared.longest_pair};
+    const TextRun run{
+        o.config,         source.has_value(), prepared.train_tokens, prepared.val_tokens, prepared.longest_pair,
+        has_conversations};
     choose_batch_and_rate(o, flops, run);
     if (o.preset().modern && !source) choose_modern_methods(o);
     fit_micro_batch(o);

@@ -8,6 +8,7 @@
 #include "llmc/formats/llmc_header.h"
 #include "llmc/formats/model_file.h"
 #include "llmc/formats/native_model.h"
+#include "llmc/formats/peft.h"
 #include "llmc/io/command_line.h"
 #include "llmc/io/notice.h"
 #include "llmc/io/output_check.h"
@@ -21,15 +22,16 @@
 namespace llmc {
 namespace {
 
-constexpr const char* kUsage = R"(usage: llmx convert IN OUT --to hf|llmc|gguf|llmx [options]
+constexpr const char* kUsage = R"(usage: llmx convert IN OUT --to hf|peft|llmc|gguf|llmx [options]
 
-IN is an llm.c .bin, a run's folder, a Hugging Face folder, or a hub name. OUT becomes:
+IN is an llm.c .bin, a run's folder, a Hugging Face or PEFT folder, or a hub name. OUT becomes:
   hf    a folder for transformers
+  peft  a folder with the adapter of a --lora run; the other formats merge an adapter into its model
   llmc  llm.c's model file, with its tokenizer beside it
   gguf  one file for llama.cpp
   llmx  one .safetensors file that holds any model, with its tokenizer beside it)";
 
-enum class Format { Unknown, Hf, Llmc, Gguf, Llmx };
+enum class Format { Unknown, Hf, Peft, Llmc, Gguf, Llmx };
 
 struct Options {
     std::string in, out, tokenizer;
@@ -37,6 +39,8 @@ struct Options {
     Format format = Format::Unknown;
     std::optional<DType> dtype;
     bool force = false, no_tokenizer = false;
+
+    bool writes_folder() const { return format == Format::Hf || format == Format::Peft; }
 };
 
 Format format_by_extension(const std::string& path) {
@@ -50,7 +54,11 @@ bool parse_flags(const std::vector<std::string>& arguments, Options& o) {
     std::vector<std::string> names;
     flags.positionals(names, 2);
     flags.choice<Format>("--to", "the format; without it, OUT's extension tells", o.format,
-                         {{"hf", Format::Hf}, {"llmc", Format::Llmc}, {"gguf", Format::Gguf}, {"llmx", Format::Llmx}});
+                         {{"hf", Format::Hf},
+                          {"peft", Format::Peft},
+                          {"llmc", Format::Llmc},
+                          {"gguf", Format::Gguf},
+                          {"llmx", Format::Llmx}});
     flags.choice<std::optional<DType>>(
         "--dtype", "the precision to write", o.dtype,
         {{"same", std::nullopt}, {"fp32", DType::FP32}, {"bf16", DType::BF16}, {"fp16", DType::FP16}});
@@ -66,7 +74,7 @@ bool parse_flags(const std::vector<std::string>& arguments, Options& o) {
     o.out = names[1];
     const Format named = format_by_extension(o.out);
     if (o.format == Format::Unknown) o.format = named;
-    if (o.format == Format::Unknown) fail("--to is needed: hf, llmc, gguf or llmx");
+    if (o.format == Format::Unknown) fail("--to is needed: hf, peft, llmc, gguf or llmx");
     // A pipe or a device with a name such as /dev/stdout has no place beside it.
     const bool is_alone = named == Format::Unknown && is_stream(o.out);
     if (is_alone && (o.format == Format::Llmc || o.format == Format::Llmx) && !o.no_tokenizer) {
@@ -113,8 +121,14 @@ void require_force(const Options& o, const std::string& path) {
 }
 
 void check_folder(const Options& o, const OutputCheck& check, const Tokenizer* tokenizer) {
+    const bool is_peft = o.format == Format::Peft;
+    const std::vector<std::string>& files = is_peft ? peft_export_files() : hf_export_files();
     const auto in_folder = [&](const std::string& name) { return join_path(o.out, name); };
-    if (path_exists(o.out) && !is_directory(o.out)) fail("%s is a file; --to hf writes a folder", o.out.c_str());
+    if (path_exists(o.out) && !is_directory(o.out))
+        fail("%s is a file; --to %s writes a folder", o.out.c_str(), is_peft ? "peft" : "hf");
+    if (path_exists(in_folder(is_peft ? "config.json" : kPeftConfigFile)) && (is_peft || !o.force))
+        fail("%s holds a%s, and would then hold two models; choose another OUT", o.out.c_str(),
+             is_peft ? " model" : "n adapter");
     check.folder("OUT", o.out);
     if (!checkpoint_steps(o.out).empty() || path_exists(in_folder(kBestModelName))) {
         fail("%s holds a run, and would then hold two models; choose another OUT", o.out.c_str());
@@ -124,12 +138,13 @@ void check_folder(const Options& o, const OutputCheck& check, const Tokenizer* t
         (tokenizer == nullptr || Tokenizer::load(held) != *tokenizer)) {
         fail("the token shards in %s would lose their tokenizer; choose another OUT", o.out.c_str());
     }
-    for (const std::string& name : hf_export_files()) {
+    for (const std::string& name : files) {
         check.replacement("OUT", in_folder(name), nullptr, true);
         require_force(o, in_folder(name));
     }
-    check_shared_tokenizer("OUT", o.out, hf_export_files(), tokenizer,
-                           [](const std::string& name) { return name == kHfWeightsFile; });
+    check_shared_tokenizer("OUT", o.out, files, tokenizer, [&](const std::string& name) {
+        return name == (is_peft ? kPeftWeightsFile : kHfWeightsFile);
+    });
 }
 
 // Returns where to write it.
@@ -156,7 +171,11 @@ void check_outputs(Options& o, const ModelSource& source, const Tokenizer* token
     OutputCheck check;
     for (const std::string& input : {o.in, source.path, source.tokenizer_path}) check.add_input(input);
     if (tokenizer != nullptr) check.add_input(tokenizer->source());
-    if (o.format == Format::Hf) return check_folder(o, check, tokenizer);
+    for (const std::string& base : source.bases) {
+        if (is_same_file(o.out, base)) fail("%s is the adapter's base model; choose another OUT", o.out.c_str());
+        check.add_input(base);
+    }
+    if (o.writes_folder()) return check_folder(o, check, tokenizer);
     o.target = check_file(o, check, tokenizer);
 }
 
@@ -253,16 +272,20 @@ int convert_command(const std::vector<std::string>& arguments) {
     if (!parse_flags(arguments, o)) return 0;
     ModelSource source = open_model(o.in);
     source.weights = requiring_finite(source.weights, source.path);
-    const DType dtype = choose_dtype(o, source.weights.dtype);
+    const bool adapter_alone = o.format == Format::Peft && source.adapter;
+    const DType dtype =
+        choose_dtype(o, adapter_alone ? source.adapter->dtype : source.base_dtype.value_or(source.weights.dtype));
     if (dtype == DType::FP16 && source.weights.dtype != DType::FP16) refuse_overflow(source.weights);
     source.weights.dtype = dtype;
     const std::optional<Tokenizer> tokenizer = choose_tokenizer(o, source);
     check_outputs(o, source, tokenizer ? &*tokenizer : nullptr);
     if (!o.tokenizer.empty()) source.hf_folder.clear();  // its files describe the other tokenizer
 
-    if (o.format != Format::Hf) make_directories(parent_directory(o.out));
+    if (!o.writes_folder()) make_directories(parent_directory(o.out));
     if (o.format == Format::Hf) {
         export_hf(o.out, source, tokenizer ? &*tokenizer : nullptr);
+    } else if (o.format == Format::Peft) {
+        export_peft(o.out, source, tokenizer ? &*tokenizer : nullptr, dtype);
     } else if (o.format == Format::Gguf) {
         export_gguf(o.target, source, *tokenizer);
     } else {

@@ -2,6 +2,7 @@
 #include "llmc/io/notice.h"
 #include "llmc/model/config.h"
 #include "llmc/store/checkpoint.h"
+#include "llmc/train/before_and_after.h"
 #include "llmc/train/run.h"
 #include "llmc/train/text_run.h"
 #include "tools/engine/commands.h"
@@ -23,11 +24,13 @@ int train_command(const std::vector<std::string>& arguments) {
     if (!flags) return 0;
     if (is_gpt2_by_default(*flags)) notice("this is a GPT-2; --arch modern learns more in the same time");
     if (flags->text.empty()) return train(flags->val_text.empty() ? *flags : flags_for_val_text(*flags));
-    const int exit_code = train(flags_for_text(*flags));
-    if (exit_code == 0 && !checkpoint_steps(flags->out).empty()) {
-        notice("next: llmx generate --model %s --prompt 'The'", shell_word(flags->out).c_str());
-    }
-    return exit_code;
+    const TrainFlags chosen = flags_for_text(*flags);
+    const int exit_code = train(chosen);
+    if (exit_code != 0 || checkpoint_steps(flags->out).empty()) return exit_code;
+    const bool chats = print_before_and_after(chosen);
+    notice(chats ? "next: llmx chat --model %s" : "next: llmx generate --model %s --prompt 'The'",
+           shell_word(flags->out).c_str());
+    return 0;
 }
 
 }  // namespace llmc

@@ -5,6 +5,7 @@
 
 #include "llmc/base/error.h"
 #include "llmc/data/hellaswag.h"
+#include "llmc/data/packed_rows.h"
 #include "llmc/formats/llmc_header.h"
 #include "llmc/formats/shard.h"
 #include "llmc/io/command_line.h"
@@ -12,6 +13,7 @@
 #include "llmc/io/notice.h"
 #include "llmc/io/output_check.h"
 #include "llmc/io/progress.h"
+#include "llmc/io/utf8_stream.h"
 #include "llmc/store/hub_names.h"
 #include "tools/front/commands.h"
 
@@ -25,7 +27,7 @@ constexpr const char* kUsage =
     "An INPUT is a file of text, JSON, CSV, TSV, Parquet or Arrow; a folder, zip or tar of those; or - for stdin.\n"
     "A file may be compressed with gzip, zstd, xz or bzip2.";
 
-void declare_flags(CommandLine& flags, PrepareOptions& options, std::string& hellaswag) {
+void declare_flags(CommandLine& flags, PrepareOptions& options, std::string& hellaswag, int& shown) {
     flags.positionals(options.inputs);
     flags.text("--out -o", "DIR", "where to write; what an earlier prepare left there is replaced", options.out);
     flags.text("--tokenizer", "NAME", "llm.c's .bin, a tokenizer.json, a folder that holds one, or a hub name",
@@ -40,6 +42,8 @@ void declare_flags(CommandLine& flags, PrepareOptions& options, std::string& hel
 
     flags.section("Reading");
     declare_reading_flags(flags, options);
+    declare_conversation_flags(flags, options);
+    flags.integer("--show", "print this many examples, with the trained tokens in ⟦ ⟧", shown, 0);
 
     flags.section("Writing");
     flags.custom(
@@ -66,10 +70,38 @@ void print_summary(const Prepared& result, const std::string& out) {
         std::printf("%-10s %s prompts with completions; the longest has %s tokens\n", "pairs",
                     format_count(result.pairs).c_str(), format_count(result.longest_pair).c_str());
     }
+    if (const int64_t count = result.conversations + result.preferences; count > 0) {
+        std::printf("%-10s %s %s; the longest has %s tokens\n", "examples", format_count(count).c_str(),
+                    result.preferences > 0 ? "preference pairs" : "conversations",
+                    format_count(result.longest_pair).c_str());
+    }
     std::printf("%-10s %s tokens in %s\n", "tokenizer", format_count(result.vocab_size).c_str(),
                 printable(result.tokenizer).c_str());
     print_shards("train", result.train_tokens, result.train_shards, out);
     print_shards("val", result.val_tokens, result.val_shards, out);
+}
+
+// Read back from the shards, so this is what training will see.
+void show_examples(const Prepared& result, int count) {
+    const Tokenizer tokenizer = Tokenizer::load(result.tokenizer);
+    int shown = 0;
+    const auto show = [&](const Example& example) {
+        std::string text;
+        bool open = false;
+        for (size_t i = 0; i < example.ids.size(); i++) {
+            const int id = example.ids[i];
+            const bool trained = i > 0 && !is_prompt(id);
+            if (std::exchange(open, trained) != trained) text += trained ? "⟦" : "⟧";
+            const bool ends_chosen = example.is_preference && !is_in_conversation(id);
+            text += ends_chosen ? "\n--- is preferred to\n" : tokenizer.token_bytes(without_mark(id));
+        }
+        std::printf("--- example %d, %zu tokens\n%s\n", ++shown, example.ids.size(),
+                    to_valid_utf8(text + (open ? "⟧" : ""), Controls::kEscape).c_str());
+        return shown < count;
+    };
+    for (const std::string& path : result.train_shards) {
+        if (shown < count) for_each_example(ShardReader(path), show, tokenizer.end_of_text());
+    }
 }
 
 void write_hellaswag(const std::string& rows, const PrepareOptions& options, const std::string& path) {
@@ -97,8 +129,9 @@ std::string check_hellaswag_output(const std::string& rows, const PrepareOptions
 int prepare_command(const std::vector<std::string>& arguments) {
     PrepareOptions options;
     std::string hellaswag;
+    int shown = 0;
     CommandLine flags(kUsage);
-    declare_flags(flags, options, hellaswag);
+    declare_flags(flags, options, hellaswag, shown);
     flags.on_repeat(CommandLine::Repeat::kAdds, {"--val-text"});
     flags.on_repeat(CommandLine::Repeat::kRefused, {"--tokenizer", "--hellaswag"});
     if (!flags.parse(arguments)) return 0;
@@ -115,6 +148,7 @@ int prepare_command(const std::vector<std::string>& arguments) {
     if (has_text) {
         const Prepared result = prepare(options);
         print_summary(result, options.out);
+        if (shown > 0) show_examples(result, shown);
         options.tokenizer = result.tokenizer;
     }
     if (!hellaswag.empty()) {

@@ -1,0 +1,103 @@
+// The blocks as LoRA training sees them. Just before a block runs, each of its adapted matrices is formed as
+// W + scale * B A in a buffer, and the ordinary ops multiply by that. So every GEMM keeps its fused epilogue, and the
+// adapter adds no pass over the activations to the forward pass. Merging costs as much as `rank` more rows would.
+//
+// With -r 0 and 1 each block has its own buffers, which are then filled once in a step. Higher levels share one set.
+#pragma once
+
+#include <functional>
+
+#include "llmc/base/noise.h"
+#include "llmc/model/adapter.h"
+#include "llmc/ops/decode.h"
+#include "llmc/ops/lora.h"
+
+namespace llmc {
+
+class LoraNetwork {
+  public:
+    void lay_out(Arena& arena, const ModelConfig& config, const BatchPlan& plan) {
+        kept_ = plan.training && plan.recompute < 2;
+        matrices_.clear();
+        int64_t widest = 0, largest = 0;
+        for (const auto& [id, linear] :
+             {std::pair{QKVW, &BlockWeights::qkv}, std::pair{ATTPROJW, &BlockWeights::attproj},
+              std::pair{FCW, &BlockWeights::fc}, std::pair{FCPROJW, &BlockWeights::fcproj}}) {
+            const LoraShape shape = lora_shape(config, plan.lora, id);
+            if (shape.parts == 0) continue;
+            const int64_t size = int64_t{shape.OC} * shape.C;
+            matrices_.push_back(
+                {id, linear, shape, arena.take<floatX>(size * (kept_ ? config.num_layers : 1)), kept_ ? size : 0});
+            widest = std::max<int64_t>(widest, shape.width());
+            largest = std::max(largest, int64_t{shape.OC} * shape.width());
+        }
+        spare_ = {arena.take<floatX>(widest * plan.B * plan.T), arena.take<floatX>(largest),
+                  arena.take<float>(largest)};
+        unused_gains = arena.take<float>(int64_t{2} * config.head_size);
+    }
+
+    // The model's network, reading the buffers. The model must outlive this.
+    NetworkWeights view(const Model& model) {
+        model_ = &model;
+        NetworkWeights net = model.network();
+        for (size_t l = 0; l < net.blocks.size(); l++) {
+            for (const Matrices& m : matrices_) (net.blocks[l].*m.linear).weight = m.merged + l * m.stride;
+        }
+        return net;
+    }
+
+    // Whether a block's merged matrices outlast the other blocks' merging.
+    bool kept() const { return kept_; }
+    void merge(int l) const {
+        for (const Matrices& m : matrices_)
+            lora_merge(m.merged + l * m.stride, frozen(m, l), adapter(m, l), m.shape, seed(m, l));
+    }
+
+    // In place of matmul_backward_weight. It does nothing for a matrix that has no adapter.
+    void backward(float* dadapter, TensorId id, int l, const floatX* dout, const floatX* inp, int64_t N,
+                  bool accumulate) const {
+        for (const Matrices& m : matrices_) {
+            if (m.id == id) lora_backward(dadapter, dout, inp, adapter(m, l), m.shape, spare_, N, accumulate);
+        }
+    }
+
+    // Merges into the model's own matrices while `use` runs. Their frozen values wait in host memory.
+    void while_merged(const std::function<void()>& use) const {
+        std::vector<std::vector<floatX>> saved;
+        for (const Matrices& m : matrices_) {
+            saved.emplace_back(model_->tensors[m.id].size());
+            device::download(saved.back().data(), frozen(m, 0), saved.back().size() * sizeof(floatX));
+            for (int l = 0; l < model_->config.num_layers; l++)
+                lora_merge(frozen(m, l), frozen(m, l), adapter(m, l), m.shape, seed(m, l));
+        }
+        use();
+        for (size_t i = 0; i < saved.size(); i++)
+            device::upload(frozen(matrices_[i], 0), saved[i].data(), saved[i].size() * sizeof(floatX));
+    }
+
+    float* unused_gains = nullptr;  // (2 * HS) takes the gradient of QK-norm's gains, which its op always computes
+
+  private:
+    // One tensor, over all layers.
+    struct Matrices {
+        TensorId id;
+        Linear BlockWeights::*linear;
+        LoraShape shape;
+        floatX* merged;
+        int64_t stride;  // from one layer's to the next
+    };
+
+    floatX* frozen(const Matrices& m, int l) const { return slice<floatX>(model_->params, model_->tensors[m.id], l); }
+    const floatX* adapter(const Matrices& m, int l) const {
+        return slice<floatX>(model_->adapter, model_->trained_tensors[m.id], l);
+    }
+    // The same in every pass, so that the backward pass multiplies by the bits that the forward pass did.
+    static uint32_t seed(const Matrices& m, int l) { return hash_noise(m.id, l); }
+
+    const Model* model_ = nullptr;
+    std::vector<Matrices> matrices_;
+    LoraSpare spare_{};
+    bool kept_ = false;
+};
+
+}  // namespace llmc
