@@ -2,6 +2,8 @@
 #include <algorithm>
 
 #include "dev/test/fuzz/formats.h"
+#include "llmc/data/packed_rows.h"
+#include "llmc/formats/adapter_file.h"
 #include "llmc/formats/debug_state.h"
 #include "llmc/formats/eval_file.h"
 #include "llmc/formats/generation_config.h"
@@ -66,6 +68,21 @@ void write_native_models(const TempDir& dir, const KeepExample& keep) {
     }
 }
 
+void write_adapters(const TempDir& dir, const KeepExample& keep) {
+    for (const bool llama : {false, true}) {
+        const LoraConfig lora{2, 4, parse_lora_targets("", llama ? "q,up" : "all"), "base", "0"};
+        const std::vector<float> values(parameter_count(trained_table(tiny_config(llama), lora)), 1);
+        OutputFile file(dir / "adapter.safetensors");
+        write_adapter_file(file, {tiny_config(llama), lora, DType::BF16, values});
+        file.commit();
+        keep();
+    }
+}
+
+void read_adapter(const TempDir& dir) {
+    if (const auto adapter = read_adapter_file(dir / "adapter.safetensors")) updates_of(*adapter);
+}
+
 void write_hf_folders(const TempDir& dir, const KeepExample& keep) {
     for (const HfArchitecture architecture : {HfArchitecture::Gpt2, HfArchitecture::Llama, HfArchitecture::Qwen2}) {
         ModelConfig config = tiny_config(architecture != HfArchitecture::Gpt2);
@@ -110,7 +127,7 @@ void write_manifests(const TempDir& dir, const KeepExample& keep) {
 
 void write_shards(const TempDir& dir, const KeepExample& keep) {
     for (const int vocab_size : {kVocabulary, 70000}) {
-        for (const int second : {5, as_prompt(5)}) {
+        for (const int second : {5, as_prompt(5), as_prompt(in_conversation(5))}) {
             const std::vector<int> ids = {0, second, 7, 999, 0, 1, 2, 3, 4};
             ShardWriter shard(dir / "shard.bin", vocab_size, 0);
             shard.write(ids.data(), static_cast<int64_t>(ids.size()));
@@ -127,6 +144,14 @@ void read_shard(const TempDir& dir) {
         shard.read_marked(first, shard.size() - first, ids.data(), kVocabulary);
         for (const int id : ids) require(without_mark(id) < kVocabulary, "a shard's ids are in the vocabulary");
     }
+    if (!shard.has_prompts()) return;
+    constexpr int T = 3;
+    const PackedRows rows(shard, T);
+    int inputs[T], targets[T], positions[T];
+    int64_t terms = 0;
+    for (int64_t row = 0; row < rows.size(); row++)
+        terms += rows.read(shard, row, kVocabulary, inputs, targets, positions);
+    require(rows.counts().preferences > 0 || terms == rows.counts().terms, "packed rows hold each target once");
 }
 
 void write_evals(const TempDir& dir, const KeepExample& keep) {
@@ -159,6 +184,7 @@ std::vector<Format> binary_formats() {
          write_native_models,
          [](Dir dir) { read_all(open_native_model(dir / "native.safetensors")); }},
         {"safetensors", {"config.json", kHfWeightsFile}, write_hf_folders, read_hf_folder},
+        {"safetensors", {"adapter.safetensors"}, write_adapters, read_adapter},
         {"safetensors", {kHfIndexFile}, write_indexes, read_index},
         {"state", {"state.bin"}, write_states, read_state},
         {"state", {"manifest.json"}, write_manifests, [](Dir dir) { read_manifest(dir / "manifest.json"); }},

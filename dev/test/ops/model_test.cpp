@@ -1,6 +1,7 @@
 // The whole model on this back end: different ways to the same result must agree.
 #include "dev/test/ops/harness.h"
 #include "llmc/gpt2.h"
+#include "llmc/model/adapter.h"
 #include "llmc/model/sampled_vocabulary.h"
 #include "llmc/ops/fp8.h"
 
@@ -252,6 +253,102 @@ void check_short_window(const Row& row) {
     expect(approximate.totals().loss != exact.totals().loss, "the next step has no window");
 }
 
+// With W + scale * B A as the weights of an ordinary model, dA = scale * B^T dW and dB = scale * dW A^T.
+void check_lora(const Row& row) {
+    Problem problem(row);
+    const LoraConfig lora{8, 12};
+    Model adapted(problem.model.config, lora);
+    adapted.params.write(0, problem.weights.data(), adapted.params.size());
+    adapted.adapter.write(0, uniform<float>(adapted.adapter.size(), 0.08f).data(), adapted.adapter.size());
+    const std::vector<float> frozen = adapted.params.read();
+    const auto gradients = [&](int recompute) {
+        BatchPlan plan = problem.plan(recompute, 2);
+        plan.lora = lora;
+        Runner runner(adapted, plan);
+        for (int step = 0; step < (row.kind == Large ? 2 : 1); step++) problem.accumulate(runner);
+        runner.with_adapter_merged([&] { load_weights(problem.model, weights_of(adapted)); });
+        return runner.gradients().read();
+    };
+    const std::vector<float> got = gradients(0);
+    expect(gradients(3) == got, "merging again in the backward pass gives the same bits");
+    expect(adapted.params.read() == frozen, "the frozen weights are back");
+
+    Runner whole(problem.model, problem.plan(0, 2));
+    problem.accumulate(whole);
+    const std::vector<float> dweights = whole.gradients().read();
+    Adapter gradient = adapter_of(adapted);
+    const std::vector<LowRankUpdate> updates = updates_of(gradient);
+    gradient.values = got;
+    const std::vector<LowRankUpdate> ours = updates_of(gradient);
+    for (size_t i = 0; i < updates.size(); i++) {
+        const LowRankUpdate& u = updates[i];
+        const TensorSpec& tensor = adapted.tensors[u.id];
+        const float* dw = &dweights[tensor.offset + u.layer * tensor.layer_size() + u.first_row * tensor.cols];
+        std::vector<float> da(u.a.size()), db(u.b.size());
+        for (int64_t at = 0; at < u.rows * tensor.cols; at++) {
+            for (int64_t k = 0; k < u.rank; k++) {
+                const int64_t in_a = k * tensor.cols + at % tensor.cols, in_b = at / tensor.cols * u.rank + k;
+                da[in_a] += u.scale * dw[at] * u.b[in_b], db[in_b] += u.scale * dw[at] * u.a[in_a];
+            }
+        }
+        for (const auto& [own, want] : {std::pair{&ours[i].a, &da}, std::pair{&ours[i].b, &db}}) {
+            const double gap = relative_gap(own->data(), want->data(), static_cast<int64_t>(want->size()));
+            expect(gap < kAgreement, format("an adapter of %s has its gradient, not one %g away", tensor.name, gap));
+        }
+    }
+}
+
+// Each sequence is cut into two examples, whose first targets do not count. Packed, they must give what they give when
+// each has a sequence of its own. As preference pairs, with the model as its own reference, each has the loss log 2,
+// and its replies the weights beta / 2 and -beta / 2.
+void check_packing(const Row& row) {
+    constexpr float kBeta = 0.5f;
+    Problem problem(row);
+    const int64_t T = row.T, N = row.B * T;
+    std::vector<int> inputs(problem.tokens), targets(N), positions(N);
+    if (row.family == Masked) std::replace(inputs.begin(), inputs.end(), problem.model.config.document_token, 0);
+    std::vector<int> alone_inputs(2 * N), alone_targets(2 * N, -1), places(N);  // all first examples, then the second
+    for (int64_t n = 0; n < N; n++) {
+        const int64_t t = n % T, cut = T / 2 + n / T % 2;
+        positions[n] = static_cast<int>(t < cut ? t : t - cut);
+        targets[n] = positions[n] < T / 4 ? -1 : inputs[n + 1];
+        places[n] = static_cast<int>((t < cut ? 0 : N) + n - t + positions[n]);
+        alone_inputs[places[n]] = inputs[n], alone_targets[places[n]] = targets[n];
+    }
+    BatchPlan plan = problem.plan(0, 1);
+    Runner alone(problem.model, plan);
+    std::vector<float> alone_losses, alone_gradients[2];
+    for (const int64_t half : {0, 1}) {
+        for (const float loss : alone.token_losses(&alone_inputs[half * N], &alone_targets[half * N]))
+            alone_losses.push_back(loss);
+        alone.accumulate(&alone_inputs[half * N], &alone_targets[half * N], 0);
+        alone_gradients[half] = alone.gradients().read();
+    }
+    plan.packed = true;
+    for (const bool dpo : {false, true}) {
+        plan.dpo_beta = dpo ? kBeta : 0;
+        Runner packed(problem.model, plan);
+        for (int step = 0; step < (row.kind == Large ? 2 : 1); step++)
+            packed.accumulate(inputs.data(), targets.data(), 0, 0, {}, positions.data());
+        const std::vector<float> got = packed.gradients().read();
+        std::vector<float> want(got.size());
+        for (size_t i = 0; i < want.size(); i++) {
+            const float first = alone_gradients[0][i], second = alone_gradients[1][i];
+            want[i] = dpo ? kBeta / 2 * (first - second) : first + second;
+        }
+        for (const TensorSpec& tensor : problem.model.tensors) {
+            const double gap = relative_gap(got.data() + tensor.offset, want.data() + tensor.offset, tensor.size());
+            expect(gap < kAgreement, format("the gradients of %s agree, not differ by %g", tensor.name, gap));
+        }
+        if (dpo) return expect(std::abs(packed.totals().loss * row.T - std::log(2)) < 1e-5, "a pair's loss is log 2");
+        std::vector<float> own(N);
+        for (int64_t n = 0; n < N; n++) own[n] = alone_losses[places[n]];
+        const double gap =
+            relative_gap(packed.token_losses(inputs.data(), targets.data(), positions.data()).data(), own.data(), N);
+        expect(gap < kAgreement / 5, format("each token has its own loss, not one %g away", gap));
+    }
+}
+
 // Decodes to the end of the window from prompts of unequal length, then runs what was drawn through the full model.
 void check_decoding(const Row& row) {
     constexpr int kSteps = 4;
@@ -307,6 +404,16 @@ const std::initializer_list<Row> kModels = {
 const bool recompute = add_rows("ModelRecompute", check_recompute, kModels);
 const bool micro_batches = add_rows("ModelMicroBatches", check_micro_batches, kModels);
 const bool decoding = add_rows("ModelDecoding", check_decoding, kModels);
+const std::initializer_list<Row> kTunedModels = {
+    {Small, Gpt2, 2, 9, 2, 2, 8, 66},
+    {Small, Speedrun, 2, 12, 2, 1, 8, 66},
+    {Small, Masked, 2, 9, 2, 1, 8, 20},
+    {Large, Gpt2, 4, 256, 4, 4, 64, 4225},
+    {Large, Llama, 8, 512, 4, 1, 128, 1000},
+    {Large, Masked, 4, 400, 4, 2, 64, 40},
+};
+const bool lora = add_rows("ModelLora", check_lora, kTunedModels);
+const bool packing = add_rows("ModelPacking", check_packing, kTunedModels);
 const bool fp8 = add_rows("ModelFp8", check_fp8, {
     {Small, Gpt2, 2, 16, 2, 2, 32, 66},
     {Small, Qwen2, 2, 16, 2, 1, 32, 66},
