@@ -118,6 +118,7 @@ constexpr size_t count_scalars(long) {
 }
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wmissing-field-initializers"  // every try but the last is short on purpose
+#pragma GCC diagnostic ignored "-Wmissing-braces"
 template <class Struct, class... Scalars>
 constexpr auto count_scalars(int) -> decltype(Struct{Scalars{}..., AnyScalar{}}, size_t{}) {
     return count_scalars<Struct, Scalars..., AnyScalar>(0);
