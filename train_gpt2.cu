@@ -280,7 +280,7 @@ Residual block_forward(const NetworkWeights& net, const Activations& acts, const
         if (w.shifts_keys) key_shift_decode(a.qkv, pass.caches[l], *pass.step, heads);
         attention_decode(a.atty, a.qkv, pass.caches[l], *pass.step, heads);  // earlier K and V are in the cache
     } else {
-        if (w.shifts_keys) key_shift_forward(a.qkv, a.unshifted, heads, B, T);
+        if (w.shifts_keys) key_shift_forward(a.qkv, a.unshifted, heads, B, T, pass.packed);
         if (w.shifts_keys && pass.caches) key_shift_prompt(pass.caches[l], pass.prompt_slot, a.unshifted, heads, T);
         if (pass.caches) cache_prompt(pass.caches[l], pass.prompt_slot, a.qkv, heads, T);
         attention_forward(a.atty, a.lse, a.qkv, heads, B, T, a.atty8);
@@ -659,7 +659,7 @@ void Runner::State::block_backward(const Pass& pass, int l, bool accumulate) con
                                 T,    transform,     a.qk_stats, dgains, w.qkv.fp8.dout};
     if (w.shifts_keys) {  // that lies between the two
         attention_backward({dqkv, nullptr, datty, a.qkv, a.atty, a.lse, heads, B, T});
-        key_shift_backward(dqkv, a.qkv, a.unshifted, heads, B, T);
+        key_shift_backward(dqkv, a.qkv, a.unshifted, heads, B, T, pass.packed);
         qk_transform_backward(job);
     } else {
         attention_backward(job);  // (N,ATT) -> (N,QKV)

@@ -62,6 +62,14 @@ DialogueEncoder::Rendered DialogueEncoder::render_turn(const Conversation& whole
     size_t start = common_prefix(prompt.bytes, text.bytes);
     if (std::any_of(prompt.marks.begin() + static_cast<ptrdiff_t>(start), prompt.marks.end(),
                     [](char mark) { return mark & jinja::kFromInput; })) {
+        // Mistral's puts the system message into the last message if that is the user's, and otherwise drops it.
+        if (turn > 1 && messages[0].at("role").string() == "system") {
+            part.messages = Json::array(std::vector<Json>(messages.begin() + 1, messages.end()));
+            const Rendered alone = render_turn(part, turn - 1);
+            text = prompt;
+            text.append(alone.text, alone.spans[0].first);
+            return {text, {{prompt.size(), text.size()}}, alone.lacks_end};
+        }
         fail(
             "the chat template writes the messages before a reply differently once the reply is there, so the reply "
             "cannot be found; give --chat-template one that marks replies with {%% generation %%}");

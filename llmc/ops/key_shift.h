@@ -47,6 +47,7 @@ struct KeyShift {
     KvCache cache{};
     int slot = 0;
     const int *slots = nullptr, *positions = nullptr;  // of DecodeRows
+    const int* packed = nullptr;  // (N) positions in packed examples, each of which then counts as a sequence
 
     template <class Piece>
     LLMC_HOST_DEVICE void move(int64_t i) const {
@@ -56,8 +57,9 @@ struct KeyShift {
             case Step::Gather: piece(dense + i) = piece(qkv + at.in_qkv); return;
             case Step::Scatter: {
                 const int from = static_cast<int>(at.row % T) + offset;
-                piece(qkv + at.in_qkv) =
-                    from >= 0 && from < T ? piece(dense + i + int64_t{offset} * still.width()) : Piece{};
+                bool has_one = from >= 0 && from < T;
+                if (has_one && packed) has_one = packed[at.row + offset] == packed[at.row] + offset;
+                piece(qkv + at.in_qkv) = has_one ? piece(dense + i + int64_t{offset} * still.width()) : Piece{};
                 return;
             }
             case Step::Prompt:
@@ -76,18 +78,20 @@ struct KeyShift {
 void run_key_shift(const KeyShift& job);
 
 // Shifts the keys of B sequences of T, in place. `unshifted` (N,width) keeps them as they were.
-inline void key_shift_forward(floatX* qkv, floatX* unshifted, const Heads& heads, int B, int T) {
+inline void key_shift_forward(floatX* qkv, floatX* unshifted, const Heads& heads, int B, int T,
+                              const int* packed = nullptr) {
     const StillColumns still{heads, int64_t{B} * T};
     run_key_shift({KeyShift::Step::Gather, still, qkv, unshifted});
-    run_key_shift({KeyShift::Step::Scatter, still, qkv, unshifted, T, -1});
+    run_key_shift({KeyShift::Step::Scatter, still, qkv, unshifted, T, -1, {}, 0, nullptr, nullptr, packed});
 }
 
 // Shifts the keys' gradient back, and restores the keys, which QK-norm's gradient needs. `unshifted` is overwritten.
-inline void key_shift_backward(floatX* dqkv, floatX* qkv, floatX* unshifted, const Heads& heads, int B, int T) {
+inline void key_shift_backward(floatX* dqkv, floatX* qkv, floatX* unshifted, const Heads& heads, int B, int T,
+                               const int* packed = nullptr) {
     const StillColumns still{heads, int64_t{B} * T};
     run_key_shift({KeyShift::Step::Scatter, still, qkv, unshifted, T, 0});
     run_key_shift({KeyShift::Step::Gather, still, dqkv, unshifted});
-    run_key_shift({KeyShift::Step::Scatter, still, dqkv, unshifted, T, 1});
+    run_key_shift({KeyShift::Step::Scatter, still, dqkv, unshifted, T, 1, {}, 0, nullptr, nullptr, packed});
 }
 
 // After key_shift_forward on a prompt of T tokens, which is fewer than the cache's capacity.

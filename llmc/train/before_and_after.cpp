@@ -1,6 +1,7 @@
 #include "llmc/train/before_and_after.h"
 
 #include <algorithm>
+#include <filesystem>
 
 #include "llmc/data/packed_rows.h"
 #include "llmc/data/prepared_folder.h"
@@ -72,12 +73,14 @@ bool print_before_and_after(const TrainFlags& flags) {
     if (!flags.given(flags.model) || is_descriptor(flags.model) || shards.empty() ||
         !ShardReader(shards[0]).has_conversations())
         return chats;
-    // If the run began from its own folder, those weights have been moved aside.
+    std::error_code absent;
+    for (const std::string& place : {flags.model, parent_directory(flags.model)}) {
+        if (std::filesystem::equivalent(place, flags.out, absent)) return chats;  // the run moved those weights aside
+    }
     ModelSource before = open_model(flags.model);
     const ModelSource after = open_model(flags.out);
     const Texts prompts = held_out_prompts(shards[0], after.weights.config.max_seq_len);
-    if (prompts.empty() || before.path == after.path || !fit_context(before.weights.config, after.weights.config))
-        return chats;
+    if (prompts.empty() || !fit_context(before.weights.config, after.weights.config)) return chats;
 
     const Tokenizer tokenizer = model_tokenizer(after);
     std::vector<int> stops = after.generation.stop_tokens();

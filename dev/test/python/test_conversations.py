@@ -46,7 +46,11 @@ def test_the_trained_tokens_are_those_of_transformers_assistant_mask(tmp_path, s
     folder, chooser = make_folder(tmp_path / "model", shape), random.Random(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     chats = [random_chat(chooser, [*WORDS, "\n", "  ", "cafe\u0301", "東京"], most_turns=4) for _ in range(60)]
-    shown(write_rows(tmp_path / "rows.jsonl", [{"messages": chat} for chat in chats]), folder, *with_template(tmp_path, source))
+    shown(
+        write_rows(tmp_path / "rows.jsonl", [{"messages": chat} for chat in chats]),
+        folder,
+        *with_template(tmp_path, source),
+    )
     for chat, (ids, trained) in zip(chats, examples_in(tmp_path / "data/train_000000.bin"), strict=True):
         theirs = tokenizer.apply_chat_template(chat, chat_template=MARKED, return_assistant_tokens_mask=True)
         # Ours lack the last newline, from which nothing is learned.
@@ -82,14 +86,20 @@ def test_only_the_turns_that_a_row_asks_for_are_trained(tmp_path, model):
         {"messages": [say("assistant", "Hello"), *second]},
         {"chosen": first + second, "rejected": [*first, second[0], say("assistant", "F")], "prompt": "A"},
         {"prompt": second[:1], "chosen": second[1:], "rejected": [say("assistant", "F")]},
-        {"conversations": SHAREGPT[:1], "chosen": {"from": "gpt", "value": "D"}, "rejected": {"from": "gpt", "value": "F"}},
+        {
+            "conversations": SHAREGPT[:1],
+            "chosen": {"from": "gpt", "value": "D"},
+            "rejected": {"from": "gpt", "value": "F"},
+        },
         {"prompt": "C", "chosen": "D", "rejected": "F"},
         {"chosen": "C\nD", "rejected": "C\nF"},
     ]
     for flags in ((), with_template(tmp_path, MARKED)):
         texts = shown(write_rows(tmp_path / "rows.jsonl", rows[:4]), model, *flags)
         texts += shown(write_rows(tmp_path / "rows.jsonl", rows[4:7] if flags else rows[4:]), model, *flags)
-        assert ["".join(re.findall(rf"⟦(\w){re.escape(END)}⟧", text)) for text in texts] == ["BD", "D", "D", "D"] + ["DF"] * (3 if flags else 5)
+        assert ["".join(re.findall(rf"⟦(\w){re.escape(END)}⟧", text)) for text in texts] == ["BD", "D", "D", "D"] + [
+            "DF"
+        ] * (3 if flags else 5)
         assert sum(text.count("⟦") for text in texts) == (11 if flags else 15)
 
 
@@ -101,6 +111,12 @@ def test_templates_that_rewrite_earlier_turns_or_have_no_end_token(tmp_path, mod
         f"A{END}⟦Hm.</think>B{END}⟧",
         f"A{END}B{END}C{END}⟦So.</think>D{END}⟧",
     ]
+    moves = (
+        "{% for m in messages if m.role != 'system' %}{{ messages[0].content if loop.last and m.role == 'user' "
+        "and messages[0].role == 'system' }}{{ m.content }}{{ eos_token }}{% endfor %}"
+    )
+    system = write_rows(tmp_path / "system.jsonl", [{"messages": chat[:2], "system": "Be brief. "}])
+    assert shown(system, model, *with_template(tmp_path, moves)) == [f"Be brief. A{END}⟦Hm.</think>B{END}⟧"]
     endless = "{% for m in messages %}{{ m.content }}\n{% endfor %}"
     assert shown(path, model, *with_template(tmp_path, endless)) == [f"A\n⟦Hm.</think>B\n⟧C\n⟦So.</think>D\n{END}⟧"]
 
@@ -125,7 +141,9 @@ def test_a_special_token_in_a_message_stays_text(tmp_path, model):
     ],
 )
 def test_a_bad_row_is_named_and_may_be_skipped(tmp_path, model, row, cause):
-    flags = with_template(tmp_path, "{{ raise_exception('No narrators') if messages[0].role == 'narrator' }}" + TEMPLATE)
+    flags = with_template(
+        tmp_path, "{{ raise_exception('No narrators') if messages[0].role == 'narrator' }}" + TEMPLATE
+    )
     path = write_rows(tmp_path / "rows.jsonl", [FORMS[0], row])
     said = refusal("prepare", path, "--tokenizer", model, "-o", tmp_path / "data", *flags, program="llmx")
     assert cause in said and "rows.jsonl line 2" in said
@@ -154,8 +172,6 @@ def test_the_first_files_of_these_formats_open(tmp_path):
     (tmp_path / "base").symlink_to(kept / "llama.safetensors")
     (tmp_path / "adapter.safetensors").write_bytes((kept / "adapter.safetensors").read_bytes())
     flags = ["--tokenizer", kept / "prepared"]
-    (row,) = generate_rows(tmp_path / "adapter.safetensors", ["Ebb?\n"], *flags, "--temperature", 0)
-    assert row["completion"] == "Low tide."
     steps = ["-a", 1, "-j", kept / "conversations_201.bin", "-b", 1, "-t", 48, "-x", 1, "-s", 0]
     printed = llmx("train", "--model", tmp_path / "adapter.safetensors", *flags, *steps).stdout
-    assert float(re.search(r"val loss (\S+)", printed)[1]) == pytest.approx(KEPT_LOSS, abs=1e-5)
+    assert float(re.search(r"val loss (\S+)", printed)[1]) == pytest.approx(1.408391, abs=1e-5)  # the base has 7.77

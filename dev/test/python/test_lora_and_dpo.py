@@ -19,7 +19,12 @@ from tuning_support import MARKED, examples_in, random_chat, write_rows
 
 STEPS, RATE, BETA = 10, 0.003, 0.2
 # The modules in the order of our flat vector, in which those of one tensor's layer have all their As and then their Bs.
-STACKS = [["q_proj", "k_proj", "v_proj", "c_attn"], ["o_proj", "attn.c_proj"], ["gate_proj", "up_proj", "c_fc"], ["down_proj", "mlp.c_proj"]]
+STACKS = [
+    ["q_proj", "k_proj", "v_proj", "c_attn"],
+    ["o_proj", "attn.c_proj"],
+    ["gate_proj", "up_proj", "c_fc"],
+    ["down_proj", "mlp.c_proj"],
+]
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 
 
@@ -32,8 +37,22 @@ def prepare(tmp_path, shape, dpo=False):
     folder, chooser = make_folder(tmp_path / "model", shape), random.Random(1)
     edit_json(folder / "tokenizer_config.json", chat_template=MARKED)
     chats = [random_chat(chooser, most_turns=1 if dpo else 2) for _ in range(9)]
-    rows = [{"chosen": chat, "rejected": [chat[0], say("assistant", "No" * (1 + len(chat[0]["content"]) % 3))]} if dpo else {"messages": chat} for chat in chats]
-    front("prepare", write_rows(tmp_path / "rows.jsonl", rows), "--tokenizer", folder, "--val-tokens", 0, "-o", tmp_path / "data")
+    rows = [
+        {"chosen": chat, "rejected": [chat[0], say("assistant", "No" * (1 + len(chat[0]["content"]) % 3))]}
+        if dpo
+        else {"messages": chat}
+        for chat in chats
+    ]
+    front(
+        "prepare",
+        write_rows(tmp_path / "rows.jsonl", rows),
+        "--tokenizer",
+        folder,
+        "--val-tokens",
+        0,
+        "-o",
+        tmp_path / "data",
+    )
     return folder, tmp_path / "data/train_000000.bin"
 
 
@@ -49,7 +68,9 @@ def train(folder, shard, out, *flags):
 def summed_losses(model, examples):
     sums = []
     for ids, trained in examples:
-        losses = torch.nn.functional.cross_entropy(model(torch.tensor([ids[:-1]])).logits[0], torch.tensor(ids[1:]), reduction="none")
+        losses = torch.nn.functional.cross_entropy(
+            model(torch.tensor([ids[:-1]])).logits[0], torch.tensor(ids[1:]), reduction="none"
+        )
         sums.append(losses @ torch.tensor(trained[1:], dtype=torch.float32))
     return torch.stack(sums)
 
@@ -57,7 +78,11 @@ def summed_losses(model, examples):
 def flat_adapter(model, value_of):
     named = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
     order = [
-        rf"\.{layer}\..*\b{module}\.lora_{matrix}" for stack in STACKS for layer in range(2) for matrix in "AB" for module in stack
+        rf"\.{layer}\..*\b{module}\.lora_{matrix}"
+        for stack in STACKS
+        for layer in range(2)
+        for matrix in "AB"
+        for module in stack
     ]
     return torch.cat([value_of(p).flatten() for pattern in order for name, p in named if re.search(pattern, name)])
 
@@ -122,7 +147,9 @@ def test_an_example_longer_than_a_row_has_each_target_once(tmp_path):
     folder, shard = prepare(tmp_path, "llama")
     words = ["train", "-e", folder, "-j", shard, "-a", 1, "-b", 1, "-t", 16, "-x", 0, "-s", 0, "-m", -1]
     done = llmx(*words)
-    share, tokens = (float(re.search(rf"{name} +\| ([\d.]+)", done.stdout)[1]) for name in ("in completions", "train tokens"))
+    share, tokens = (
+        float(re.search(rf"{name} +\| ([\d.]+)", done.stdout)[1]) for name in ("in completions", "train tokens")
+    )
     assert round(share / 100 * tokens) == sum(sum(marks) for _, marks in examples_in(shard))
     assert "learned in pieces" in done.stderr
 
@@ -153,7 +180,11 @@ def test_adapters_give_the_same_logits_both_ways(tmp_path, shape):
         theirs = peft.get_peft_model(copy.deepcopy(base), config).eval()
         theirs.save_pretrained(tmp_path / "theirs")
         assert logits_gap(tmp_path / "theirs", theirs, tmp_path) < 1e-4 < 0.1 < logits_gap(folder, theirs, tmp_path)
-    for change, cause in (({"use_dora": True}, "use_dora"), ({"r": 4}, "lora_A"), ({"base_model_name_or_path": str(tmp_path / "bad")}, "its own base")):
+    for change, cause in (
+        ({"use_dora": True}, "use_dora"),
+        ({"r": 4}, "lora_A"),
+        ({"base_model_name_or_path": str(tmp_path / "bad")}, "its own base"),
+    ):
         shutil.copytree(tmp_path / "theirs", tmp_path / "bad", dirs_exist_ok=True)
         edit_json(tmp_path / "bad/adapter_config.json", **change)
         assert cause in refusal("generate", "--model", tmp_path / "bad", "--prompt", "A")
@@ -162,14 +193,40 @@ def test_adapters_give_the_same_logits_both_ways(tmp_path, shape):
 @pytest.mark.parametrize("flags", ["--lora 4 --dropout 0.1", "--dpo", "--dpo --lora 2"])
 def test_a_run_resumes_to_the_same_bits_whatever_it_samples(tmp_path, flags):
     folder, shard = prepare(tmp_path, "llama", "--dpo" in flags)
-    words = ["train", "-e", folder, "-i", shard, "-v", 0, "-b", 1, "-t", 256, "-k", "constant", "-l", RATE, "-g", 9, *flags.split()]
+    words = [
+        "train",
+        "-e",
+        folder,
+        "-i",
+        shard,
+        "-v",
+        0,
+        "-b",
+        1,
+        "-t",
+        256,
+        "-k",
+        "constant",
+        "-l",
+        RATE,
+        "-g",
+        9,
+        *flags.split(),
+    ]
     llmx(*words, "-x", 6, "-o", tmp_path / "whole", "-s", 0)
-    sampled = llmx(*words, "-x", 3, "-o", tmp_path / "halves", "-s", 1, "-n", 1, "--temperature", 0, "--prompt", "The").stdout
-    generated = generate_rows(tmp_path / "halves", ["<|endoftext|>The"], "--temperature", 0, "--max-tokens", 8, "--ignore-eot")
+    sampled = llmx(
+        *words, "-x", 3, "-o", tmp_path / "halves", "-s", 1, "-n", 1, "--temperature", 0, "--prompt", "The"
+    ).stdout
+    generated = generate_rows(
+        tmp_path / "halves", ["<|endoftext|>The"], "--temperature", 0, "--max-tokens", 8, "--ignore-eot"
+    )
     llmx("train", "--resume", tmp_path / "halves", "-x", 6)
     for name in ("model_00000006.safetensors", "state_00000006_00000.bin"):
         assert (tmp_path / "whole" / name).read_bytes() == (tmp_path / "halves" / name).read_bytes()
-    letters = [re.sub(r"\\x..|[^a-z]", "", text) for text in (sampled.split("generating:")[-1].split("---")[1], "The" + generated[0]["completion"])]
+    letters = [
+        re.sub(r"\\x..|[^a-z]", "", text)
+        for text in (sampled.split("generating:")[-1].split("---")[1], "The" + generated[0]["completion"])
+    ]
     assert letters[0] == letters[1]
     assert "--lora was" in refusal("train", "--resume", tmp_path / "halves", "--lora", 8)
 
@@ -177,7 +234,14 @@ def test_a_run_resumes_to_the_same_bits_whatever_it_samples(tmp_path, flags):
 @pytest.mark.parametrize("zero", [0, 1])
 def test_two_ranks_take_the_steps_of_one(tmp_path, zero):
     folder, shard = prepare(tmp_path, "llama")
-    words = ["train", "-e", folder, "-i", shard, *f"-v 0 -s 0 -b 1 -t 128 -d 256 -k constant -l {RATE} --lora 4 --lora-targets mlp --threads 1".split()]
+    words = [
+        "train",
+        "-e",
+        folder,
+        "-i",
+        shard,
+        *f"-v 0 -s 0 -b 1 -t 128 -d 256 -k constant -l {RATE} --lora 4 --lora-targets mlp --threads 1".split(),
+    ]
     alone = llmx(*words, "-x", 6).stdout
     (meeting := tmp_path / "meeting").mkdir()
     shared = [*words, "-x", 3, "-o", tmp_path / "run", "-z", zero, "-pn", 2, "-pi", "fs", "-pf", meeting]

@@ -18,8 +18,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from chat_support import make_chat_folder
+from chat_support import make_chat_folder, say
 from inference_support import ROOT, corpus, make_folder
+from tuning_support import write_rows
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 LAB_GUIDE = ROOT / "dev/cuda/README.md"
@@ -33,7 +34,8 @@ SHRINK = """#!/bin/bash
 [[ $0 == */llmx ]] || set -- train "$@"
 if [[ $1 == train ]]; then
     small=(-x 2 -n 1 -m 1 -g 4 -t 16 -b 2 -d 32 --threads 1)
-    [[ $* =~ --resume|/gpt2 ]] || small+=(--layers 1 --channels 36 --heads 3 --context 64)
+    [[ $* =~ --resume|/gpt2|-Instruct|--dpo ]] || small+=(--layers 1 --channels 36 --heads 3 --context 64)
+    [[ ! $* =~ --dpo ]] || small+=(-t 64 -d 128)
     set -- "$@" "${small[@]}"
 fi
 exec "$REAL_LLMX" --device cpu "$@"
@@ -132,6 +134,9 @@ def home(tmp_path_factory):
         (home / name).parent.mkdir(exist_ok=True)
         (home / name).write_text(corpus(300))
     (home / "pairs.jsonl").write_text((json.dumps({"prompt": "the sea\n", "completion": "la mer"}) + "\n") * 50)
+    asked, answered = [say("user", "The café?")], [say("assistant", "It's gone.")]
+    write_rows(home / "chats.jsonl", [{"messages": asked + answered}] * 50)
+    write_rows(home / "preferences.jsonl", [{"prompt": asked, "chosen": answered, "rejected": "No."}] * 50)
     (home / "reviews.csv").write_text('stars,review\n5,"Long, and worth it."\n')
     (home / "fineweb/sample/10BT").mkdir(parents=True)
     for name in ("000_00000", "001_00000"):

@@ -9,7 +9,11 @@ TURN = "{{ m.content }}{{ eos_token }}"
 # The same text as TEMPLATE's, with the marks from which transformers makes its assistant mask.
 MARKED = TEMPLATE.replace(
     TURN + "\n",
-    "{% if m.role == 'assistant' %}{% generation %}" + TURN + "{% endgeneration %}{% else %}" + TURN + "{% endif %}{{ '\\n' }}",
+    "{% if m.role == 'assistant' %}{% generation %}"
+    + TURN
+    + "{% endgeneration %}{% else %}"
+    + TURN
+    + "{% endif %}{{ '\\n' }}",
 )
 WORDS = ["The", " café", " sells", " 1250", " cakes", ".", " Rivers", " run", " 🚀", "it's"]
 
