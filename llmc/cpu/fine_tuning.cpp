@@ -13,7 +13,7 @@ namespace llmc {
 using namespace cpu;
 
 void add_low_rank(floatX* out, const floatX* weight, const floatX* b, const floatX* a, int rows, int C, int rank,
-                  float scale, uint32_t) {
+                  float scale, uint32_t, int64_t) {
     profile::mark_pass("LoRA merge", int64_t{2} * rows * C);
     std::vector<float> scaled(a, a + int64_t{rank} * C);
     for (float& value : scaled) value *= scale;

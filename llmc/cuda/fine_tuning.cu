@@ -21,7 +21,7 @@ constexpr int kMergeRows = 8;
 template <int W>
 __global__ void __launch_bounds__(128)
     add_low_rank_kernel(floatX* out, const floatX* weight, const floatX* b, const floatX* a, int rows, int C, int rank,
-                        float scale, uint32_t seed) {
+                        float scale, uint32_t seed, int64_t first_index) {
     const int64_t across = C / W, first_row = global_thread() / across * kMergeRows;
     const int64_t column = global_thread() % across * W;
     if (first_row >= rows) return;
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(128)
         const int64_t at = first + int64_t{row} * C;
 #pragma unroll
         for (int i = 0; i < W; i++)
-            sums[row][i] = cuda::to_float(round_stochastically<floatX>(sums[row][i], seed, at + i));
+            sums[row][i] = cuda::to_float(round_stochastically<floatX>(sums[row][i], seed, first_index + at + i));
         if (row < own_rows) store_span(out + at, sums[row]);
     }
 }
@@ -88,11 +88,11 @@ __global__ void weigh_rows_kernel(floatX* values, const float* weights, int64_t 
 }  // namespace
 
 void add_low_rank(floatX* out, const floatX* weight, const floatX* b, const floatX* a, int rows, int C, int rank,
-                  float scale, uint32_t seed) {
+                  float scale, uint32_t seed, int64_t first) {
     profile::mark_pass("LoRA merge", int64_t{2} * rows * C);
     const auto run = [&](auto W) {
         const cuda::Launch how = cuda::thread_per_item(ceil_div(rows, kMergeRows) * (C / W()), cuda::stream(), 128);
-        cuda::launch(add_low_rank_kernel<W()>, how, out, weight, b, a, rows, C, rank, scale, seed);
+        cuda::launch(add_low_rank_kernel<W()>, how, out, weight, b, a, rows, C, rank, scale, seed, first);
     };
     cuda::with_span_width<floatX>(run, C, out, weight, a);
 }

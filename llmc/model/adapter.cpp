@@ -153,7 +153,7 @@ std::vector<LowRankUpdate> updates_of(const Adapter& adapter) {
 
 Weights merged(Weights base, std::vector<LowRankUpdate> updates) {
     const auto all = std::make_shared<const std::vector<LowRankUpdate>>(std::move(updates));
-    base.dtype = DType::FP32;
+    base.dtype = DType::FP32, base.has_adapter = true;
     base.read = [read = base.read, all](TensorId id, int layer, float* values) {
         read(id, layer, values);
         for (const LowRankUpdate& update : *all) {

@@ -7,7 +7,6 @@
 
 #include <functional>
 
-#include "llmc/base/noise.h"
 #include "llmc/model/adapter.h"
 #include "llmc/ops/decode.h"
 #include "llmc/ops/lora.h"
@@ -48,9 +47,10 @@ class LoraNetwork {
 
     // Whether a block's merged matrices outlast the other blocks' merging.
     bool kept() const { return kept_; }
+    // Every pass rounds with the same seed, so the backward pass multiplies by the bits that the forward pass did.
     void merge(int l) const {
         for (const Matrices& m : matrices_)
-            lora_merge(m.merged + l * m.stride, frozen(m, l), adapter(m, l), m.shape, seed(m, l));
+            lora_merge(m.merged + l * m.stride, frozen(m, l), adapter(m, l), m.shape, merge_seed(m.id, l));
     }
 
     // In place of matmul_backward_weight. It does nothing for a matrix that has no adapter.
@@ -68,7 +68,7 @@ class LoraNetwork {
             saved.emplace_back(model_->tensors[m.id].size());
             device::download(saved.back().data(), frozen(m, 0), saved.back().size() * sizeof(floatX));
             for (int l = 0; l < model_->config.num_layers; l++)
-                lora_merge(frozen(m, l), frozen(m, l), adapter(m, l), m.shape, seed(m, l));
+                lora_merge(frozen(m, l), frozen(m, l), adapter(m, l), m.shape, merge_seed(m.id, l));
         }
         use();
         for (size_t i = 0; i < saved.size(); i++)
@@ -91,8 +91,6 @@ class LoraNetwork {
     const floatX* adapter(const Matrices& m, int l) const {
         return slice<floatX>(model_->adapter, model_->trained_tensors[m.id], l);
     }
-    // The same in every pass, so that the backward pass multiplies by the bits that the forward pass did.
-    static uint32_t seed(const Matrices& m, int l) { return hash_noise(m.id, l); }
 
     const Model* model_ = nullptr;
     std::vector<Matrices> matrices_;

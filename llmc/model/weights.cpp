@@ -13,8 +13,22 @@ Weights weights_of(const Model& model) {
             }};
 }
 
+Weights stored_as(Weights weights, DType dtype) {
+    weights.dtype = dtype;
+    if (!weights.has_adapter || dtype != DType::BF16) return weights;
+    weights.read = [read = weights.read, table = tensor_table(weights.config)](TensorId id, int layer, float* values) {
+        read(id, layer, values);
+        const int64_t size = table[id].is_block_matrix() ? table[id].layer_size() : 0;
+        const uint32_t seed = merge_seed(id, layer);
+        for (int64_t i = 0; i < size; i++) {
+            if (std::isfinite(values[i])) values[i] = widen(round_stochastically<bf16>(values[i], seed, i));
+        }
+    };
+    return weights;
+}
+
 void load_weights(Model& model, const Weights& weights) {
-    for_each_layer(weights, [&](TensorId id, int layer, std::vector<float>& values) {
+    for_each_layer(stored_as(weights, model.params.dtype()), [&](TensorId id, int layer, std::vector<float>& values) {
         const TensorSpec& spec = model.tensors[id];
         model.params.write(spec.offset + layer * spec.layer_size(), values.data(), spec.layer_size());
     });

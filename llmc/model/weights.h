@@ -4,6 +4,7 @@
 #include <functional>
 #include <string>
 
+#include "llmc/base/noise.h"
 #include "llmc/gpt2.h"
 
 namespace llmc {
@@ -13,7 +14,14 @@ struct Weights {
     DType dtype = DType::FP32;  // holds every value exactly
     // Fills `values` with one layer of a tensor: (rows,cols) as the tensor table has it, padding rows included.
     std::function<void(TensorId id, int layer, float* values)> read;
+    bool has_adapter = false;  // merged into the blocks' matrices
 };
+
+// The weights as they are to be stored in `dtype`. Much of an adapter's change to a bf16 weight is below half of its last
+// bit, so rounding to nearest would give back the base model. Merged matrices are therefore rounded stochastically, with
+// the seeds that training used. All others are left for whoever stores them to round.
+Weights stored_as(Weights weights, DType dtype);
+inline uint32_t merge_seed(TensorId id, int layer) { return hash_noise(id, layer); }
 
 // A view of the model's current weights, valid while it lives.
 Weights weights_of(const Model& model);

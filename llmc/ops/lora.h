@@ -8,10 +8,10 @@
 namespace llmc {
 
 // out (rows,C) = weight + scale * b (rows,rank) * a (rank,C); out may be weight. Element i is rounded with
-// round_stochastically(seed, i): early in a run most of the update is below bf16's last bit, and rounding to nearest
+// round_stochastically(seed, first + i): early in a run most of the update is below bf16's last bit, and rounding to nearest
 // would drop it. Where the update is zero, the weight stays as it is.
 void add_low_rank(floatX* out, const floatX* weight, const floatX* b, const floatX* a, int rows, int C, int rank,
-                  float scale, uint32_t seed);
+                  float scale, uint32_t seed, int64_t first = 0);
 // dense (OC,R) = scale * the block-diagonal matrix of the Bs.
 void expand_lora_b(floatX* dense, const floatX* adapter, const LoraShape& shape);
 // Its backward pass: the Bs of dadapter = scale * their blocks of ddense (OC,R), added to what is there if
@@ -30,7 +30,7 @@ inline void lora_merge(floatX* merged, const floatX* weight, const floatX* adapt
         const int64_t first = int64_t{first_row} * shape.C;
         copy_up_to(first);
         add_low_rank(merged + first, weight + first, adapter + shape.b_offset(p), adapter + shape.a_offset(p), rows,
-                     shape.C, shape.rank, shape.scale, seed + p);
+                     shape.C, shape.rank, shape.scale, seed, first);
         done = first + int64_t{rows} * shape.C;
     }
     copy_up_to(int64_t{shape.OC} * shape.C);

@@ -276,7 +276,7 @@ int convert_command(const std::vector<std::string>& arguments) {
     const DType dtype =
         choose_dtype(o, adapter_alone ? source.adapter->dtype : source.base_dtype.value_or(source.weights.dtype));
     if (dtype == DType::FP16 && source.weights.dtype != DType::FP16) refuse_overflow(source.weights);
-    source.weights.dtype = dtype;
+    source.weights = stored_as(source.weights, dtype);
     const std::optional<Tokenizer> tokenizer = choose_tokenizer(o, source);
     check_outputs(o, source, tokenizer ? &*tokenizer : nullptr);
     if (!o.tokenizer.empty()) source.hf_folder.clear();  // its files describe the other tokenizer

@@ -106,7 +106,8 @@ def test_only_the_turns_that_a_row_asks_for_are_trained(tmp_path, model):
 def test_templates_that_rewrite_earlier_turns_or_have_no_end_token(tmp_path, model):
     chat = [say("user", "A"), say("assistant", "Hm.</think>B"), say("user", "C"), say("assistant", "So.</think>D")]
     path = write_rows(tmp_path / "rows.jsonl", [{"messages": chat}])
-    forgets = "{% for m in messages %}{{ m.content if loop.last else m.content.split('</think>')[-1] }}{{ eos_token }}{% endfor %}"
+    forgets = "{% for m in messages %}{{ m.content if loop.last else m.content.split('</think>')[-1] }}"
+    forgets += "{{ eos_token }}{% endfor %}"
     assert shown(path, model, *with_template(tmp_path, forgets)) == [
         f"A{END}⟦Hm.</think>B{END}⟧",
         f"A{END}B{END}C{END}⟦So.</think>D{END}⟧",

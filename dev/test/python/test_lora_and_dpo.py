@@ -1,4 +1,4 @@
-"""Packing, LoRA and DPO against PyTorch and peft, which see each example alone; and adapters on their way to and fro."""
+"""Packing, LoRA and DPO against PyTorch and peft, which see each example alone; and adapters' files."""
 
 import copy
 import json
@@ -250,6 +250,24 @@ def test_two_ranks_take_the_steps_of_one(tmp_path, zero):
     assert other.returncode == 0
     together += llmx("train", "--resume", tmp_path / "run", "-x", 6).stdout
     assert figures(together, r"\| loss") == pytest.approx(figures(alone, r"\| loss"), abs=1e-5)
+
+
+def test_a_change_below_the_last_bit_of_bf16_survives_merging(tmp_path):
+    folder = make_folder(tmp_path / "model", "llama", torch.bfloat16)
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=1, lora_alpha=0.005, init_lora_weights=False, target_modules="all-linear")
+    peft.get_peft_model(load_theirs(folder)[0], config).save_pretrained(tmp_path / "adapter")
+    base, changes = load_file(folder / "model.safetensors"), []
+    for dtype in ("fp32", "same"):
+        llmx("convert", tmp_path / "adapter", tmp_path / dtype, "--to", "hf", "--dtype", dtype)
+        merged = load_file(tmp_path / dtype / "model.safetensors")
+        changes.append(torch.cat([(merged[name].float() - base[name].float()).flatten() for name in base]))
+    exact, ours = changes
+    before = torch.cat([values.float().flatten() for values in base.values()])
+    nearest = (before + exact).bfloat16().float() - before
+    assert {values.dtype for values in merged.values()} == {torch.bfloat16}
+    assert nearest @ exact / (exact @ exact) < 0.8
+    assert ours @ exact / (exact @ exact) == pytest.approx(1, abs=0.05)
 
 
 def test_an_adapter_knows_its_base_model(tmp_path):
