@@ -24,6 +24,7 @@ bool is_list(const Json* value) {
 
 bool names_field(const ReadingOptions& options) { return options.field != ReadingOptions().field; }
 bool is_preference(const Json& row) { return filled(row, "chosen") || filled(row, "rejected"); }
+bool is_alpaca(const Json& row) { return row.find("instruction") && (filled(row, "instruction") || filled(row, "output")); }
 
 const Json* message_list(const Json& row) {
     for (const char* key : {"messages", "conversations", "conversation"}) {
@@ -70,14 +71,14 @@ Messages alpaca_prompt(const Json& row) {
         messages.push_back(message("user", turn.elements()[0]));
         messages.push_back(message("assistant", turn.elements()[1]));
     }
-    const Json* input = filled(row, "input");
-    messages.push_back(message("user", row.at("instruction").string() + (input ? "\n\n" + input->string() : "")));
+    const std::string instruction = row.at("instruction").string(), input = row.string_or("input", "");
+    messages.push_back(message("user", instruction + (instruction.empty() || input.empty() ? "" : "\n\n") + input));
     return messages;
 }
 
 // What a row gives before its completion, or before its two answers.
 Messages prompt_of(const Json& row) {
-    if (filled(row, "instruction")) return alpaca_prompt(row);
+    if (is_alpaca(row)) return alpaca_prompt(row);
     Messages messages;
     const Json* list = filled(row, "prompt") ? nullptr : message_list(row);
     list ? append(messages, *list, nullptr) : append(messages, row.at("prompt"), "user");
@@ -152,14 +153,14 @@ bool is_dialogue(const Json& row, const ReadingOptions& options) {
     const bool is_pair = prompt && completion && (filled(row, "prompt") || filled(row, "completion"));
     if (is_pair) return asked || prompt->is_array() || completion->is_array();
     if (!asked && row.find(options.field)) return false;
-    return message_list(row) || is_preference(row) || filled(row, "instruction");
+    return message_list(row) || is_preference(row) || is_alpaca(row);
 }
 
 bool is_plain_preference(const Json& row, const ReadingOptions& options) {
     if (names_field(options) || options.wants_conversations() || !is_preference(row)) return false;
     const Json& chosen = row.at("chosen");
     return chosen.is_string() && !is_list(&chosen) && !is_list(row.find("prompt")) && !message_list(row) &&
-           !filled(row, "instruction");
+           !is_alpaca(row);
 }
 
 std::vector<Dialogue> read_dialogues(const Json& row, const ReadingOptions& options) {
@@ -171,7 +172,7 @@ std::vector<Dialogue> read_dialogues(const Json& row, const ReadingOptions& opti
     }
     messages = prompt_of(row);
     const size_t prompt_size = messages.size();
-    append(messages, row.at(filled(row, "instruction") ? "output" : "completion"), "assistant");
+    append(messages, row.at(is_alpaca(row) ? "output" : "completion"), "assistant");
     return {make_dialogue(row, messages, prompt_size)};
 }
 

@@ -17,9 +17,9 @@ struct Weights {
     bool has_adapter = false;  // merged into the blocks' matrices
 };
 
-// The weights as they are to be stored in `dtype`. Much of an adapter's change to a bf16 weight is below half of its last
-// bit, so rounding to nearest would give back the base model. Merged matrices are therefore rounded stochastically, with
-// the seeds that training used. All others are left for whoever stores them to round.
+// The weights as they are to be stored in `dtype`. Much of an adapter's change to a bf16 weight is below half of its
+// last bit, so rounding to nearest would give back the base model. Merged matrices are therefore rounded
+// stochastically, with the seeds that training used. All others are left for whoever stores them to round.
 Weights stored_as(Weights weights, DType dtype);
 inline uint32_t merge_seed(TensorId id, int layer) { return hash_noise(id, layer); }
 

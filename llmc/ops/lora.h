@@ -8,8 +8,8 @@
 namespace llmc {
 
 // out (rows,C) = weight + scale * b (rows,rank) * a (rank,C); out may be weight. Element i is rounded with
-// round_stochastically(seed, first + i): early in a run most of the update is below bf16's last bit, and rounding to nearest
-// would drop it. Where the update is zero, the weight stays as it is.
+// round_stochastically(seed, first + i): early in a run most of the update is below bf16's last bit, and rounding to
+// nearest would drop it. Where the update is zero, the weight stays as it is.
 void add_low_rank(floatX* out, const floatX* weight, const floatX* b, const floatX* a, int rows, int C, int rank,
                   float scale, uint32_t seed, int64_t first = 0);
 // dense (OC,R) = scale * the block-diagonal matrix of the Bs.

@@ -21,6 +21,7 @@ FORMS = [
     {"conversations": SHAREGPT, "system": "Be brief."},
     {"instruction": "Add", "input": "1 and 2", "output": "It's 3", "system": "Be brief."},
     {"prompt": ASKED, "completion": ANSWERED},
+    {"instruction": "", "input": "Add\n\n1 and 2", "output": "It's 3", "system": "Be brief."},
 ]
 SHOWN = f"<|begin|>system\nBe brief.{END}\n<|begin|>user\nAdd\n\n1 and 2{END}\n<|begin|>assistant\n⟦It's 3{END}⟧"
 
