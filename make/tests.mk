@@ -186,7 +186,8 @@ FUZZ_READERS := $(addprefix llmc/io/,byte_input file json json_parse row_input s
     $(addprefix llmc/text/,added_tokens bpe char_class encoder nfc splitter tokenizer tokenizer_bin tokenizer_json_read \
         sentencepiece vocabulary) \
     $(addprefix llmc/text/,chat_template conversation reply_parser) $(basename $(wildcard llmc/text/jinja/*.cpp)) \
-    llmc/data/hellaswag llmc/model/config llmc/model/config_fields llmc/store/manifest llmc/watch/history
+    llmc/data/hellaswag llmc/data/packed_rows llmc/formats/adapter_file \
+    llmc/model/config llmc/model/config_fields llmc/store/manifest llmc/watch/history
 FUZZER := $(BUILD)/fuzz-O$(FUZZ_O)/fuzz
 
 FUZZ_FLAGS := -O$(FUZZ_O) -gline-tables-only -D_GLIBCXX_ASSERTIONS $(FUZZ_SANITIZE)

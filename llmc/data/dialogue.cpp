@@ -24,7 +24,9 @@ bool is_list(const Json* value) {
 
 bool names_field(const ReadingOptions& options) { return options.field != ReadingOptions().field; }
 bool is_preference(const Json& row) { return filled(row, "chosen") || filled(row, "rejected"); }
-bool is_alpaca(const Json& row) { return row.find("instruction") && (filled(row, "instruction") || filled(row, "output")); }
+bool is_alpaca(const Json& row) {
+    return row.find("instruction") && (filled(row, "instruction") || filled(row, "output"));
+}
 
 const Json* message_list(const Json& row) {
     for (const char* key : {"messages", "conversations", "conversation"}) {
