@@ -21,12 +21,19 @@ namespace llmc::cuda {
 // The fastest kind of kernel that may be used. In fp32, Sm80 means TF32.
 enum class AttentionKernels { Simt, Sm80, Sm90 };
 
+// The first in the list, from `best` down, that can do the job on this GPU.
 template <class E>
-bool takes_sm90([[maybe_unused]] const Attention<E>& job, [[maybe_unused]] AttentionKernels best) {
+AttentionKernels kernels_for(const Attention<E>& job, AttentionKernels best) {
     if constexpr (dtype_of<E> == DType::BF16) {
-        if (best == AttentionKernels::Sm90 && sm90_attention::supports(job)) return true;
+        if (best == AttentionKernels::Sm90 && sm90_attention::supports(job)) return AttentionKernels::Sm90;
     }
-    return false;
+    return best != AttentionKernels::Simt && sm80_attention::supports(job) ? AttentionKernels::Sm80
+                                                                           : AttentionKernels::Simt;
+}
+
+template <class E>
+bool takes_sm90(const Attention<E>& job, AttentionKernels best) {
+    return kernels_for(job, best) == AttentionKernels::Sm90;
 }
 
 template <class E>
@@ -34,7 +41,8 @@ void attention_forward(const Attention<E>& job, AttentionKernels best, cudaStrea
     if constexpr (dtype_of<E> == DType::BF16) {
         if (takes_sm90(job, best)) return sm90_attention::forward(job, stream);
     }
-    if (best == AttentionKernels::Simt || !sm80_attention::forward(job, stream)) simt_attention::forward(job, stream);
+    if (kernels_for(job, best) == AttentionKernels::Sm80) return sm80_attention::forward(job, stream);
+    simt_attention::forward(job, stream);
 }
 
 // Offsets in the backward pass's workspace. Per-query statistics come first.
@@ -61,7 +69,8 @@ void attention_backward(Attention<E> job, AttentionKernels best, void* workspace
     }
     job.delta = static_cast<float*>(workspace);
     attention_delta(job, stream);
-    if (best == AttentionKernels::Simt || !sm80_attention::backward(job, stream)) simt_attention::backward(job, stream);
+    if (kernels_for(job, best) == AttentionKernels::Sm80) return sm80_attention::backward(job, stream);
+    simt_attention::backward(job, stream);
 }
 
 }  // namespace llmc::cuda

@@ -122,7 +122,9 @@ void classifier(const Classification<E>& job, cudaStream_t stream) {
     const int threads = classifier_threads(row_bytes);
     constexpr int W = Packed128<E>::size;
     if (job.Vp % W != 0 || !aligned16(job.logits)) return launch_classifier<1, false>(job, threads, stream);
-    if (row_bytes + 1024 > device_limits().shared_per_block) return launch_classifier<W, false>(job, threads, stream);
+    constexpr int kStaticShared = 512;  // the reductions'; GPT-2's row then just fits in 99 KB
+    if (row_bytes + kStaticShared > device_limits().shared_per_block)
+        return launch_classifier<W, false>(job, threads, stream);
     launch_classifier<W, true>(job, threads, stream);
 }
 

@@ -25,10 +25,12 @@ struct Info {
     int processors;         // threads or SMs
     double peak_flops;      // dense GEMMs in floatX; an estimate on GPUs and CPUs that are not listed
     double peak_bandwidth;  // bytes a second; 0 if unknown
+    int arch = 0;           // of the kernels that a GPU runs, such as 90
 };
 
 // Call before anything else here; it may be called again with other options. Throws if there is no usable device.
 void open(const Options& options = {});
+int count();  // of the devices that this process sees; it needs no `open`
 Info info();
 size_t free_bytes();
 size_t used_bytes();      // everything this process holds on the device, the driver's share included

@@ -16,6 +16,11 @@ $(BUILD)/bench/loader_speed: $(BUILD)/host/dev/bench/loader_speed.o $(SERVICES)
 	$(call link)
 ci-checks: $(BUILD)/bench/loader_speed
 
+# ---- profile_gpt2cu again, within the build folder, so that scripts/test_cards.sh can keep one for each card
+
+$(BUILD)/bench/step_profile: $(BUILD)/host/tools/profile_main.o $(call engine,$(CUDA)) $(BUILD)/cuda-choice
+	$(call link,$(CUDA_LIBS))
+
 # ---- GPU decoding; docs/benchmarks.md says how to run them
 
 $(BUILD)/bench/decode_speed: $(BUILD)/host/dev/bench/decode_speed.o $(call engine,$(CUDA)) $(BUILD)/cuda-choice

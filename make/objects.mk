@@ -52,7 +52,7 @@ define nvcc
 $(SHOW)$(NVCC) $1 $(FILE_FLAGS) -MMD -MP -MF $(@:.o=.d) -c $< -o $@
 endef
 $(BUILD)/cuda-BF16/%.o: %.cu $(BUILD)/cuda-flags
-	$(call nvcc,$(NVCC_FLAGS) -DENABLE_BF16)
+	$(call nvcc,$(QUICK_NVCC_FLAGS) -DENABLE_BF16)
 $(BUILD)/cuda-FP32/%.o: %.cu $(BUILD)/cuda-flags
 	$(call nvcc,$(QUICK_NVCC_FLAGS))
 

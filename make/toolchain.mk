@@ -29,23 +29,30 @@ CUDA_ROOT := $(if $(NVCC),$(abspath $(dir $(realpath $(shell command -v $(NVCC))
 CUDA_LIB_DIRS := $(wildcard $(CUDA_ROOT)/lib64 $(CUDA_ROOT)/targets/*/lib)
 CUDA_LIBS := $(CUDA_LIB_DIRS:%=-L%) $(CUDA_LIB_DIRS:%=-Wl,-rpath,%) -lcublasLt -lcudart_static -lrt
 
-# One or more of 75 to 120. With no GPU to ask: A100, H100, and PTX that any GPU after the A100 can compile.
+# One or more of 75 to 120. With no GPU to ask, one of each generation from the A100 on.
+NVCC_ARCHS := $(if $(NVCC),$(patsubst compute_%,%,$(shell $(NVCC) --list-gpu-arch 2>/dev/null | sort -t_ -k2 -n)))
+in_order = $(shell printf '%s\n' $1 | sort -nu)
 ifdef GPU_COMPUTE_CAPABILITY
-  ARCHS := $(subst .,,$(GPU_COMPUTE_CAPABILITY))
+  ARCHS := $(call in_order,$(subst .,,$(GPU_COMPUTE_CAPABILITY)))
   ARCH_SOURCE := from GPU_COMPUTE_CAPABILITY
 else
   ARCHS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
       | grep -E '^[0-9]+\.[0-9]$$' | tr -d . | sort -nu)
   ARCH_SOURCE := the GPU in this machine
   ifeq ($(ARCHS),)
-    ARCHS := 80 90
+    ARCHS := 80 $(filter $(or $(NVCC_ARCHS),%),89 90 100 120)
     ARCH_SOURCE := no GPU found; set GPU_COMPUTE_CAPABILITY to choose
   endif
 endif
-# Hopper's own instructions need the target 90a.
-arch_target = $(if $(filter 90,$1),90a,$1)
-GENCODE := $(foreach a,$(ARCHS),-gencode arch=compute_$(call arch_target,$a),code=sm_$(call arch_target,$a)) \
-    $(foreach a,$(filter-out 90,$(firstword $(ARCHS))),-gencode arch=compute_$a,code=compute_$a)
+# Hopper's own instructions need the target 90a, which came with CUDA 12.
+HOPPER := $(if $(NVCC),$(if $(shell $(NVCC) --version 2>/dev/null | grep 'release 11'),90,90a),90a)
+arch_target = $(if $(filter 90,$1),$(HOPPER),$1)
+# Machine code runs within one generation. A driver compiles PTX for any other GPU, such as one that is newer than nvcc.
+# It takes the newest that fits, and Hopper's fits no other.
+MACHINE_ARCHS := $(filter $(or $(NVCC_ARCHS),%),$(ARCHS))
+PTX_ARCHS := $(filter-out 90,$(if $(filter-out $(MACHINE_ARCHS),$(ARCHS)),$(filter 89,$(NVCC_ARCHS)) $(MACHINE_ARCHS),$(ARCHS)))
+GENCODE := $(foreach a,$(MACHINE_ARCHS),-gencode arch=compute_$(call arch_target,$a),code=sm_$(call arch_target,$a)) \
+    $(foreach a,$(sort $(firstword $(PTX_ARCHS)) $(lastword $(PTX_ARCHS))),-gencode arch=compute_$a,code=compute_$a)
 
 # sm_75 has no bf16 tensor cores.
 PRECISION ?= $(if $(filter 75,$(ARCHS)),FP32,BF16)
@@ -59,5 +66,5 @@ NVCC_FLAGS := -std=c++17 -I. -O$(FORCE_NVCC_O) $(GENCODE) --expt-relaxed-constex
     $(if $(filter 1,$(WERROR)),--Werror=all-warnings -Xcompiler=-Werror) $(NVCCFLAGS)
 
 # Optimising kernels is most of nvcc's time, and wasted where no GPU will run them. With QUICK_NVCC=1, which takes nvcc
-# 12.9, only the BF16 back end, the norm library and the lab's forward norms keep NVCC_FLAGS. All else gets these.
+# 12.9, only the norm library and the lab's forward norms keep NVCC_FLAGS. All else gets these.
 QUICK_NVCC_FLAGS := $(if $(filter 1,$(QUICK_NVCC)),$(filter-out -O%,$(NVCC_FLAGS)) -O0 --Ofast-compile=max,$(NVCC_FLAGS))

@@ -70,6 +70,11 @@ else
     skip pytest "run with --python"
 fi
 for program in "${programs[@]}"; do start "$(basename "$program")" "$program"; done
+# The ops whose kernels or launches depend on the card, with the limits of two that are not Hopper.
+for card in a100 rtx4090; do
+    start "ops-emulator-$card" env LLMX_CARD=$card "$BUILD/tests/ops-emulator-BF16" \
+        --gtest_filter='Attention.*HS64*:Attention.*HS128*:Fused*:Classifier*:ModelDecoding*Speedrun*:ModelRecompute*Llama*'
+done
 for program in "${gpu_programs[@]}"; do
     wait # one at a time, since some cases take gigabytes
     start "$(basename "$program")" "$program"

@@ -29,7 +29,7 @@ $(ROOT)/build/lab-choice: FORCE
 
 $(filter %norm_forward %norm_backward fused_residual_forward,$(PROGRAMS)): $(call objects,dev/cuda/norm/entries.cu dev/cuda/norm/shipped.cu)
 attention: $(call objects,dev/test/ops/attention_reference.cpp llmc/cuda/tensor_map.cpp)
-matmul: $(call objects,$(addprefix llmc/cuda/,cublas.cpp device.cpp tensor_map.cpp))
+matmul: $(call objects,$(addprefix llmc/cuda/,cublas.cpp device.cpp profile.cu tensor_map.cpp))
 
 # Entries take their precision from a flag. ENABLE_BF16 is for those that use the trainer's floatX instead.
 # The shipped norms go without it, which leaves out their FP8 kernels.

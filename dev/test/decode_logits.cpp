@@ -16,7 +16,7 @@ namespace {
 bool takes_fused_path(const Model& model, int rows) {
     if (!beyond_fused_decoder(model.config).empty()) return false;
     const auto fused = make_fused_decoder(model.network(), std::vector<KvCache>(model.config.num_layers));
-    return fused && rows <= fused->max_rows();
+    return fused && rows <= fused->fastest_rows();
 }
 
 int run(const std::vector<std::string>& arguments) {

@@ -11,6 +11,7 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <fstream>
 
 #include "llmc/comm/transport.h"
 #include "llmc/device.h"
@@ -32,13 +33,26 @@ void check(ncclResult_t status, const char* action) {
     if (status != ncclSuccess) throw TransportError(explain(status, action));
 }
 
+// NCCL reads its files of settings later, and lets the environment win. So ours must not hide what they set.
+void set_default(const std::string& name, const char* value) {
+    const char *named = std::getenv("NCCL_CONF_FILE"), *home = std::getenv("HOME");
+    const std::string own = named ? named : format("%s/.nccl.conf", home ? home : "");
+    for (const std::string& path : {own, std::string("/etc/nccl.conf")}) {
+        std::ifstream file(path);
+        for (std::string line; std::getline(file, line);) {
+            if (line.rfind(name + "=", 0) == 0) return;
+        }
+    }
+    ::setenv(name.c_str(), value, 0);
+}
+
 class NcclTransport final : public Transport {
   public:
     // Left to itself, NCCL may choose a tree or NVLink's in-switch sums (NVLS), and add in another order from one call
     // to the next. A ring's order is fixed. The user's own settings stand.
     NcclTransport() {
-        ::setenv("NCCL_ALGO", "Ring", 0);
-        ::setenv("NCCL_NVLS_ENABLE", "0", 0);
+        set_default("NCCL_ALGO", "Ring");
+        set_default("NCCL_NVLS_ENABLE", "0");
     }
 
     // NCCL waits here for the graphs that hold its calls, so those must be gone.

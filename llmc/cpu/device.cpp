@@ -45,6 +45,8 @@ void open(const Options& options) {
     cpu::set_thread_count(options.threads);
 }
 
+int count() { return 1; }
+
 Info info() {
     const int threads = cpu::thread_count();
     std::string libraries = format("%s kernels", cpu::name_of(cpu::active_isa()));

@@ -3,6 +3,7 @@
 #include "llmc/cuda/attention/qk_norm.cuh"
 #include "llmc/cuda/common/runtime.h"
 #include "llmc/cuda/fp8/casts.cuh"
+#include "llmc/ops/kernel_choice.h"
 #include "llmc/ops/key_shift.h"
 #include "llmc/ops/profile.h"
 
@@ -12,6 +13,17 @@ namespace {
 cuda::AttentionKernels best_kernels() {
     const bool exact = dtype_of<floatX> == DType::FP32 && !cuda::tf32_allowed();
     return exact ? cuda::AttentionKernels::Simt : cuda::AttentionKernels::Sm90;
+}
+
+void note_kernels(const cuda::Attention<floatX>& job) {
+    switch (cuda::kernels_for(job, best_kernels())) {
+        case cuda::AttentionKernels::Sm90: return note_kernel("attention", "wgmma");
+        case cuda::AttentionKernels::Sm80: return note_kernel("attention", "mma.sync");
+        case cuda::AttentionKernels::Simt: break;
+    }
+    const char* why = cuda::device_limits().arch < 80 ? "its faster kernels need sm_80 or later"
+                                                      : "its faster kernels take heads of 32, 64, 80, 96 or 128";
+    note_kernel("attention", "SIMT", best_kernels() == cuda::AttentionKernels::Simt ? nullptr : why);
 }
 
 // A warp takes a sequence, 32 positions at a time. A ballot tells each lane of the nearest opener among those, and the
@@ -71,6 +83,7 @@ void attention_forward(floatX* out, float* lse, const floatX* qkv, const Heads& 
     profile::mark_attention("attention", 2, heads, B, T);
     cuda::Attention<floatX> job(qkv, out, lse, heads, B, T);
     job.out8 = out8;
+    note_kernels(job);
     cuda::attention_forward(job, best_kernels(), cuda::stream());
     if (out8 == nullptr || cuda::takes_sm90(job, best_kernels())) return;
     cuda::fp8::cast(Fp8Out<e4m3>{out8}, out, int64_t{B} * T * heads.out_width(), cuda::stream());

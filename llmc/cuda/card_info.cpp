@@ -2,6 +2,8 @@
 #include <cublasLt.h>
 #include <dlfcn.h>
 
+#include <tuple>
+
 #include "llmc/base/floatx.h"
 #include "llmc/cuda/common/launch_types.h"
 #include "llmc/cuda/common/runtime.h"
@@ -28,13 +30,15 @@ double attribute(cudaDeviceAttr which) {
 // Dense bf16 with fp32 sums. Datasheet figures for the GPUs that llm.c lists, so that MFU compares with its own;
 // for the others, an estimate from the SMs and the clock.
 double peak_bf16_flops(const cudaDeviceProp& card) {
-    const std::pair<const char*, double> datasheet_tflops[] = {{"A100", 312},        {"H100 PCIe", 756},
-                                                               {"H100 80GB", 988.8}, {"H200", 988.8},
-                                                               {"RTX 4090", 165.2},  {"RTX 3090", 71.2}};
+    // A MIG slice has its card's name, and a part of its SMs.
+    const std::tuple<const char*, double, int> datasheet[] = {{"A100", 312, 108},        {"H100 PCIe", 756, 114},
+                                                              {"H100 80GB", 988.8, 132}, {"H200", 988.8, 132},
+                                                              {"RTX 4090", 165.2, 128},  {"RTX 3090", 71.2, 82}};
     const std::string name = card.name;
-    for (const auto& [part, tflops] : datasheet_tflops) {
+    for (const auto& [part, tflops, sms] : datasheet) {
         const size_t at = name.find(part);
-        if (at != std::string::npos && !std::isdigit(name[at + std::strlen(part)])) return tflops * 1e12;
+        if (at != std::string::npos && !std::isdigit(name[at + std::strlen(part)]))
+            return tflops * 1e12 * (static_cast<double>(card.multiProcessorCount) / sms);
     }
     const bool geforce = name.find("GeForce") != std::string::npos;  // half rate when summing in fp32
     const int arch = 10 * card.major + card.minor;
@@ -71,6 +75,12 @@ class Nvml {
     void* card_ = nullptr;
 };
 
+// TF32 runs at half of bf16's rate. Before sm_80 there is neither, and an SM does 64 fp32 multiply-adds a clock.
+double peak_flops(const cudaDeviceProp& card) {
+    if (card.major < 8) return 1e3 * attribute(cudaDevAttrClockRate) * card.multiProcessorCount * 128;
+    return peak_bf16_flops(card) / (dtype_of<floatX> == DType::FP32 ? 2 : 1);
+}
+
 }  // namespace
 
 Info info() {
@@ -83,8 +93,9 @@ Info info() {
                    blas / 100 % 100, blas % 100),
             dtype_of<floatX>,
             card.multiProcessorCount,
-            peak_bf16_flops(card) / (dtype_of<floatX> == DType::FP32 ? 2 : 1),
-            2e3 * attribute(cudaDevAttrMemoryClockRate) * attribute(cudaDevAttrGlobalMemoryBusWidth) / 8};
+            peak_flops(card),
+            2e3 * attribute(cudaDevAttrMemoryClockRate) * attribute(cudaDevAttrGlobalMemoryBusWidth) / 8,
+            cuda::kernel_arch()};
 }
 
 std::string telemetry() {

@@ -103,11 +103,17 @@ void open(const Options& options) {
         }
         if (options.ordinal >= count) fail("there is no GPU %d: this machine has %d", options.ordinal, count);
         check(cudaSetDevice(options.ordinal), "open the GPU");
+        cuda::kernel_arch();  // so that a GPU without code is refused before any work
         opened = new Runtime;
         opened->ordinal = options.ordinal;
         check(cudaStreamCreateWithFlags(&opened->stream, cudaStreamNonBlocking), "make a stream");
     }
     opened->tf32 = options.tf32;
+}
+
+int count() {
+    int gpus = 0;
+    return cudaGetDeviceCount(&gpus) == cudaSuccess ? gpus : 0;
 }
 
 size_t free_bytes() { return gpu_memory().free; }
@@ -182,7 +188,9 @@ void Graph::run(const std::function<void()>& body) {
     }
     check(stop(), "record a graph");
     auto recording = std::make_shared<Recording>();
-    const cudaError_t status = cudaGraphInstantiateWithFlags(&recording->graph, recorded, 0);
+    // Otherwise NCCL's kernels would lose the priority of their stream.
+    const cudaError_t status =
+        cudaGraphInstantiateWithFlags(&recording->graph, recorded, cudaGraphInstantiateFlagUseNodePriority);
     cudaGraphDestroy(recorded);
     check(status, "build a graph");
     recording_ = std::move(recording);

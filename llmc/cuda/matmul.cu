@@ -4,12 +4,14 @@
 #include "llmc/cuda/matmul/linear.h"
 #include "llmc/cuda/matmul/sm90.cuh"
 #include "llmc/matmul.cuh"
+#include "llmc/ops/kernel_choice.h"
 #include "llmc/ops/profile.h"
 
 namespace llmc {
 
 void cuda::run_gemm(const Gemm& gemm) {
-    if (cublas_gemm(gemm, tf32_allowed(), stream(), warming_up() ? fingerprint : nullptr)) return;
+    if (cublas_gemm(gemm, tf32_allowed(), stream(), warming_up() ? fingerprint : nullptr))
+        return note_kernel("GEMM", "cuBLASLt");
     // On rows that are not whole packets, cuBLASLt rounds before it adds a bias, but not before it adds to what is
     // there. So the bias goes into the output first.
     if (gemm.bias && gemm.out_type == gemm.type && !gemm.has_packed_rows()) {
@@ -18,6 +20,9 @@ void cuda::run_gemm(const Gemm& gemm) {
         repeat_row(static_cast<floatX*>(gemm.out), static_cast<const floatX*>(gemm.bias), gemm.M, gemm.N, stream());
         if (cublas_gemm(onto_bias, tf32_allowed(), stream())) return;
     }
+    const bool matters = gemm.M * gemm.N * gemm.K >= int64_t{1} << 28;  // about 0.1 ms without tensor cores
+    note_kernel("GEMM", matters ? "SIMT" : "SIMT for small shapes",
+                matters ? "cuBLASLt has no kernel for one of its shapes" : nullptr);
     simt_gemm<floatX>(gemm, stream());
 }
 

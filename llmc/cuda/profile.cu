@@ -5,6 +5,9 @@
 #include "llmc/cuda/common/runtime.h"
 #include "llmc/ops/profile.h"
 
+// Here because device.cpp holds no kernel, and this is the smallest file that does.
+int llmc::cuda::kernel_arch() { return device_limits().arch; }
+
 namespace llmc::profile {
 namespace {
 

@@ -101,7 +101,7 @@ struct Decoder::State : DecodeBuffers {
 
     void run_steps(int N, int steps) {
         const DecodeRows rows{N, tokens, positions, slots, rules, drawn, plan.capacity, documents};
-        if (fused && N <= fused->max_rows()) return fused->extend(rows, logits, steps);
+        if (fused && N <= fused->fastest_rows()) return fused->extend(rows, logits, steps);
         for (int step = 0; step < steps; step++) {
             step_graphs[N].run([&] {
                 Pass pass{tokens, N, 1};

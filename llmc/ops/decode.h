@@ -104,6 +104,7 @@ class FusedDecoder {
   public:
     virtual ~FusedDecoder() = default;
     virtual int max_rows() const = 0;
+    virtual int fastest_rows() const = 0;  // the most for which it beats the ordinary ops
     // `steps` times: the forward pass, then sample_next. Leaves the last step's logits in `logits` (N,Vp).
     virtual void extend(const DecodeRows& rows, float* logits, int steps) = 0;
 };

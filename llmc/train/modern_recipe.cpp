@@ -27,8 +27,7 @@ void choose_regularisation(RunPlan& o, int64_t data_tokens) {
     const auto tokens = static_cast<double>(data_tokens);
     const double steps_per_pass = tokens / static_cast<double>(o.step_tokens), passes = o.steps / steps_per_pass;
     const double parameters = 12.0 * o.config.num_layers * o.config.channels * o.config.channels;
-    const double risk =
-        o.overfit ? 0 : std::clamp((passes - 1) / 7, 0.0, 1.0) * std::min(1.0, std::sqrt(parameters / tokens / 4));
+    const double risk = o.overfit ? 0 : std::clamp((passes - 1) / 7 * std::sqrt(parameters / tokens / 4), 0.0, 1.0);
     const double rate = o.optimizer == Optimizer::Muon ? o.muon.peak : o.schedule.peak;
     const double decay = rate > 0 ? 1.3 * risk / (rate * steps_per_pass) : 0;
     o.unless_given(o.update.weight_decay, tidy(std::clamp(decay, 0.02, 3.0)));
@@ -37,7 +36,9 @@ void choose_regularisation(RunPlan& o, int64_t data_tokens) {
 
 }  // namespace
 
-double modern_step_tokens(double run_tokens) {
+double modern_step_tokens(double run_tokens, double data_tokens) {
+    // A text that is repeated does better with more steps than with larger ones, as measured on prose of 1 and 4 MB.
+    run_tokens = std::min(run_tokens, 2.5 * data_tokens);
     // A short run needs enough steps. In a long one, the best batch grows as measured for nanochat.
     return std::min(std::pow(run_tokens, 0.75) / 20, 524288 * std::pow(run_tokens / 1.2e9, 0.383));
 }
@@ -61,7 +62,8 @@ void choose_modern_methods(RunPlan& o) {
 void choose_modern_batch(RunPlan& o, int64_t data_tokens) {
     if (o.given(o.B) && o.B != kAutoBatch) return;  // as in llm.c, a step is then one micro-batch unless -d says more
     const auto row_on_each_rank = static_cast<double>(int64_t{o.T} * o.ranks.count);
-    const double rows = modern_step_tokens(o.epochs * static_cast<double>(data_tokens)) / row_on_each_rank;
+    const auto tokens = static_cast<double>(data_tokens);
+    const double rows = modern_step_tokens(o.epochs * tokens, tokens) / row_on_each_rank;
     o.B = kAutoBatch;
     o.unless_given(o.step_tokens, row_on_each_rank * std::exp2(std::round(std::log2(std::max(rows, 1.0)))));
 }

@@ -15,8 +15,8 @@ void choose_modern_batch(RunPlan& plan, int64_t data_tokens);
 // Once -d and -x are known: the rates, their schedule, the regularisation, and how often to evaluate.
 void choose_modern_schedule(RunPlan& plan, int64_t data_tokens);
 
-// The best size of a step for a run of that many tokens.
-double modern_step_tokens(double run_tokens);
+// The best size of a step for a run of that many tokens, on data of that many.
+double modern_step_tokens(double run_tokens, double data_tokens);
 // Beyond this a micro-batch is no faster, and has more distinct targets for sampled softmax to cover.
 int64_t modern_micro_batch_tokens();
 

@@ -25,17 +25,12 @@ comm::Settings common_settings(const TrainFlags& options) {
     return settings;
 }
 
-// Slurm's --gpus-per-task shows each rank a GPU of its own, and no other.
-bool sees_one_gpu() {
-    const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
-    return visible != nullptr && std::strchr(visible, ',') == nullptr;
-}
-
 // Each rank of a node takes a GPU of its own, or its share of the processors.
 void open_own_device(const TrainFlags& flags) {
     const comm::Place& place = comm::place();
     device::Options own = flags.device;
-    if (!flags.given(flags.device.ordinal) && !sees_one_gpu()) own.ordinal = place.local_rank;
+    // A launcher or a container may show each rank a GPU of its own, and no other.
+    if (!flags.given(flags.device.ordinal) && device::count() > 1) own.ordinal = place.local_rank;
     device::open(own);
     const device::Info info = device::info();
     if (info.backend != "cpu" || own.threads != 0) return;

@@ -120,8 +120,10 @@ void choose_batch_and_rate(RunPlan& o, double flops, const TextRun& run) {
                             ? modern_flops_per_token(config.num_layers, config.channels, config.vocab_size, context)
                             : flops_per_token(config, context);
     const double tokens = o.given(o.epochs) ? most_tokens(o, run) : std::min(flops / cost, most_tokens(o, run));
-    const double wanted_step = is_modern(o, run) ? M_SQRT2 * modern_step_tokens(tokens)  // to the nearest power of two
-                                                 : tokens / (run.fine_tuning ? kFineTuningStepsWanted : kStepsWanted);
+    const double wanted_step =
+        is_modern(o, run) ? M_SQRT2 * modern_step_tokens(
+                                          tokens, static_cast<double>(run.train_tokens))  // to the nearest power of two
+                          : tokens / (run.fine_tuning ? kFineTuningStepsWanted : kStepsWanted);
     const int64_t step_tokens = power_of_two_within(wanted_step, 512, kMaxStepTokens);
 
     // A micro-batch must also fit in the validation text. Examples are padded instead, and need rows that hold them.

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "llmc/base/error.h"
+#include "llmc/ops/kernel_choice.h"
 
 namespace llmc {
 namespace {
@@ -77,7 +78,13 @@ std::string StepProfile::table() const {
                         row.ns / row.calls / 1e6, row.ns / steps_ / 1e6, 100 * row.ns / total_ns) +
                  rate_and_share(row.work, row.ns / row.calls / 1e9, device) + "\n";
     }
-    return table + format("%-40s %26.3f\n", "all", total_ns / steps_ / 1e6);
+    table += format("%-40s %26.3f\n", "all", total_ns / steps_ / 1e6);
+    for (const auto& [op, kernels] : kernels_in_use) {
+        std::string names;
+        for (const std::string& kernel : kernels) names += (names.empty() ? "" : ", ") + kernel;
+        table += format("kernels for %s: %s\n", op.c_str(), names.c_str());
+    }
+    return table;
 }
 
 }  // namespace llmc

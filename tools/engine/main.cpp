@@ -19,6 +19,7 @@ int version_command(const std::vector<std::string>&) {
     const device::Info info = device::info();
     std::printf("%s: %s in %s, with %s\n", info.backend.c_str(), info.name.c_str(), name_of(info.precision),
                 info.libraries.c_str());
+    if (info.arch > 0) std::printf("runs as: sm_%d\n", info.arch);
     return 0;
 }
 

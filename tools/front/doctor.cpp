@@ -39,7 +39,8 @@ std::string output_of(const std::vector<std::string>& words) {
 }
 
 // A tiny model learns a verse by heart, and must give it back after a trip through Hugging Face's format.
-void self_test(BackEnd back_end) {
+// Returns the lines in which the trainer names its kernels.
+std::string self_test(BackEnd back_end) {
     const std::string opening = "Pack my box", rest = " with five dozen jugs, then count them all again.";
     const std::string program = program_path(back_end);
     const ScratchFolder folder;
@@ -47,29 +48,34 @@ void self_test(BackEnd back_end) {
     for (int i = 0; i < 400; i++) text += opening + rest + "\n";
     write_file(folder / "verse.txt", text);
     // clang-format off
-    output_of({program, "train", "--text", folder / "verse.txt", "--out", folder / "run", "--vocab-size", "257",
+    const Captured trained{true, output_of({program, "train", "--text", folder / "verse.txt", "--out", folder / "run", "--vocab-size", "257",
                "--layers", "1", "--channels", "64", "--heads", "1", "-b", "4", "-t", "64", "-x", "150", "-l", "0.01",
-               "-s", "0", "-v", "0", "-n", "150"});
+               "-s", "0", "-v", "0", "-n", "150", "--profile"})};
     output_of({program, "convert", folder / "run", folder / "exported", "--to", "hf"});
     const std::string written = output_of({program, "generate", "--model", folder / "exported", "--prompt", opening,
                                            "--temperature", "0", "--max-tokens", std::to_string(rest.size())});
     // clang-format on
     if (written.find(rest) == std::string::npos)
         fail("the model did not learn its text, and wrote: %s", written.c_str());
+    std::string kernels;
+    for (const std::string& line : trained.lines())
+        kernels += line.rfind("kernels for", 0) == 0 ? "    " + line + "\n" : "";
+    return kernels;
 }
 
 bool passes_self_test(const char* name, BackEnd back_end) {
     std::printf("  %s: ", name);
     std::fflush(stdout);
     const auto began = std::chrono::steady_clock::now();
+    std::string kernels;
     try {
-        self_test(back_end);
+        kernels = self_test(back_end);
     } catch (const std::exception& error) {
         std::printf("FAILED: %s\n", printable(error.what()).c_str());
         return false;
     }
     const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began;
-    std::printf("ok; prepared, trained, exported and generated in %.1f s\n", took.count());
+    std::printf("ok; prepared, trained, exported and generated in %.1f s\n%s", took.count(), kernels.c_str());
     return true;
 }
 

@@ -5,6 +5,7 @@
 
 #include <filesystem>
 
+#include "llmc/cuda/common/cards.h"
 #include "llmc/cuda/common/runtime.h"
 #include "llmc/device.h"
 
@@ -55,9 +56,38 @@ TEST(CardInfo, TakesThePeakFromADatasheetOnlyForThatVeryCard) {
     EXPECT_DOUBLE_EQ(peak_tflops("NVIDIA GeForce RTX 3060", 8, 6, 28), 28 * 0.512);
 }
 
+TEST(CardInfo, GivesASliceItsShareAndAT4ItsRateWithoutTensorCores) {
+    EXPECT_DOUBLE_EQ(peak_tflops("NVIDIA A100-SXM4-40GB MIG 1g.5gb", 8, 0, 14), 312.0 * 14 / 108);
+    EXPECT_DOUBLE_EQ(peak_tflops("Tesla T4", 7, 5, 40), 40 * 0.128);
+}
+
+TEST(Cards, KernelsFollowTheCodeThatWasLoaded) {
+    using llmc::cuda::arch_of_loaded_code;
+    EXPECT_EQ(arch_of_loaded_code(90, 90), 90);
+    EXPECT_EQ(arch_of_loaded_code(120, 80), 80);
+    EXPECT_EQ(arch_of_loaded_code(90, 75), 75);
+    EXPECT_EQ(arch_of_loaded_code(103, 100), 100);
+    EXPECT_EQ(arch_of_loaded_code(120, 90), 120);
+}
+
+TEST(Cards, ANamedCardNeverGetsMoreThanTheRealOneHas) {
+    const auto as = [](const char* name, int arch) {
+        setenv("LLMX_CARD", name, 1);
+        return llmc::cuda::as_named_card({132, 227 << 10, 228 << 10, 50 << 20, arch});
+    };
+    EXPECT_EQ(as("rtx4090", 90).shared_per_block, 101376);
+    EXPECT_EQ(as("a100", 90).sm_count, 108);
+    EXPECT_EQ(as("b200", 90).sm_count, 132);
+    EXPECT_EQ(as("b200", 90).arch, 100);
+    EXPECT_EQ(as("b200", 80).arch, 80);
+    EXPECT_THROW(as("voodoo", 90), llmc::Error);
+    EXPECT_EQ(as("", 90).arch, 90);
+}
+
 }  // namespace
 
 cudaStream_t llmc::cuda::stream() { return nullptr; }
+int llmc::cuda::kernel_arch() { return 90; }
 size_t cublasLtGetVersion() { return 0; }
 const char* cudaGetErrorString(cudaError_t) { return "a mock's error"; }
 

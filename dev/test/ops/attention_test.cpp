@@ -1,4 +1,6 @@
 // Attention and its masks, forward and backward, and what is done to queries and keys before it.
+#include <array>
+
 #include "dev/test/ops/attention_reference.h"
 #include "llmc/ops.h"
 
@@ -164,6 +166,30 @@ struct Attention {
 };
 
 void check_attention(const Row& row) { Attention(row).check(); }
+
+// TF32 keeps 11 bits of each operand, so its results lie near those of fp32, which check_attention holds to double.
+void check_tf32(const Row& row) {
+    Attention a(row);
+    const auto run = [&](bool tf32) {
+        device::Options options;
+        options.tf32 = tf32;
+        device::open(options);
+        attention_forward(a.out.ptr(), a.lse.ptr(), a.qkv.ptr(), a.heads, row.B, row.T);
+        attention_backward(a.dqkv.ptr(), nullptr, a.dout.ptr(), a.qkv.ptr(), a.out.ptr(), a.lse.ptr(), nullptr, a.heads,
+                           row.B, row.T);
+        return std::array{a.out.fetch(), a.dqkv.fetch()};
+    };
+    const auto fast = run(true), exact = run(false);
+    for (int i = 0; i < 2; i++) {
+        double error = 0, size = 0;
+        for (size_t k = 0; k < exact[i].size(); k++) {
+            error += std::pow(widen(fast[i][k]) - widen(exact[i][k]), 2);
+            size += std::pow(widen(exact[i][k]), 2);
+        }
+        const double gap = std::sqrt(error / size);
+        expect(gap > 0x1p-16 && gap < 0x1p-9, format("a relative difference of %g is that of TF32's rounding", gap));
+    }
+}
 
 // The QKV GEMM with its transform, and attention's gradient back through that. The GEMM and attention are tested
 // alone, so their own results are where the references start.
@@ -342,6 +368,15 @@ const bool rope = add_rows("Rope", check_rope, {
     {Large, 65537, 1, 1, 1, 16, GivenPositions},
 });
 
+const bool tf32 = kHalf || add_rows("AttentionTf32", check_tf32, Ampere, {
+    {Small, 1, 140, 2, 1, 32, Alibi},
+    {Small, 1, 70, 2, 1, 64, 0, 20},
+    {Small, 1, 40, 1, 1, 80},
+    {Small, 1, 40, 1, 1, 96},
+    {Small, 1, 70, 2, 1, 128},
+    {Large, 16, 1000, 4, 2, 64},
+    {Large, 16, 700, 4, 2, 128},
+});
 const bool attention = add_rows("Attention", check_attention, {
     // Lengths around the tile sizes
     {Small, 2, 1, 2, 2, 64},

@@ -254,7 +254,7 @@ void check_declines(const Row& row) {
 }
 
 // clang-format off
-const bool fused_steps = add_rows("FusedDecode", check_fused, CudaKernels, {
+const bool fused_steps = add_rows("FusedDecode", check_fused, Ampere, {
     // kind family  N position L  C    H     NH  NKV HS   V
     {Small, Gpt2,   1, 5,    2, 64,   256,   1,  1,  64,  300},
     {Small, Offset, 3, 40,   1, 72,   136,   2,  2,  32,  66},
@@ -273,7 +273,7 @@ const bool fused_steps = add_rows("FusedDecode", check_fused, CudaKernels, {
     {Large, Alibi,  3, 400,  2, 256,  1024,  144, 12, 32, 259},
     {Large, Alibi,  1, 100,  2, 512,  2048,  2,  1,  256, 259},
 });
-const bool fused_declines = add_rows("FusedDeclines", check_declines, CudaKernels, {
+const bool fused_declines = add_rows("FusedDeclines", check_declines, Ampere, {
     {Small, Gpt2,   1, 5,    2, 64,   256,   1,  1,  64,  300},
 });
 // clang-format on

@@ -58,6 +58,7 @@ class Case : public testing::Test {
     void TestBody() override {
         [[maybe_unused]] static const BackEnd opened = open_back_end();
         if (spec_.need == Fp8 && !why_no_fp8().empty()) GTEST_SKIP() << "FP8 needs sm_89 or later";
+        if (spec_.need == Ampere && device::info().arch < 80) GTEST_SKIP() << "needs sm_80 or later";
         if (spec_.kind != Misaligned) return run(kShiftNone);
         run(kShiftAll);
         for (int block = 0, count = blocks_made; block < count && !HasFailure(); block++) {

@@ -26,6 +26,7 @@ enum Kind {
 enum Need {
     AnyBackEnd,
     CudaKernels,  // on a GPU or on the emulator
+    Ampere,       // the same. A GPU before sm_80 skips these.
     Fp8,          // the same, in BF16. A GPU before sm_89 skips these.
 };
 

@@ -118,7 +118,10 @@ def make(folder, *arguments):
 
 @pytest.mark.parametrize(
     ("cards", "chosen"),
-    [("exit 9", "sm_80 sm_90 (no GPU found"), ("echo 8.9; echo 8.6; echo 8.9", "sm_86 sm_89 (the GPU in this")],
+    [
+        ("exit 9", "sm_80 sm_89 sm_90 sm_100 sm_120 (no GPU found"),
+        ("echo 8.9; echo 8.6; echo 8.9", "sm_86 sm_89 (the GPU in this"),
+    ],
 )
 def test_the_build_says_which_cards_it_is_for(tmp_path, cards, chosen):
     program(tmp_path / "toolkit/bin/nvidia-smi", cards)

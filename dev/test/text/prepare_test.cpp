@@ -253,7 +253,7 @@ TEST_F(Prepare, ValidationTakesEachFilesShareAndLosesNoToken) {
             const int id = tokenizer.encode(std::string(1, static_cast<char>('U' + file))).at(0);
             const auto held = static_cast<double>(std::count(dealt.begin(), dealt.begin() + result.val_tokens, id));
             const auto whole = static_cast<double>(std::count(all.begin(), all.end(), id));
-            EXPECT_NEAR(held * (2 + trial / 2) / whole, 1, 0.4) << "file " << file;
+            EXPECT_NEAR(held * (2 + std::floor(trial / 2.0)) / whole, 1, 0.4) << "file " << file;
         }
         for (size_t at = 1; pairs && at < dealt.size(); at++) {
             const bool ends_example = tokenizer.token_bytes(dealt[at - 1]) == "!";

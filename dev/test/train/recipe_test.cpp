@@ -109,7 +109,7 @@ TEST(ModernSchedule, RegularisesOnlyAsFarAsTheTextCouldBeLearnedByHeart) {
     const RunPlan once = scheduled("modern:d6", 2'000'000, 1), often = scheduled("modern:d6", 2'000'000, 8),
                   large_text = scheduled("modern:d6", 2'000'000'000, 8);
     EXPECT_FLOAT_EQ(once.update.weight_decay, 0.02f);
-    EXPECT_NEAR(often.update.weight_decay, 1, 0.2);
+    EXPECT_NEAR(often.update.weight_decay * often.muon.peak * often.steps / 8, 1.3, 0.05);  // in each pass
     EXPECT_NEAR(often.dropout, 0.1, 0.001);
     EXPECT_FLOAT_EQ(large_text.update.weight_decay, 0.02f);
     EXPECT_EQ(large_text.dropout, 0);

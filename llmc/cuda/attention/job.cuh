@@ -54,8 +54,32 @@ LLMC_DEVICE int first_key_tile(const Attention<E>& job, int b, int query, int ke
     return job.heads.mask(b).first_key(query) / keys;
 }
 
-// One block for each tile of positions of each head of each sequence. A head's tiles are neighbours, so that they
-// share L2, and those with the most work go first: late tiles of queries, early tiles of keys.
+// A tensor-core kernel's work item: some positions of one query head or, for the keys' gradient, of one key head.
+struct Item {
+    int b, head, index;  // index 0 has the most work of its head; b < 0 is past the last item
+};
+
+// The order of the items. Under a causal mask their lengths differ widely, so the longest go first, and the SMs finish
+// together. That is done within sections of 48 heads, whose streamed tiles then stay in L2: with 1,024 keys and values
+// of size 64 they are 12 MiB. Within a section come all heads' items 0, then all their items 1, and so on. The heads
+// that do not fill a section go first, so that the launch ends on a whole section of short items.
+struct Schedule {
+    static constexpr int kSection = 48;
+    int heads, sequence_heads, per_head;  // of a sequence; B * heads; and the items of each
+
+    LLMC_HOST_DEVICE int count() const { return sequence_heads * per_head; }
+    LLMC_DEVICE Item item(int n) const {
+        if (n >= count()) return {-1, 0, 0};
+        const int spare = sequence_heads % kSection, past_spare = n - spare * per_head;
+        const int first = past_spare < 0 ? 0 : spare + past_spare / (kSection * per_head) * kSection;  // its first head
+        const int size = past_spare < 0 ? spare : kSection, within = n - first * per_head;
+        const int sequence_head = first + within % size;
+        return {sequence_head / heads, sequence_head % heads, within / size};
+    }
+};
+
+// For the SIMT kernels: one block for each tile of positions of each head of each sequence. A head's tiles are
+// neighbours, so that they share L2, and those with the most work go first: late tiles of queries, early tiles of keys.
 struct HeadTile {
     int b, head, first;
 

@@ -19,9 +19,12 @@ inline Job describe_job(const Attention<bf16>& attention) {
     return job;
 }
 
-template <template <int> class Kernel>
+template <template <int, bool> class Kernel>
 void launch_for_head_size(const Job& job, int heads, cudaStream_t stream) {
-    (job.heads.HS == 64 ? launch_kernel<Kernel<64>> : launch_kernel<Kernel<128>>)(job, heads, stream);
+    const bool bounded = job.heads.window < job.T || job.heads.documents.spans != nullptr;
+    const auto launch_64 = bounded ? launch_kernel<Kernel<64, true>> : launch_kernel<Kernel<64, false>>;
+    const auto launch_128 = bounded ? launch_kernel<Kernel<128, true>> : launch_kernel<Kernel<128, false>>;
+    (job.heads.HS == 64 ? launch_64 : launch_128)(job, heads, stream);
 }
 
 // Templates, so that only builds in bf16 compile the kernels.

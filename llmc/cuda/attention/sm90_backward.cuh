@@ -75,7 +75,7 @@ LLMC_DEVICE void undo_qk_transform(const Job& job, int b, int first_position, in
 
 // dQ, and each query's lse and delta for the key kernel. The held chunk goes straight into registers, as left operands,
 // so one held slot is enough: it is released at once, for the next item.
-template <int HS>
+template <int HS, bool kBounded>
 struct QueryBackward {
     static constexpr int kGroups = HS == 64 ? 3 : 2, kHeldSlots = 1, kStreamSlots = HS == 64 ? 8 : 3, kStatsSlots = 1;
     struct Held : QueriesAndGradient<HS> {
@@ -86,7 +86,7 @@ struct QueryBackward {
 
     // The producer streams every chunk of keys that any of the item's chunks of queries sees.
     static LLMC_DEVICE int first_streamed(const Job& job, const Item& item) {
-        return first_tile_of(job, item, query_chunk<kGroups>(job, item, 0), kChunk);
+        return first_tile_of<kBounded>(job, item, query_chunk<kGroups>(job, item, 0), kChunk);
     }
     static LLMC_DEVICE int end_streamed(const Job& job, const Item& item) {
         return query_chunk<kGroups>(job, item, kGroups);
@@ -120,7 +120,7 @@ struct QueryBackward {
 
     static LLMC_DEVICE void compute(const Job& job, const Item& item, Consumer<QueryBackward>& me) {
         const int chunk = query_chunk<kGroups>(job, item, me.place), first_query = chunk * kChunk + me.warp_row();
-        const int first = first_tile_of(job, item, chunk, kChunk);
+        const int first = first_tile_of<kBounded>(job, item, chunk, kChunk);
         me.skip(first - first_streamed(job, item));
         if (chunk < 0) {
             me.release_held();
@@ -161,7 +161,8 @@ struct QueryBackward {
             const int ahead = key_chunk * kChunk - first_query;
             add_alibi<RowsAre::Queries>(p, slope, ahead);
             Scores::each([&](int r, int c) { p(r, c) = exp2_approx(fmaf(p(r, c), scale, -lse[r])); });
-            apply_mask<RowsAre::Queries>(p, job.heads.mask(item.b), 0.0f, key_chunk == chunk, first_query, ahead);
+            apply_mask<RowsAre::Queries, kBounded>(p, job.heads.mask(item.b), 0.0f, key_chunk == chunk, first_query,
+                                                   ahead);
             wgmma_wait<0>();
             ds.pin_all();
             Scores::each([&](int r, int c) { ds(r, c) = p(r, c) * (ds(r, c) - delta[r]); });
@@ -200,7 +201,7 @@ LLMC_DEVICE float of_column(const float* values, int c) {
 // dK and dV. Scores are transposed, with a key as a row, so that P^T and dS^T come out in registers as left operands.
 // The queries of every head of the key head's group stream past, each chunk with its statistics. Two accumulators leave
 // no registers for the held keys and values, which are read from shared memory.
-template <int HS>
+template <int HS, bool kBounded>
 struct KeyBackward {
     static constexpr int kGroups = HS == 64 ? 3 : 2, kHeldSlots = HS == 64 ? 2 : 1;
     static constexpr int kStreamSlots = HS == 64 ? 6 : 4, kStatsSlots = kStreamSlots;
@@ -210,7 +211,7 @@ struct KeyBackward {
 
     // One past the last chunk of queries that sees a chunk of keys. The first is the one on its diagonal.
     static LLMC_DEVICE int end_chunk(const Job& job, int b, int key_chunk) {
-        const int end = job.heads.mask(b).end_query(key_chunk * kChunk + kChunk - 1, job.T);
+        const int end = kBounded ? job.heads.mask(b).end_query(key_chunk * kChunk + kChunk - 1, job.T) : job.T;
         return end < job.T ? (end + kChunk - 1) / kChunk : job.chunks;
     }
     static LLMC_DEVICE int end_streamed(const Job& job, const Item& item) {
@@ -255,7 +256,8 @@ struct KeyBackward {
             add_alibi<RowsAre::Keys>(p, slope, ahead);
             Scores::each(
                 [&](int r, int c) { p(r, c) = exp2_approx(fmaf(p(r, c), scale, -of_column(stats.lse_log2, c))); });
-            apply_mask<RowsAre::Keys>(p, job.heads.mask(b), 0.0f, query_chunk == chunk, query_chunk * kChunk, ahead);
+            apply_mask<RowsAre::Keys, kBounded>(p, job.heads.mask(b), 0.0f, query_chunk == chunk, query_chunk * kChunk,
+                                                ahead);
             wgmma_wait<0>();
             ds.pin_all();
             Scores::each([&](int r, int c) { ds(r, c) = p(r, c) * (ds(r, c) - of_column(stats.delta, c)); });

@@ -18,33 +18,7 @@
 
 namespace llmc::cuda::sm90_attention {
 
-// The online softmax of a lane's two rows. A row keeps its largest dot product so far, and the sum of its weights
-// relative to that. Four lanes share a row. They agree on the maximum at every tile, but add up their sums only at the
-// end.
-struct OnlineSoftmax {
-    float row_max[2] = {AttentionMask::kInitialMax, AttentionMask::kInitialMax}, sum[2] = {}, rescale[2];
-
-    // Replaces dot products with weights, exp2((dot - maximum) * scale), at one FMA and one exp2 each. Whatever was
-    // summed with earlier weights must then be multiplied by `rescale`. Even and odd columns have partial results of
-    // their own, which halves the chains of dependent instructions.
-    template <class Scores>
-    LLMC_DEVICE void absorb(Scores& s, float scale) {
-        float maxima[2][2] = {{row_max[0], row_max[0]}, {row_max[1], row_max[1]}}, sums[2][2] = {}, shift[2];
-        Scores::each([&](int r, int c) { maxima[r][c % 2] = fmaxf(maxima[r][c % 2], s(r, c)); });
-#pragma unroll
-        for (int r = 0; r < 2; r++) {
-            const float new_max = warp_reduce<Scores::kLanesPerRow>(fmaxf(maxima[r][0], maxima[r][1]), Max{});
-            rescale[r] = exp2_approx((row_max[r] - new_max) * scale);
-            shift[r] = -new_max * scale;
-            row_max[r] = new_max;
-        }
-        Scores::each([&](int r, int c) { sums[r][c % 2] += s(r, c) = exp2_approx(fmaf(s(r, c), scale, shift[r])); });
-#pragma unroll
-        for (int r = 0; r < 2; r++) sum[r] = fmaf(sum[r], rescale[r], sums[r][0] + sums[r][1]);
-    }
-};
-
-template <int HS>
+template <int HS, bool kBounded>
 struct Forward {
     static constexpr int kKeys = 128;
     // Head size 128 doubles the accumulator `out`, which leaves registers for two consumers, not three. The streamed
@@ -57,7 +31,7 @@ struct Forward {
     static LLMC_DEVICE int end_tile(int chunk) { return chunk < 0 ? 0 : chunk * kChunk / kKeys + 1; }
     // The producer streams every tile that any of the item's chunks sees.
     static LLMC_DEVICE int first_streamed(const Job& job, const Item& item) {
-        return first_tile_of(job, item, query_chunk<kGroups>(job, item, 0), kKeys);
+        return first_tile_of<kBounded>(job, item, query_chunk<kGroups>(job, item, 0), kKeys);
     }
     static LLMC_DEVICE int end_streamed(const Job& job, const Item& item) {
         return end_tile(query_chunk<kGroups>(job, item, kGroups - 1));
@@ -80,7 +54,7 @@ struct Forward {
     static LLMC_DEVICE void compute(const Job& job, const Item& item, Consumer<Forward>& me) {
         // This warpgroup needs the tiles [first, end), and skips the slots before and after them.
         const int chunk = query_chunk<kGroups>(job, item, me.place);
-        const int first = first_tile_of(job, item, chunk, kKeys), end = end_tile(chunk);
+        const int first = first_tile_of<kBounded>(job, item, chunk, kKeys), end = end_tile(chunk);
         const int unused = 2 * (end_streamed(job, item) - end), first_query = chunk * kChunk + me.warp_row();
         me.skip(2 * (first - first_streamed(job, item)));
         if (end == 0) {
@@ -94,13 +68,13 @@ struct Forward {
         Accumulator<HS> out;        // (16,HS) fp32
         Accumulator<kKeys> scores;  // (16,128) fp32: S, and then P
         Fragments<kKeys> weights;   // (16,128) bf16: P as a left operand
-        OnlineSoftmax softmax;
+        OnlineSoftmax<2> softmax;
         const auto weigh = [&](int tile) {
             const int ahead = tile * kKeys - first_query;
             scores.pin_all();
             add_alibi<RowsAre::Queries>(scores, slope, ahead);
-            apply_mask<RowsAre::Queries>(scores, job.heads.mask(item.b), -INFINITY, tile == end - 1, first_query,
-                                         ahead);
+            apply_mask<RowsAre::Queries, kBounded>(scores, job.heads.mask(item.b), -INFINITY, tile == end - 1,
+                                                   first_query, ahead);
             softmax.absorb(scores, scale);
         };
 

@@ -27,20 +27,17 @@
 // synchronises the warpgroups, so they drift apart, and one's exponentials overlap another's wgmmas. The producer runs
 // ahead as far as the rings allow, into the next item too.
 //
-// Registers. A warpgroup is four warps, and a wgmma leaves each with 16 rows of its result, in all columns. Four lanes
-// share a row. Lane 4g + t holds rows g and g + 8, and in each run of 8 columns it holds columns 2t and 2t + 1:
+// Masks. Each kernel is compiled twice. kBounded is for a window or documents, whose tests cost the backward pass 7% on
+// an H200 even where they hide nothing.
 //
-//   column      0 1   2 3   4 5   6 7   8 9  ...
-//   row 0, 8    lane0 lane1 lane2 lane3 lane0
-//   row 1, 9    lane4 lane5 lane6 lane7 lane4
-//
-// So tile(r, c) counts a lane's own values: it is row g + 8r, and column 2t + c / 2 * 8 + c % 2. A left operand
-// (Fragments) has the same layout in bf16, two columns to a word, and four words, r first, for every 16 columns.
+// Registers. A warpgroup is four warps, and a wgmma leaves each with 16 rows of its result, in all columns. A lane has
+// two of those rows, r = 0 and 1, and a quarter of their columns, c = 0, 1 and so on; scores.cuh draws which. A left
+// operand (Fragments) has the same layout in bf16, two columns to a word, and four words, r first, for 16 columns.
 //
 // llmc/cuda/sm90/tiles.cuh has the tile types: Panels in shared memory, and Fragments and Accumulator in registers.
 #pragma once
 
-#include "llmc/cuda/attention/job.cuh"
+#include "llmc/cuda/attention/scores.cuh"
 #include "llmc/cuda/sm90/tiles.cuh"
 
 namespace llmc::cuda::sm90_attention {
@@ -49,38 +46,10 @@ using namespace sm90;
 
 inline constexpr int kChunk = 64;
 
-// The backward pass scales its probabilities by 2^24, and takes that out of the finished gradients.
-// exp2_approx flushes subnormal results to 0, and this keeps every probability that a float can hold.
-inline constexpr float kProbabilityScaleLog2 = 24.0f, kProbabilityUnscale = 0x1p-24f;
-
 // What the query kernel leaves for the key kernel. Past the end, an infinite lse makes every probability 0.
 struct alignas(16) ChunkStats {
     float lse_log2[kChunk];  // lse * log2(e) - kProbabilityScaleLog2
     float delta[kChunk];
-};
-
-// A work item: kGroups chunks of one head, which is a query head or, in KeyBackward, a key head.
-struct Item {
-    int b, head, index;  // index 0 has the most work of its head; b < 0 ends the block
-};
-
-// The order of the items. Under a causal mask their lengths differ widely, so the longest go first, and the SMs finish
-// together. That is done within sections of 48 heads, whose streamed tiles then stay in L2: with 1,024 keys and values
-// of size 64 they are 12 MiB. Within a section come all heads' items 0, then all their items 1, and so on. The heads
-// that do not fill a section go first, so that the launch ends on a whole section of short items.
-struct Schedule {
-    static constexpr int kSection = 48;
-    int heads, sequence_heads, per_head;  // of a sequence; B * heads; and the items of each
-
-    LLMC_HOST_DEVICE int count() const { return sequence_heads * per_head; }
-    LLMC_DEVICE Item item(int n) const {
-        if (n >= count()) return {-1, 0, 0};
-        const int spare = sequence_heads % kSection, past_spare = n - spare * per_head;
-        const int first = past_spare < 0 ? 0 : spare + past_spare / (kSection * per_head) * kSection;  // its first head
-        const int size = past_spare < 0 ? spare : kSection, within = n - first * per_head;
-        const int sequence_head = first + within % size;
-        return {sequence_head / heads, sequence_head % heads, within / size};
-    }
 };
 
 struct Job : Attention<bf16> {
@@ -202,62 +171,6 @@ LLMC_DEVICE void store_gradient(const Job& job, WarpStage& stage, int b, int chu
     store_rows(job.dqkv + corner, width, job.T - first, result, stage, sums);
 }
 
-// What the rows of a warp's tile of scores are. The columns are the other side.
-enum class RowsAre { Queries, Keys };
-
-// Calls body(r, c, own, offset) for a lane's scores, in a tile whose first key is `ahead` positions after its first
-// query. Score (r, c) has key - query = own + offset. `own` is the lane's alone and `offset` is a compile-time
-// constant, so the distances take one register between them.
-template <RowsAre kRows, class Scores, class Body>
-LLMC_DEVICE void with_distances(int ahead, Body body) {
-    constexpr int kSign = kRows == RowsAre::Queries ? 1 : -1;
-    const int own = ahead + kSign * (Scores::column(0) - Scores::row(0));
-    Scores::each([&](int r, int c) { body(r, c, own, kSign * (c / 2 * 8 + c % 2 - 8 * r)); });
-}
-
-// ALiBi adds slope * (key - query) to each score.
-template <RowsAre kRows, class Scores>
-LLMC_DEVICE void add_alibi(Scores& s, float slope_per_scale, int ahead) {
-    if (slope_per_scale == 0.0f) return;
-    with_distances<kRows, Scores>(ahead, [&](int r, int c, int own, int offset) {
-        s(r, c) = fmaf(slope_per_scale, static_cast<float>(own) + offset, s(r, c));
-    });
-}
-
-// Replaces what the mask hides with `hidden`. A tile that is not at an end of the mask skips the test.
-template <RowsAre kRows, class Scores>
-LLMC_DEVICE void apply_mask(Scores& s, AttentionMask mask, float hidden, bool on_diagonal, int first_query, int ahead) {
-    if (on_diagonal) {  // only key - query counts, so -offset stands for the query and `own` for the key
-        with_distances<kRows, Scores>(ahead, [&](int r, int c, int own, int offset) {
-            s(r, c) = mask.in_future(-offset, own) ? hidden : s(r, c);
-        });
-    }
-    // The far end, which only a window or a document has. There each of a lane's two rows has one bound on its columns.
-    // A warp's tile is 16 queries high, or else kChunk queries wide, and its last query sees the least.
-    constexpr bool kOfQueries = kRows == RowsAre::Queries;
-    const int first_key = first_query + ahead;
-    if (kOfQueries ? mask.first_key(first_query + 15) <= first_key
-                   : mask.last_query(first_key) >= first_query + kChunk - 1)
-        return;
-    int bounds[2];
-#pragma unroll
-    for (int r = 0; r < 2; r++) {
-        const int bound = kOfQueries ? mask.first_key(first_query + Scores::row(r)) - first_key
-                                     : mask.last_query(first_key + Scores::row(r)) - first_query;
-        bounds[r] = bound - Scores::column(0);
-    }
-    Scores::each([&](int r, int c) {
-        const int column = c / 2 * 8 + c % 2;
-        s(r, c) = (kOfQueries ? column < bounds[r] : column > bounds[r]) ? hidden : s(r, c);
-    });
-}
-
-// A head's ALiBi slope, or 0. Dot products are scaled only within the exponential's argument, so what is added to them
-// before that must be divided by the scale.
-LLMC_DEVICE float slope_per_scale(const Job& job, int h) {
-    return job.heads.alibi ? job.heads.alibi[h] / job.scale : 0.0f;
-}
-
 // The dynamic scheduler's counter. A block starts with item blockIdx.x, and draws a number after each item. So a launch
 // draws as many numbers as it has items, and atomicInc wraps the counter round to 0 for the next launch.
 template <class Kernel>
@@ -341,8 +254,9 @@ LLMC_DEVICE int query_chunk(const Job& job, const Item& item, int place) {
 }
 
 // Counting in tiles of `keys`, the first that a chunk of queries sees. An idle warpgroup counts as chunk 0.
+template <bool kBounded>
 LLMC_DEVICE int first_tile_of(const Job& job, const Item& item, int chunk, int keys) {
-    return first_key_tile(job, item.b, max(chunk, 0) * kChunk, keys);
+    return kBounded ? first_key_tile(job, item.b, max(chunk, 0) * kChunk, keys) : 0;
 }
 
 }  // namespace llmc::cuda::sm90_attention

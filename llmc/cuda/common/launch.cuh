@@ -9,18 +9,28 @@
 
 namespace llmc::cuda {
 
-// The newest architecture in this build that a GPU can run.
-inline int runnable_arch(int gpu) {
-    int best = 0;
-    for (const int compiled : {__CUDA_ARCH_LIST__}) {
-        if (compiled / 10 <= gpu && compiled / 10 > best) best = compiled / 10;
+// A build may hold machine code for several GPUs, and PTX for others. Which of them runs is the driver's choice, so we
+// ask it about a kernel that was built like all the rest.
+template <int = 0>
+__global__ void probe_kernel() {}
+
+inline int loaded_arch(int capability) {
+    cudaFuncAttributes probe;
+    const cudaError_t status = cudaFuncGetAttributes(&probe, probe_kernel<>);
+    if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction ||
+        status == cudaErrorUnsupportedPtxVersion) {
+        cudaGetLastError();
+        if (capability < 75) fail("this GPU is sm_%d, and llmx needs sm_75 or later", capability);
+        fail("this build has no code for this GPU; build it again with `make GPU_COMPUTE_CAPABILITY=%d`", capability);
     }
+    check(status, "load the kernels");
+    const int arch = arch_of_loaded_code(capability, probe.ptxVersion);
 #if defined(LLMC_FORCE_FALLBACK)
-    return best < 75 ? best : 75;
+    return std::min(arch, 75);
 #elif __CUDACC_VER_MAJOR__ < 12
-    return best < 89 ? best : 89;
+    return std::min(arch, 89);
 #else
-    return best;
+    return arch;
 #endif
 }
 
@@ -37,10 +47,10 @@ inline const DeviceLimits& device_limits() {
             check(cudaDeviceGetAttribute(&value, attribute, device), "read the GPU's limits");
             return value;
         };
-        limits[device] = {
-            ask(cudaDevAttrMultiProcessorCount), ask(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-            ask(cudaDevAttrMaxSharedMemoryPerMultiprocessor), ask(cudaDevAttrL2CacheSize),
-            runnable_arch(10 * ask(cudaDevAttrComputeCapabilityMajor) + ask(cudaDevAttrComputeCapabilityMinor))};
+        limits[device] = as_named_card(
+            {ask(cudaDevAttrMultiProcessorCount), ask(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+             ask(cudaDevAttrMaxSharedMemoryPerMultiprocessor), ask(cudaDevAttrL2CacheSize),
+             loaded_arch(10 * ask(cudaDevAttrComputeCapabilityMajor) + ask(cudaDevAttrComputeCapabilityMinor))});
     });
     return limits[device];
 }

@@ -3,17 +3,9 @@
 
 #include <cuda_runtime.h>
 
-#include "llmc/base/error.h"
+#include "llmc/cuda/common/cards.h"
 
 namespace llmc::cuda {
-
-struct DeviceLimits {
-    int sm_count;
-    int shared_per_block;  // bytes, opted in
-    int shared_per_sm;
-    int l2_bytes;
-    int arch;  // of the machine code that will run, such as 90; an older one than the GPU's if that is all we carry
-};
 
 struct Launch {
     dim3 grid, block;

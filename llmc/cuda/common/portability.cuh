@@ -12,6 +12,8 @@
 
 // bf16 conversions and tensor cores, and cp.async.
 #define LLMC_HAS_AMPERE (LLMC_ARCH >= 800)
+// FP8 conversions.
+#define LLMC_HAS_ADA (LLMC_ARCH >= 890 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201)
 // PDL, clusters and TMA.
 #define LLMC_HAS_HOPPER (LLMC_ARCH >= 900 && __CUDACC_VER_MAJOR__ >= 12)
 

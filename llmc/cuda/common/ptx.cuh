@@ -36,7 +36,7 @@ LLMC_DEVICE float2 unpack_fp16x2(uint32_t word) {
 // Four floats as to_fp8 rounds them, `a` in the lowest byte.
 template <class F>
 LLMC_DEVICE uint32_t pack_fp8x4(float a, float b, float c, float d) {
-#if LLMC_HAS_HOPPER
+#if LLMC_HAS_ADA || LLMC_HAS_HOPPER
     uint32_t word;
 #define LLMC_CONVERT(type)                                                                   \
     asm("{.reg .b16 l, h; cvt.rn.satfinite." type "x2.f32 l, %2, %1; cvt.rn.satfinite." type \
@@ -58,7 +58,7 @@ LLMC_DEVICE uint32_t pack_fp8x4(float a, float b, float c, float d) {
 
 // The two lowest bytes of a word.
 LLMC_DEVICE float2 unpack_e4m3x2(uint32_t word) {
-#if LLMC_HAS_HOPPER
+#if LLMC_HAS_ADA || LLMC_HAS_HOPPER
     uint32_t halves;
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<uint16_t>(word)));
     return unpack_fp16x2(halves);

@@ -18,6 +18,9 @@ void* scratch(size_t bytes);
 // autotuning.
 bool warming_up();
 
+// The `arch` of device_limits, for files that nvcc does not compile. Throws if this build has no code for the GPU.
+int kernel_arch();
+
 // Whether an FP32 build may use TF32 on the tensor cores.
 bool tf32_allowed();
 

@@ -15,14 +15,58 @@ struct SharedTile {
 
     // Starts the block's copy of `rows` rows that are `stride` apart. The rest become zeros.
     template <int kThreads>
-    LLMC_DEVICE void fetch(const E* from, int64_t stride, int rows) {
-        constexpr int kPerRow = kColumns / kPacket;
-        static_assert(kRows * kPerRow % kThreads == 0);
+    LLMC_DEVICE void fetch(const E* from, int stride, int rows) {
+        constexpr int kPerRow = kColumns / kPacket, kPackets = kRows * kPerRow;
 #pragma unroll
-        for (int first = 0; first < kRows * kPerRow; first += kThreads) {
-            const int row = (first + threadIdx.x) / kPerRow, column = (first + threadIdx.x) % kPerRow * kPacket;
-            copy16_async(&at[row][column], row < rows ? from + row * stride + column : from, row < rows);
+        for (int first = 0; first < kPackets; first += kThreads) {
+            // Where the threads cover whole rows, a thread keeps its column, and the compiler should know that.
+            const unsigned packet = kThreads % kPerRow == 0 ? threadIdx.x : first + threadIdx.x;
+            const int row = packet / kPerRow + (kThreads % kPerRow == 0 ? first / kPerRow : 0);
+            const int column = packet % kPerRow * kPacket;
+            if (first + kThreads > kPackets && row >= kRows) return;
+            copy16_async(&at[row][column], from + (row < rows ? row * stride + column : 0), row < rows);
         }
+    }
+
+    template <int kSome>
+    LLMC_DEVICE const SharedTile<E, kSome, kColumns>& rows(int first) const {
+        return *reinterpret_cast<const SharedTile<E, kSome, kColumns>*>(at[first]);
+    }
+};
+
+// A warp's 16 * kBands rows of K values, as a left operand. `get` gives the fragments for step k of a dot product,
+// which is two packets of each row. These are read from shared memory each time.
+template <class E, int kBands, int K>
+struct SharedRows {
+    static constexpr int kPacket = Packed128<E>::size;
+    const E* own;  // this lane's address for ldmatrix
+
+    template <int kRows>
+    LLMC_DEVICE SharedRows(const SharedTile<E, kRows, K>& tile, int first_row)
+        : own(&tile.at[first_row + threadIdx.x % 16][threadIdx.x % 32 / 16 * kPacket]) {}
+
+    LLMC_DEVICE void get(uint32_t (&x)[kBands][4], int k) const {
+#pragma unroll
+        for (int band = 0; band < kBands; band++) {
+            load_matrices(x[band], own + 16 * band * SharedTile<E, 16, K>::kStride + 2 * kPacket * k);
+        }
+    }
+};
+
+// The same, read once and kept in registers.
+template <class E, int kBands, int K>
+struct RegisterRows {
+    static constexpr int kSteps = K / (2 * Packed128<E>::size);
+    uint32_t at[kSteps][kBands][4];
+
+    LLMC_DEVICE void load(const SharedRows<E, kBands, K>& rows) {
+#pragma unroll
+        for (int k = 0; k < kSteps; k++) rows.get(at[k], k);
+    }
+
+    LLMC_DEVICE void get(uint32_t (&x)[kBands][4], int k) const {
+#pragma unroll
+        for (int i = 0; i < 4 * kBands; i++) x[i / 4][i % 4] = at[k][i / 4][i % 4];
     }
 };
 
@@ -30,7 +74,7 @@ struct SharedTile {
 // so the four lanes of a quad hold a whole row between them. (r, c) counts a lane's own rows and columns.
 template <int kBands, int kColumns>
 struct WarpTile {
-    static constexpr int kOwnRows = 2 * kBands, kLanesPerRow = 4;
+    static constexpr int kHeight = 16 * kBands, kWidth = kColumns, kOwnRows = 2 * kBands, kLanesPerRow = 4;
     float at[kBands][kColumns / 8][4] = {};
 
     static LLMC_DEVICE int row(int r) { return 8 * r + threadIdx.x % 32 / 4; }
@@ -47,18 +91,15 @@ struct WarpTile {
         }
     }
 
-    // += (a's rows from first_row) * b^T, such as the scores Q K^T.
-    template <class E, int kRowsOfA, int K>
-    LLMC_DEVICE void add_dots(const SharedTile<E, kRowsOfA, K>& a, int first_row, const SharedTile<E, kColumns, K>& b) {
+    // += a * b^T, such as the scores Q K^T. `a` is SharedRows or RegisterRows.
+    template <class Rows, class E, int K>
+    LLMC_DEVICE void add_dots(const Rows& a, const SharedTile<E, kColumns, K>& b) {
         constexpr int kPacket = Packed128<E>::size;
         const int lane = threadIdx.x % 32;
 #pragma unroll
         for (int k = 0; k < K; k += 2 * kPacket) {
             uint32_t x[kBands][4], y[4];
-#pragma unroll
-            for (int band = 0; band < kBands; band++) {
-                load_matrices(x[band], &a.at[first_row + 16 * band + lane % 16][k + lane / 16 * kPacket]);
-            }
+            a.get(x, k / (2 * kPacket));
 #pragma unroll
             for (int n = 0; n < kColumns / 8; n += 2) {
                 load_matrices(y, &b.at[8 * n + lane / 16 * 8 + lane % 8][k + lane / 8 % 2 * kPacket]);
@@ -107,19 +148,28 @@ struct WarpTile {
         }
     }
 
-    // Writes the first `rows` rows, each value times scale(r).
-    template <class E, class Scale>
-    LLMC_DEVICE void store(E* to, int64_t stride, int rows, Scale scale) {
+    // Writes the first `rows` rows, each value times scale(r). A lane's values are scattered pairs, so they pass
+    // through the warp's own rows of `stage`, to leave as coalesced 128-bit stores.
+    template <class E, int kRows, class Scale>
+    LLMC_DEVICE void store(SharedTile<E, kRows, kColumns>& stage, int first_row, E* to, int stride, int rows,
+                           Scale scale) {
         each([&](int r, int c) {
-            if (c % 2 == 1 || row(r) >= rows) return;
+            if (c % 2 == 1) return;
             const float low = (*this)(r, c) * scale(r), high = (*this)(r, c + 1) * scale(r);
-            E* pair = to + row(r) * stride + column(c);
+            E* pair = &stage.at[first_row + row(r)][column(c)];
             if constexpr (dtype_of<E> == DType::FP32) {
                 *reinterpret_cast<float2*>(pair) = {low, high};
             } else {
                 *reinterpret_cast<uint32_t*>(pair) = pack_bf16x2(low, high);
             }
         });
+        __syncwarp();
+        constexpr int kPacket = Packed128<E>::size, kPerRow = kColumns / kPacket;
+#pragma unroll
+        for (int first = 0; first < kHeight * kPerRow; first += 32) {
+            const int r = (first + threadIdx.x % 32) / kPerRow, c = (first + threadIdx.x % 32) % kPerRow * kPacket;
+            if (r < rows) store128(to + r * stride + c, load128(&stage.at[first_row + r][c]));
+        }
     }
 
   private:

@@ -3,7 +3,8 @@
 // starting and draining. It is a second forward pass: `fusable`, in fused_plan.cuh, says which networks it takes.
 //
 // Roles. The launch is cooperative and persistent, with one block on each SM. A block is warp-specialised: one warp
-// loads weights, and 256 workers compute. Each block owns a run of every matrix's outputs, and so of its weight rows.
+// loads weights, or four without TMA, and 256 workers compute. Each block owns a run of every matrix's outputs, and so
+// of its weight rows.
 //
 // Phases. A layer is five, and a step ends with the head's GEMV and sampling:
 //
@@ -25,13 +26,14 @@
 namespace llmc::cuda {
 
 template <class Stopwatch>
-__global__ void __launch_bounds__(kFusedThreads, 1)
+__global__ void __launch_bounds__(kFusedMaxThreads, 1)
     fused_decode_kernel(const __grid_constant__ FusedJob job, Stopwatch stopwatch) {
     __shared__ RingBarriers barriers;
     __shared__ SequenceStates states;
     barriers.init();
-    // The last warp only loads weights. From here on the workers use named barriers, which leave it out.
-    if (warp_index() == Workers::kWarps) return RingLoader(job, barriers).run();
+    // The last warps only load weights. From here on the workers use named barriers, which leave them out.
+    if (has_bulk_copies() && warp_index() > Workers::kWarps) return;
+    if (warp_index() >= Workers::kWarps) return RingLoader(job, barriers).run();
 
     RingReader ring(barriers);
     uint32_t tag = 0;  // counts the phases

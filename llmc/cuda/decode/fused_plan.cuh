@@ -14,9 +14,14 @@
 
 namespace llmc::cuda {
 
-// All of a block but the warp that loads weights. On an H100, 384 and 512 were 3 and 4% slower at 124M.
+// All of a block but the warps that load weights. On an H100, 384 and 512 were 3 and 4% slower at 124M.
 using Workers = ThreadGroup<256>;
-inline constexpr int kFusedThreads = Workers::kThreads + kWarpSize;
+// Without TMA, each of the SM's four schedulers gets a loading warp. Registers are shared out among the schedulers, so
+// these leave a thread as many as one loading warp does.
+inline constexpr int kAsyncLoaders = 4 * kWarpSize, kFusedMaxThreads = Workers::kThreads + kAsyncLoaders;
+inline int fused_threads(const DeviceLimits& limits) {
+    return limits.arch >= 90 ? Workers::kThreads + kWarpSize : kFusedMaxThreads;
+}
 inline constexpr int kFusedMaxRows = 8, kTileRows = 8;  // the most sequences, and a slot's weight rows
 inline constexpr int kWarpgroupWarps = 4, kWarpgroups = Workers::kWarps / kWarpgroupWarps;
 inline constexpr int kMaxSlots = 32, kMaxChunkPackets = 128;

@@ -27,14 +27,24 @@ class PersistentDecoder : public FusedDecoder {
 
     int max_rows() const override { return static_cast<int>(plans_.size()); }
 
+    // More sequences leave less shared memory for the ring. With an A100's or an RTX 4090's limits on an H200, the
+    // ordinary ops win once it has fewer than six slots, or cannot hold all the bytes that should be in flight.
+    int fastest_rows() const override {
+        const auto starves = [](const FusedPlan& plan) {
+            return plan.slots < 6 || plan.workspace_at < FusedTuning{}.bytes_in_flight;
+        };
+        if (device_limits().arch == 90) return max_rows();
+        return static_cast<int>(std::find_if(plans_.begin(), plans_.end(), starves) - plans_.begin());
+    }
+
     void extend(const DecodeRows& rows, float* logits, int steps) override {
         constexpr int kStepsPerLaunch = 64;  // a display's watchdog ends a kernel that runs for seconds
         if (rows.N < 1 || rows.N > max_rows()) fail("the fused decoder takes 1 to %d rows, not %d", max_rows(), rows.N);
         job_.plan = plans_[rows.N - 1];
         job_.rows = rows;
         job_.logits = logits;
-        Launch how{dim3(device_limits().sm_count), dim3(kFusedThreads), static_cast<size_t>(job_.plan.shared_bytes),
-                   stream()};
+        Launch how{dim3(device_limits().sm_count), dim3(fused_threads(device_limits())),
+                   static_cast<size_t>(job_.plan.shared_bytes), stream()};
         how.cooperative = true;
         for (int done = 0; done < steps; done += kStepsPerLaunch) {
             job_.steps = std::min(kStepsPerLaunch, steps - done);

@@ -72,8 +72,8 @@ struct PolledMbarrier {
     }
 };
 
-// What a barrier must expect for one copy_runs_async to complete a lap.
-LLMC_DEVICE int arrivals_per_copy() { return LLMC_HAS_HOPPER ? 1 : kWarpSize; }
+// With TMA one warp loads the weights. cp.async moves only 16 bytes an instruction, which takes several.
+LLMC_DEVICE bool has_bulk_copies() { return LLMC_HAS_HOPPER; }
 
 // A run of 16-byte packets on its way to shared memory.
 struct CopyRun {
@@ -82,39 +82,60 @@ struct CopyRun {
     int packets;
 };
 
-// A whole warp starts copying the runs of its first `runs` lanes, which are `packets` in all. Unless they are to be
-// kept, they are the first to leave the L2 cache.
-LLMC_DEVICE void copy_runs_async(const CopyRun& own, int runs, int packets, bool keep, PolledMbarrier& full) {
+// Unless they are to be kept, the weights that a copy reads are the first to leave the L2 cache.
+LLMC_DEVICE uint64_t eviction_policy([[maybe_unused]] bool keep) {
+    uint64_t policy = 0;
 #if LLMC_HAS_AMPERE
-    const int lane = threadIdx.x % kWarpSize;
-    const uint32_t barrier = shared_address(&full);
-    uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     if (keep) asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
 #endif
+    return policy;
+}
+
+// On sm_120, a bulk copy that names the cluster's memory calls a routine of the driver's, which takes gigabytes.
+#if LLMC_ARCH >= 1000
+#define LLMC_OWN_SHARED "shared::cta"
+#else
+#define LLMC_OWN_SHARED "shared::cluster"
+#endif
+
+// By TMA. A whole warp starts copying the runs of its first `runs` lanes, which are `packets` in all, and arrives once.
+LLMC_DEVICE void copy_runs_async(const CopyRun& own, int runs, int packets, bool keep, PolledMbarrier& full) {
 #if LLMC_HAS_HOPPER
+    const int lane = threadIdx.x % kWarpSize;
+    const uint32_t barrier = shared_address(&full);
+    const uint64_t policy = eviction_policy(keep);
     if (lane == 0) {
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(packets * 16) : "memory");
     }
     __syncwarp();
     if (lane < runs) {
-        asm volatile(
-            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], "
-            "%4;" ::"r"(shared_address(own.to)),
-            "l"(own.from), "r"(own.packets * 16), "r"(barrier), "l"(policy)
-            : "memory");
+        asm volatile("cp.async.bulk." LLMC_OWN_SHARED
+                     ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(
+                         shared_address(own.to)),
+                     "l"(own.from), "r"(own.packets * 16), "r"(barrier), "l"(policy)
+                     : "memory");
     }
-#elif LLMC_HAS_AMPERE
-    for (int run = 0; run < runs; run++) {
-        const auto* from = reinterpret_cast<const uint4*>(__shfl_sync(~0u, reinterpret_cast<uint64_t>(own.from), run));
-        const uint32_t to = __shfl_sync(~0u, shared_address(own.to), run);
-        for (int p = lane, end = __shfl_sync(~0u, own.packets, run); p < end; p += kWarpSize) {
-            asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to + 16 * p),
-                         "l"(from + p), "l"(policy)
-                         : "memory");
-        }
+#endif
+}
+#undef LLMC_OWN_SHARED
+
+// By cp.async. kLanes adjacent lanes share a run of at most kMost packets. Each arrives when its own copies have
+// landed.
+template <int kLanes, int kMost>
+LLMC_DEVICE void copy_shared_run_async(const CopyRun& run, bool keep, PolledMbarrier& full) {
+#if LLMC_HAS_AMPERE
+    const int first = threadIdx.x % kLanes;
+    const uint32_t to = shared_address(run.to + first);
+    const uint64_t policy = eviction_policy(keep);
+#pragma unroll
+    for (int p = 0; p < kMost; p += kLanes) {
+        if (first + p >= run.packets) continue;
+        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to + 16 * p),
+                     "l"(run.from + first + p), "l"(policy)
+                     : "memory");
     }
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&full)) : "memory");
 #endif
 }
 

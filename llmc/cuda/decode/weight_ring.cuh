@@ -13,7 +13,7 @@ struct RingBarriers {
     // By the whole block.
     LLMC_DEVICE void init() {
         if (threadIdx.x < kMaxSlots) {
-            full[threadIdx.x].init(arrivals_per_copy());
+            full[threadIdx.x].init(has_bulk_copies() ? 1 : kAsyncLoaders);
             empty[threadIdx.x].init(kWarpgroupWarps);
         }
         __syncthreads();
@@ -32,7 +32,7 @@ struct RingCursor {
     LLMC_DEVICE uint4* data(const FusedPlan& plan) const { return dynamic_shared<uint4>() + slot * plan.slot_packets; }
 };
 
-// The producer: one warp, which walks through the GEMVs in the order that the workers will.
+// The producer. Each loading warp walks through the GEMVs in the order that the workers will.
 class RingLoader {
   public:
     LLMC_DEVICE RingLoader(const FusedJob& job, RingBarriers& barriers)
@@ -47,10 +47,12 @@ class RingLoader {
     }
 
   private:
+    static constexpr int kLanesPerRow = kAsyncLoaders / kTileRows;
+
     LLMC_DEVICE void load_gemv(const GemvShape& shape, const GemvTensors tensors) {
         const bool gated = shape.gated();
         // The biases and the norm's weights bypass the ring. One block prefetches them into L2 for all.
-        if (blockIdx.x == 0) {
+        if (blockIdx.x == 0 && warp_index() == Workers::kWarps) {
             if (tensors.bias) prefetch_to_l2(tensors.bias, (shape.outputs << gated) * sizeof(floatX));
             if (tensors.norm_weight) prefetch_to_l2(tensors.norm_weight, shape.packets * sizeof(x128));
             if (tensors.norm_bias) prefetch_to_l2(tensors.norm_bias, shape.packets * sizeof(x128));
@@ -59,9 +61,12 @@ class RingLoader {
         // the rest, `kept_share` are marked to stay in L2 for the next token, and `credit` spreads those evenly.
         const float kept_share = shape.epilogue == GemvEpilogue::Logits ? job_.plan.kept_share : 0.0f;
         float credit = -kept_share * static_cast<float>(job_.plan.slots);
-        // A lane copies a row, or four where they adjoin: starting a copy takes about 50 ns on an H100.
-        const int chunk = job_.plan.chunk_packets, run_bits = !gated && shape.packets == chunk ? 2 : 0;
-        const int row = min(lane_index() << run_bits, kTileRows - 1);  // gate rows alternate with `up` rows
+        // With TMA a lane copies a row, or four where they adjoin: starting a copy takes about 50 ns on an H100.
+        // Without it, kLanesPerRow share each row. Gate rows alternate with `up` rows.
+        const int chunk = job_.plan.chunk_packets;
+        const int run_bits = has_bulk_copies() && !gated && shape.packets == chunk ? 2 : 0;
+        const int row = has_bulk_copies() ? min(lane_index() << run_bits, kTileRows - 1)
+                                          : (static_cast<int>(threadIdx.x) - Workers::kThreads) / kLanesPerRow;
         const OutputRange own(shape);
         const uint4* source = reinterpret_cast<const uint4*>(tensors.weight) +
                               int64_t{own.first + (gated ? row / 2 + row % 2 * shape.outputs : row)} * shape.packets;
@@ -83,7 +88,11 @@ class RingLoader {
         spin_until([&] { return barriers_.empty[next_.slot].completed(next_.parity ^ 1); });
         spin_until([&] { return barriers_.full[oldest_.slot].completed(oldest_.parity); });
         __syncwarp();
-        copy_runs_async(own, runs, packets, keep, barriers_.full[next_.slot]);
+        if (has_bulk_copies()) {
+            copy_runs_async(own, runs, packets, keep, barriers_.full[next_.slot]);
+        } else {
+            copy_shared_run_async<kLanesPerRow, kMaxChunkPackets>(own, keep, barriers_.full[next_.slot]);
+        }
         next_.advance(1, job_.plan.slots);
         oldest_.advance(1, job_.plan.slots);
     }

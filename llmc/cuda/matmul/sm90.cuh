@@ -19,6 +19,7 @@
 
 #include "llmc/cuda/common/gemm.h"
 #include "llmc/cuda/matmul/sm90_epilogue.cuh"
+#include "llmc/ops/kernel_choice.h"
 
 namespace llmc::cuda::sm90_gemm {
 
@@ -287,6 +288,7 @@ inline int choose_band(const Gemm& p) { return p.N * row_bytes(p) > device_limit
 // elements, so a row is given in `pairs` of bytes. TMA fills with zeros beyond an edge, so the main loop has no tail.
 template <class Types, class Epilogue>
 void run_gemm(const Gemm& p, const Epilogue& epilogue, cudaStream_t stream) {
+    note_kernel("GEMM", "wgmma");
     const int64_t pairs = row_bytes(p) / 2;
     const Job<Epilogue> job{
         make_tensor_map(p.a.data, pairs, p.M),

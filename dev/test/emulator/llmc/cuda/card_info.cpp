@@ -5,7 +5,9 @@
 
 namespace llmc::device {
 
-Info info() { return {"cuda", "emulator", "none", dtype_of<floatX>, emulator::limits.sm_count, 1e9, 0}; }
+Info info() {
+    return {"cuda", "emulator", "none", dtype_of<floatX>, emulator::limits.sm_count, 1e9, 0, emulator::limits.arch};
+}
 std::string telemetry() { return "no telemetry: this is the emulator"; }
 
 }  // namespace llmc::device

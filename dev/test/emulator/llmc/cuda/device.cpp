@@ -27,8 +27,10 @@ namespace device {
 
 void open(const Options& wanted) {
     options = wanted;
-    emulator::limits.arch = 90;  // the sm80 kernels still get the shapes and types that Hopper's do not take
+    emulator::limits.arch = 90;
+    emulator::limits = cuda::as_named_card(emulator::limits);
 }
+int count() { return 1; }
 size_t free_bytes() { return size_t{8} << 30; }
 size_t used_bytes() { return 0; }
 

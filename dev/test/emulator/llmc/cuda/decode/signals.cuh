@@ -1,6 +1,7 @@
 // Replaces llmc/cuda/decode/signals.cuh in the emulator.
 #pragma once
 
+#include "llmc/cuda/common/launch.cuh"
 #include "llmc/cuda/common/ptx.cuh"
 
 namespace llmc::cuda {
@@ -31,7 +32,7 @@ struct PolledMbarrier {
     bool completed(uint32_t parity) const { return lap % 2 != parity; }
 };
 
-inline int arrivals_per_copy() { return kWarpSize; }
+inline bool has_bulk_copies() { return emulator::limits.arch >= 90; }
 
 struct CopyRun {
     uint4* to;
@@ -46,6 +47,17 @@ inline void copy_runs_async(const CopyRun& own, int runs, int packets, bool, Pol
     if (emulator::current->lane < runs) {
         std::memcpy(emulator::checked_alignment(own.to), emulator::checked_alignment(own.from),
                     own.packets * sizeof(uint4));
+    }
+    __syncwarp();
+    if (emulator::current->lane == 0) full.arrive();
+    __syncwarp();
+}
+
+template <int kLanes, int kMost>
+void copy_shared_run_async(const CopyRun& run, bool, PolledMbarrier& full) {
+    if (run.packets > kMost) emulator::stop("the run is too long");
+    for (int p = static_cast<int>(threadIdx.x % kLanes); p < run.packets; p += kLanes) {
+        *emulator::checked_alignment(run.to + p) = *emulator::checked_alignment(run.from + p);
     }
     __syncwarp();
     full.arrive();
