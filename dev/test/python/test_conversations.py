@@ -168,6 +168,15 @@ def test_a_base_model_is_given_a_template_and_learns_to_answer_and_stop(tmp_path
     assert theirs([say("user", "cat")], do_sample=False)[0]["generated_text"][-1]["content"] == "meows"
 
 
+def test_a_given_template_replaces_the_models_own_in_its_exports(tmp_path, model):
+    rows, flags = write_rows(tmp_path / "rows.jsonl", FORMS * 4), with_template(tmp_path, "Mine: " + TEMPLATE)
+    front("prepare", rows, "--tokenizer", model, "-o", tmp_path / "data", *flags)
+    llmx("train", "-e", model, "--data", tmp_path / "data", "-o", tmp_path / "run", "--lora", 1, "-x", 1, "-s", 0)
+    for kind in ("hf", "peft"):
+        llmx("convert", tmp_path / "run", tmp_path / kind, "--to", kind)
+        assert transformers.AutoTokenizer.from_pretrained(tmp_path / kind).chat_template == "Mine: " + TEMPLATE
+
+
 def test_the_first_files_of_these_formats_open(tmp_path):
     """Users hold such files, so never write these again."""
     kept = ROOT / "dev/test/text/released"

@@ -15,9 +15,10 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import huggingface_hub
+import peft
 import pytest
 
-from dev.test.python.inference_support import llmx, make_folder, refusal
+from dev.test.python.inference_support import llmx, load_theirs, make_folder, refusal
 from dev.test.python.mock_hub import REPOSITORY, MockHub, Server
 
 FLAGS = ["--prompt", "The", "--max-tokens", 8, "--ids"]
@@ -55,6 +56,13 @@ def run(hub, tmp_path):
 @pytest.fixture
 def cache(tmp_path):
     return tmp_path / ".cache/huggingface/hub"
+
+
+def test_an_adapter_on_the_hub_opens_with_its_base_model(hub, run, folder, expected, tmp_path):
+    config = peft.LoraConfig(init_lora_weights=False, target_modules="all-linear", lora_alpha=64)
+    peft.get_peft_model(load_theirs(folder)[0], config).save_pretrained(tmp_path / "adapter")
+    hub.publish({path.name: path.read_bytes() for path in (tmp_path / "adapter").iterdir()})
+    assert run() == run(HF_HUB_OFFLINE="1") == run(tmp_path / "adapter") != expected
 
 
 def test_downloads_once_into_a_cache_that_huggingface_hub_reads(hub, run, cache, expected):

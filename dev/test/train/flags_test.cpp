@@ -257,6 +257,11 @@ TEST_F(Flags, OutOfMemoryNamesAMicroBatchThatFits) {
     EXPECT_HAS(error, format("fit with -b %d -d 4096", options.B));
     EXPECT_LE(memory_for_run(options), free);
     EXPECT_HAS(error_of([&] { check_memory(options, 1 << 30); }), "Even -b 1 -r 3");
+
+    options.pretrained = Weights{options.config, DType::FP32, nullptr};
+    EXPECT_HAS(error_of([&] { check_memory(options, 1 << 30); }), "an adapter does: --lora 16 -b 1 -d 4096 -r 3");
+    options.lora = {16, 32}, options.B = 1, options.recompute = 3;
+    EXPECT_LE(memory_for_run(options), size_t{1} << 30);
 }
 
 TEST(Shapes, DescriptorsAreLlmcs) {
