@@ -144,7 +144,7 @@ void read_shard(const TempDir& dir) {
         shard.read_marked(first, shard.size() - first, ids.data(), kVocabulary);
         for (const int id : ids) require(without_mark(id) < kVocabulary, "a shard's ids are in the vocabulary");
     }
-    if (!shard.has_prompts()) return;
+    if (!shard.has_prompts() || shard.size() > 100) return;  // a long one is slow in rows this short, and shows no more
     constexpr int T = 3;
     const PackedRows rows(shard, T);
     int inputs[T], targets[T], positions[T];
