@@ -194,7 +194,7 @@ void classifier(floatX* logits, float* losses, const int* targets, float dloss, 
 // either way, and head.fp8.dout is not used.
 struct HeadBackward {
     floatX* dinp;    // (N,C)
-    float* dweight;  // (Vp,C); added to if `accumulate`
+    float* dweight;  // (Vp,C); added to if `accumulate`; null if the head is frozen
     float* losses;   // (N)
     floatX* spare;   // (N,Vp), overwritten
     const floatX* inp;
@@ -220,7 +220,7 @@ inline void head_backward_in_passes(const HeadBackward& job) {
     const Linear head{job.head.weight, nullptr, job.head.OC, job.head.C, {}};
     matmul_forward(job.spare, job.inp, head, job.N);
     classifier(job.spare, job.losses, job.targets, job.dloss, job.N, job.V, head.OC, job.cap);
-    matmul_backward_weight(job.dweight, job.spare, job.inp, job.N, head.C, head.OC, job.accumulate);
+    if (job.dweight) matmul_backward_weight(job.dweight, job.spare, job.inp, job.N, head.C, head.OC, job.accumulate);
     matmul_backward_input(job.dinp, job.spare, head, job.N);
 }
 

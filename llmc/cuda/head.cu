@@ -26,11 +26,11 @@ bool in_bf16(const Job& job) {
     profile::mark_gemm("product + softmax", job.N, head.C, head.OC);
     sm90_gemm::softmax_forward(logits, softmax, cuda::stream());
     // Not matmul_backward_weight, which may want the scratch memory too.
-    profile::mark_gemm("weight gradient", job.N, head.C, head.OC);
+    if (job.dweight) profile::mark_gemm("weight gradient", job.N, head.C, head.OC);
     const cuda::Gemm weight_gradient{
         job.dweight, DType::FP32, {job.spare, true}, {softmax.scaled_inp, true}, DType::BF16, head.OC, head.C,
         job.N,       nullptr,     job.accumulate};
-    cuda::run_gemm(weight_gradient);
+    if (job.dweight) cuda::run_gemm(weight_gradient);
     matmul_backward_input(job.dinp, job.spare, head, job.N);
     sm90_gemm::scale_rows(job.dinp, softmax, cuda::stream());
     return true;
@@ -41,7 +41,7 @@ bool in_fp8(const Job& job) {
     const int N = static_cast<int>(job.N), C = job.head.C, Vp = job.head.OC;
     Linear head = job.head;
     cuda::Gemm logits = cuda::forward_gemm(job.spare, job.inp, head, N);
-    if (!head.fp8.weight || N % 16 != 0 || !sm90_gemm::supports(logits)) return false;
+    if (!head.fp8.weight || !job.dweight || N % 16 != 0 || !sm90_gemm::supports(logits)) return false;
     if (!cuda::aligned16(job.dinp, job.dweight, head.weight)) return false;
     const cudaStream_t stream = cuda::stream();
     Softmax softmax{reinterpret_cast<e5m2*>(job.spare),

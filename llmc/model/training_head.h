@@ -75,7 +75,7 @@ class TrainingHead {
                                      sampled > 0 ? sampled : whole.V,
                                      row > 0 || (whole.accumulate && sampled == 0),
                                      whole.cap};
-            chunk.dweight && !weights ? head_backward(chunk) : in_passes(chunk, weights ? weights + row : nullptr);
+            weights ? in_passes(chunk, weights + row) : head_backward(chunk);
         }
         if (sampled == 0) return;
         if (!whole.accumulate) device::zero(whole.dweight, sizeof(float) * whole.head.OC * C);
@@ -83,12 +83,12 @@ class TrainingHead {
     }
 
   private:
-    // head_backward_in_passes, with what the fused op cannot do.
+    // head_backward_in_passes with a weight for each row, which the fused op cannot take.
     static void in_passes(const HeadBackward& job, const float* weights) {
         const int C = job.head.C, Vp = job.head.OC;
         matmul_forward(job.spare, job.inp, job.head, job.N);
         classifier(job.spare, job.losses, job.targets, job.dloss, job.N, job.V, Vp, job.cap);
-        if (weights) weigh_rows(job.spare, weights, job.N, Vp);
+        weigh_rows(job.spare, weights, job.N, Vp);
         if (job.dweight) matmul_backward_weight(job.dweight, job.spare, job.inp, job.N, C, Vp, job.accumulate);
         matmul_backward_input(job.dinp, job.spare, job.head, job.N);
     }
