@@ -87,12 +87,18 @@ namespace {
 
 TensorId head_tensor(const ModelConfig& config) { return config.tied_head ? WTE : HEADW; }
 
+TensorTable without_packed(TensorTable table) {
+    for (TensorSpec& tensor : table) tensor.layers *= !tensor.is_packed();
+    for (int id = 1; id < NUM_TENSORS; id++) table[id].offset = table[id - 1].offset + table[id - 1].size();
+    return table;
+}
+
 }  // namespace
 
 // Allocates the parameters, and points each layer of the network at its part of them.
-Model::Model(const ModelConfig& shape, LoraConfig adapted)
+Model::Model(const ModelConfig& shape, LoraConfig adapted, MatrixStorage storage)
     : config(shape),
-      tensors(tensor_table(shape)),
+      tensors(storage == MatrixStorage::InParams ? tensor_table(shape) : without_packed(tensor_table(shape))),
       params(dtype_of<floatX>, parameter_count(tensors)),
       lora(std::move(adapted)),
       trained_tensors(trained_table(shape, lora)),

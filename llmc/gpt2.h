@@ -103,6 +103,7 @@ struct TensorSpec {
     int64_t layer_size() const { return rows * cols; }
     int64_t size() const { return layers * layer_size(); }
     bool is_block_matrix() const { return role == TensorRole::Matrix || role == TensorRole::ResidualMatrix; }
+    bool is_packed() const { return is_block_matrix() || id == HEADW; }  // only GEMMs read it
     bool decays() const { return role != TensorRole::Gain && role != TensorRole::Bias; }
 };
 
@@ -137,14 +138,22 @@ TensorTable trained_table(const ModelConfig& config, const LoraConfig& lora);
 
 struct NetworkWeights;
 
+// PackedOnly leaves the blocks' matrices and an untied head out of `tensors` and `params`. See load_packed.
+enum class MatrixStorage { InParams, PackedOnly };
+
 class Model {
   public:
-    explicit Model(const ModelConfig& config, LoraConfig lora = {});  // all weights zero
+    // All weights start as zero.
+    explicit Model(const ModelConfig& config, LoraConfig lora = {}, MatrixStorage storage = MatrixStorage::InParams);
     ~Model();
 
     // For inference only, after the weights are written and before a Runner or Decoder is made.
     // The matrices in `params` cannot be read afterwards.
     void pack(WeightFormat format);
+    // Gives the model one of the matrices that it leaves out, from (rows,cols) of floatX.
+    void pack(WeightFormat format, TensorId id, int layer, const DeviceVector& matrix);
+    // Whether the back end keeps its own copy of matrices in this format. It is an Error if it lacks the format.
+    static bool packs(WeightFormat format);
     const NetworkWeights& network() const { return *network_; }
 
     const ModelConfig config;

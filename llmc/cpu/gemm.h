@@ -11,6 +11,8 @@ namespace llmc::cpu {
 
 inline constexpr int kPanel = 64;    // columns of the right operand that are laid out together
 inline constexpr int kDepth = 256;   // terms of a sum that are added in registers
+inline constexpr int kGroup = 16;    // inputs whose Int4 weights share a scale
+inline constexpr int kInt4Run = 64;  // and whose scales share a word
 inline constexpr int kTileRows = 6;  // rows of the result in registers
 
 struct Operand {
@@ -24,12 +26,18 @@ struct Operand {
 // mean and standard deviation of the weights of input k. Trained models have a few inputs that are a hundred times the
 // rest, whose weights hardly differ between outputs. Unless those are standardised so, rounding them costs GPT-2 over
 // 1% of its perplexity.
+//
+// An Int4 weight has one more factor, the signed byte group_scales[k / kGroup][n], and its value is from -8 to 7. A
+// 32-bit word holds 8 values or 4 group scales of one column, the first in the low bits. K is padded to kInt4Run.
+// Its spreads are the square roots of the deviations: on SmolLM2-360M that gave a KL divergence from fp32 of 0.105,
+// against 0.119 with the deviations and 0.111 with no spreads.
 struct Panels {
     WeightFormat format;
     Isa isa;  // that laid them out
     void* values;
     float* scales;           // in panels too
     float *means, *spreads;  // (K)
+    uint32_t* group_scales;  // in panels
 };
 
 // c (M,N) = a (M,K) * b (K,N), plus either the bias or what c holds.
@@ -40,7 +48,7 @@ struct Gemm {
     const float* bias = nullptr;  // (N)
     bool accumulate = false;
     const Panels* panels = nullptr;  // read instead of b; a must not be transposed
-    // With Int8 panels, a holds the inputs times the spreads, and these (M) their dot products with the means.
+    // With integer panels, a holds the inputs times the spreads, and these (M) their dot products with the means.
     const float* row_offsets = nullptr;
 };
 
@@ -82,7 +90,7 @@ LLMC_PER_ISA(
     // From weight (N,K): the means and spreads of up to kPanel inputs from `first`, and then each panel.
     void measure_inputs(const Panels& panels, int64_t first, const float* weight, int64_t N, int64_t K);
     void pack_panel(const Panels& panels, int64_t panel, const float* weight, int64_t N, int64_t K);
-    // Makes one row of a for Int8 panels, and returns its offset.
+    // Makes one row of a for integer panels, and returns its offset.
     float spread_input(float* a, const float* inp, const Panels& panels, int64_t K);
     void packed_block(const Gemm& gemm, const Block& block);
 )

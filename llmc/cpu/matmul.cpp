@@ -20,14 +20,19 @@ class PackedMatrix {
         switch (format) {
             case WeightFormat::Native: values_ = device::make_array<char>(width * C * sizeof(float)); break;
             case WeightFormat::BF16: values_ = device::make_array<char>(width * C * sizeof(bf16)); break;
-            case WeightFormat::Int8:
-                values_ = device::make_array<char>(width * C);
-                scales_ = device::make_array<float>(width * ceil_div(C, kDepth));
-                means_ = device::make_array<float>(C);
-                spreads_ = device::make_array<float>(C);
+            case WeightFormat::Int8: values_ = device::make_array<char>(width * C); break;
+            case WeightFormat::Int4:
+                values_ = device::make_array<char>(width * round_up(C, kInt4Run) / 2);
+                group_scales_ = device::make_array<uint32_t>(width * ceil_div(C, kInt4Run));
                 break;
         }
-        panels_ = {format, active_isa(), values_.get(), scales_.get(), means_.get(), spreads_.get()};
+        if (format == WeightFormat::Int8 || format == WeightFormat::Int4) {
+            scales_ = device::make_array<float>(width * ceil_div(C, kDepth));
+            means_ = device::make_array<float>(C);
+            spreads_ = device::make_array<float>(C);
+        }
+        panels_ = {format,       active_isa(),   values_.get(),      scales_.get(),
+                   means_.get(), spreads_.get(), group_scales_.get()};
         parallel_chunks(means_ ? C : 0, kPanel, [&](int64_t first, int64_t) {
             LLMC_FOR_ISA(measure_inputs)(panels_, first, weight, OC, C);
         });
@@ -51,6 +56,7 @@ class PackedMatrix {
   private:
     device::Array<char> values_;
     device::Array<float> scales_, means_, spreads_;
+    device::Array<uint32_t> group_scales_;
     Panels panels_;
 };
 

@@ -67,7 +67,8 @@ std::shared_ptr<const PackedMatrix> pack_matrix(const floatX*, int, int, WeightF
         case WeightFormat::BF16:
             if (kType != DType::BF16) refuse("bf16");
             break;
-        case WeightFormat::Int8: refuse("int8");
+        case WeightFormat::Int8: refuse("int8"); break;
+        case WeightFormat::Int4: refuse("int4");
     }
     return nullptr;
 }

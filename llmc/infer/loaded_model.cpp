@@ -17,15 +17,20 @@ ModelSource open_on_device(const ModelFlags& flags) {
 
 }  // namespace
 
+std::vector<std::pair<std::string, WeightFormat>> weight_formats() {
+    using Format = WeightFormat;
+    return {{"native", Format::Native}, {"bf16", Format::BF16}, {"int8", Format::Int8}, {"int4", Format::Int4}};
+}
+
 void ModelFlags::declare(CommandLine& command_line) {
     command_line.section("Model");
     command_line.text("-m --model", "NAME", "an llm.c .bin, a run's folder, a Hugging Face folder, or a hub name",
                       model);
     command_line.text("--tokenizer", "NAME", "a tokenizer to use instead of the model's own", tokenizer);
     command_line.on_repeat(CommandLine::Repeat::kRefused, {"--model", "--tokenizer"});
-    command_line.choice<WeightFormat>(
-        "--weights", "how matrices are held; native is fp32 on the CPU and the build's type on a GPU", weights,
-        {{"native", WeightFormat::Native}, {"bf16", WeightFormat::BF16}, {"int8", WeightFormat::Int8}});
+    command_line.choice<WeightFormat>("--weights",
+                                      "how matrices are held; native is fp32 on the CPU and the build's type on a GPU",
+                                      weights, weight_formats());
     command_line.integer("--threads", "CPU threads; 0 is one per core", threads, 0, 4096);
 }
 
@@ -83,13 +88,12 @@ OutputCheck LoadedModel::output_check(const std::vector<std::string>& inputs) co
 }
 
 Model& LoadedModel::load(size_t bytes_needed, const char* advice) {
+    bytes_needed += bytes_added_by_packing(config(), format_);
     if (const size_t free = device::free_bytes(); bytes_needed > free) {
         fail("this needs %s of memory, and %s has %s free. %s", format_bytes(bytes_needed).c_str(),
              device::info().name.c_str(), format_bytes(free).c_str(), advice);
     }
-    model_ = std::make_unique<Model>(config());
-    load_weights(*model_, requiring_finite(source_.weights, source_.path));
-    model_->pack(format_);
+    model_ = load_packed(requiring_finite(source_.weights, source_.path), format_);
     return *model_;
 }
 

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "llmc/infer/generator.h"
@@ -12,6 +13,14 @@
 #include "llmc/store/model_source.h"
 
 namespace llmc {
+
+// Not tuned. A cache for all of a long context would take more memory than the model.
+constexpr int kUsualChatContext = 8192;
+// For a model that suggests nothing. They are the settings of the trainer's samples.
+constexpr SamplingRule kPlainChatSampling{0.7f, 40};
+
+// As users name them.
+std::vector<std::pair<std::string, WeightFormat>> weight_formats();
 
 struct ModelFlags {
     std::string model, tokenizer;

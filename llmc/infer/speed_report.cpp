@@ -16,11 +16,12 @@ std::string describe_rate(const char* phase, int64_t tokens, double seconds) {
 double decode_bytes(const GenerationCounts& counts, const ModelConfig& config, WeightFormat format, DType precision) {
     const TensorTable table = tensor_table(config);
     double weights = 0;
-    for (const TensorId id : {QKVW, ATTPROJW, FCW, FCPROJW, WTE}) weights += static_cast<double>(table[id].size());
+    for (const TensorId id : {QKVW, ATTPROJW, FCW, FCPROJW}) weights += static_cast<double>(table[id].size());
     const auto native = static_cast<double>(size_of(precision));
-    const double weight_bytes = format == WeightFormat::Int8 ? 1 : format == WeightFormat::BF16 ? 2 : native;
+    const double weight_bytes = weights * bytes_per_weight(format, native) +
+                                static_cast<double>(table[WTE].size()) * bytes_per_weight(head_format(format), native);
     const double position_bytes = 2 * native * config.num_layers * config.num_kv_heads * config.head_size;
-    return static_cast<double>(counts.steps) * weights * weight_bytes +
+    return static_cast<double>(counts.steps) * weight_bytes +
            static_cast<double>(counts.positions_read) * position_bytes;
 }
 

@@ -10,17 +10,34 @@
 
 namespace llmc {
 
+bool Model::packs(WeightFormat format) {
+    const DeviceVector probe(dtype_of<floatX>, 1);
+    return pack_matrix(probe.as<floatX>(), 1, 1, format) != nullptr;
+}
+
 void Model::pack(WeightFormat format) {
-    const auto pack_one = [&](Linear& linear) {
-        linear.packed = pack_matrix(linear.weight, linear.OC, linear.C, format);
+    const auto pack_one = [&](Linear& linear, WeightFormat held_as) {
+        if (linear.weight == nullptr) return;  // it is not in `params`
+        linear.packed = pack_matrix(linear.weight, linear.OC, linear.C, held_as);
         if (linear.packed && linear.weight != network_->wte) {
             device::discard(linear.weight, sizeof(floatX) * linear.OC * linear.C);
         }
     };
     for (BlockWeights& block : network_->blocks) {
-        for (Linear* linear : {&block.qkv, &block.attproj, &block.fc, &block.fcproj}) pack_one(*linear);
+        for (Linear* linear : {&block.qkv, &block.attproj, &block.fc, &block.fcproj}) pack_one(*linear, format);
     }
-    pack_one(network_->head);
+    pack_one(network_->head, head_format(format));
+}
+
+void Model::pack(WeightFormat format, TensorId id, int layer, const DeviceVector& matrix) {
+    BlockWeights& block = network_->blocks.at(layer);
+    const std::map<TensorId, Linear*> linears = {{QKVW, &block.qkv},
+                                                 {ATTPROJW, &block.attproj},
+                                                 {FCW, &block.fc},
+                                                 {FCPROJW, &block.fcproj},
+                                                 {HEADW, &network_->head}};
+    Linear& linear = *linears.at(id);
+    linear.packed = pack_matrix(matrix.as<floatX>(), linear.OC, linear.C, id == HEADW ? head_format(format) : format);
 }
 
 namespace {

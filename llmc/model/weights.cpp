@@ -1,5 +1,6 @@
 #include "llmc/model/weights.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "llmc/base/error.h"
@@ -32,6 +33,47 @@ void load_weights(Model& model, const Weights& weights) {
         const TensorSpec& spec = model.tensors[id];
         model.params.write(spec.offset + layer * spec.layer_size(), values.data(), spec.layer_size());
     });
+}
+
+std::unique_ptr<Model> load_packed(const Weights& weights, WeightFormat format) {
+    const bool packs = Model::packs(format);
+    auto model = std::make_unique<Model>(weights.config, LoraConfig{},
+                                         packs ? MatrixStorage::PackedOnly : MatrixStorage::InParams);
+    const DType dtype = model->params.dtype();
+    const Weights stored = stored_as(weights, dtype);
+    // The vocabulary's tensors are the largest, so they pass through while memory is emptiest.
+    TensorTable table = tensor_table(weights.config);
+    std::stable_partition(table.begin(), table.end(), [](auto& spec) { return spec.role == TensorRole::Vocabulary; });
+    for (const TensorSpec& spec : table) {
+        if (spec.layers == 0) continue;
+        const int64_t size = spec.layer_size();
+        std::vector<float> values(size);
+        DeviceVector matrix(dtype, packs && spec.is_packed() ? size : 0);
+        for (int layer = 0; layer < spec.layers; layer++) {
+            stored.read(spec.id, layer, values.data());
+            if (matrix.empty()) {
+                model->params.write(model->tensors[spec.id].offset + layer * size, values.data(), size);
+            } else {
+                matrix.write(0, values.data(), size);
+                model->pack(format, spec.id, layer, matrix);
+            }
+        }
+    }
+    model->pack(format);  // a tied head
+    return model;
+}
+
+int64_t bytes_added_by_packing(const ModelConfig& config, WeightFormat format) {
+    if (!Model::packs(format)) return 0;
+    const auto native = static_cast<double>(size_of(device::info().precision));
+    const TensorTable table = tensor_table(config);
+    // The head is as large as the embeddings, which stay as they are.
+    double bytes = static_cast<double>(table[WTE].size()) * bytes_per_weight(head_format(format), native);
+    for (const TensorSpec& spec : table) {
+        if (spec.is_packed()) bytes -= static_cast<double>(spec.size()) * native;
+        if (spec.is_block_matrix()) bytes += static_cast<double>(spec.size()) * bytes_per_weight(format, native);
+    }
+    return static_cast<int64_t>(bytes);
 }
 
 Weights requiring_finite(Weights weights, const std::string& path) {

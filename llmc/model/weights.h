@@ -27,6 +27,11 @@ inline uint32_t merge_seed(TensorId id, int layer) { return hash_noise(id, layer
 Weights weights_of(const Model& model);
 // The model must have been made from weights.config.
 void load_weights(Model& model, const Weights& weights);
+// A model for inference, with its matrices in `format`. A back end that packs matrices gets them one at a time, as they
+// are read, so the model never has to fit at its full size.
+std::unique_ptr<Model> load_packed(const Weights& weights, WeightFormat format);
+// The bytes that such a model takes beyond those that memory_needed counts. It is negative for a narrow format.
+int64_t bytes_added_by_packing(const ModelConfig& config, WeightFormat format);
 
 // The same weights, but reading a NaN or an infinity is an Error that names `path` and the tensor.
 Weights requiring_finite(Weights weights, const std::string& path);

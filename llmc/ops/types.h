@@ -49,7 +49,22 @@ enum class QkNorm { None, Fixed, Learned };
 inline constexpr float kQkGain = 1.203125f;  // the usual 1.2, as bf16 holds it, so that an export is exact
 
 // How matrices are held for inference. Native is floatX.
-enum class WeightFormat { Native, BF16, Int8 };
+enum class WeightFormat { Native, BF16, Int8, Int4 };
+
+// The head's errors go straight into the logits, so it keeps at least 8 bits.
+constexpr WeightFormat head_format(WeightFormat format) {
+    return format == WeightFormat::Int4 ? WeightFormat::Int8 : format;
+}
+
+constexpr double bytes_per_weight(WeightFormat format, double native) {
+    switch (format) {
+        case WeightFormat::Native: break;
+        case WeightFormat::BF16: return 2;
+        case WeightFormat::Int8: return 1;
+        case WeightFormat::Int4: return 4.5 / 8;  // with an 8-bit scale for every 16
+    }
+    return native;
+}
 
 // With Muon, AdamW still takes the embeddings, the head, the norms' weights and the biases.
 enum class Optimizer { AdamW, Muon };

@@ -77,14 +77,17 @@ bool read_conversation_field(const Json& field, Conversation& conversation) {
     return true;
 }
 
-Conversation read_conversation_file(const std::string& path) {
-    const Json file = Json::parse(read_text(path), path == "-" ? "stdin" : path);
-    if (!file.is_object()) return {read_messages(file)};
-    Conversation conversation{read_messages(file.at("messages"))};
+Conversation read_conversation(const Json& given) {
+    if (!given.is_object()) return {read_messages(given)};
+    Conversation conversation{read_messages(given.at("messages"))};
     for (const char* key : {"tools", "chat_template_kwargs"}) {
-        if (const Json* field = file.find(key)) read_conversation_field(*field, conversation);
+        if (const Json* field = given.find(key)) read_conversation_field(*field, conversation);
     }
     return conversation;
+}
+
+Conversation read_conversation_file(const std::string& path) {
+    return read_conversation(Json::parse(read_text(path), path == "-" ? "stdin" : path));
 }
 
 }  // namespace llmc

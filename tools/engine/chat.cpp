@@ -26,11 +26,6 @@ constexpr const char* kUsage =
 Each line of stdin is a message, and the replies go to stdout. /clear starts afresh, and /exit or Ctrl-D ends.
 Sampling follows the model's own settings, if it has any, where no flag is given.)";
 
-// Not tuned. A cache for all of a long context would take more memory than the model.
-constexpr int kUsualChatContext = 8192;
-// For a model that suggests nothing. They are the settings of the trainer's samples.
-constexpr SamplingRule kPlainChatSampling{0.7f, 40};
-
 struct Options {
     ModelFlags model;
     std::optional<std::string> system;

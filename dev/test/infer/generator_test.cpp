@@ -316,5 +316,39 @@ TEST(SpeedReport, CountsMatricesOnceAStepAndTheCache) {
               "decode 2,000 tokens in 0.200 s (10000.0 tok/s), reading 1265.2 GB/s, 51% of the memory's limit");
 }
 
+TEST(LoadPacked, HoldsNoFullMatrixAndGivesTheBitsOfPackingAfterwards) {
+    device::open();
+    std::mt19937 random(3);
+    const auto first_logits = [](const Model& model) {
+        Decoder decoder(model, {1, 1});
+        std::vector<Sequence> sequences{decoder.prefill(0, {1}, {})};
+        decoder.extend(sequences, 1);
+        return decoder.logits(0);
+    };
+    for (uint32_t seed = 0; seed < 20; seed++) {
+        const Weights weights = random_weights(random_config(random), DType::FP32, seed);
+        for (const WeightFormat format :
+             {WeightFormat::Native, WeightFormat::BF16, WeightFormat::Int8, WeightFormat::Int4}) {
+            Model whole(weights.config);
+            load_weights(whole, weights);
+            whole.pack(format);
+            const std::unique_ptr<Model> packed = load_packed(weights, format);
+            EXPECT_EQ(first_logits(*packed), first_logits(whole));
+            int64_t matrices = 0;
+            for (const TensorId id : {QKVW, ATTPROJW, FCW, FCPROJW, HEADW}) matrices += whole.tensors[id].size();
+            EXPECT_EQ(packed->params.size(), whole.params.size() - matrices);
+        }
+    }
+}
+
+// GPT-2 124M has 84,934,656 weights in its blocks' matrices, and 50,304 * 768 in its tied head.
+TEST(LoadPacked, TheMemoryCheckCountsThePackedSize) {
+    device::open();
+    const ModelConfig config = gpt2_config(1024, 50257, 12, 12, 768);
+    const int64_t blocks = 84934656, head = int64_t{50304} * 768;
+    EXPECT_EQ(bytes_added_by_packing(config, WeightFormat::Native), 4 * head);
+    EXPECT_EQ(bytes_added_by_packing(config, WeightFormat::Int4), blocks / 32 * 18 + head - 4 * blocks);
+}
+
 }  // namespace
 }  // namespace llmc::test

@@ -126,8 +126,33 @@ void check_backward_weight(const Row& row) {
     }
 }
 
+// Gives the layer the weights that its 4-bit matrix stands for, which multiplying the identity reveals.
+void take_int4_weights(Layer& layer) {
+    const int64_t C = layer.C, OC = layer.OC;
+    std::vector<floatX> identity(C * C);
+    for (int64_t c = 0; c < C; c++) identity[c * C + c] = narrow<floatX>(1);
+    const Tensor<floatX> inp(identity);
+    const Tensor<float> out(C * OC);
+    Linear linear = layer.linear();
+    linear.bias = nullptr;
+    logits_forward(out.ptr(), inp.ptr(), linear, C);
+    std::vector<float> held(C * OC);
+    device::download(held.data(), out.ptr(), held.size() * sizeof(float));
+    double errors = 0, squares = 0;
+    for (int64_t i = 0; i < OC * C; i++) {
+        const float rounded_weight = held[i % C * OC + i / C];
+        errors += std::pow(rounded_weight - layer.weight.at(i), 2);
+        squares += std::pow(layer.weight.at(i), 2);
+        layer.weight.host[i] = narrow<floatX>(rounded_weight);
+    }
+    // Rounding uniform values to n even levels gives a relative error of 1 / n. A grid with a zero has 15 to spare.
+    expect(std::sqrt(errors / squares) < 1.0 / 15,
+           format("int4 has a relative error of %g", std::sqrt(errors / squares)));
+}
+
 void check_packed(const Row& row) {
-    for (const WeightFormat held_as : {WeightFormat::Native, WeightFormat::BF16, WeightFormat::Int8}) {
+    for (const WeightFormat held_as :
+         {WeightFormat::Native, WeightFormat::BF16, WeightFormat::Int8, WeightFormat::Int4}) {
         Layer layer(row.kind, row.N, row.C, row.OC, row.bias);
         try {
             layer.packed = pack_matrix(layer.weight.ptr(), row.OC, row.C, held_as);
@@ -139,6 +164,7 @@ void check_packed(const Row& row) {
         if (layer.packed && held_as == WeightFormat::BF16) {
             for (floatX& w : layer.weight.host) w = narrow<floatX>(widen(narrow<bf16>(widen(w))));
         }
+        if (held_as == WeightFormat::Int4) take_int4_weights(layer);
         // Eight bits for the weights, and perhaps for the input, give an error whose deviation is 0.0056.
         expect_forward(layer, layer.packed && held_as == WeightFormat::Int8 ? 6 * 0.0056 : 0);
     }
@@ -198,6 +224,8 @@ const bool packed = add_rows("PackedMatmul", check_packed, {
     {Small, 1, 768, 96},
     {Small, 1, 33, 31},
     {Small, 3, 130, 259, NoBias},
+    {Small, 7, 301, 70},
+    {Small, 20, 301, 70},
     {Small, 70, 64, 72},
     {Misaligned, 2, 64, 32},
 });

@@ -105,7 +105,7 @@ def test_a_terminal_gets_no_control_characters(model):
     assert "\\x" in shown and not controls & set(shown)
 
 
-@pytest.mark.parametrize("weights", ["native", "bf16", "int8"])
+@pytest.mark.parametrize("weights", ["native", "bf16", "int8", "int4"])
 def test_batched_rows_equal_each_alone(model, weights):
     rows = [{"id": n, "prompt": prompt, "max_tokens": 1 + 7 * n % 30, "seed": n} for n, prompt in enumerate(PROMPTS)]
     flags = ["--weights", weights, "--top-p", 0.9, "--ignore-eot"]

@@ -1,6 +1,8 @@
 // Matrices packed for inference: laying out their panels, and multiplying by them.
+#include <type_traits>
+
+#include "llmc/cpu/simd/int4.h"
 #include "llmc/cpu/simd/subnormals.h"
-#include "llmc/cpu/simd/tile.h"
 #include "llmc/cpu/threads.h"
 
 namespace llmc::cpu::LLMC_ISA {
@@ -98,22 +100,29 @@ void multiply_piece(const MicroGemm<Weight>& p) {
     multiply_and_prefetch({p.c, p.addend, p.a, p.a_step, widened(p.b, p.K), p.M, p.N, p.K, p.scales}, next);
 }
 
+// Weight is uint32_t for Int4, whose words those are.
 template <class Weight>
 void multiply_panels(const Gemm& gemm, const Block& block) {
-    constexpr bool kScaled = sizeof(Weight) == 1;
+    const Panels& panels = *gemm.panels;
     const Rows<const float> a{gemm.a.data + block.row * gemm.K, gemm.K}, bias{gemm.bias, 0};
     const int64_t end = block.col + block.cols;
     for (int64_t col = block.col; col < end; col += kPanel) {
-        const Rows<Weight> values = panel_values<Weight>(*gemm.panels, col / kPanel, gemm.K);
         const Rows<float> c{gemm.c + block.row * gemm.N + col, gemm.N};
         const int cols = static_cast<int>(min<int64_t>(kPanel, end - col));
         for (int64_t k = 0; k < gemm.K; k += kDepth) {
             const int depth = static_cast<int>(min<int64_t>(kDepth, gemm.K - k));
-            const float* scales = kScaled ? panel_scales(*gemm.panels, col / kPanel, gemm.K)[k / kDepth] : nullptr;
-            multiply_piece<Weight>({c, k == 0 ? bias.from(0, col) : c, a.from(0, k), 1, values.from(k, 0), block.rows,
-                                    cols, depth, scales});
+            MicroGemm<Weight> p{c, k == 0 ? bias.from(0, col) : c, a.from(0, k), 1, {}, block.rows, cols, depth};
+            if (panels.scales) p.scales = panel_scales(panels, col / kPanel, gemm.K)[k / kDepth];
+            if constexpr (std::is_same_v<Weight, uint32_t>) {
+                const Int4Piece piece = int4_piece(panels, col / kPanel, k, gemm.K);
+                p.b = piece.words;
+                multiply_int4(p, piece.group_scales);
+            } else {
+                p.b = panel_values<Weight>(panels, col / kPanel, gemm.K).from(k, 0);
+                multiply_piece(p);
+            }
         }
-        for (int r = 0; kScaled && r < block.rows; r++) {
+        for (int r = 0; gemm.row_offsets && r < block.rows; r++) {
             const float offset = gemm.row_offsets[block.row + r];
             for_each_vector(cols, [&](int64_t i, int n) { store(c[r] + i, load(c[r] + i, n) + offset, n); });
         }
@@ -136,7 +145,8 @@ void measure_inputs(const Panels& panels, int64_t first, const float* weight, in
     for_each_vector(count, [&](int64_t i, int n) {
         const Vec mean = sums[i / kLanes] / static_cast<float>(N), square = squares[i / kLanes] / static_cast<float>(N);
         store(panels.means + first + i, load(rows[0] + i, n) + mean, n);
-        store(panels.spreads + first + i, sqrt(max(square - mean * mean, square / static_cast<float>(N))), n);
+        const Vec deviation = sqrt(max(square - mean * mean, square / static_cast<float>(N)));
+        store(panels.spreads + first + i, panels.format == WeightFormat::Int4 ? sqrt(deviation) : deviation, n);
     });
 }
 
@@ -167,6 +177,10 @@ void pack_panel(const Panels& panels, int64_t panel, const float* weight, int64_
                 pack_int8(panel_values<int8_t>(panels, panel, K).from(k, 0), panel_scales(panels, panel, K)[k / kDepth],
                           piece, depth);
                 break;
+            case WeightFormat::Int4:
+                standardise(piece, panels.means + k, panels.spreads + k, depth, cols);
+                pack_int4(int4_piece(panels, panel, k, K), panel_scales(panels, panel, K)[k / kDepth], piece, depth);
+                break;
         }
     }
 }
@@ -177,6 +191,7 @@ void packed_block(const Gemm& gemm, const Block& block) {
         case WeightFormat::Native: return multiply_panels<float>(gemm, block);
         case WeightFormat::BF16: return multiply_panels<bf16>(gemm, block);
         case WeightFormat::Int8: return multiply_panels<int8_t>(gemm, block);
+        case WeightFormat::Int4: return multiply_panels<uint32_t>(gemm, block);
     }
 }
 
