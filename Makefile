@@ -69,6 +69,7 @@ help:
 	@echo 'train_gpt2fp32cu test_gpt2fp32cu  the same in FP32'
 	@echo 'train_gpt2 test_gpt2              the same for the CPU'
 	@echo 'all                               all of those that this machine can build'
+	@echo 'library model-library             the shared objects for C: the norms, and running models'
 	@echo 'tests                             the test programs, which scripts/test.sh runs'
 	@echo 'install uninstall                 under PREFIX, /usr/local by default'
 	@echo 'package                           a .deb, in the build folder'

@@ -1,11 +1,12 @@
 """Builds the Python package with make. NVCC, GPU_COMPUTE_CAPABILITY and CXX work as they do there.
 
-LLMX_COMMAND=0 leaves the llmx command out, and LLMX_COMMAND=1 insists on it.
+LLMX_COMMAND=0 leaves out the llmx command and llmx.load's library, and LLMX_COMMAND=1 insists on them.
 """
 
 # setuptools has no types of its own.
 # mypy: disable-error-code="import-untyped,misc"
 
+import functools
 import os
 import shutil
 import subprocess
@@ -24,14 +25,25 @@ def make(*arguments: str) -> bool:
     return subprocess.call(["make", f"-j{jobs}", *arguments]) == 0
 
 
+@functools.cache
+def builds_command() -> bool:
+    wanted = os.environ.get("LLMX_COMMAND", "")
+    if wanted not in ("", "0", "1"):
+        raise SystemExit(f"error: LLMX_COMMAND needs 0 or 1, not {wanted!r}")
+    return wanted == "1" if wanted else make("can-build-command")
+
+
 class BuildLibraries(build_py):
     def run(self) -> None:
         super().run()
         package = Path("bindings/python" if self.editable_mode else self.build_lib, "llmx")
         if not make("python", f"PYTHON_PACKAGE={package}"):
             raise SystemExit("error: llmx's libraries did not build. To leave CUDA out, set NVCC to an empty string")
+        if builds_command() and not make("python-model", f"PYTHON_PACKAGE={package}"):
+            raise SystemExit("error: the model library did not build. LLMX_COMMAND=0 installs the norm library alone")
         if not self.editable_mode:
-            shutil.copy("bindings/c/llmx_norm.h", package)
+            for header in ("llmx_norm.h", "llmx_model.h"):
+                shutil.copy(f"bindings/c/{header}", package)
 
 
 class BuildCommand(Command):
@@ -52,12 +64,9 @@ class BuildCommand(Command):
         folder = Path(str(self.build_dir))
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
-        wanted = os.environ.get("LLMX_COMMAND", "")
-        if wanted not in ("", "0", "1"):
-            raise SystemExit(f"error: LLMX_COMMAND needs 0 or 1, not {wanted!r}")
-        if wanted == "0":
+        if os.environ.get("LLMX_COMMAND") == "0":
             return
-        if not wanted and not make("can-build-command"):
+        if not builds_command():
             shutil.copy("packaging/llmx-not-built", folder / "llmx")
         elif not make("install-command", f"BINDIR={folder}"):
             raise SystemExit("error: the llmx command did not build. LLMX_COMMAND=0 installs the norm library alone")

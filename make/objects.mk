@@ -8,6 +8,9 @@
 objects = $(patsubst %,$(BUILD)/$1/%.o,$(basename $2))
 precision_flag = $(if $(findstring BF16,$1),-DENABLE_BF16)
 SHOW := $(if $(filter 1,$(V)),,@)
+# The programs and the model library link the same objects. No other library may replace a function of ours, so calls
+# are still inlined, and in a program the linker makes the accesses to variables direct again.
+PIC := -fPIC -fno-semantic-interposition
 
 # A file that changes when its text does, so that new flags rebuild what they affect. $(call stamp,NAME,TEXT)
 define stamp
@@ -15,13 +18,13 @@ $(BUILD)/$1: FORCE
 	@mkdir -p $$(@D); echo '$2' | cmp -s - $$@ || echo '$2' > $$@
 endef
 .PHONY: FORCE
-$(eval $(call stamp,host-flags,$(CXX) $(BASE_FLAGS) $(OPENMP)))
+$(eval $(call stamp,host-flags,$(CXX) $(BASE_FLAGS) $(OPENMP) $(PIC)))
 $(eval $(call stamp,cuda-choice,$(CUDA)))
 
 $(BUILD)/cuda-flags: FORCE
 	@test -n '$(NVCC)' || { echo 'error: nvcc not found. Install the CUDA toolkit, or build train_gpt2 for the CPU' >&2; exit 1; }
 	@echo 'CUDA: $(ARCHS:%=sm_%) ($(ARCH_SOURCE)), $(PRECISION)$(if $(filter 1,$(QUICK_NVCC)),; QUICK_NVCC=1 leaves most kernels unoptimised)'
-	@mkdir -p $(@D); echo '$(NVCC) $(QUICK_NVCC_FLAGS)' | cmp -s - $@ || echo '$(NVCC) $(QUICK_NVCC_FLAGS)' > $@
+	@mkdir -p $(@D); echo '$(NVCC) $(QUICK_NVCC_FLAGS) $(PIC)' | cmp -s - $@ || echo '$(NVCC) $(QUICK_NVCC_FLAGS) $(PIC)' > $@
 
 # Precompiled headers, one for each set of flags. ccache does not cache what is compiled with them, so it goes without.
 ifeq ($(origin PCH),undefined)
@@ -34,7 +37,7 @@ $(BUILD)/pch-$1/precompiled.h.gch: make/precompiled.h $(BUILD)/host-flags
 	@mkdir -p $$(@D); echo 'c++   pch-$1: $$<'; cp $$< $$(@D)
 	$(SHOW)$$(CXX) $2 $(BASE_FLAGS) -x c++-header -c $$(basename $$@) -o $$@
 endef
-$(eval $(call precompile,O2,-O2))
+$(eval $(call precompile,O2,-O2 $(PIC)))
 # GCC before 15 forgets a precompiled header's pragmas, with which std::string silences its false alarms.
 PCH_WARNINGS := -Wno-array-bounds -Wno-stringop-overflow -Wno-stringop-overread -Wno-unknown-warning-option
 
@@ -52,16 +55,16 @@ define nvcc
 $(SHOW)$(NVCC) $1 $(FILE_FLAGS) -MMD -MP -MF $(@:.o=.d) -c $< -o $@
 endef
 $(BUILD)/cuda-BF16/%.o: %.cu $(BUILD)/cuda-flags
-	$(call nvcc,$(QUICK_NVCC_FLAGS) -DENABLE_BF16)
+	$(call nvcc,$(QUICK_NVCC_FLAGS) $(PIC:%=-Xcompiler %) -DENABLE_BF16)
 $(BUILD)/cuda-FP32/%.o: %.cu $(BUILD)/cuda-flags
-	$(call nvcc,$(QUICK_NVCC_FLAGS))
+	$(call nvcc,$(QUICK_NVCC_FLAGS) $(PIC:%=-Xcompiler %))
 
-$(call host_rules,host,-O2,O2)
-$(foreach v,model-BF16 model-FP32,$(call host_rules,$v,-O2 $(call precision_flag,$v),O2))
+$(call host_rules,host,-O2 $(PIC),O2)
+$(foreach v,model-BF16 model-FP32,$(call host_rules,$v,-O2 $(PIC) $(call precision_flag,$v),O2))
 $(call host_rules,cpu,-O2 -fPIC $(OPENMP))
 $(foreach i,$(ISAS),$(call host_rules,cpu-$i,-O3 -fPIC $(OPENMP) -DLLMC_ISA=$i $(ISA_FLAGS_$i)))
 CUDA_INCLUDES := $(addprefix -isystem ,$(filter-out /usr/include,$(wildcard $(CUDA_ROOT)/include $(CUDA_ROOT)/targets/*/include)))
-$(foreach v,cuda-BF16 cuda-FP32,$(eval $(call host_rule,$v,cpp,-O2 $(call precision_flag,$v) $(CUDA_INCLUDES),$(call pch_header,O2))))
+$(foreach v,cuda-BF16 cuda-FP32,$(eval $(call host_rule,$v,cpp,-O2 $(PIC) $(call precision_flag,$v) $(CUDA_INCLUDES),$(call pch_header,O2))))
 # The emulator runs where it is built. Without -mfma each fmaf of a kernel is a call into libm, with the same result.
 EMULATOR_FLAGS := -Idev/test/emulator -O1 -fno-strict-aliasing -fsanitize=alignment -fsanitize-undefined-trap-on-error \
     $(if $(filter avx2,$(ISAS)),$(shell grep -qsw fma /proc/cpuinfo && echo -mfma))
@@ -110,6 +113,6 @@ endef
 # nodelete: worker threads outlive a dlclose. $(call link_shared,LIBRARIES)
 define link_shared
 @mkdir -p $(@D); echo 'link  $@'
-$(SHOW)$(CXX) -shared -pthread $(CXXFLAGS) $(LDFLAGS) $(filter %.o,$^) -Wl,--as-needed $1 \
+$(SHOW)$(CXX) -shared -pthread $(CXXFLAGS) $(LDFLAGS) $(filter %.o,$^) $(filter %.a,$^) -Wl,--as-needed $1 \
     -Wl,-soname,$(@F),--version-script=bindings/c/exports.map,-z,nodelete -o $@
 endef

@@ -5,6 +5,12 @@ ci-checks:
 
 TEST_LIBS := -lgtest_main -lgtest
 
+# The recipe of a C program that uses one of our libraries. $(call c_program,LIBRARY)
+define c_program
+@mkdir -p $(@D); echo 'cc    $<'
+$(SHOW)$(CC) -std=c99 -pedantic $(WARNINGS) $(CXXFLAGS) $(LDFLAGS) -I. $< $1 -Wl,-rpath,'$$ORIGIN/../lib' -lm -o $@
+endef
+
 # Tests that only call the product are not optimised, and those that compute references are, a little.
 $(eval $(call precompile,gtest,-O0 -DLLMC_PRECOMPILE_GTEST))
 $(eval $(call precompile,O1,-O1))
@@ -89,6 +95,12 @@ $(BUILD)/tests/render_chat: $(BUILD)/test/dev/test/render_chat.o $(call engine,c
 	$(call link,$(CPU_LIBS))
 tests: $(BUILD)/tests/render_chat
 
+# ---- What dev/test/python/test_model_library.py runs
+
+$(BUILD)/tests/model-library: dev/test/model_library.c bindings/c/llmx_model.h $(MODEL_LIBRARY_CPU)
+	$(call c_program,$(MODEL_LIBRARY_CPU))
+tests: $(BUILD)/tests/model-library python-model
+
 # ---- What the CUDA back end says of its GPU. The test takes the toolkit's headers, and mocks for its libraries.
 
 $(BUILD)/tests/mock_nvml.so: $(BUILD)/test-shared/dev/test/cuda/mock_nvml.o
@@ -115,8 +127,7 @@ $(BUILD)/tests/norm-cpu-lanes16: $(NORM_CPU_TEST) $(NORM_CPU_LANES16)
 HOST_TESTS += $(BUILD)/tests/norm-cpu $(BUILD)/tests/norm-cpu-lanes16
 
 $(BUILD)/tests/norm-library: dev/test/norm/library_test.c bindings/c/llmx_norm.h $(LIBRARY_CPU)
-	@mkdir -p $(@D); echo 'cc    $<'
-	$(SHOW)$(CC) -std=c99 -pedantic $(WARNINGS) $(CXXFLAGS) $(LDFLAGS) -I. $< $(LIBRARY_CPU) -Wl,-rpath,'$$ORIGIN/../lib' -lm -o $@
+	$(call c_program,$(LIBRARY_CPU))
 HOST_TESTS += $(BUILD)/tests/norm-library
 tests: python
 

@@ -21,7 +21,7 @@ mv $usr/share/doc/llmx/{LICENSE,copyright}
 gzip -9n < debian/changelog > $usr/share/doc/llmx/changelog.gz
 
 # The CPU programs work without CUDA, so what only the GPU's need is suggested and not required.
-cpu=($usr/libexec/llmx/llmx{,-cpu} $usr/bin/train_gpt2 $usr/lib/libllmx_cpu.so)
+cpu=($usr/libexec/llmx/llmx{,-cpu} $usr/bin/train_gpt2 $usr/lib/libllmx_{,model_}cpu.so)
 [[ ! -e $usr/libexec/llmx/llmx-arrow ]] || cpu+=($usr/libexec/llmx/llmx-arrow)
 mapfile -t gpu < <(find $usr -type f \( -name '*cuda' -o -name '*cu' -o -name '*cuda.so' \))
 strip --strip-unneeded --remove-section=.comment "${cpu[@]}" "${gpu[@]}"

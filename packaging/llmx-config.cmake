@@ -1,9 +1,10 @@
-# find_package(llmx) gives llmx::cpu and, if it was built, llmx::cuda. Either may be asked for as a component.
+# find_package(llmx) gives those that were installed of llmx::cpu and llmx::cuda, for the norms, and of llmx::model_cpu
+# and llmx::model_cuda. Each may be asked for as a component.
 
 # The real path, since /lib is often a link to /usr/lib.
 get_filename_component(_llmx_here "${CMAKE_CURRENT_LIST_DIR}" REALPATH)
 get_filename_component(_llmx_prefix "${_llmx_here}/../../.." ABSOLUTE)
-foreach(_llmx_back_end cpu cuda)
+foreach(_llmx_back_end cpu cuda model_cpu model_cuda)
   set(_llmx_library "${_llmx_prefix}/lib/libllmx_${_llmx_back_end}.so")
   if(EXISTS "${_llmx_library}" AND NOT TARGET llmx::${_llmx_back_end})
     add_library(llmx::${_llmx_back_end} SHARED IMPORTED)

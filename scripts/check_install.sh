@@ -52,6 +52,23 @@ int main(void) {
 END
 }
 
+# It continues the text that check_command trained on.
+write_model_program() {
+    cat > model.c << 'END'
+#include <llmx_model.h>
+#include <stdio.h>
+
+static int show(const llmx_piece* piece, void* file) { return fputs(piece->text, file) < 0; }
+
+int main(void) {
+    llmx_model* model;
+    llmx_generate_options options = llmx_generate_defaults();
+    options.temperature = 0, options.max_tokens = 20;
+    return llmx_model_load("run", NULL, &model) || llmx_model_generate(model, "Pack my box", 11, &options, show, stdout);
+}
+END
+}
+
 check_prefix() {
     check_command "$1"
     expect 'usage: train_gpt2' train_gpt2 --help
@@ -59,12 +76,17 @@ check_prefix() {
     write_c_program
     cc main.c $(pkg-config --cflags --libs llmx-cpu) -o by-pkg-config
     expect '1.000 -1.000' ./by-pkg-config
-    printf '%s\n' 'cmake_minimum_required(VERSION 3.10)' 'project(use C)' 'find_package(llmx 0.1 REQUIRED COMPONENTS cpu)' \
-        'add_executable(by-cmake main.c)' 'target_link_libraries(by-cmake llmx::cpu)' > CMakeLists.txt
+    write_model_program
+    cc model.c $(pkg-config --cflags --libs llmx-model_cpu) -o by-pkg-config
+    expect 'with five dozen liq' ./by-pkg-config
+    printf '%s\n' 'cmake_minimum_required(VERSION 3.10)' 'project(use C)' 'find_package(llmx 0.1 REQUIRED COMPONENTS cpu model_cpu)' \
+        'add_executable(by-cmake main.c)' 'target_link_libraries(by-cmake llmx::cpu)' \
+        'add_executable(model model.c)' 'target_link_libraries(model llmx::model_cpu)' > CMakeLists.txt
     expect 'Generating done' cmake -B cmake
     expect 'Built target by-cmake' cmake --build cmake
     expect '1.000 -1.000' cmake/by-cmake
-    say "a C program uses the norm library, through pkg-config and through CMake"
+    expect 'with five dozen liq' cmake/model
+    say "C programs use both libraries, through pkg-config and through CMake"
 }
 
 # A model with llmx's norms takes the steps of one with PyTorch's.
@@ -113,6 +135,7 @@ case $1 in
         source venv/bin/activate
         pip install --quiet --disable-pip-version-check "$what"
         check_command "$scratch/venv"
+        expect 'with five dozen liq' python -c 'import llmx; print(llmx.load("run").generate("Pack my box", temperature=0))'
         check_pytorch
         write_c_program
         package=$(python -c "$site")/llmx

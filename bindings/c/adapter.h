@@ -1,8 +1,9 @@
-// What both libraries do between C and a back end: read the arguments, check them, and turn errors into statuses.
+// What both norm libraries do between C and a back end: read the arguments, check them, and run the op.
 #pragma once
 
 #include <algorithm>
 
+#include "bindings/c/calls.h"
 #include "bindings/c/llmx_norm.h"
 #include "llmc/ops/norm_check.h"
 
@@ -11,41 +12,6 @@ namespace llmc::abi {
 // The sizes of version 1, the least that a caller may send.
 inline constexpr size_t kFirstForwardSize = offsetof(llmx_norm_forward_args, rope_rows_per_token) + sizeof(int64_t);
 inline constexpr size_t kFirstBackwardSize = offsetof(llmx_norm_backward_args, workspace_bytes) + sizeof(size_t);
-inline constexpr size_t kLargestSize = 4096;
-
-inline thread_local char last_error[256];
-
-class Unsupported : public Error {
-  public:
-    using Error::Error;
-};
-
-// Runs body. What it throws becomes last_error and the status `failure`.
-template <class Body>
-llmx_status attempt(llmx_status failure, const Body& body) noexcept {
-    try {
-        body();
-        return LLMX_OK;
-    } catch (const std::exception& error) {
-        std::snprintf(last_error, sizeof last_error, "%s", error.what());
-        return dynamic_cast<const Unsupported*>(&error) != nullptr ? LLMX_UNSUPPORTED : failure;
-    }
-}
-
-// An older caller's missing fields are zero. A newer caller's extra fields must be.
-template <class Args>
-Args read_versioned(const Args* given, size_t least) {
-    if (given == nullptr) fail("norm: args is null");
-    const size_t size = given->size;
-    if (size < least || size > kLargestSize) fail("norm: args.size is %zu; start from the header's defaults", size);
-    const auto* bytes = reinterpret_cast<const unsigned char*>(given);
-    for (size_t i = sizeof(Args); i < size; i++) {
-        if (bytes[i] != 0) throw Unsupported(format("norm: byte %zu of args is set, and needs a newer library", i));
-    }
-    Args args{};
-    std::memcpy(&args, given, std::min(size, sizeof args));
-    return args;
-}
 
 inline NormKind read_kind(int32_t kind) {
     if (kind != LLMX_LAYER_NORM && kind != LLMX_RMS_NORM) fail("norm: kind is %d, which names no norm", kind);
@@ -77,7 +43,7 @@ To read_common(const From& from) {
 }
 
 inline NormForward read(const llmx_norm_forward_args* given) {
-    const auto from = read_versioned(given, kFirstForwardSize);
+    const auto from = read_versioned("norm", given, kFirstForwardSize);
     auto to = read_common<NormForward>(from);
     to.eps = from.eps;
     to.residual = from.residual;
@@ -90,7 +56,7 @@ inline NormForward read(const llmx_norm_forward_args* given) {
 }
 
 inline NormBackward read(const llmx_norm_backward_args* given) {
-    const auto from = read_versioned(given, kFirstBackwardSize);
+    const auto from = read_versioned("norm", given, kFirstBackwardSize);
     auto to = read_common<NormBackward>(from);
     to.grad_dtype = read_type("grad_dtype", from.grad_dtype);
     to.dout = from.dout;

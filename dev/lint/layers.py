@@ -30,6 +30,7 @@ LAYERS = {
     "comm": r"llmc/comm/.*",
     **{folder: f"llmc/{folder}/.*" for folder in SERVICES},
     "programs": r"train_gpt2\.cu|tools/.*",
+    "model library": r"bindings/c/model\.cpp",
     "bindings": r"bindings/.*",
     "dev": r"test_gpt2\.cu|dev/.*|make/.*",
 }
@@ -50,6 +51,7 @@ MAY_INCLUDE = {
     **in_order(list(CUDA_PARTS), BELOW_THE_MODEL),
     **in_order([*SERVICES, "programs"], BELOW_THE_MODEL | {"gpt2.h"}),
     "io": {"base"},
+    "model library": BELOW_THE_MODEL | {"gpt2.h", "bindings", *SERVICES},
     "bindings": BELOW_THE_MODEL | {"cpu", *CUDA_PARTS},
 }
 STANDARD_LIBRARY_ONLY = {"base", "contracts", "gpt2.h"}

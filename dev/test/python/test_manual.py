@@ -26,7 +26,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 LAB_GUIDE = ROOT / "dev/cuda/README.md"
 SOURCE_PATH = r"(?:llmc|dev|tools|bindings|make|scripts)/[\w/.*-]*|\w+_gpt2\.cu"
 RUN = ["README", "installing", "training", "fine-tuning", "watching", "text", "generating", "serving", "models"]
-RUN += ["recipe", "chat", "data", "from-llmc", "norm-library"]
+RUN += ["recipe", "chat", "data", "from-llmc", "library", "norm-library"]
 OURS = re.compile(r"(?:^|[\s(])(?:\./)?(llmx [a-z]+|train_gpt2\w*)((?: +(?:\"[^\"]*\"|'[^']*'|[^\s|;)]+))*)")
 NOT_RUN = r"(\w+=\S* +)*(make|sudo|pip|pytest|python|mpirun|srun|sbatch|tensorboard|scripts/\S+) "
 # Later flags win, so these shrink whatever a page asks for.
