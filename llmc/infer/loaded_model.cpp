@@ -34,8 +34,9 @@ void ModelFlags::declare(CommandLine& command_line) {
     command_line.integer("--threads", "CPU threads; 0 is one per core", threads, 0, 4096);
 }
 
-DecoderPlan halve_until_it_fits(const ModelConfig& config, DecoderPlan plan) {
-    while (plan.slots > 1 && memory_needed(config, plan) > device::free_bytes() / 4 * 3) plan.slots /= 2;
+DecoderPlan halve_until_it_fits(const ModelConfig& config, WeightFormat format, DecoderPlan plan) {
+    const int64_t added = bytes_added_by_packing(config, format);
+    while (plan.slots > 1 && memory_needed(config, plan) + added > device::free_bytes() / 4 * 3) plan.slots /= 2;
     return plan;
 }
 

@@ -31,7 +31,7 @@ struct ModelFlags {
 };
 
 // The plan with no more slots than leave a quarter of the device's free memory, or with one.
-DecoderPlan halve_until_it_fits(const ModelConfig& config, DecoderPlan plan);
+DecoderPlan halve_until_it_fits(const ModelConfig& config, WeightFormat format, DecoderPlan plan);
 
 // Construction opens the files and the device, so that a caller can check its input before the slow `load`.
 class LoadedModel {

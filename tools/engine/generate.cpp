@@ -171,13 +171,13 @@ void follow_model(const Options& o, const LoadedModel& model, std::vector<Prompt
 }
 
 // No more cache than the rows can fill, and unless --batch says otherwise no more slots than fit.
-DecoderPlan plan_for(const std::vector<PromptRow>& rows, const ModelConfig& config, int batch) {
+DecoderPlan plan_for(const std::vector<PromptRow>& rows, const ModelConfig& config, WeightFormat weights, int batch) {
     int64_t positions = 0;
     for (const PromptRow& row : rows) positions = std::max(positions, positions_wanted(row.request));
     const int wanted = batch > 0 ? batch : device::info().backend == "cpu" ? 16 : 64;
     const DecoderPlan plan{static_cast<int>(std::min<size_t>(wanted, rows.size())),
                            static_cast<int>(std::min<int64_t>(positions, config.max_seq_len))};
-    return batch > 0 ? plan : halve_until_it_fits(config, plan);
+    return batch > 0 ? plan : halve_until_it_fits(config, weights, plan);
 }
 
 using KeepLogits = std::function<void(const Update&)>;
@@ -241,7 +241,7 @@ int generate_command(const std::vector<std::string>& arguments) {
         if (logits) logits->append(update.logits.data(), static_cast<int64_t>(update.tokens.size()));
     };
 
-    const DecoderPlan plan = plan_for(rows, config, o.batch);
+    const DecoderPlan plan = plan_for(rows, config, o.model.weights, o.batch);
     const Model& model = loaded.load(memory_needed(config, plan), "Lower --batch or --max-tokens");
     Generator generator(model, loaded.tokenizer(), plan);
     if (device::info().backend != "cpu") generator.warm_up();

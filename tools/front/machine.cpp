@@ -104,7 +104,7 @@ void advise_on_cpu(const Machine& machine, std::vector<std::string>& advice) {
                          ": `cpupower frequency-set -g performance` may raise its clock.");
     }
     if (machine.cards.empty())
-        advice.emplace_back("On the CPU, `generate` and `serve` decode faster with --weights bf16 or int8.");
+        advice.emplace_back("On the CPU, `generate` and `serve` decode faster with --weights bf16, int8 or int4.");
 }
 
 }  // namespace

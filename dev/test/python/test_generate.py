@@ -140,7 +140,7 @@ def test_a_bad_row_is_named_before_any_output(model, line, named):
     [
         (["generate", "--temperature", "-1"], "--temperature"),
         (["generate", "--top-p", "0"], "--top-p"),
-        (["generate", "--weights", "int4"], "--weights"),
+        (["generate", "--weights", "int3"], "--weights"),
         (["generate", "--prompt", "a", "--prompts", "b"], "only one"),
         (["eval"], "--text"),
         (["eval", "--text", "-"], "no text"),

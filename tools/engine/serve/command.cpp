@@ -77,8 +77,8 @@ int serve_command(const std::vector<std::string>& arguments) {
         if (!loaded.tokenizer().config().chat_templates.empty()) notice("serving without chat: %s", error.what());
     }
     const int usual_slots = device::info().backend == "cpu" ? 32 : 64;
-    const DecoderPlan plan =
-        o.batch > 0 ? DecoderPlan{o.batch, served.context} : halve_until_it_fits(config, {usual_slots, served.context});
+    const DecoderPlan plan = o.batch > 0 ? DecoderPlan{o.batch, served.context}
+                                         : halve_until_it_fits(config, o.model.weights, {usual_slots, served.context});
     Model& model = loaded.load(memory_needed(config, plan), "Lower --batch or --context");
     Scheduler scheduler(served, model, plan.slots, o.queue);
 
