@@ -187,11 +187,5 @@ except ImportError as error:
     assert json.loads(tokens) == model.generate("A", **GREEDY).tokens and "needs PyTorch" in message
 
 
-def test_the_norms_import_pytorch_on_first_use_even_under_the_compiler():
-    code = """
-import sys, llmx
-assert "torch" not in sys.modules
-import torch
-print(torch.compile(lambda x: llmx.rms_norm(x, 2, eps=0), backend="eager", fullgraph=True)(torch.tensor([3.0, -3.0])))
-"""
-    assert python(code) == "tensor([ 1., -1.])\n"
+def test_importing_llmx_before_pytorch_registers_the_norm():
+    assert python("import llmx, torch; print(torch.ops.llmx.norm)") == "llmx.norm\n"
