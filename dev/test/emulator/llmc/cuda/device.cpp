@@ -1,6 +1,7 @@
 // Replaces llmc/cuda/device.cpp in the emulator: device memory is host memory, and nothing runs behind the host.
 #include "llmc/device.h"
 
+#include "llmc/comm.h"
 #include "llmc/cuda/common/launch.cuh"
 #include "llmc/cuda/common/runtime.h"
 
@@ -8,6 +9,10 @@ namespace llmc {
 namespace {
 
 device::Options options;
+
+void forbid_while_recording() {
+    if (emulator::recording) emulator::stop("a graph cannot hold an allocation, or a wait for the device");
+}
 
 }  // namespace
 
@@ -17,9 +22,11 @@ bool cuda::tf32_allowed() { return options.tf32; }
 
 // Fresh NaNs of exactly that size each time, so that an op cannot lean on what the last one left.
 void* cuda::scratch(size_t bytes) {
-    static void* memory = nullptr;
-    cudaFree(memory);
+    static std::shared_ptr<void> latest;
+    void* memory = nullptr;
     check(cudaMalloc(&memory, bytes), "allocate scratch memory");
+    latest.reset(memory, cudaFree);
+    if (emulator::recording) emulator::enqueue([kept = latest, bytes] { cudaMemset(kept.get(), 0xff, bytes); });
     return memory;
 }
 
@@ -35,6 +42,7 @@ size_t free_bytes() { return size_t{8} << 30; }
 size_t used_bytes() { return 0; }
 
 void* allocate(size_t bytes) {
+    forbid_while_recording();
     void* memory = nullptr;
     cuda::check(cudaMalloc(&memory, bytes), "allocate memory");
     zero(memory, bytes);
@@ -43,12 +51,37 @@ void* allocate(size_t bytes) {
 
 void release(void* memory) noexcept { cudaFree(memory); }
 void discard(const void*, size_t) {}
-void upload(void* to, const void* host, size_t bytes) { copy(to, host, bytes); }
-void download(void* host, const void* from, size_t bytes) { copy(host, from, bytes); }
-void copy(void* to, const void* from, size_t bytes) { cudaMemcpy(to, from, bytes, cudaMemcpyDefault); }
-void zero(void* to, size_t bytes) { cudaMemset(to, 0, bytes); }
-void synchronize() {}
-void Graph::run(const std::function<void()>& body) { body(); }
+void synchronize() { forbid_while_recording(); }
+
+void upload(void* to, const void* host, size_t bytes) {
+    synchronize();
+    copy(to, host, bytes);
+}
+void download(void* host, const void* from, size_t bytes) { upload(host, from, bytes); }
+void copy(void* to, const void* from, size_t bytes) {
+    emulator::enqueue([=] { cudaMemcpy(to, from, bytes, cudaMemcpyDefault); });
+}
+void zero(void* to, size_t bytes) {
+    emulator::enqueue([=] { cudaMemset(to, 0, bytes); });
+}
+
+struct Graph::Recording {
+    std::vector<emulator::Work> work;
+};
+
+// As on a GPU, so that an argument that changes between replays is found out here.
+void Graph::run(const std::function<void()>& body) {
+    if (recording_) {
+        for (const emulator::Work& work : recording_->work) work();
+        return;
+    }
+    body();
+    if (comm::place().count > 1) return;  // collectives here run on the host, and cannot be recorded
+    recording_ = std::make_shared<Recording>();
+    emulator::recording = &recording_->work;
+    body();
+    emulator::recording = nullptr;
+}
 
 std::shared_ptr<char> allocate_staging(size_t bytes) { return make_array<char>(bytes); }
 

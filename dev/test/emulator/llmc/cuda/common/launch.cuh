@@ -1,7 +1,9 @@
 // Replaces llmc/cuda/common/launch.cuh in the emulator.
 #pragma once
 
+#include <functional>
 #include <tuple>
+#include <vector>
 
 #include "llmc/cuda/common/launch_types.h"
 #include "llmc/cuda/common/portability.cuh"
@@ -10,6 +12,11 @@ namespace emulator {
 
 // A small GPU with an H100's shared memory and no Hopper-only kernels. Tests may change it.
 inline llmc::cuda::DeviceLimits limits = {4, 227 << 10, 228 << 10, 50 << 20, 80};
+
+// While a graph is being recorded, work goes into it with the arguments of that moment, and does not run.
+using Work = std::function<void()>;
+inline std::vector<Work>* recording = nullptr;
+inline void enqueue(Work work) { recording ? recording->push_back(std::move(work)) : work(); }
 
 }  // namespace emulator
 
@@ -34,8 +41,10 @@ void launch(void (*kernel)(Params...), const Launch& how, const Args&... args) {
     if (how.shared_bytes > static_cast<size_t>(emulator::limits.shared_per_block))
         emulator::stop("too much shared memory");
     const std::tuple<Params...> params(static_cast<Params>(args)...);
-    emulator::run_grid({how.grid, how.block, how.shared_bytes, kWarpSize, how.cluster, how.cooperative},
-                       [&] { std::apply(kernel, params); });
+    emulator::enqueue([=] {
+        emulator::run_grid({how.grid, how.block, how.shared_bytes, kWarpSize, how.cluster, how.cooperative},
+                           [&] { std::apply(kernel, params); });
+    });
 }
 
 template <class T>
