@@ -2,8 +2,8 @@
 
 #include <utility>
 
+#include "llmc/base/notice.h"
 #include "llmc/data/dialogue.h"
-#include "llmc/io/notice.h"
 #include "llmc/io/progress.h"
 #include "llmc/io/utf8.h"
 

@@ -8,9 +8,9 @@
 #include <optional>
 #include <utility>
 
+#include "llmc/base/notice.h"
 #include "llmc/data/reading.h"
 #include "llmc/io/file.h"
-#include "llmc/io/notice.h"
 #include "llmc/io/utf8.h"
 
 namespace llmc {

@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "llmc/base/error.h"
-#include "llmc/io/notice.h"
+#include "llmc/base/notice.h"
 
 namespace llmc {
 namespace {

@@ -1,7 +1,7 @@
 #include "llmc/data/reading.h"
 
+#include "llmc/base/notice.h"
 #include "llmc/io/command_line.h"
-#include "llmc/io/notice.h"
 
 namespace llmc {
 namespace {

@@ -7,8 +7,8 @@
 #include <cinttypes>
 
 #include "llmc/base/error.h"
+#include "llmc/base/notice.h"
 #include "llmc/data/ordered_jobs.h"
-#include "llmc/io/notice.h"
 
 namespace llmc {
 namespace {

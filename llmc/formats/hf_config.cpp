@@ -7,9 +7,9 @@
 #include <set>
 #include <sstream>
 
+#include "llmc/base/notice.h"
 #include "llmc/formats/generation_config.h"
 #include "llmc/formats/tensor_parts.h"
-#include "llmc/io/notice.h"
 #include "llmc/io/utf8_stream.h"
 #include "llmc/model/config.h"
 #include "llmc/model/position_tables.h"

@@ -8,10 +8,10 @@
 #include <set>
 
 #include "llmc/base/error.h"
+#include "llmc/base/notice.h"
 #include "llmc/formats/float_io.h"
 #include "llmc/formats/hf_config.h"
 #include "llmc/formats/tensor_parts.h"
-#include "llmc/io/notice.h"
 #include "llmc/io/utf8.h"
 #include "llmc/io/utf8_stream.h"
 

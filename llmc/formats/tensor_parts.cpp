@@ -6,7 +6,7 @@
 #include <sstream>
 
 #include "llmc/base/error.h"
-#include "llmc/io/notice.h"
+#include "llmc/base/notice.h"
 #include "llmc/model/config_fields.h"
 
 namespace llmc {

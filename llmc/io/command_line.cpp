@@ -8,7 +8,7 @@
 #include <sstream>
 
 #include "llmc/base/error.h"
-#include "llmc/io/notice.h"
+#include "llmc/base/notice.h"
 
 namespace llmc {
 namespace {

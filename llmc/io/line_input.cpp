@@ -8,7 +8,7 @@
 #include <cstdlib>
 #include <memory>
 
-#include "llmc/io/notice.h"
+#include "llmc/base/notice.h"
 #include "llmc/io/utf8.h"
 
 namespace llmc {

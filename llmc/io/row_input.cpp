@@ -3,8 +3,8 @@
 #include <cinttypes>
 #include <utility>
 
+#include "llmc/base/notice.h"
 #include "llmc/io/byte_input.h"
-#include "llmc/io/notice.h"
 #include "llmc/io/progress.h"
 #include "llmc/io/table_input.h"
 #include "llmc/io/utf8.h"

@@ -7,8 +7,8 @@
 #include <cerrno>
 #include <utility>
 
+#include "llmc/base/notice.h"
 #include "llmc/io/byte_input.h"
-#include "llmc/io/notice.h"
 #include "llmc/io/signature.h"
 #include "llmc/io/utf8.h"
 

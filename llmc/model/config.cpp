@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "llmc/base/error.h"
-#include "llmc/io/notice.h"
+#include "llmc/base/notice.h"
 #include "llmc/ops/activation.h"
 
 namespace llmc {

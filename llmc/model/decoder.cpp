@@ -4,7 +4,7 @@
 #include <map>
 
 #include "llmc/base/error.h"
-#include "llmc/io/notice.h"
+#include "llmc/base/notice.h"
 #include "llmc/model/config.h"
 #include "llmc/model/forward.h"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <random>
 
-#include "llmc/io/notice.h"
+#include "llmc/base/notice.h"
 #include "llmc/io/utf8.h"
 
 namespace llmc {

@@ -5,7 +5,7 @@
 #include <optional>
 #include <utility>
 
-#include "llmc/io/notice.h"
+#include "llmc/base/notice.h"
 #include "llmc/text/conversation.h"
 #include "llmc/text/reply_parser.h"
 

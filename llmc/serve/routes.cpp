@@ -2,7 +2,7 @@
 
 #include <ctime>
 
-#include "llmc/io/notice.h"
+#include "llmc/base/notice.h"
 #include "llmc/io/utf8.h"
 #include "llmc/serve/chat_completions.h"
 #include "llmc/serve/completions.h"

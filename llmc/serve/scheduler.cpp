@@ -5,7 +5,7 @@
 #include <iterator>
 #include <utility>
 
-#include "llmc/io/notice.h"
+#include "llmc/base/notice.h"
 
 namespace llmc {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <cmath>
 
+#include "llmc/base/notice.h"
 #include "llmc/formats/adapter_file.h"
 #include "llmc/formats/native_model.h"
 #include "llmc/io/json.h"
-#include "llmc/io/notice.h"
 #include "llmc/io/output_check.h"
 
 namespace llmc {

@@ -4,9 +4,9 @@
 #include <utility>
 
 #include "llmc/base/host_memory.h"
+#include "llmc/base/notice.h"
 #include "llmc/comm.h"
 #include "llmc/device.h"
-#include "llmc/io/notice.h"
 #include "llmc/io/progress.h"
 #include "llmc/store/optimizer_files.h"
 

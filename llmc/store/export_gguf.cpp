@@ -3,9 +3,9 @@
 #include <utility>
 
 #include "llmc/base/error.h"
+#include "llmc/base/notice.h"
 #include "llmc/formats/gguf.h"
 #include "llmc/formats/tensor_parts.h"
-#include "llmc/io/notice.h"
 #include "llmc/model/config.h"
 #include "llmc/model/position_tables.h"
 #include "llmc/store/export.h"

@@ -5,11 +5,11 @@
 #include <filesystem>
 
 #include "llmc/base/error.h"
+#include "llmc/base/notice.h"
 #include "llmc/formats/hf_config.h"
 #include "llmc/formats/hf_weights.h"
 #include "llmc/formats/peft.h"
 #include "llmc/formats/tensor_parts.h"
-#include "llmc/io/notice.h"
 #include "llmc/io/utf8.h"
 #include "llmc/store/export.h"
 #include "llmc/text/config_files.h"

@@ -4,7 +4,7 @@
 #include <cctype>
 #include <set>
 
-#include "llmc/io/notice.h"
+#include "llmc/base/notice.h"
 #include "llmc/io/utf8.h"
 #include "llmc/io/utf8_stream.h"
 #include "llmc/text/token_index.h"

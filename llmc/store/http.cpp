@@ -11,7 +11,7 @@
 #include <optional>
 #include <thread>
 
-#include "llmc/io/notice.h"
+#include "llmc/base/notice.h"
 #include "llmc/io/progress.h"
 
 namespace llmc {

@@ -13,8 +13,8 @@
 #include <vector>
 
 #include "llmc/base/error.h"
+#include "llmc/base/notice.h"
 #include "llmc/io/file.h"
-#include "llmc/io/notice.h"
 #include "llmc/io/progress.h"
 
 namespace llmc {

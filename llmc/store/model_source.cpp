@@ -4,13 +4,13 @@
 #include <filesystem>
 
 #include "llmc/base/error.h"
+#include "llmc/base/notice.h"
 #include "llmc/formats/adapter_file.h"
 #include "llmc/formats/hf_config.h"
 #include "llmc/formats/hf_weights.h"
 #include "llmc/formats/model_file.h"
 #include "llmc/formats/native_model.h"
 #include "llmc/formats/peft.h"
-#include "llmc/io/notice.h"
 #include "llmc/io/utf8.h"
 #include "llmc/io/utf8_stream.h"
 #include "llmc/model/config.h"

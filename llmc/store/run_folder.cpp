@@ -11,9 +11,9 @@
 #include <set>
 
 #include "llmc/base/error.h"
+#include "llmc/base/notice.h"
 #include "llmc/comm.h"
 #include "llmc/formats/hf_weights.h"
-#include "llmc/io/notice.h"
 #include "llmc/store/best_model.h"
 #include "llmc/store/checkpoint.h"
 #include "llmc/text/tokenizer_lookup.h"

@@ -11,7 +11,7 @@
 #include <optional>
 
 #include "llmc/base/error.h"
-#include "llmc/io/notice.h"
+#include "llmc/base/notice.h"
 #include "llmc/io/utf8.h"
 #include "llmc/io/utf8_stream.h"
 

@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "llmc/base/error.h"
+#include "llmc/base/notice.h"
 #include "llmc/formats/llmc_header.h"
 #include "llmc/io/file.h"
-#include "llmc/io/notice.h"
 #include "llmc/io/utf8.h"
 #include "llmc/io/utf8_stream.h"
 #include "llmc/text/encoder.h"

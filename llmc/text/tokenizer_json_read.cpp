@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "llmc/base/error.h"
+#include "llmc/base/notice.h"
 #include "llmc/io/file.h"
-#include "llmc/io/notice.h"
 #include "llmc/io/text_input.h"
 #include "llmc/io/utf8.h"
 #include "llmc/io/utf8_stream.h"

@@ -8,8 +8,8 @@
 #include <sstream>
 
 #include "llmc/base/error.h"
+#include "llmc/base/notice.h"
 #include "llmc/io/command_line.h"
-#include "llmc/io/notice.h"
 #include "llmc/model/config.h"
 #include "llmc/store/checkpoint.h"
 

@@ -4,8 +4,8 @@
 #include <set>
 
 #include "llmc/base/error.h"
+#include "llmc/base/notice.h"
 #include "llmc/data/prepared_folder.h"
-#include "llmc/io/notice.h"
 
 namespace llmc {
 namespace {

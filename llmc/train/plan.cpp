@@ -6,9 +6,9 @@
 
 #include "llmc/base/error.h"
 #include "llmc/base/noise.h"
+#include "llmc/base/notice.h"
 #include "llmc/data/prepared_folder.h"
 #include "llmc/infer/multiple_choice.h"
-#include "llmc/io/notice.h"
 #include "llmc/ops/fp8.h"
 #include "llmc/store/hub_names.h"
 #include "llmc/store/model_source.h"

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "llmc/io/notice.h"
+#include "llmc/base/notice.h"
 #include "llmc/io/standard_streams.h"
 
 namespace llmc {

@@ -2,8 +2,8 @@
 
 #include <cinttypes>
 
+#include "llmc/base/notice.h"
 #include "llmc/io/command_line.h"
-#include "llmc/io/notice.h"
 #include "llmc/store/checkpoint.h"
 
 namespace llmc {

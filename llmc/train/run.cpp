@@ -4,7 +4,7 @@
 #include <filesystem>
 
 #include "llmc/base/error.h"
-#include "llmc/io/notice.h"
+#include "llmc/base/notice.h"
 #include "llmc/model/adapter.h"
 #include "llmc/model/gradient_exchange.h"
 #include "llmc/model/initial_weights.h"

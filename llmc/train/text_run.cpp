@@ -4,9 +4,9 @@
 #include <cinttypes>
 #include <filesystem>
 
+#include "llmc/base/notice.h"
 #include "llmc/data/input.h"
 #include "llmc/data/prepare.h"
-#include "llmc/io/notice.h"
 #include "llmc/io/progress.h"
 #include "llmc/model/config.h"
 #include "llmc/model/initial_weights.h"

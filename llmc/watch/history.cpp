@@ -3,9 +3,9 @@
 #include <cinttypes>
 
 #include "llmc/base/error.h"
+#include "llmc/base/notice.h"
 #include "llmc/io/file.h"
 #include "llmc/io/json.h"
-#include "llmc/io/notice.h"
 #include "llmc/io/text_input.h"
 #include "llmc/io/utf8.h"
 #include "llmc/io/utf8_stream.h"

@@ -8,8 +8,8 @@
 #include <filesystem>
 #include <fstream>
 
+#include "llmc/base/notice.h"
 #include "llmc/io/file.h"
-#include "llmc/io/notice.h"
 
 namespace llmc {
 

@@ -6,10 +6,10 @@
 #include <optional>
 #include <utility>
 
+#include "llmc/base/notice.h"
 #include "llmc/infer/loaded_model.h"
 #include "llmc/infer/speed_report.h"
 #include "llmc/io/line_input.h"
-#include "llmc/io/notice.h"
 #include "llmc/io/standard_streams.h"
 #include "llmc/io/utf8.h"
 #include "llmc/text/conversation.h"

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "llmc/base/error.h"
+#include "llmc/base/notice.h"
 #include "llmc/data/prepared_folder.h"
 #include "llmc/formats/hf_weights.h"
 #include "llmc/formats/llmc_header.h"
@@ -10,7 +11,6 @@
 #include "llmc/formats/native_model.h"
 #include "llmc/formats/peft.h"
 #include "llmc/io/command_line.h"
-#include "llmc/io/notice.h"
 #include "llmc/io/output_check.h"
 #include "llmc/model/config.h"
 #include "llmc/store/best_model.h"

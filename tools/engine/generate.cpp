@@ -7,11 +7,11 @@
 #include <set>
 
 #include "llmc/base/error.h"
+#include "llmc/base/notice.h"
 #include "llmc/data/reading.h"
 #include "llmc/formats/logits_file.h"
 #include "llmc/infer/prompt_file.h"
 #include "llmc/infer/speed_report.h"
-#include "llmc/io/notice.h"
 #include "llmc/io/progress.h"
 #include "llmc/io/standard_streams.h"
 #include "llmc/text/tokenizer_config.h"

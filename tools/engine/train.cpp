@@ -1,5 +1,5 @@
 // `llmx train`: the trainer, and with --text the steps that lead up to it.
-#include "llmc/io/notice.h"
+#include "llmc/base/notice.h"
 #include "llmc/model/config.h"
 #include "llmc/store/checkpoint.h"
 #include "llmc/train/before_and_after.h"

@@ -7,10 +7,10 @@
 #include <cstring>
 #include <filesystem>
 
+#include "llmc/base/notice.h"
 #include "llmc/base/version.h"
 #include "llmc/io/command_line.h"
 #include "llmc/io/file.h"
-#include "llmc/io/notice.h"
 #include "tools/front/captured.h"
 
 // make gives the GPUs that it builds for.

@@ -1,7 +1,7 @@
 // `llmx plot`: the logs of some runs, as one page.
+#include "llmc/base/notice.h"
 #include "llmc/io/command_line.h"
 #include "llmc/io/file.h"
-#include "llmc/io/notice.h"
 #include "llmc/io/output_check.h"
 #include "llmc/io/standard_streams.h"
 #include "llmc/watch/page.h"

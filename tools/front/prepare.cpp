@@ -4,13 +4,13 @@
 #include <utility>
 
 #include "llmc/base/error.h"
+#include "llmc/base/notice.h"
 #include "llmc/data/hellaswag.h"
 #include "llmc/data/packed_rows.h"
 #include "llmc/formats/llmc_header.h"
 #include "llmc/formats/shard.h"
 #include "llmc/io/command_line.h"
 #include "llmc/io/file.h"
-#include "llmc/io/notice.h"
 #include "llmc/io/output_check.h"
 #include "llmc/io/progress.h"
 #include "llmc/io/utf8_stream.h"

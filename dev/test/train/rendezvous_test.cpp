@@ -4,9 +4,9 @@
 #include <map>
 
 #include "dev/test/train/child.h"
+#include "llmc/base/notice.h"
 #include "llmc/comm/channel.h"
 #include "llmc/formats/model_file.h"
-#include "llmc/io/notice.h"
 #include "llmc/model/config.h"
 #include "llmc/model/initial_weights.h"
 #include "llmc/store/checkpoint.h"

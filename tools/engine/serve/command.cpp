@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "llmc/io/notice.h"
+#include "llmc/base/notice.h"
 #include "llmc/io/standard_streams.h"
 #include "llmc/serve/routes.h"
 #include "llmc/text/chat_template.h"
