@@ -7,6 +7,8 @@ import re
 import select
 import shutil
 import subprocess
+import termios
+import time
 
 import pytest
 import torch
@@ -185,6 +187,9 @@ def test_a_terminal_edits_lines_and_survives_a_bad_one_and_ctrl_c(reciter):
             while not re.search(re.escape(expected) + ".*\n> ", shown, re.S):
                 assert select.select([ours], [], [], 60)[0], shown
                 shown += os.read(ours, 4096).decode(errors="replace")
+            # libedit prints its prompt before it takes the terminal, and a Ctrl-D typed in between is lost.
+            while termios.tcgetattr(theirs)[3] & termios.ICANON and process.poll() is None:
+                time.sleep(0.001)
             return shown
 
         try:
