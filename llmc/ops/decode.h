@@ -5,31 +5,57 @@
 
 namespace llmc {
 
-// One layer's keys and values, each (slots, NKV, capacity, HS). A sequence lives in one slot. Back ends address it
-// through KvView.
+// A paged cache holds a sequence's positions in pages of this many, which may lie anywhere and be shared.
+inline constexpr int kPagePositions = 32;
+
+// One layer's keys and values. A sequence lives in one slot, and back ends address it through KvView. Without a page
+// table each of the two is (slots, NKV, capacity, HS). With one, each is (pages, NKV, kPagePositions, HS).
 struct KvCache {
     floatX *keys, *values;
-    int capacity;
+    int capacity;  // the most positions of one sequence
+    // (slots, pages_per_slot). Kernels may read any entry, so those not in use must name some page too.
+    const int* page_table = nullptr;
+
+    LLMC_HOST_DEVICE int pages_per_slot() const { return (capacity + kPagePositions - 1) / kPagePositions; }
 };
 
 // One key and value head of one sequence. It is the only code that knows where in a KvCache a position lies. Kernels
-// that take several positions at once also rely on their being adjacent, as (positions,HS).
+// that take several positions at once also rely on those of one page being adjacent, as (kPagePositions,HS).
 class KvView {
   public:
-    LLMC_HOST_DEVICE KvView(const KvCache& cache, const Heads& heads, int slot, int kv_head) : HS_(heads.HS) {
-        const int64_t start = (int64_t{slot} * heads.NKV + kv_head) * (int64_t{cache.capacity} * heads.HS);
-        keys_ = cache.keys + start, values_ = cache.values + start;
+    LLMC_HOST_DEVICE KvView(const KvCache& cache, const Heads& heads, int slot, int kv_head)
+        : pages_(cache.page_table ? cache.page_table + int64_t{slot} * cache.pages_per_slot() : nullptr),
+          HS_(heads.HS),
+          page_stride_(heads.NKV * kPagePositions) {
+        const int64_t first =
+            pages_ ? kv_head * kPagePositions : (int64_t{slot} * heads.NKV + kv_head) * cache.capacity;
+        keys_ = cache.keys + first * HS_, values_ = cache.values + first * HS_;
     }
 
-    // Element `column` of the HS at a position.
+    // Element `column` of the HS at a position, which must be below the capacity.
     LLMC_HOST_DEVICE floatX* key(int position, int column = 0) const { return keys_ + offset(position, column); }
     LLMC_HOST_DEVICE floatX* value(int position, int column = 0) const { return values_ + offset(position, column); }
 
   private:
-    LLMC_HOST_DEVICE int64_t offset(int position, int column) const { return int64_t{position} * HS_ + column; }
+    LLMC_HOST_DEVICE int64_t offset(int position, int column) const {
+        const unsigned at = position;
+        return (pages_ ? int64_t{pages_[at / kPagePositions]} * page_stride_ + at % kPagePositions : at) * HS_ + column;
+    }
 
     floatX *keys_, *values_;
-    int HS_;
+    const int* pages_;
+    int HS_, page_stride_;  // the second in positions
+};
+
+// A piece of a prompt: `rows` rows of a pass from `first_row`, which are the positions from `position` of a slot.
+struct PromptChunk {
+    static constexpr int kMaxRows = 128;
+    int first_row, rows, slot, position;
+};
+// An array on the device. A chunk may have no rows.
+struct PromptChunks {
+    const PromptChunk* chunks = nullptr;
+    int count = 0;
 };
 
 // The sequences being extended, as arrays of N on the device.
@@ -54,6 +80,9 @@ struct DecodeRows {
 void extend_documents(const DecodeRows& rows, int opener);
 // Stores the keys and values of qkv (T rows) at positions 0 to T - 1 of a slot.
 void cache_prompt(const KvCache& cache, int slot, const floatX* qkv, const Heads& heads, int T);
+// Stores the keys and values of all the chunks' rows. Each of those rows of out (N,NH,HS) then attends to the cache, up
+// to its own position, so a chunk sees earlier chunks of the same call. Other rows of `out` are left as they are.
+void attention_chunks(floatX* out, const floatX* qkv, const KvCache& cache, PromptChunks chunks, const Heads& heads);
 // Stores each row's key and value at its position; out (N,NH,HS) attends to that position and to those before it that
 // the mask allows. A row's result does not depend on the other rows.
 void attention_decode(floatX* out, const floatX* qkv, const KvCache& cache, const DecodeRows& rows, const Heads& heads);
