@@ -40,6 +40,7 @@ struct NormBackwardOptions {
     const floatX* dresidual = nullptr;  // (N,C), added to dinp: the gradient that bypasses the norm. It may be dinp
     float* dinp_sum = nullptr;          // (C) += dinp's column sums: the bias gradient of the layer that fed the norm
     Fp8Out<e5m2> dinp8 = {};            // bf16 only: (N,C), an FP8 copy of dinp
+    int sm_count = 0;  // the most SMs to count on, where other kernels may hold some; 0: all
 };
 
 // sum = inp + residual and out = norm(sum), all (N,C), in one kernel. A separate add would write `sum` only for the
@@ -85,8 +86,10 @@ inline void layernorm_backward(floatX* dinp, float* dweight, float* dbias, void*
     args.dresidual = options.dresidual;
     args.dinp_sum = options.dinp_sum;
     args.workspace = scratch;
-    if (options.dinp8.data) return norm::backward_with_e5m2<floatX>(args, options.dinp8, stream);
-    norm::backward<floatX>(args, stream);
+    norm::Limits limits = norm::current_limits();
+    if (options.sm_count > 0) limits.sm_count = std::min(limits.sm_count, options.sm_count);
+    if (options.dinp8.data) return norm::backward_with_e5m2<floatX>(args, options.dinp8, stream, limits);
+    norm::backward<floatX>(args, stream, limits);
 }
 
 // ---- On fp32, bf16 or fp16, chosen at run time, with strides, a scale and RoPE. llmc/norm.h describes the arguments.

@@ -24,6 +24,7 @@ constexpr Op kOps[] = {
     {"layer", NormKind::Layer, false, false},    {"rms", NormKind::Rms, false, false},
     {"add-layer", NormKind::Layer, false, true}, {"add-rms", NormKind::Rms, false, true},
     {"backward", NormKind::Layer, true, false},  {"add-backward", NormKind::Layer, true, true},
+    {"rms-backward", NormKind::Rms, true, false},
 };
 
 struct Tensors {
@@ -56,7 +57,7 @@ NormBackward backward_call(const Op& op, const Tensors& t, int64_t N, int64_t C,
     a.kind = op.kind, a.dtype = a.param_dtype = Tensors::kType, a.C = C, a.layout = RowLayout::dense(N, C);
     a.dout = t.other.at(set), a.inp = t.inp.at(set), a.weight = t.params.at(0), a.dinp = t.out.at(set);
     a.mean = t.mean.at<float>(set), a.rstd = t.rstd.at<float>(set);
-    a.dweight = t.sums.at(0), a.dbias = t.sums.at<float>(0) + C;
+    a.dweight = t.sums.at(0), a.dbias = op.kind == NormKind::Layer ? t.sums.at<float>(0) + C : nullptr;
     if (op.is_fused)
         a.dresidual = a.dinp = t.sum.at(set), a.dinp_sum = t.sums.at<float>(0) + 2 * C, a.accumulate = true;
     return a;
@@ -88,7 +89,7 @@ struct Candidates {
 
 void add_forward(Candidates& all, const Op& op, const Tensors& t, int64_t N, int64_t C, const Limits& limits) {
     const auto add = [&](const char* kernel, ForwardPlan plan) {
-        for (const int mib : {0, 3, 5, 7}) {
+        for (const int mib : {0, 3, 5, 7, 10}) {
             for (const int kib : {0, 48, 64, 96}) {
                 if (kib > 0 && (!op.is_fused || mib == 0)) continue;
                 plan.prefetch = plan_prefetch(C, Tensors::kType, 1 + op.is_fused, mib << 20);
@@ -114,7 +115,7 @@ void add_backward(Candidates& all, const Op& op, const Tensors& t, int64_t N, in
                   void* workspace) {
     const NormBackward shape = backward_call(op, t, N, C, 0);
     const auto add = [&](const char* kernel, BackwardPlan plan) {
-        for (const int mib : {0, 2, 3, 5}) {
+        for (const int mib : {0, 2, 3, 5, 7}) {
             plan.prefetch = plan_prefetch(C, Tensors::kType, 2 + op.is_fused, mib << 20);
             const std::string more = format(" b%d s%d a%d", plan.partials, plan.stages, mib);
             all.add(kernel, plan.split, plan.block_rows, more, [=, &t](int set, cudaStream_t stream) {
@@ -131,7 +132,7 @@ void add_backward(Candidates& all, const Op& op, const Tensors& t, int64_t N, in
             if (fitting < min_block_rows(split, limits) || (split.cluster > 1 && fitting > 1)) continue;
             const auto partials =
                 static_cast<int>(std::min<int64_t>(resident * limits.sm_count / split.cluster, ceil_div(N, fitting)));
-            for (int stages = 1; stages <= 3; stages++) {
+            for (int stages = 1; stages <= kMaxStages; stages++) {
                 const size_t shared =
                     stages * stage_bytes(shape, split, fitting) + reduction_bytes(split, fitting, limits);
                 if (resident * (shared + 1024) <= limits.shared_bytes)
@@ -176,7 +177,7 @@ int run(const std::vector<std::string>& arguments) {
         "r: rows in a block, b: blocks, s: stages of the ring, k: the KiB of rows that cap an SM's occupancy,\n"
         "a: the L2 prefetch distance in MiB. PLAN is the split that plan.h chooses.");
     flags.positionals(shapes);
-    flags.custom("--op", "NAME", "[add-]layer, [add-]rms or [add-]backward; may be repeated", "all",
+    flags.custom("--op", "NAME", "[add-]layer, [add-]rms or [add-|rms-]backward; may be repeated", "all",
                  [&](const auto& flag, const auto& name) { ops.push_back(kOps[parse_choice(flag, name, names)]); });
     flags.toggle("--warm", "use one set of arrays", warm);
     flags.integer("--repeats", "timed rounds", repeats, 1);

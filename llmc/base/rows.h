@@ -13,6 +13,8 @@ struct RowLayout {
 
     LLMC_HOST_DEVICE int64_t count() const { return rows * channels * samples; }
 
+    LLMC_HOST_DEVICE bool is_dense(int64_t C) const { return channels == 1 && samples == 1 && row_stride == C; }
+
     // The first element of row n, counting rows fastest and samples slowest.
     LLMC_HOST_DEVICE int64_t offset(int64_t n) const {
         if (channels == 1 && samples == 1) return n * row_stride;

@@ -54,6 +54,7 @@ class Plan {
         check(cublasLtMatmulDescInit(&operation_, compute, CUDA_R_32F), "describe a GEMM");
         set(CUBLASLT_MATMUL_DESC_TRANSA, p.b.transposed ? CUBLAS_OP_N : CUBLAS_OP_T);
         set(CUBLASLT_MATMUL_DESC_TRANSB, p.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+        if (p.sm_count > 0) set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, int32_t{p.sm_count});
         if (p.bias) {
             set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
             set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
@@ -181,7 +182,7 @@ class Plan {
 struct Library {
     cublasLtHandle_t handle = nullptr;
     void* workspace = device::allocate(kWorkspaceBytes);
-    std::map<std::array<int64_t, 18>, Plan> plans;
+    std::map<std::array<int64_t, 19>, Plan> plans;
 
     Library() { check(cublasLtCreate(&handle), "start"); }
 };
@@ -196,7 +197,7 @@ bool cublas_gemm(const Gemm& p, bool tf32, cudaStream_t stream, Fingerprint fing
     static Library* const library = new Library;  // outlives CUDA itself
     if (library->plans.size() > kMaxPlans) library->plans.clear();
     // All that the heuristic's choice depends on. Asking it for every call would slow the host.
-    const std::array<int64_t, 18> key = {p.M,
+    const std::array<int64_t, 19> key = {p.M,
                                          p.N,
                                          p.K,
                                          p.batch,
@@ -206,6 +207,7 @@ bool cublas_gemm(const Gemm& p, bool tf32, cudaStream_t stream, Fingerprint fing
                                          static_cast<int>(p.a.fp8),
                                          p.unscale != nullptr,
                                          p.long_sums,
+p.sm_count,
                                          p.b.transposed,
                                          p.accumulate,
                                          tf32,

@@ -45,6 +45,8 @@ struct Runtime {
     UploadRing uploads;
     bool tf32 = true;
     bool warming_up = false, recording = false;
+    bool sms_shared = false;
+    unsigned* counters = nullptr;
     void* scratch = nullptr;
     size_t scratch_bytes = 0;
     bool scratch_in_graph = false;  // a recorded graph points into it, so it can be replaced but not freed
@@ -74,6 +76,9 @@ Memory gpu_memory() {
 cudaStream_t cuda::stream() { return runtime().stream; }
 bool cuda::warming_up() { return runtime().warming_up; }
 bool cuda::tf32_allowed() { return runtime().tf32; }
+void cuda::set_sms_shared(bool shared) { runtime().sms_shared = shared; }
+bool cuda::sms_shared() { return runtime().sms_shared; }
+unsigned* cuda::counters() { return runtime().counters; }
 
 void* cuda::scratch(size_t bytes) {
     Runtime& r = runtime();
@@ -107,6 +112,7 @@ void open(const Options& options) {
         opened = new Runtime;
         opened->ordinal = options.ordinal;
         check(cudaStreamCreateWithFlags(&opened->stream, cudaStreamNonBlocking), "make a stream");
+        opened->counters = static_cast<unsigned*>(allocate(cuda::kCounters * sizeof(unsigned)));
     }
     opened->tf32 = options.tf32;
 }

@@ -34,7 +34,7 @@ void layernorm_backward(floatX* dinp, float* dweight, float* dbias, float* dinp_
     profile::mark_pass("norm backward", (dresidual ? 4 : 3) * N * C);
     void* scratch = cuda::scratch(cuda::layernorm_backward_scratch(N, C));
     cuda::layernorm_backward(dinp, dweight, dbias, scratch, dout, inp, norm.weight, stats.mean, stats.rstd, N, C,
-                             cuda::stream(), {norm.spec.kind, dresidual, dinp_sum, dinp8});
+                             cuda::stream(), {norm.spec.kind, dresidual, dinp_sum, dinp8, cuda::reliable_sms(cuda::device_limits().sm_count)});
 }
 
 }  // namespace llmc

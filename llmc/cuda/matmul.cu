@@ -9,7 +9,9 @@
 
 namespace llmc {
 
-void cuda::run_gemm(const Gemm& gemm) {
+void cuda::run_gemm(const Gemm& asked) {
+    Gemm gemm = asked;
+    if (sms_shared()) gemm.sm_count = reliable_sms(device_limits().sm_count);
     if (cublas_gemm(gemm, tf32_allowed(), stream(), warming_up() ? fingerprint : nullptr))
         return note_kernel("GEMM", "cuBLASLt");
     // On rows that are not whole packets, cuBLASLt rounds before it adds a bias, but not before it adds to what is

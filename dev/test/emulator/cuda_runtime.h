@@ -127,8 +127,11 @@ template <class Int>
 Int atomicAdd(Int* address, Int value) {  // integers only: sums of floats would not be repeatable
     return __atomic_fetch_add(address, value, __ATOMIC_SEQ_CST);
 }
-inline unsigned atomicInc(unsigned* address, unsigned last) {  // only for grids whose blocks run one at a time
-    return std::exchange(*address, *address >= last ? 0 : *address + 1);
+inline unsigned atomicInc(unsigned* address, unsigned last) {
+    unsigned old = __atomic_load_n(address, __ATOMIC_SEQ_CST);
+    while (!__atomic_compare_exchange_n(address, &old, old >= last ? 0 : old + 1, true, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) {
+    }
+    return old;
 }
 template <class Int>
 Int atomicMax(Int* address, Int value) {

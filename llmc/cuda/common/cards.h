@@ -16,6 +16,7 @@ struct DeviceLimits {
     int shared_per_sm;
     int l2_bytes;
     int arch;  // of the code that the driver loaded, such as 90; an older one than the GPU's if that is all we carry
+    double bandwidth = 3.35e12;  // of memory, in bytes a second. A named card has that of the GPU that plays it
 };
 
 struct Card {
@@ -47,7 +48,7 @@ inline DeviceLimits as_named_card(const DeviceLimits& real) {
         // Of what we use, later GPUs have all of Hopper's instructions but wgmma, so Hopper's code can play theirs.
         const int arch = real.arch == 90 && card.arch > 90 ? card.arch : std::min(real.arch, card.arch);
         return {std::min(real.sm_count, card.sm_count), std::min(real.shared_per_block, card.shared_per_block),
-                std::min(real.shared_per_sm, card.shared_per_sm), std::min(real.l2_bytes, card.l2_bytes), arch};
+                std::min(real.shared_per_sm, card.shared_per_sm), std::min(real.l2_bytes, card.l2_bytes), arch, real.bandwidth};
     }
     fail("LLMX_CARD is '%s', and must be one of:%s", name, names.c_str());
 }

@@ -16,12 +16,15 @@ struct alignas(8) ClusterBarrier {
 
 LLMC_DEVICE constexpr bool has_clusters() { return true; }
 
-// Every thread of the cluster calls this once, and await_cluster_barriers before its first send or wait.
+// By one thread, in a kernel that synchronises its cluster itself afterwards.
+LLMC_DEVICE void init_cluster_barrier(ClusterBarrier* barrier) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(barrier)) : "memory");
+}
+
+// Or every thread of the cluster calls this once, and await_cluster_barriers before its first send or wait.
 LLMC_DEVICE void init_cluster_barriers(ClusterBarrier* barriers, int count) {
     if (threadIdx.x == 0 && threadIdx.y == 0) {
-        for (int i = 0; i < count; i++) {
-            asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(barriers + i)) : "memory");
-        }
+        for (int i = 0; i < count; i++) init_cluster_barrier(barriers + i);
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
     __syncthreads();
@@ -61,6 +64,7 @@ LLMC_DEVICE void dsmem_wait(ClusterBarrier* barrier, int messages, unsigned use)
 
 LLMC_DEVICE constexpr bool has_clusters() { return false; }
 LLMC_DEVICE void init_cluster_barriers(ClusterBarrier*, int) { __trap(); }
+LLMC_DEVICE void init_cluster_barrier(ClusterBarrier*) { __trap(); }
 LLMC_DEVICE void await_cluster_barriers() { __trap(); }
 LLMC_DEVICE void dsmem_send(int, float2*, float2, ClusterBarrier*) { __trap(); }
 LLMC_DEVICE void dsmem_wait(ClusterBarrier*, int, unsigned) { __trap(); }

@@ -50,7 +50,8 @@ inline const DeviceLimits& device_limits() {
         limits[device] = as_named_card(
             {ask(cudaDevAttrMultiProcessorCount), ask(cudaDevAttrMaxSharedMemoryPerBlockOptin),
              ask(cudaDevAttrMaxSharedMemoryPerMultiprocessor), ask(cudaDevAttrL2CacheSize),
-             loaded_arch(10 * ask(cudaDevAttrComputeCapabilityMajor) + ask(cudaDevAttrComputeCapabilityMinor))});
+             loaded_arch(10 * ask(cudaDevAttrComputeCapabilityMajor) + ask(cudaDevAttrComputeCapabilityMinor)),
+ 2e3 * ask(cudaDevAttrMemoryClockRate) * ask(cudaDevAttrGlobalMemoryBusWidth) / 8});
     });
     return limits[device];
 }

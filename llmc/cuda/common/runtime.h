@@ -18,6 +18,17 @@ void* scratch(size_t bytes);
 // autotuning.
 bool warming_up();
 
+// Whether kernels of another stream, which are NCCL's, may hold some SMs while the ops that follow run. A persistent
+// kernel that deals its work out beforehand then takes twice as long, since its last blocks start when its first end.
+void set_sms_shared(bool shared);
+bool sms_shared();
+// The SMs that such a kernel may count on: all, or while they are shared, seven eighths.
+inline int reliable_sms(int sm_count) { return sms_shared() ? sm_count - sm_count / 8 : sm_count; }
+
+// Counters on the device for use within one kernel, which must leave them at zero again.
+inline constexpr int kCounters = 1 << 14;
+unsigned* counters();
+
 // The `arch` of device_limits, for files that nvcc does not compile. Throws if this build has no code for the GPU.
 int kernel_arch();
 

@@ -26,6 +26,7 @@ struct BackwardGrid {
     float* partials;      // (blocks or clusters, kColumnSums, C)
     Fp8Out<e5m2> dinp8;
     Prefetch prefetch;
+    bool dense_inp;
 };
 
 // A thread's view of the ring, which is (stages, tensors, kPacks, threads) packs. Threads come last, so that a warp's
@@ -41,16 +42,20 @@ class RowRing {
           stage_size_((has_dresidual ? 3 : 2) * kPacks * threads_),
           stages_(stages) {}
 
-    // Starts to copy `row`, if there is one, over the oldest stage, which becomes the newest.
-    LLMC_DEVICE void refill(const NormBackward& a, const Columns<T, kPacks>& columns, int64_t row, int64_t rows) {
-        if (row < rows) {
-            const int64_t dense = row * a.C + columns.first;
-            const T* inp = static_cast<const T*>(a.inp) + a.layout.offset(row) + columns.first;
+    // Starts to copy a row, if there is one, over the oldest stage, which becomes the newest. `dense` is this thread's
+    // offset in every (N,C) tensor but a strided inp.
+    LLMC_DEVICE void refill(const NormBackward& a, const BackwardGrid& grid, const Columns<T, kPacks>& columns,
+                            int64_t row, int64_t dense) {
+        if (row < grid.rows) {
+            const T* inp = static_cast<const T*>(a.inp) + (grid.dense_inp ? dense : a.layout.offset(row) + columns.first);
             columns.each([&](int k, int at) {
                 copy16_async(slot(kInp, k), inp + at);
                 copy16_async(slot(kDout, k), static_cast<const T*>(a.dout) + dense + at);
-                if (a.dresidual) copy16_async(slot(kDresidual, k), static_cast<const T*>(a.dresidual) + dense + at);
             });
+            if (a.dresidual) {
+                const T* dresidual = static_cast<const T*>(a.dresidual) + dense;
+                columns.each([&](int k, int at) { copy16_async(slot(kDresidual, k), dresidual + at); });
+            }
         }
         commit_copies();  // even an empty group, since await_oldest counts groups
         oldest_ += stage_size_;
@@ -78,6 +83,29 @@ class RowRing {
     int threads_;
     Packed128<T>* slots_;
     int stage_size_, stages_, oldest_ = 0;
+};
+
+// The saved statistics of a group's rows. Loaded one row at a time, each would be a trip to memory that takes as long as
+// the row itself. So each lane loads those of one of the next 32 rows, and they are passed round by shuffles.
+class StatisticsQueue {
+  public:
+    LLMC_DEVICE StatisticsQueue() : last_(min(static_cast<int>(blockDim.x), kWarpSize) - 1) {}
+
+    // From `row` on, the group takes every `step`-th.
+    LLMC_DEVICE void load(const NormBackward& a, int64_t row, int step, int64_t rows) {
+        const int64_t own = row + int64_t{step} * (threadIdx.x & last_);
+        if (own < rows) own_ = saved_statistics(a, own);
+        next_ = 0;
+    }
+    LLMC_DEVICE bool empty() const { return next_ > last_; }
+    LLMC_DEVICE Statistics pop() {
+        const int lane = static_cast<int>((threadIdx.y * blockDim.x + threadIdx.x) % kWarpSize & ~last_) + next_++;
+        return {__shfl_sync(kAllLanes, own_.mean, lane), __shfl_sync(kAllLanes, own_.rstd, lane)};
+    }
+
+  private:
+    Statistics own_{};
+    int last_, next_ = 0;
 };
 
 // Adds up one column sum over the groups of a block, in order, into `partial` (C). `shared` is a stage of the ring.
@@ -129,20 +157,24 @@ __global__ void __launch_bounds__(max_backward_threads(kPacks), 1)
         prefetch_row(early);
     pdl_wait();
 
-    // Fill the ring. The statistics are also loaded a row early, and the weights only once.
+    // Fill the ring. The weights are loaded only once.
+    const int64_t stride = step * a.C;
+    int64_t dense = row * a.C + columns.first;
 #pragma unroll 1
-    for (int stage = 0; stage < grid.stages; stage++) ring.refill(a, columns, row + stage * step, grid.rows);
-    Statistics next = row < grid.rows ? saved_statistics(a, row) : Statistics{};
+    for (int stage = 0; stage < grid.stages; stage++)
+        ring.refill(a, grid, columns, row + stage * step, dense + stage * stride);
+    StatisticsQueue queue;
+    queue.load(a, row, step, grid.rows);
     Floats<kPack> weight[kPacks], dweight[kPacks] = {}, dbias[kPacks] = {}, dinp_sum[kPacks] = {};
     columns.each([&](int k, int at) {
         weight[k] = load_param<T, kPack>(a.weight, a.param_dtype, columns.first + at, kNoWeight);
     });
 
     // The whole block loops while its first group has a row, so that every thread reaches every barrier.
-    for (; row - threadIdx.y < grid.rows; row += step) {
+    for (; row - threadIdx.y < grid.rows; row += step, dense += stride) {
         const bool is_real = row < grid.rows;
-        const Statistics statistics = next;
-        if (row + step < grid.rows) next = saved_statistics(a, row + step);
+        const Statistics statistics = queue.pop();
+        if (queue.empty()) queue.load(a, row + step, step, grid.rows);
         ring.await_oldest();
 
         // With x^ = (x - mean) * rstd and g = dout * weight: dweight += dout * x^, dbias += dout, and this thread's
@@ -164,11 +196,13 @@ __global__ void __launch_bounds__(max_backward_threads(kPacks), 1)
         means.finish(a.kind, grid.inverse_width, group);
 
         // dinp = rstd * scale * (g - mean(g) - x^ * mean(g * x^)) + dresidual.
-        if (is_real) {
-            T* dinp = static_cast<T*>(a.dinp) + row * a.C + columns.first;
+        // On a card with fast memory this kernel is bound by its instructions, so a call that has no dresidual and
+        // wants no dinp_sum gets code without them.
+        const auto store_dinp = [&](auto plain) {
+            T* dinp = static_cast<T*>(a.dinp) + dense;
             const float factor = statistics.rstd * a.scale;
             columns.each([&](int k, int at) {
-                Floats<kPack> dx = a.dresidual ? ring.oldest(Ring::kDresidual, k) : filled<kPack>(0);
+                Floats<kPack> dx = !plain() && a.dresidual ? ring.oldest(Ring::kDresidual, k) : filled<kPack>(0);
                 const Floats<kPack> dy = ring.oldest(Ring::kDout, k);  // again: there are no registers to keep it
 #pragma unroll
                 for (int i = 0; i < kPack; i++) {
@@ -176,17 +210,20 @@ __global__ void __launch_bounds__(max_backward_threads(kPacks), 1)
                 }
                 const Packed128<T> rounded = pack_of<T>(dx);
                 store128(dinp + at, rounded);
+                if (plain()) return;
                 dx = floats_of(rounded);  // the FP8 copy and dinp_sum are of the values as stored
-                if constexpr (kFp8) store_fp8x8(grid.dinp8, row * a.C + columns.first + at, dx);
+                if constexpr (kFp8) store_fp8x8(grid.dinp8, dense + at, dx);
 #pragma unroll
                 for (int i = 0; i < kPack; i++) dinp_sum[k][i] += dx[i];
             });
-        }
+        };
+        if (is_real) kFp8 || a.dresidual || a.dinp_sum ? store_dinp(std::false_type{}) : store_dinp(std::true_type{});
 
         // The stage is free again.
-        ring.refill(a, columns, row + grid.stages * step, grid.rows);
+        ring.refill(a, grid, columns, row + grid.stages * step, dense + grid.stages * stride);
+        if (grid.prefetch.ahead == 0) continue;
         const int64_t far = row + grid.stages * step + grid.prefetch.ahead;
-        if (grid.prefetch.ahead > 0 && group.thread_rank() == 0 && far < grid.rows) prefetch_row(far);
+        if (group.thread_rank() == 0 && far < grid.rows) prefetch_row(far);
     }
 
     // This block's (kColumnSums, C) partial sums.

@@ -15,7 +15,7 @@ namespace llmc::cuda::norm {
 inline Limits current_limits() {
     const DeviceLimits& device = device_limits();
     return {kWarpSize, device.sm_count, static_cast<size_t>(device.shared_per_block),
-            device.arch >= 90 ? kMaxCluster : 1};
+            device.arch >= 90 ? kMaxCluster : 1, 0x7fffffff, device.bandwidth};
 }
 
 // Every norm kernel is launched with PDL, which GPUs before Hopper ignore.
@@ -105,7 +105,7 @@ int launch_packed_backward(const NormBackward& a, const BackwardPlan& plan, cons
     how.grid = partials * cluster;
     const BackwardGrid grid = {a.layout.count(), 1.0f / static_cast<float>(a.C),   cluster,
                                plan.stages,      static_cast<float*>(a.workspace), dinp8,
-                               plan.prefetch};
+                               plan.prefetch, a.layout.is_dense(a.C)};
     launch(kernel, how, a, grid);
     return partials;
 }

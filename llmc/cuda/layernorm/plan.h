@@ -17,6 +17,7 @@ struct Limits {
     size_t shared_bytes = 48 << 10;  // the most that one block may have
     int max_cluster = 1;             // 1 unless both the device and the compiled kernels have clusters
     int64_t max_grid = 0x7fffffff;
+    double bandwidth = 3.35e12;  // of memory, in bytes a second
 };
 
 // How one row is spread over threads: pack p of the row belongs to thread p % (threads * cluster). This fixes the

@@ -63,7 +63,18 @@ class RowGroup {
         }
         round_++;
 
-        // Every warp adds up all the warps' sums, in the fewest lanes that are a power of two and hold them.
+        // With the usual numbers of warps, a thread adds their sums by itself, sooner than shuffles would and in their order.
+        const auto add = [](float2 a, float2 b) { return float2{a.x + b.x, kBoth ? a.y + b.y : 0}; };
+        const auto four = [&](int first) {
+            const float4* pairs = reinterpret_cast<const float4*>(partials + first);
+            const float4 a = pairs[0], b = pairs[1];
+            return add(add({a.x, a.y}, {a.z, a.w}), add({b.x, b.y}, {b.z, b.w}));
+        };
+        if (warps == 4) return four(0);
+        if (warps == 8) return add(four(0), four(4));
+        if (warps == 16) return add(add(four(0), four(4)), add(four(8), four(12)));
+
+        // Otherwise every warp adds up all the warps' sums, in the fewest lanes that are a power of two and hold them.
         const int lanes = min(kWarpSize, 1 << (32 - __clz(warps - 1)));
         value = {0, 0};
 #pragma unroll 1

@@ -12,12 +12,18 @@
 // block. Its `empty` takes an arrival from each consumer warp of both blocks, since a multicast overwrites the stage in
 // both. The bias has one buffer, which lands with a tile's first stage and has an `empty` barrier of its own.
 //
+// Schedule. The producer picks the tiles, and tells the consumers with each one's first stage. As a rule a cluster takes
+// every so-manyth pair. While NCCL may hold some SMs, clusters draw their pairs from a counter instead, so that one which
+// starts late finds nothing left. A tile has the same bits whoever computes it.
+//
 // Epilogue. A finished tile is rounded to bf16 and stays in 64 more registers, and the next tile starts at once. While
 // a step of that one is in the tensor cores, the warp does a sixteenth of the old tile's epilogue. So the tensor cores
 // do not stand idle for it. sm90_epilogue.cuh has the interface.
 #pragma once
 
+#include "llmc/cuda/common/cluster.cuh"
 #include "llmc/cuda/common/gemm.h"
+#include "llmc/cuda/common/runtime.h"
 #include "llmc/cuda/matmul/sm90_epilogue.cuh"
 #include "llmc/ops/kernel_choice.h"
 
@@ -52,6 +58,7 @@ struct Job {
     TensorMap a, b;
     int M, N, steps;  // steps of K
     TileOrder order;
+    unsigned* counter;  // null: a static schedule
     const bf16* bias;
     const float* unscale;  // FP8: the result is multiplied by *unscale * scale, a power of two
     float scale;
@@ -69,17 +76,35 @@ struct Shared {
     uint4 bias[kTileColumns / 8];  // lands with a tile's first stage
     Mbarrier bias_empty;
     RingBarriers<kStages> ring;
+    int2 corners[kStages];  // of the tile that starts in each stage; x < 0: there are no more
+    float2 drawn[2];        // the pair that the cluster's first block has drawn, double-buffered
+    ClusterBarrier drawn_full[2];
 };
 
 // Sums in bf16 start from the bias, so that they are rounded once. FP8 sums keep too few bits for that.
 template <class Types, class Epilogue>
 inline constexpr bool kStartsFromBias = Epilogue::kBiased && !Types::kFp8 && !Types::kTransposedB;
 
+// The pair of tiles that this cluster takes at its turn. The ring keeps the two producers within kStages steps of each
+// other, so with that many in a tile, two buffers are enough.
+template <class Types, class Epilogue>
+LLMC_DEVICE int next_pair(const Job<Epilogue>& job, Shared<Types>& shared, int turn) {
+    if (job.counter == nullptr) return static_cast<int>(blockIdx.x / 2 + gridDim.x / 2 * turn);
+    if (blockIdx.x % 2 == 1) {
+        dsmem_wait(&shared.drawn_full[turn % 2], 1, turn / 2);
+        return __float_as_int(shared.drawn[turn % 2].x);
+    }
+    // Each cluster draws one number too many, and the last of all wraps the counter to zero.
+    const int n = static_cast<int>(atomicInc(job.counter, job.order.count() + gridDim.x / 2 - 1));
+    dsmem_send(1, &shared.drawn[turn % 2], {__int_as_float(n), 0}, &shared.drawn_full[turn % 2]);
+    return n;
+}
+
 // The producer thread. In each step it loads both halves of this block's `a`, and two of the four panels of `b`.
 template <class Types, class Epilogue>
 LLMC_DEVICE void produce(const Job<Epilogue>& job, Shared<Types>& shared) {
     RingCursor<kStages> cursor;
-    for (int n = blockIdx.x / 2, lap = 1; n < job.order.count(); n += gridDim.x / 2, lap ^= 1) {
+    for (int turn = 0, n = 0; (n = next_pair(job, shared, turn)) < job.order.count(); turn++) {
         const int2 corner = job.order.corner(n);
         for (int k = 0; k < job.steps * 64; k += 64) {
             const int slot = cursor.wait_empty(shared.ring);
@@ -87,6 +112,7 @@ LLMC_DEVICE void produce(const Job<Epilogue>& job, Shared<Types>& shared) {
             Mbarrier& full = shared.ring.full[slot];
             const bool with_bias = kStartsFromBias<Types, Epilogue> && k == 0 && job.bias;
             const int bias_bytes = with_bias ? 2 * min(+kTileColumns, job.N - corner.y) : 0;
+            if (k == 0) shared.corners[slot] = corner;
             // The whole stage counts here, including the half of `b` that the other block sends.
             full.arrive_expecting(sizeof stage + bias_bytes);
 #pragma unroll
@@ -100,10 +126,13 @@ LLMC_DEVICE void produce(const Job<Epilogue>& job, Shared<Types>& shared) {
                                     Types::kTransposedB ? column : k, Types::kTransposedB ? k : column, full);
             }
             if (!with_bias) continue;
-            shared.bias_empty.wait(lap);
+            shared.bias_empty.wait(~turn & 1);
             tma_load_bytes(shared.bias, job.bias + corner.y, bias_bytes, full);
         }
     }
+    const int slot = cursor.wait_empty(shared.ring);
+    shared.corners[slot] = {-1, 0};
+    shared.ring.full[slot].arrive();
 }
 
 // Frees a slot in both blocks of the cluster, since either's multicast fills it.
@@ -203,16 +232,17 @@ LLMC_DEVICE void consume(const Job<Epilogue>& job, Shared<Types>& shared, int wa
     HeldStrip<Types, Epilogue> last{job, {shared.warp_stages[warp], below, below}};
     if (Types::kFp8) last.scale = pack_bf16x2(*job.unscale * job.scale, *job.unscale * job.scale);
     RingCursor<kStages> cursor;
-    for (int n = blockIdx.x / 2; n < job.order.count(); n += gridDim.x / 2) {
-        Accumulator<kTileColumns> sums;  // (16,256) fp32 for this warp
+    for (;;) {
         int slot = cursor.wait_full(shared.ring), step = 0;
+        const int2 corner = {__shfl_sync(kAllLanes, shared.corners[slot].x, 0), __shfl_sync(kAllLanes, shared.corners[slot].y, 0)};
+        if (corner.x < 0) break;  // the shuffles tell the compiler that the whole warp agrees
+        Accumulator<kTileColumns> sums;  // (16,256) fp32 for this warp
         if constexpr (kFromBias) {
             if (job.bias) start_from_bias(sums, shared.bias);
             sums.pin_all();
         }
         start_step<Types, kFromBias>(sums, shared.stages[slot], warp / 4);
         if (kFromBias) arrive_as_warp(shared.bias_empty);
-        const int2 corner = job.order.corner(n);
         last.me.next = {corner.x + kStripRows * warp, corner.y, job.M, job.N};
         // One step at a time frees its slot soonest, and the other warpgroup keeps the tensor cores busy meanwhile.
         const auto go_on_to = [&](int wanted) {
@@ -252,6 +282,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) kernel(const __grid_constan
     if (threadIdx.x == 0) {
         shared.ring.init(2 * kConsumerWarps);
         shared.bias_empty.init(kConsumerWarps);
+        for (ClusterBarrier& barrier : shared.drawn_full) init_cluster_barrier(&barrier);
     }
     sync_cluster();
     pdl_wait();
@@ -297,6 +328,7 @@ void run_gemm(const Gemm& p, const Epilogue& epilogue, cudaStream_t stream) {
         static_cast<int>(p.N),
         static_cast<int>(ceil_div(pairs, 64)),
         {static_cast<int>(ceil_div(p.M, 2 * kTileRows)), static_cast<int>(ceil_div(p.N, kTileColumns)), choose_band(p)},
+        sms_shared() && pairs >= 64 * kStages ? counters() : nullptr,
         static_cast<const bf16*>(p.bias),
         p.unscale,
         p.alpha_beta.alpha,
@@ -313,9 +345,9 @@ inline bool tiles_well(const Gemm& p, int parts, int waves) {
 }
 
 // Whether it also beats cuBLASLt with no epilogue to save. On an H100 it does in FP8, and in bf16 with a small K, where
-// storing a tile takes much of the time.
+// storing a tile takes much of the time. While SMs are shared, its dynamic schedule counts for more than that.
 inline bool wins_without_epilogue(const Gemm& p) {
-    return supports(p) && p.out_type == DType::BF16 && (p.is_fp8() || (tiles_well(p, 50, 8) && p.K <= 2048));
+    return supports(p) && p.out_type == DType::BF16 && (p.is_fp8() || (tiles_well(p, 50, 8) && (p.K <= 2048 || sms_shared())));
 }
 
 // cuBLASLt stalls to read a residual, which this kernel prefetches. On an H100 that pays even for tiles that fit worse,

@@ -288,7 +288,8 @@ class Launcher {
     }
 
   private:
-    static int pairs() { return device_limits().sm_count / 2; }
+    // A worker's run of steps cannot be shared out later without changing the order of its sum.
+    static int pairs() { return reliable_sms(device_limits().sm_count) / 2; }
 
     int64_t tokens_;
     int rows_, columns_, across_, tiles_;

@@ -9,6 +9,8 @@ namespace llmc {
 namespace {
 
 device::Options options;
+bool shared_sms = false;
+unsigned zeroed_counters[cuda::kCounters];
 
 void forbid_while_recording() {
     if (emulator::recording) emulator::stop("a graph cannot hold an allocation, or a wait for the device");
@@ -19,6 +21,9 @@ void forbid_while_recording() {
 cudaStream_t cuda::stream() { return nullptr; }
 bool cuda::warming_up() { return false; }
 bool cuda::tf32_allowed() { return options.tf32; }
+void cuda::set_sms_shared(bool shared) { shared_sms = shared; }
+bool cuda::sms_shared() { return shared_sms; }
+unsigned* cuda::counters() { return zeroed_counters; }
 
 // Fresh NaNs of exactly that size each time, so that an op cannot lean on what the last one left.
 void* cuda::scratch(size_t bytes) {

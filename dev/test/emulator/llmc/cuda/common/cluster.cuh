@@ -11,6 +11,8 @@ struct alignas(8) ClusterBarrier {
 
 constexpr bool has_clusters() { return true; }
 
+inline void init_cluster_barrier(ClusterBarrier* barrier) { *barrier = {0}; }
+
 inline void init_cluster_barriers(ClusterBarrier* barriers, int count) {
     if (threadIdx.x == 0 && threadIdx.y == 0) std::fill(barriers, barriers + count, ClusterBarrier{0});
 }
