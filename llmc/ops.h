@@ -87,15 +87,23 @@ struct Linear {
     int OC, C;
     std::shared_ptr<const PackedMatrix> packed;  // if set, forward ops read this instead of `weight`
     Fp8Layer fp8{};
+    // For decoding. No backward pass follows, and no op has written the weights since the last upload or wait, so a
+    // kernel may read them before the ops ahead of it have ended.
+    bool read_only = false;
 };
 
 // Null if the back end reads `weight` as it is. Throws if it cannot hold that format.
 std::shared_ptr<const PackedMatrix> pack_matrix(const floatX* weight, int OC, int C, WeightFormat format);
+// weight (OC,C) = what a packed matrix stands for.
+void unpack_matrix(floatX* weight, const PackedMatrix& packed);
 
 // out (N,OC) = inp (N,C) * weight^T + bias.
 void matmul_forward(floatX* out, const floatX* inp, const Linear& linear, int64_t N);
 // sum = residual + that, if the back end gains by it over fused_residual_forward. Otherwise false, with nothing done.
 bool matmul_residual_forward(floatX* sum, const floatX* inp, const floatX* residual, const Linear& linear, int64_t N);
+// The same, and then out = norm(sum), with no statistics kept. False, with nothing done, if there is no such kernel.
+bool matmul_residual_norm_forward(floatX* sum, floatX* out, const floatX* inp, const floatX* residual,
+                                  const Linear& linear, const NormWeights& norm, int64_t N);
 // matmul_forward with fp32 results, for sampling.
 void logits_forward(float* out, const floatX* inp, const Linear& linear, int64_t N);
 // dinp (N,C) = dout (N,OC) * weight.
@@ -106,7 +114,8 @@ void matmul_backward_weight(float* dweight, const floatX* dout, const floatX* in
 
 // ---- The MLP
 
-// pre (N,up.OC) = inp * weight^T + bias, and act (N,H) = activation(pre as stored).
+// pre (N,up.OC) = inp * weight^T + bias, and act (N,H) = activation(pre as stored). If `up` is read_only, `pre` may
+// then hold anything.
 void matmul_activation_forward(floatX* act, floatX* pre, const floatX* inp, const Linear& up, Activation activation,
                                int64_t N, Saved saved = Saved::Input);
 // The same `act` again, from a `pre` that holds the input.
@@ -145,11 +154,17 @@ void rope_forward(floatX* qkv, const float* table, const int* positions, const H
 // matmul_forward and the transform in one kernel, at positions 0 to T - 1. False, with nothing done, if there is none.
 bool matmul_qk_forward(floatX* qkv, QkStats stats, const floatX* inp, const Linear& linear,
                        const QkTransform& transform, const Heads& heads, int B, int T);
+// The same for RoPE alone, at given positions.
+bool matmul_rope_forward(floatX* qkv, const floatX* inp, const Linear& linear, const float* table, const int* positions,
+                         const Heads& heads, int64_t N);
 
 // qkv (N,QKV) = the transform of inp * weight^T + bias, in whichever way the back end is fastest.
 inline void qkv_forward(floatX* qkv, QkStats stats, const floatX* inp, const Linear& linear,
                         const QkTransform& transform, const int* positions, const Heads& heads, int B, int T) {
     if (positions == nullptr && matmul_qk_forward(qkv, stats, inp, linear, transform, heads, B, T)) return;
+    const bool rope_alone = positions && transform.rope_table && transform.norm == QkNorm::None;
+    if (rope_alone && matmul_rope_forward(qkv, inp, linear, transform.rope_table, positions, heads, int64_t{B} * T))
+        return;
     matmul_forward(qkv, inp, linear, int64_t{B} * T);
     if (transform.norm != QkNorm::None) return qk_norm_forward(qkv, stats, transform, positions, heads, B, T);
     if (transform.rope_table) rope_forward(qkv, transform.rope_table, positions, heads, B, T);

@@ -26,12 +26,15 @@ $(BUILD)/bench/step_profile: $(BUILD)/host/tools/profile_main.o $(call engine,$(
 $(BUILD)/bench/decode_speed: $(BUILD)/host/dev/bench/decode_speed.o $(call engine,$(CUDA)) $(BUILD)/cuda-choice
 	$(call link,$(CUDA_LIBS))
 
-$(BUILD)/$(CUDA)/dev/bench/fused_timeline.o: dev/bench/fused_timeline.cu $(BUILD)/cuda-flags
+# ---- Those with kernels of their own: the fused decoder's phases, and a training step beside another kernel
+
+CUDA_BENCHMARKS := fused_timeline held_sms
+$(CUDA_BENCHMARKS:%=$(BUILD)/$(CUDA)/dev/bench/%.o): $(BUILD)/$(CUDA)/%.o: %.cu $(BUILD)/cuda-flags
 	$(call nvcc,$(QUICK_NVCC_FLAGS) $(call precision_flag,$(CUDA)))
-$(BUILD)/bench/fused_timeline: $(BUILD)/$(CUDA)/dev/bench/fused_timeline.o $(call engine,$(CUDA)) $(BUILD)/cuda-choice
+$(CUDA_BENCHMARKS:%=$(BUILD)/bench/%): $(BUILD)/bench/%: $(BUILD)/$(CUDA)/dev/bench/%.o $(call engine,$(CUDA)) $(BUILD)/cuda-choice
 	$(call link,$(CUDA_LIBS))
 
-ci-checks: decode-benchmarks
+ci-checks: decode-benchmarks $(BUILD)/bench/held_sms
 decode-benchmarks: $(BUILD)/bench/decode_speed $(BUILD)/bench/fused_timeline
 
 # ---- The lab, dev/cpu. Its scalar loops get the optimizer that the shipped kernels get.

@@ -11,10 +11,11 @@ namespace {
 struct Options {
     int first = 32, steps = 256, steps_per_call = 256, repeats = 5;
     SamplingRule rule;
+    WeightFormat format = WeightFormat::Native;
 };
 
-// The median, after a first run that warms up.
-double seconds_per_step(const Model& model, int rows, const Options& options) {
+// The median seconds of a step, after a first run that warms up, and all the device memory that was in use.
+std::pair<double, double> time_steps(const Model& model, int rows, const Options& options) {
     Decoder decoder(model, {rows, options.first + options.steps});
     std::vector<Sequence> prompted;
     for (int slot = 0; slot < rows; slot++) {
@@ -39,7 +40,7 @@ double seconds_per_step(const Model& model, int rows, const Options& options) {
         if (!std::isfinite(logit)) fail("the logits are not finite, so the timing means nothing");
     }
     std::sort(seconds.begin(), seconds.end());
-    return seconds[seconds.size() / 2] / options.steps;
+    return {seconds[seconds.size() / 2] / options.steps, device::used_bytes()};
 }
 
 int run(const std::vector<std::string>& arguments) {
@@ -53,6 +54,9 @@ int run(const std::vector<std::string>& arguments) {
     flags.real("--temperature", "0 is greedy", options.rule.temperature, 0, 100);
     flags.integer("--top-k", "0 keeps all", options.rule.top_k, 0);
     flags.real("--top-p", "1 keeps all", options.rule.top_p, 0, 1);
+    flags.custom("--weights", "FORMAT", "int8 or int4", "as built", [&](const auto& flag, const auto& name) {
+        options.format = parse_choice(flag, name, {"int8", "int4"}) == 0 ? WeightFormat::Int8 : WeightFormat::Int4;
+    });
     flags.positionals(cases);
     if (!flags.parse(arguments)) return 0;
     if (cases.empty()) cases = {"124M", "124Mx64", "1558M"};
@@ -61,11 +65,12 @@ int run(const std::vector<std::string>& arguments) {
     for (const std::string& name : cases) {
         const size_t times = name.find('x');
         const int64_t rows = times == std::string::npos ? 1 : parse_integer(name, name.substr(times + 1), 1, 65536);
-        Model model(shape_named(name.substr(0, times)));
-        randomise(model);
-        const double seconds = seconds_per_step(model, static_cast<int>(rows), options);
-        std::printf("%-16s %9.0f tok/s %9.1f us/step %7.0f GB/s of weights\n", name.c_str(),
-                    static_cast<double>(rows) / seconds, seconds * 1e6, weight_bytes_per_step(model) / seconds / 1e9);
+        const std::unique_ptr<Model> model = random_model(shape_named(name.substr(0, times)), options.format);
+        const auto [seconds, memory] = time_steps(*model, static_cast<int>(rows), options);
+        const double bytes = weight_bytes_per_step(model->config, options.format) +
+                             rows * cache_bytes_per_position(model->config) * (options.first + options.steps / 2.0);
+        std::printf("%-16s %9.0f tok/s %9.1f us/step %7.0f GB/s of weights and cache %6.2f GiB\n", name.c_str(),
+                    static_cast<double>(rows) / seconds, seconds * 1e6, bytes / seconds / 1e9, memory / 0x1p30);
         std::fflush(stdout);
     }
     return 0;

@@ -37,9 +37,8 @@ inline ModelConfig shape_named(const std::string& name) {
     fail("there is no model shape '%s'; choose from%s", name.c_str(), known.c_str());
 }
 
-// One run of random values, of a prime length so that no two rows are alike, is repeated on the device. Gains are 1.
-inline void randomise(Model& model) {
-    DeviceVector& params = model.params;
+// One run of random values, of a prime length so that no two rows are alike, is repeated on the device.
+inline void randomise(DeviceVector& params) {
     std::vector<float> run(std::min<int64_t>(params.size(), 1000003));
     uint64_t rng = 1337;
     for (float& value : run) value = 0.07f * (random_coin(rng) - 0.5f);
@@ -48,16 +47,46 @@ inline void randomise(Model& model) {
     for (size_t done = run.size() * size_of(params.dtype()); done < bytes; done *= 2) {
         device::copy(params.as<char>() + done, params.as<char>(), std::min(done, bytes - done));
     }
+}
+
+// Gains are 1.
+inline void randomise(Model& model) {
+    randomise(model.params);
     for (const TensorSpec& tensor : model.tensors) {
         if (tensor.role != TensorRole::Gain) continue;
-        params.write(tensor.offset, std::vector<float>(tensor.size(), 1.0f).data(), tensor.size());
+        model.params.write(tensor.offset, std::vector<float>(tensor.size(), 1.0f).data(), tensor.size());
     }
 }
 
-// What one step reads of the weights: all but the embedding tables, of which a tied head is one.
-inline double weight_bytes_per_step(const Model& model) {
-    const int64_t unread = model.tensors[WPE].size() + model.tensors[HEADW].size();
-    return static_cast<double>((model.params.size() - unread) * size_of(model.params.dtype()));
+// A quantised one is made a matrix at a time, as load_packed would.
+inline std::unique_ptr<Model> random_model(const ModelConfig& config, WeightFormat format) {
+    const bool packs = Model::packs(format);
+    auto model =
+        std::make_unique<Model>(config, LoraConfig{}, packs ? MatrixStorage::PackedOnly : MatrixStorage::InParams);
+    randomise(*model);
+    for (const TensorSpec& tensor : tensor_table(config)) {
+        if (!packs || !tensor.is_packed() || tensor.layers == 0) continue;
+        DeviceVector matrix(model->params.dtype(), tensor.layer_size());
+        randomise(matrix);
+        for (int layer = 0; layer < tensor.layers; layer++) model->pack(format, tensor.id, layer, matrix);
+    }
+    model->pack(format);
+    return model;
+}
+
+// What one step reads of the weights: the blocks' matrices and the head.
+inline double weight_bytes_per_step(const ModelConfig& config, WeightFormat format) {
+    const auto native = static_cast<double>(size_of(device::info().precision));
+    const TensorTable table = tensor_table(config);
+    double bytes = static_cast<double>(table[WTE].size()) * bytes_per_weight(head_format(format), native);
+    for (const TensorSpec& tensor : table) {
+        if (tensor.is_block_matrix()) bytes += static_cast<double>(tensor.size()) * bytes_per_weight(format, native);
+    }
+    return bytes;
+}
+
+inline double cache_bytes_per_position(const ModelConfig& config) {
+    return 2.0 * config.num_layers * config.num_kv_heads * config.head_size * size_of(device::info().precision);
 }
 
 }  // namespace llmc::bench

@@ -61,6 +61,7 @@ std::string telemetry() {
     return format("%d threads, load %.2f, %zu MiB in use", cpu::thread_count(), load, used_bytes() >> 20);
 }
 
+void share_processors(bool) {}
 void synchronize() {}
 
 void Graph::run(const std::function<void()>& body) { body(); }

@@ -85,6 +85,15 @@ void matmul_forward(floatX* out, const floatX* inp, const Linear& linear, int64_
 
 bool matmul_residual_forward(floatX*, const floatX*, const floatX*, const Linear&, int64_t) { return false; }
 
+// Kernels cost no launch here, so these fusions would gain nothing.
+bool matmul_residual_norm_forward(floatX*, floatX*, const floatX*, const floatX*, const Linear&, const NormWeights&,
+                                  int64_t) {
+    return false;
+}
+bool matmul_rope_forward(floatX*, const floatX*, const Linear&, const float*, const int*, const Heads&, int64_t) {
+    return false;
+}
+
 void logits_forward(float* out, const floatX* inp, const Linear& linear, int64_t N) {
     matmul_forward(out, inp, linear, N);
 }

@@ -1,8 +1,10 @@
-// The ops of llmc/ops/decode.h for floatX.
+// The ops of llmc/ops/decode.h for floatX, but for the fused decoder.
 #include "llmc/cuda/common/runtime.h"
 #include "llmc/cuda/decode/attention.cuh"
-#include "llmc/cuda/decode/persistent_decoder.cuh"
-#include "llmc/sampler.cuh"
+#include "llmc/cuda/decode/chunk_attention.cuh"
+#include "llmc/cuda/decode/mma_attention.cuh"
+#include "llmc/cuda/decode/split_sampler.cuh"
+#include "llmc/ops/kernel_choice.h"
 
 namespace llmc {
 
@@ -16,6 +18,25 @@ __global__ void extend_documents_kernel(DecodeRows rows, int opener) {
 
 __global__ void cap_logits_kernel(float* logits, float cap, int64_t count) {
     if (global_thread() < count) logits[global_thread()] = cap * tanhf(logits[global_thread()] / cap);
+}
+
+// A template, so that only a 16-bit build compiles the kernel. If it returns false it has done nothing.
+template <class E>
+bool decode_by_mma([[maybe_unused]] E* out, [[maybe_unused]] const E* qkv, [[maybe_unused]] const KvCache& cache,
+                   [[maybe_unused]] const DecodeRows& rows, [[maybe_unused]] const Heads& heads) {
+    if constexpr (sizeof(E) == 2) {
+        if (!has_16bit_mma() || (heads.HS != 64 && heads.HS != 128) || !aligned16(qkv, cache.keys, cache.values))
+            return false;
+        if (int64_t{rows.N} * heads.NKV * mma_decode::sets_per_group(heads) > kCounters) return false;
+        mma_decode::run(out, qkv, cache, rows, heads, scratch(mma_decode::workspace_bytes(rows.N, heads, cache)),
+                        counters(), stream());
+    }
+    return sizeof(E) == 2;
+}
+
+void check_head_size(const Heads& heads) {
+    if (heads.HS <= kMaxDecodeHeadSize) return;
+    fail("decoding on a GPU takes head sizes up to %d, not %d; use the CPU", kMaxDecodeHeadSize, heads.HS);
 }
 
 }  // namespace
@@ -35,22 +56,30 @@ void cache_prompt(const KvCache& cache, int slot, const floatX* qkv, const Heads
            slot, qkv, heads, T);
 }
 
+void attention_chunks(floatX* out, const floatX* qkv, const KvCache& cache, PromptChunks chunks, const Heads& heads) {
+    check_head_size(heads);
+    const bool by_mma = chunk_attention::run(out, qkv, cache, chunks, heads, has_16bit_mma(), stream());
+    note_kernel("attention of prompts' chunks", by_mma ? "mma.sync" : "SIMT");
+}
+
 void attention_decode(floatX* out, const floatX* qkv, const KvCache& cache, const DecodeRows& rows,
                       const Heads& heads) {
+    check_head_size(heads);
+    const bool by_mma = decode_by_mma(out, qkv, cache, rows, heads);
+    note_kernel("decoding attention", by_mma ? "mma.sync" : "SIMT");
+    if (by_mma) return;
     void* workspace = scratch(attention_decode_workspace(rows.N, heads, cache.capacity));
     launch_attention_decode<FastDiv>(out, qkv, cache, rows, heads, workspace, stream());
 }
 
 void sample_next(const DecodeRows& rows, const float* logits, int V, int Vp) {
+    if (V <= kMaxRun * kMaxRun) {
+        return launch_split_sampler(rows, logits, V, Vp,
+                                    static_cast<SplitSamplerState*>(scratch(rows.N * sizeof(SplitSamplerState))),
+                                    stream());
+    }
     using Threads = ThreadGroup<512>;
     launch(sample_kernel<Threads>, {dim3(rows.N), dim3(Threads::kThreads), 0, stream(), true}, rows, logits, V, Vp);
-}
-
-std::unique_ptr<FusedDecoder> make_fused_decoder(const NetworkWeights& network, const std::vector<KvCache>& caches) {
-    if (!fusable(network, caches, device_limits())) return nullptr;
-    auto decoder = std::make_unique<PersistentDecoder<>>(network, caches);
-    if (decoder->max_rows() == 0) return nullptr;
-    return decoder;
 }
 
 }  // namespace llmc

@@ -76,7 +76,7 @@ Memory gpu_memory() {
 cudaStream_t cuda::stream() { return runtime().stream; }
 bool cuda::warming_up() { return runtime().warming_up; }
 bool cuda::tf32_allowed() { return runtime().tf32; }
-void cuda::set_sms_shared(bool shared) { runtime().sms_shared = shared; }
+void device::share_processors(bool shared) { runtime().sms_shared = shared; }
 bool cuda::sms_shared() { return runtime().sms_shared; }
 unsigned* cuda::counters() { return runtime().counters; }
 

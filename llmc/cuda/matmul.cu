@@ -34,8 +34,6 @@ using cuda::forward_gemm;
 using cuda::input_gradient_gemm;
 using cuda::run_gemm;
 
-constexpr DType kType = dtype_of<floatX>;
-
 // ---- Hopper's GEMM and its epilogues. These are templates so that only a bf16 build compiles the kernels. Each that
 // returns false has done nothing.
 
@@ -60,31 +58,17 @@ bool fused_residual(const cuda::Gemm& gemm, const E* residual) {
 
 }  // namespace
 
-std::shared_ptr<const PackedMatrix> pack_matrix(const floatX*, int, int, WeightFormat format) {
-    const auto refuse = [](const char* name) {
-        fail("this CUDA build holds weights as %s only; %s weights need --device cpu", name_of(kType), name);
-    };
-    switch (format) {
-        case WeightFormat::Native: break;
-        case WeightFormat::BF16:
-            if (kType != DType::BF16) refuse("bf16");
-            break;
-        case WeightFormat::Int8: refuse("int8"); break;
-        case WeightFormat::Int4: refuse("int4");
-    }
-    return nullptr;
-}
-
 void matmul_forward(floatX* out, const floatX* inp, const Linear& linear, int64_t N) {
     profile::mark_gemm("product", N, linear.C, linear.OC, linear.fp8.weight != nullptr);
-    run_fastest<floatX>(forward_gemm(out, inp, linear, N));
+    if (!cuda::skinny_forward(out, inp, linear, N))
+        run_fastest<floatX>(forward_gemm(out, inp, cuda::unpacked(linear), N));
 }
 
 bool matmul_residual_forward(floatX* sum, const floatX* inp, const floatX* residual, const Linear& linear, int64_t N) {
     // It saves a pass over memory, which counts only once the rows outgrow the cache.
     cuda::Gemm gemm = forward_gemm(sum, inp, linear, N);
     const bool is_large = N * linear.OC >= int64_t{cuda::device_limits().sm_count} << 16;
-    if (!is_large || !gemm.has_packed_rows() || !cuda::aligned16(residual, linear.bias)) return false;
+    if (!is_large || linear.packed || !gemm.has_packed_rows() || !cuda::aligned16(residual, linear.bias)) return false;
     profile::mark_gemm("product + residual", N, linear.C, linear.OC, gemm.is_fp8());
     if (fused_residual(gemm, residual)) return true;
     gemm.alpha_beta = {gemm.alpha_beta.alpha, residual, 1.0f};
@@ -93,7 +77,7 @@ bool matmul_residual_forward(floatX* sum, const floatX* inp, const floatX* resid
 }
 
 void logits_forward(float* out, const floatX* inp, const Linear& linear, int64_t N) {
-    run_gemm(forward_gemm(out, inp, linear, N));
+    if (!cuda::skinny_logits(out, inp, linear, N)) run_gemm(forward_gemm(out, inp, cuda::unpacked(linear), N));
 }
 
 void matmul_backward_input(floatX* dinp, const floatX* dout, const Linear& linear, int64_t N) {

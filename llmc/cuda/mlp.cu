@@ -80,10 +80,12 @@ void activation_forward(floatX* act, const floatX* pre, Activation activation, i
 
 void matmul_activation_forward(floatX* act, floatX* pre, const floatX* inp, const Linear& up, Activation activation,
                                int64_t N, Saved saved) {
+    if (up.read_only && cuda::skinny_activation_forward(act, inp, up, activation, N)) return;
+    const Linear plain = cuda::unpacked(up);
     with_activation(activation, [&](auto traits) {
         using F = cuda::ActivationFunctor<decltype(traits)::kind, floatX>;
-        if (fused_forward<F>(cuda::forward_gemm(pre, inp, up, N), act, saved)) return;
-        matmul_forward(pre, inp, up, N);
+        if (fused_forward<F>(cuda::forward_gemm(pre, inp, plain, N), act, saved)) return;
+        matmul_forward(pre, inp, plain, N);
         const bool saves_derivatives = saved == Saved::Derivative && !F::invertible;
         auto* derivatives = saves_derivatives ? reinterpret_cast<cuda::DerivativeOf<floatX>*>(pre) : nullptr;
         activation_pass(act, derivatives, pre, activation, N, F::gated ? up.OC / 2 : up.OC, up.fp8.weight != nullptr);

@@ -28,7 +28,7 @@ bool matmul_qk_forward(floatX* qkv, QkStats stats, const floatX* inp, const Line
     const auto run = launcher_for<floatX>(heads.HS);
     const float* frequencies = transform.rope_frequencies;
     if (!run || !frequencies || !cuda::aligned16(frequencies) || transform.norm == QkNorm::Learned) return false;
-    if (!sm90_gemm::supports(gemm)) return false;
+    if (linear.packed || !sm90_gemm::supports(gemm)) return false;
     const bool normed = transform.norm == QkNorm::Fixed;
     profile::mark_gemm(normed ? "product + QK-norm, RoPE" : "product + RoPE", gemm.M, gemm.K, gemm.N, gemm.is_fp8());
     run(gemm, frequencies, normed ? stats.rstd : nullptr, transform.eps, heads.NH + heads.NKV, T, cuda::stream());

@@ -11,8 +11,8 @@
 namespace llmc {
 
 bool Model::packs(WeightFormat format) {
-    const DeviceVector probe(dtype_of<floatX>, 1);
-    return pack_matrix(probe.as<floatX>(), 1, 1, format) != nullptr;
+    const DeviceVector probe(dtype_of<floatX>, 8);
+    return pack_matrix(probe.as<floatX>(), 1, 8, format) != nullptr;
 }
 
 void Model::pack(WeightFormat format) {
@@ -26,7 +26,10 @@ void Model::pack(WeightFormat format) {
     for (BlockWeights& block : network_->blocks) {
         for (Linear* linear : {&block.qkv, &block.attproj, &block.fc, &block.fcproj}) pack_one(*linear, format);
     }
-    pack_one(network_->head, head_format(format));
+    // GPT-2's final LayerNorm has a few huge outputs, which multiply the head's errors: with a GPU's one scale for each
+    // row they cost 8% in perplexity. The CPU standardises each column first. A tied head is in `params` anyway.
+    const bool too_coarse = config.norm.kind == NormKind::Layer && device::info().backend == "cuda";
+    if (!too_coarse || !config.tied_head) pack_one(network_->head, head_format(format));
 }
 
 void Model::pack(WeightFormat format, TensorId id, int layer, const DeviceVector& matrix) {
@@ -73,6 +76,14 @@ struct DecodeBuffers {
     }
 };
 
+NetworkWeights read_only(NetworkWeights net) {
+    for (BlockWeights& block : net.blocks) {
+        for (Linear* linear : {&block.qkv, &block.attproj, &block.fc, &block.fcproj}) linear->read_only = true;
+    }
+    net.head.read_only = true;
+    return net;
+}
+
 // Uploads one field of every sequence.
 template <class T>
 void upload_field(T* to, const std::vector<Sequence>& sequences, T Sequence::*field) {
@@ -88,13 +99,14 @@ size_t memory_needed(const ModelConfig& config, const DecoderPlan& plan) {
 }
 
 struct Decoder::State : DecodeBuffers {
-    const NetworkWeights& net;
+    const NetworkWeights net;
     const DecoderPlan plan;
     Arena arena;
     std::unique_ptr<FusedDecoder> fused;
     std::map<int, device::Graph> step_graphs;  // by the number of rows
 
-    State(const Model& model, const DecoderPlan& sizes) : DecodeBuffers{}, net(model.network()), plan(sizes) {}
+    State(const Model& model, const DecoderPlan& sizes)
+        : DecodeBuffers{}, net(read_only(model.network())), plan(sizes) {}
 
     void check_room(int slot, int64_t positions_needed) const {
         if (slot < 0 || slot >= plan.slots) fail("slot %d is outside the decoder's %d slots", slot, plan.slots);

@@ -16,16 +16,19 @@ struct Branch {
 };
 
 // The stream, (N,C). If `branch` is set, then sum = before + branch is still to be added: the next norm does that as it
-// reads its input, which saves a pass over memory.
+// reads its input, which saves a pass over memory. In decoding the projection waits too, since all three may be one op.
 struct Residual {
     floatX* sum;
     const floatX *before = nullptr, *branch = nullptr;
+    const Linear* projection = nullptr;  // if set, `branch` is still its input
+    floatX* spare = nullptr;             // and this is room for its output
 };
 
 // sum = before + dropout(inp * weight^T + bias). Hand the result to layernorm_forward before anything reads `sum`.
 inline Residual residual_forward(floatX* sum, const floatX* before, const floatX* inp, const Branch& branch,
                                  int64_t N) {
     const bool drops = branch.dropout.rate > 0;
+    if (branch.projection.read_only) return {sum, before, inp, &branch.projection, branch.spare};
     if (!drops && matmul_residual_forward(sum, inp, before, branch.projection, N)) return {sum};
     matmul_forward(branch.spare, inp, branch.projection, N);
     if (drops) dropout(branch.spare, nullptr, branch.spare, branch.dropout, N, branch.projection.OC);
@@ -34,8 +37,14 @@ inline Residual residual_forward(floatX* sum, const floatX* before, const floatX
 
 inline void layernorm_forward(floatX* out, NormStats stats, const Residual& x, const NormWeights& norm, int64_t N,
                               int C) {
-    if (x.branch == nullptr) return layernorm_forward(out, stats, x.sum, norm, N, C);
-    fused_residual_forward(x.sum, out, stats, x.branch, x.before, norm, N, C);
+    const floatX* branch = x.branch;
+    if (x.projection) {
+        if (matmul_residual_norm_forward(x.sum, out, x.branch, x.before, *x.projection, norm, N)) return;
+        branch = matmul_residual_forward(x.sum, x.branch, x.before, *x.projection, N) ? nullptr : x.spare;
+        if (branch) matmul_forward(x.spare, x.branch, *x.projection, N);
+    }
+    if (branch == nullptr) return layernorm_forward(out, stats, x.sum, norm, N, C);
+    fused_residual_forward(x.sum, out, stats, branch, x.before, norm, N, C);
 }
 
 // For a norm whose input `joined` was the last to add to; null for the first norm. Without dropout, dinp is that

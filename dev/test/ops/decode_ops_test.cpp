@@ -9,25 +9,55 @@ namespace {
 
 enum Slopes { NoAlibi, Alibi };
 
+enum Layout { Dense, Paged };
+
 struct Row {
     Kind kind;
     int N, longest, NH, NKV, HS;  // `longest` is the most positions that a row attends to, or the prompt's length
     Slopes slopes = NoAlibi;
+    Layout layout = Dense;
+    int window = kNoWindow;
 
     std::string name() const {
-        return format("N%d_T%d_NH%d_NKV%d_HS%d%s", N, longest, NH, NKV, HS, slopes == Alibi ? "_Alibi" : "");
+        return format("N%d_T%d_NH%d_NKV%d_HS%d%s%s%s", N, longest, NH, NKV, HS, slopes == Alibi ? "_Alibi" : "",
+                      layout == Paged ? "_Paged" : "", window == kNoWindow ? "" : "_Window");
     }
 };
 
 // A cache full of earlier values, and what it should hold after each `store`.
 struct Cache {
     Cache(const Row& r, int slot_count, int positions)
-        : row(r), capacity(positions), keys(uniform(offset(slot_count, 0, 0), 2)), values(uniform(keys.size(), 2)) {}
+        : row(r),
+          capacity(positions),
+          pages(static_cast<int>(ceil_div(positions, kPagePositions))),
+          table(shuffled(r.layout == Paged ? slot_count * pages : 0)),
+          keys(
+              uniform(int64_t{slot_count} * r.NKV * (r.layout == Paged ? pages * kPagePositions : capacity) * r.HS, 2)),
+          values(uniform(keys.size(), 2)) {}
 
-    int64_t offset(int64_t slot, int head, int position) const {
-        return ((slot * row.NKV + head) * capacity + position) * row.HS;
+    static std::vector<int> shuffled(int count) {
+        std::vector<int> order(count);
+        for (int i = 0; i < count; i++) order[i] = i, std::swap(order[i], order[next_seed() % (i + 1)]);
+        return order;
     }
-    KvCache view() const { return {keys.ptr(), values.ptr(), capacity}; }
+    int64_t offset(int64_t slot, int head, int position) const {
+        if (row.layout != Paged) return ((slot * row.NKV + head) * capacity + position) * row.HS;
+        const int64_t page = table.host[slot * pages + position / kPagePositions];
+        return ((page * row.NKV + head) * kPagePositions + position % kPagePositions) * row.HS;
+    }
+    KvCache view() const { return {keys.ptr(), values.ptr(), capacity, table.ptr()}; }
+    HeadRows gather(const Tensor<floatX>& tensor, int slot, int head, int count) const {
+        std::vector<floatX> dense(int64_t{count} * row.HS);
+        for (int t = 0; t < count; t++)
+            std::copy_n(&tensor.host[offset(slot, head, t)], row.HS, &dense[int64_t{t} * row.HS]);
+        return {dense.data(), row.HS, count, row.HS};
+    }
+    // Row `index` of `want` becomes what a query of head h sees from a position.
+    void attend(Blend& want, int64_t index, const floatX* query, int slot, int h, int position, double slope) const {
+        const int kv_head = h / (row.NH / row.NKV), first = std::max(0, position + 1 - row.window);
+        Softmax(HeadRows(query, 0, 1, row.HS)[0], gather(keys, slot, kv_head, position + 1), position, slope, first)
+            .blend(want, index, gather(values, slot, kv_head, position + 1));
+    }
     void store(int slot, int position, const floatX* qkv_row) {
         for (int head = 0; head < row.NKV; head++) {
             const floatX* key = qkv_row + (row.NH + head) * row.HS;
@@ -41,7 +71,8 @@ struct Cache {
     }
 
     const Row row;
-    const int capacity;
+    const int capacity, pages;
+    const Tensor<int> table;
     Tensor<floatX> keys, values;
 };
 
@@ -56,7 +87,7 @@ void check_cache_prompt(const Row& row) {
 
 void check_attention_decode(const Row& row) {
     const Tensor<float> slopes(alibi_slopes(row.slopes == Alibi ? row.NH : 0));
-    const Heads heads{row.NH, row.NKV, row.HS, slopes.ptr()};
+    const Heads heads{row.NH, row.NKV, row.HS, slopes.ptr(), row.window};
     const int64_t N = row.N, width = heads.qkv_width();
     Cache cache(row, row.N + 1, row.longest);
     std::vector<int> places = random_ids(N, row.longest), slot_ids(N);
@@ -74,11 +105,8 @@ void check_attention_decode(const Row& row) {
     Blend want(row.N * row.NH, row.HS);
     parallel_for(N * row.NH, 16, [&](int64_t first, int64_t end) {
         for (int64_t i = first; i < end; i++) {
-            const int64_t n = i / row.NH, h = i % row.NH, start = cache.offset(slot_ids[n], h / heads.group(), 0);
-            const HeadRows query(&qkv.host[n * width + h * row.HS], 0, 1, row.HS);
-            const HeadRows keys(&cache.keys.host[start], row.HS, places[n] + 1, row.HS);
-            const HeadRows values(&cache.values.host[start], row.HS, places[n] + 1, row.HS);
-            Softmax(query[0], keys, places[n], slopes.at(h)).blend(want, i, values);
+            const auto n = static_cast<int>(i / row.NH), h = static_cast<int>(i % row.NH);
+            cache.attend(want, i, &qkv.host[n * width + int64_t{h} * row.HS], slot_ids[n], h, places[n], slopes.at(h));
         }
     });
     expect_close("out", out, [&](int64_t i) { return rounded(want.at(i / row.HS, i % row.HS)); });
@@ -89,7 +117,61 @@ void check_attention_decode(const Row& row) {
     expect(alone.download() == out.download().substr(0, alone.bytes()), "a row alone gives the same bits");
 }
 
+// Each sequence brings up to 150 new positions, cut at random. An empty chunk and a row of no chunk lie between them.
+void check_attention_chunks(const Row& row) {
+    const Tensor<float> slopes(alibi_slopes(row.slopes == Alibi ? row.NH : 0));
+    const Heads heads{row.NH, row.NKV, row.HS, slopes.ptr(), row.window};
+    Cache cache(row, row.N + 1, row.longest);
+    std::vector<PromptChunk> chunks;
+    std::vector<std::pair<int, int>> places;  // each row's slot and position
+    for (int slot = row.N; slot > 0; slot--) {
+        const int end = slot == row.N ? row.longest : 1 + static_cast<int>(next_seed() % row.longest);
+        for (int position = std::max(0, end - 150); position < end;) {
+            const int rows = std::min<int>(
+                end - position, chunks.empty() ? PromptChunk::kMaxRows : 1 + next_seed() % PromptChunk::kMaxRows);
+            chunks.push_back({static_cast<int>(places.size()), rows, slot, position});
+            for (int i = 0; i < rows; i++) places.emplace_back(slot, position++);
+        }
+        chunks.push_back({0, 0, 0, 0});
+        places.emplace_back(-1, 0);
+    }
+    const int64_t N = places.size(), width = heads.qkv_width();
+    const Tensor<PromptChunk> table(chunks);
+    const Tensor<floatX> qkv(uniform(N * width, 2)), out(uniform(N * heads.out_width()));
+    run_twice({&out, &cache.keys, &cache.values}, [&] {
+        attention_chunks(out.ptr(), qkv.ptr(), cache.view(), {table.ptr(), static_cast<int>(chunks.size())}, heads);
+    });
+    for (int64_t n = 0; n < N; n++) {
+        if (places[n].first >= 0) cache.store(places[n].first, places[n].second, &qkv.host[n * width]);
+    }
+    cache.expect_stored();
+    Blend want(static_cast<int>(N * row.NH), row.HS);
+    parallel_for(N * row.NH, 16, [&](int64_t first, int64_t end) {
+        for (int64_t i = first; i < end; i++) {
+            const auto [slot, position] = places[i / row.NH];
+            const auto h = static_cast<int>(i % row.NH);
+            if (slot >= 0)
+                cache.attend(want, i, &qkv.host[i / row.NH * width + int64_t{h} * row.HS], slot, h, position,
+                             slopes.at(h));
+        }
+    });
+    expect_close("out", out, [&](int64_t i) {
+        return places[i / heads.out_width()].first < 0 ? Expected{out.at(i), 0}
+                                                       : rounded(want.at(i / row.HS, i % row.HS));
+    });
+}
+
 // clang-format off
+const bool chunked = add_rows("AttentionChunks", check_attention_chunks, {
+    {Small, 1, 1, 1, 1, 64},
+    {Small, 2, 171, 2, 1, 64, Alibi, Paged},
+    {Small, 1, 200, 1, 1, 128, NoAlibi, Paged, 45},
+    {Small, 2, 40, 3, 1, 20, Alibi, Paged, 9},
+    {Misaligned, 1, 9, 2, 1, 64},
+    {Large, 3, 1100, 8, 2, 64, NoAlibi, Paged},
+    {Large, 3, 700, 6, 2, 128, Alibi, Dense, 300},
+});
+
 const bool prompts = add_rows("CachePrompt", check_cache_prompt, {
     {Small, 1, 1, 1, 1, 1},
     {Small, 2, 7, 6, 2, 6},
@@ -115,6 +197,11 @@ const bool decodes = add_rows("AttentionDecode", check_attention_decode, {
     {Small, 2, 65, 2, 1, 160},
     {Small, 3, 200, 6, 2, 64, Alibi},
     {Small, 2, 33, 3, 3, 6, Alibi},
+    {Small, 2, 1100, 11, 1, 64, Alibi, Paged},
+    {Small, 35, 600, 2, 1, 128, NoAlibi, Paged, 530},
+    {Small, 2, 400, 2, 1, 24, NoAlibi, Paged, 350},
+    {Large, 40, 3000, 8, 2, 64, NoAlibi, Paged},
+    {Large, 2, 20000, 4, 1, 128, NoAlibi, Paged},
     {Misaligned, 2, 9, 2, 1, 64, Alibi},
     {Large, 1, 1024, 12, 12, 64},
     {Large, 64, 288, 12, 12, 64},
@@ -238,6 +325,10 @@ const bool samples = add_rows("SampleNext", check_sample_next, {
     {Small, 8, 321, 384, Spread, 4, 20, 0.5f},
     {Small, 3, 50257, 50304, Spread},
     {Small, 2, 50257, 50304, Spread, 0.8f, 40, 0.9f},
+    {Small, 2, 9000, 9000, High, 1, 0, 0.9f},
+    {Small, 2, 9000, 9000, Spread, 1, 700},
+    {Small, 2, 2000, 2000, Flat, 1, 0, 0.9f},
+    {Large, 2, 270000, 270000, Spread, 1, 50, 0.9f},
     {Small, 1, 128256, 128256, Ties, 0},
     {Misaligned, 2, 321, 384, Spread, 1, 9, 0.9f},
     {Large, 64, 50257, 50304, Spread},

@@ -16,11 +16,15 @@ struct Row {
     Family family;
     int N, position;  // of the first row; the second is at 0 and the others are in between
     int L, C, H, NH, NKV, HS, V;
+    WeightFormat weights = WeightFormat::Native;
 
     bool llama_like() const { return family == Llama || family == Qwen2; }
     std::string name() const {
         const char* const names[] = {"Gpt2", "Llama", "Qwen2", "Alibi", "Offset"};
-        return format("%s_N%d_At%d_C%d_H%d_NH%d_NKV%d_HS%d", names[family], N, position, C, H, NH, NKV, HS);
+        return format("%s_N%d_At%d_C%d_H%d_NH%d_NKV%d_HS%d%s", names[family], N, position, C, H, NH, NKV, HS,
+                      weights == WeightFormat::Int8   ? "_Int8"
+                      : weights == WeightFormat::Int4 ? "_Int4"
+                                                      : "");
     }
 };
 
@@ -51,7 +55,7 @@ class Network {
             caches.push_back({random(cache_at(r.N + 1, 0, 0), 2), random(cache_at(r.N + 1, 0, 0), 2), capacity});
         }
         net.lnf = norm();
-        net.head = linear(static_cast<int>(round_up(r.V, 8)), r.C, false);
+        net.head = linear(static_cast<int>(round_up(r.V, 8)), r.C, false, true);
     }
 
     // The logits of one token. Stores its keys and values in the host's copy of the caches.
@@ -93,9 +97,17 @@ class Network {
         const NormSpec spec{row.llama_like() ? NormKind::Rms : NormKind::Layer, 1e-2f};
         return {spec, random(row.C, 0.3f, 1), row.llama_like() ? nullptr : random(row.C, 0.3f)};
     }
-    Linear linear(int OC, int C, bool biased) {
+    // The host's copy of a quantised matrix is what that stands for.
+    Linear linear(int OC, int C, bool biased, bool is_head = false) {
         const float radius = std::sqrt(3.0f / static_cast<float>(C));
-        return {random(int64_t{OC} * C, radius), biased ? random(OC, 0.5f) : nullptr, OC, C, {}};
+        floatX* weight = random(int64_t{OC} * C, radius);
+        const auto packed = pack_matrix(weight, OC, C, is_head ? head_format(row.weights) : row.weights);
+        if (packed) {
+            unpack_matrix(weight, *packed);
+            tensor_at(weight).fetch();
+            device::zero(weight, sizeof(floatX) * OC * C);
+        }
+        return {weight, biased ? random(OC, 0.5f) : nullptr, OC, C, packed};
     }
 
     floatX* on_host(const floatX* pointer) { return pointer ? tensor_at(pointer).host.data() : nullptr; }
@@ -272,6 +284,13 @@ const bool fused_steps = add_rows("FusedDecode", check_fused, Ampere, {
     {Large, Qwen2,  4, 700,  2, 896,  4864,  14, 2,  64,  1000},
     {Large, Alibi,  3, 400,  2, 256,  1024,  144, 12, 32, 259},
     {Large, Alibi,  1, 100,  2, 512,  2048,  2,  1,  256, 259},
+});
+const bool fused_quantised = kHalf && add_rows("FusedDecode", check_fused, Ampere, {
+    {Small, Llama,  1, 5,    1, 328,  136,   2,  1,  64,  66,   WeightFormat::Int4},
+    {Small, Gpt2,   5, 5,    1, 72,   4360,  1,  1,  64,  66,   WeightFormat::Int4},
+    {Small, Qwen2,  2, 5,    1, 136,  2200,  2,  1,  64,  66,   WeightFormat::Int8},
+    {Large, Llama,  1, 90,   1, 4096, 14336, 32, 8,  128, 1000, WeightFormat::Int4},
+    {Large, Llama,  3, 90,   2, 960,  2560,  15, 5,  64,  49152, WeightFormat::Int8},
 });
 const bool fused_declines = add_rows("FusedDeclines", check_declines, Ampere, {
     {Small, Gpt2,   1, 5,    2, 64,   256,   1,  1,  64,  300},

@@ -21,6 +21,21 @@ LLMC_DEVICE uint32_t add_bf16x2(uint32_t a, uint32_t b) {
 }
 #endif
 
+// a * b + c in both halves of E, each rounded once. bf16 needs arch 80.
+template <class E>
+LLMC_DEVICE uint32_t fma_pair(uint32_t a, uint32_t b, uint32_t c) {
+    if constexpr (dtype_of<E> == DType::FP16) {
+        asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
+    } else {
+#if LLMC_HAS_AMPERE
+        asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
+#else
+        __trap();
+#endif
+    }
+    return a;
+}
+
 // Leaves L1 to data that is read again.
 LLMC_DEVICE uint4 load16_once(const void* global) {
     uint4 bits;

@@ -18,11 +18,9 @@ void* scratch(size_t bytes);
 // autotuning.
 bool warming_up();
 
-// Whether kernels of another stream, which are NCCL's, may hold some SMs while the ops that follow run. A persistent
-// kernel that deals its work out beforehand then takes twice as long, since its last blocks start when its first end.
-void set_sms_shared(bool shared);
+// As device::share_processors has set it.
 bool sms_shared();
-// The SMs that such a kernel may count on: all, or while they are shared, seven eighths.
+// The SMs that a kernel with a static schedule may count on: all, or while they are shared, seven eighths.
 inline int reliable_sms(int sm_count) { return sms_shared() ? sm_count - sm_count / 8 : sm_count; }
 
 // Counters on the device for use within one kernel, which must leave them at zero again.

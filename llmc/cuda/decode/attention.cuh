@@ -121,9 +121,6 @@ inline size_t attention_decode_workspace(int N, const Heads& heads, int capacity
 template <class Divisor>
 void launch_attention_decode(floatX* out, const floatX* qkv, const KvCache& cache, const DecodeRows& rows,
                              const Heads& heads, void* workspace, cudaStream_t stream) {
-    if (heads.HS > kMaxDecodeHeadSize) {
-        fail("decoding on a GPU takes head sizes up to %d, not %d; use the CPU", kMaxDecodeHeadSize, heads.HS);
-    }
     const HeadShape shape(heads.HS);
     const int splits = max_decode_splits(cache.capacity), block_heads = heads_per_block(heads.group());
     const int slices = std::min(kDecodeMaxWarps / block_heads, kDecodeMaxWarpsPerHead);

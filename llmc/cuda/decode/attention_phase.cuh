@@ -159,6 +159,12 @@ class AttentionTask {
             store128(cache.value(position_, c), load128(token() + 2 * HS_ + c));
         }
         const KvView next = own_head(layer + 1 < job_.L ? layer + 1 : 0);
+        if (job_.paged) {  // a lane for each page
+            const int first = (first_key_ / kPagePositions + lane_index()) * kPagePositions;
+            const int bytes = min(+kPagePositions, end_key_ - first) * HS_ * static_cast<int>(sizeof(floatX));
+            if (bytes > 0) prefetch_l2(next.key(first), bytes), prefetch_l2(next.value(first), bytes);
+            return;
+        }
         const int bytes = min((end_key_ - first_key_) * HS_ * static_cast<int>(sizeof(floatX)), kMaxBytes);
         prefetch_to_l2(next.key(first_key_), bytes);
         prefetch_to_l2(next.value(first_key_), bytes);

@@ -8,7 +8,8 @@ namespace llmc::cuda {
 
 // A GEMV's input is normed first if it has a norm_weight. Either bias may be null.
 struct alignas(16) GemvTensors {
-    const floatX *weight, *bias, *norm_weight, *norm_bias;
+    const uint4* weight;
+    const floatX *bias, *norm_weight, *norm_bias;
 };
 
 // What a layer's attention has of its own.
@@ -16,12 +17,6 @@ struct LayerAttention {
     const floatX *qk_gains, *value_table;
     int window;
     bool shifts_keys;
-};
-
-// Of a piece of a row's logits. `mass` is the sum of their weights, where `top` has weight 1.
-struct alignas(16) LogitSummary {
-    float top, mass;
-    int likeliest;
 };
 
 // Where the sequences stand during one step. It lives in shared memory, where nothing may have a constructor.
@@ -48,18 +43,19 @@ struct FusedJob {
     HeadShape head_shape;
     FastDiv group, head_count;
     const float* rope_table;
-    bool qk_norm, embedding_norm;
+    bool qk_norm, embedding_norm, paged;
     float logit_cap;
     int document_opener;
     const LayerAttention* layers;  // (L); null if no layer has any of that, which spares the load
     const floatX *wte, *wpe;
-    const GemvTensors* tensors;  // (gemvs()) in the order that they run
-    const KvCache* caches;       // (L)
+    const GemvTensors* tensors;      // (gemvs()) in the order that they run
+    const float* const* row_scales;  // (gemvs()) likewise, of those in int8; null if none is quantised
+    const KvCache* caches;           // (L)
 
     LLBuffer<floatX> inputs[kGemvIds], outputs[kGemvIds];  // (N, width); most outputs are another GEMV's input
     LLBuffer<float> split_partials;                        // (N, NH, max_splits) partial results
-    LogitSummary* summaries;                               // (N, kMaxRun)
-    ArrivalCounter<Workers> logits_written, tokens_drawn;  // arrivals of blocks, and of rows
+    SplitSamplerState* sampler_states;                     // (N)
+    ArrivalCounter<Workers> arrivals;                      // of blocks at grid barriers
 
     // The GEMVs of a step are numbered in the order that they run: four for each layer, and then the head.
     LLMC_DEVICE int gemvs() const { return L * kGemvsPerLayer + 1; }

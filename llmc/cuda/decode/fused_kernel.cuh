@@ -25,7 +25,8 @@
 
 namespace llmc::cuda {
 
-template <class Stopwatch>
+// Without kQuantised it holds no code for int8 and int4, which keeps the usual kernel short.
+template <bool kQuantised, class Stopwatch>
 __global__ void __launch_bounds__(kFusedMaxThreads, 1)
     fused_decode_kernel(const __grid_constant__ FusedJob job, Stopwatch stopwatch) {
     __shared__ RingBarriers barriers;
@@ -38,7 +39,9 @@ __global__ void __launch_bounds__(kFusedMaxThreads, 1)
     RingReader ring(barriers);
     uint32_t tag = 0;  // counts the phases
     load_states(job, states);
-    const bool quick = can_sample_quickly(job, states);
+    GridBarrier barrier;
+    bool any_filtered = false;
+    for (int row = 0; row < job.rows.N; row++) any_filtered |= is_filtered(states.rule(row), job.V);
     stopwatch.start();
     for (int step = 0; step < job.steps; step++) {
         if (job.document_opener >= 0) follow_documents(job, states);
@@ -46,10 +49,10 @@ __global__ void __launch_bounds__(kFusedMaxThreads, 1)
         stopwatch.lap(kEmbed, Stage::Compute);
         // All GEMVs run through the same code, which reads their shapes from the plan.
         for (int gemv = 0; gemv < job.gemvs(); gemv++) {
-            GemvPhase(job, gemv).run(ring, ++tag, stopwatch);
+            GemvPhase<kQuantised>(job, gemv).run(ring, ++tag, stopwatch);
             if (job.id_of(gemv) == kQkv) attend(job, states, gemv / kGemvsPerLayer, ++tag, stopwatch);
         }
-        quick ? sample_quickly(job, states, step, stopwatch) : sample_by_one_block(job, states, step, stopwatch);
+        sample(job, states, step, any_filtered, barrier, stopwatch);
     }
     stopwatch.stop();
 }

@@ -9,8 +9,9 @@
 #include <optional>
 
 #include "llmc/base/fastdiv.h"
+#include "llmc/cuda/decode/split_sampler.cuh"
 #include "llmc/cuda/decode/warp_attention.cuh"
-#include "llmc/sampler.cuh"
+#include "llmc/cuda/matmul/weight_rows.h"
 
 namespace llmc::cuda {
 
@@ -24,9 +25,8 @@ inline int fused_threads(const DeviceLimits& limits) {
 }
 inline constexpr int kFusedMaxRows = 8, kTileRows = 8;  // the most sequences, and a slot's weight rows
 inline constexpr int kWarpgroupWarps = 4, kWarpgroups = Workers::kWarps / kWarpgroupWarps;
-inline constexpr int kMaxSlots = 32, kMaxChunkPackets = 128;
+inline constexpr int kMaxSlots = 32, kMaxChunkPackets = 144;  // 2 KiB, and int4's scales
 inline constexpr int kFusedMaxSplits = 16;
-inline constexpr int kMaxRun = 512;  // of logits, or of their summaries, that one warp samples from
 
 enum GemvId { kQkv, kAttProj, kFc, kFcProj, kHead, kGemvIds };
 inline constexpr int kGemvsPerLayer = kHead;
@@ -53,13 +53,14 @@ constexpr int padded_packets(int packets) { return static_cast<int>(round_up(pac
 // How one matrix is cut up. It is the same in every layer.
 struct GemvShape {
     GemvEpilogue epilogue;
-    int packets;        // of a weight row, and of the input
-    int input_stride;   // in packets, between the inputs of two sequences in shared memory
-    int outputs;        // half the weight rows if gated, when a tile is four gate rows and their four `up` rows
-    int block_outputs;  // the most that a block owns
-    int tile_bits;      // log2 of a tile's outputs
-    int round_outputs;  // that are summed and finished together
-    FastDiv chunks;     // of a tile
+    WeightFormat format;
+    int packets, row_packets;  // of the input, and of a weight row
+    int input_stride;          // in packets, between the inputs of two sequences in shared memory
+    int outputs;               // half the weight rows if gated, when a tile is four gate rows and their four `up` rows
+    int block_outputs;         // the most that a block owns
+    int tile_bits;             // log2 of a tile's outputs
+    int round_outputs;         // that are summed and finished together
+    FastDiv chunks;            // of a tile
 
     LLMC_HOST_DEVICE bool gated() const { return epilogue == GemvEpilogue::ActivateGated; }
 };
@@ -89,9 +90,12 @@ inline GemvShape shape_gemv(const Linear& linear, GemvEpilogue epilogue, int chu
     constexpr int kRoundChunks = 24;
     const bool gated = epilogue == GemvEpilogue::ActivateGated;
     const int packets = linear.C / x128::size, outputs = gated ? linear.OC / 2 : linear.OC, tile_bits = gated ? 2 : 3;
-    const int chunks = static_cast<int>(ceil_div(packets, chunk_packets));
+    const WeightRows rows = rows_of(linear);
+    const int chunks = static_cast<int>(ceil_div(rows.row_packets(), chunk_packets));
     return {epilogue,
+            rows.format,
             packets,
+            rows.row_packets(),
             padded_packets(packets),
             outputs,
             static_cast<int>(ceil_div(outputs, blocks)),
@@ -107,8 +111,8 @@ inline GemvShape shape_gemv(const Linear& linear, GemvEpilogue epilogue, int chu
 // no test, since the kernel takes any that has a functor. The sizes and alignments are those of its 16-byte accesses.
 
 inline bool implements(const Linear& linear) {
-    const auto& [weight, bias, OC, C, packed, fp8] = linear;
-    return !packed && !fp8.weight && C % kLaneColumns == 0 && aligned16(weight, bias);
+    const auto& [weight, bias, OC, C, packed, fp8, read_only] = linear;
+    return !fp8.weight && C % kLaneColumns == 0 && aligned16(weight, bias);
 }
 
 // The job has one NormSpec for all norms.
@@ -124,15 +128,19 @@ inline bool implements(const Heads& heads) {
 }
 
 inline bool implements(const KvCache& cache) {
-    const auto& [keys, values, capacity] = cache;
+    const auto& [keys, values, capacity, page_table] = cache;
     return aligned16(keys, values);
 }
 
 // The plan has one shape for all layers. The members from qk_gains on are implemented for any value.
 inline bool implements(const BlockWeights& block, const NetworkWeights& net) {
     const auto& [ln1, qkv, attproj, ln2, fc, fcproj, qk_gains, window, shifts_keys, value_table] = block;
-    return implements(ln1, net.lnf.spec) && implements(qkv) && implements(attproj) && implements(ln2, net.lnf.spec) &&
-           implements(fc) && implements(fcproj) && fc.OC == net.blocks[0].fc.OC;
+    const auto alike = [&](const Linear& linear) {
+        return rows_of(linear).format == rows_of(net.blocks[0].qkv).format;
+    };
+    return alike(qkv) && alike(attproj) && alike(fc) && alike(fcproj) && implements(ln1, net.lnf.spec) &&
+           implements(qkv) && implements(attproj) && implements(ln2, net.lnf.spec) && implements(fc) &&
+           implements(fcproj) && fc.OC == net.blocks[0].fc.OC;
 }
 
 // The members that this does not test are implemented for any value.
@@ -147,7 +155,8 @@ inline bool fusable(const NetworkWeights& net, const std::vector<KvCache>& cache
 
 // ---- The plan
 
-// For a fusable network and N sequences. None if their activations leave too little shared memory for the ring.
+// For a fusable network and N sequences. None if their activations leave too little shared memory for the ring, or the
+// vocabulary has too many pieces for the sampler.
 inline std::optional<FusedPlan> plan_fused(const NetworkWeights& net, int N, const DeviceLimits& limits,
                                            const FusedTuning& tuning = {}) {
     constexpr int kStaticShared = 2048, kPacket = sizeof(x128), kFloat = sizeof(float);
@@ -158,8 +167,13 @@ inline std::optional<FusedPlan> plan_fused(const NetworkWeights& net, int N, con
     plan.max_splits = std::clamp(limits.sm_count / net.heads.NH, 2, kFusedMaxSplits);
 
     // Equal chunks of C fill their slots, since the other widths are usually C or multiples of it.
-    const int packets = net.C / x128::size, widest = kMaxChunkPackets / (limits.shared_per_block < 128 << 10 ? 2 : 1);
-    plan.chunk_packets = static_cast<int>(round_up(ceil_div(packets, ceil_div(packets, widest)), 4));
+    // A chunk of int4 is whole runs, with their scales.
+    const WeightRows usual = rows_of(net.blocks[0].qkv);
+    const int packets = net.C / x128::size,
+              unit = usual.format == WeightFormat::Int4 ? 4 * run_stride(usual.format) : 4;
+    const int widest = run_stride(usual.format) * (limits.shared_per_block < 128 << 10 ? 8 : 16);
+    plan.chunk_packets =
+        static_cast<int>(round_up(ceil_div(usual.row_packets(), ceil_div(usual.row_packets(), widest)), unit));
     plan.slot_packets = row_in_slot(kTileRows, plan.chunk_packets);
 
     const BlockWeights& block = net.blocks[0];
@@ -176,11 +190,12 @@ inline std::optional<FusedPlan> plan_fused(const NetworkWeights& net, int N, con
     plan.block_pieces = static_cast<int>(ceil_div(block_logits, kMaxRun));
     plan.piece_logits = static_cast<int>(ceil_div(block_logits, plan.block_pieces));
     block_logits = plan.block_pieces * plan.piece_logits;
+    if (limits.sm_count * plan.block_pieces > kMaxRun) return std::nullopt;
 
     // The phases use the workspace in turn: attention, the sampler, a normed input with its weights, or any input.
     const int partials = (Workers::kWarps + plan.max_splits) * HeadShape(net.heads.HS).partial_floats();
     int workspace = std::max<int>({partials * kFloat + 3 * net.heads.HS * static_cast<int>(sizeof(floatX)),
-                                   sizeof(SamplerSpace), (N + 2) * padded_packets(packets) * kPacket});
+                                   sizeof(SplitSamplerSpace), (N + 2) * padded_packets(packets) * kPacket});
     int round_chunks = 0;
     for (const GemvShape& gemv : plan.gemvs) {
         workspace = std::max(workspace, N * gemv.input_stride * kPacket);
@@ -197,7 +212,8 @@ inline std::optional<FusedPlan> plan_fused(const NetworkWeights& net, int N, con
     if (plan.slots <= 0) return std::nullopt;
     plan.slots_in_flight = std::clamp((tuning.bytes_in_flight + slot_bytes / 2) / slot_bytes, 1, plan.slots);
     plan.workspace_at = plan.slots * slot_bytes;
-    const float beyond_ring = static_cast<float>(block_logits) * packets * kPacket - plan.workspace_at;
+    const float beyond_ring =
+        static_cast<float>(block_logits) * plan.gemvs[kHead].row_packets * kPacket - plan.workspace_at;
     plan.kept_share = tuning.cache_share * limits.l2_bytes / limits.sm_count / std::max(beyond_ring, 1.0f);
     plan.sums_at = plan.workspace_at + workspace;
     plan.stream_at = plan.sums_at + sums;

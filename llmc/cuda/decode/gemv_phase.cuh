@@ -10,9 +10,7 @@
 
 namespace llmc::cuda {
 
-// Rounds as a store to floatX and a load would.
-LLMC_DEVICE float as_stored(float x) { return to_float(from_float<floatX>(x)); }
-
+template <bool kQuantised>
 class GemvPhase {
   public:
     LLMC_DEVICE GemvPhase(const FusedJob& job, int gemv)
@@ -20,6 +18,7 @@ class GemvPhase {
           id_(job.id_of(gemv)),
           shape_(job.plan.gemvs[id_]),
           tensors_(job.tensors[gemv]),
+          row_scales_(kQuantised ? job.row_scales[gemv] : nullptr),
           own_(shape_),
           threads_(job),
           input_(job, id_) {}
@@ -45,7 +44,8 @@ class GemvPhase {
 
   private:
     struct Biases {
-        floatX own, up;  // if gated, `own` is the gate's
+        floatX own, up;                     // if gated, `own` is the gate's
+        float own_scale = 1, up_scale = 1;  // of int8's rows
     };
 
     // Each output of a round is finished by the worker of that rank among each sequence's threads.
@@ -55,6 +55,10 @@ class GemvPhase {
 
     LLMC_DEVICE Biases load_biases(int first) const {
         Biases biases{};
+        if (kQuantised && row_scales_ && finishes_one(first)) {
+            biases.own_scale = row_scales_[first + threads_.rank];
+            if (shape_.gated()) biases.up_scale = row_scales_[shape_.outputs + first + threads_.rank];
+        }
         if (!tensors_.bias || !finishes_one(first)) return biases;
         biases.own = tensors_.bias[first + threads_.rank];
         if (shape_.gated()) biases.up = tensors_.bias[shape_.outputs + first + threads_.rank];
@@ -72,9 +76,19 @@ class GemvPhase {
         const int tiles = ((outputs - 1) >> shape_.tile_bits) + 1;
         ring.read(plan, tiles * shape_.chunks.divisor, [&](int slot, const uint4* weights) {
             const int done = shape_.chunks.remainder(slot) * plan.chunk_packets;
-            multiply_tile<floatX>(sums_of(slot),
-                                  {weights, input_.row(0) + done, plan.chunk_packets, shape_.input_stride,
-                                   min(plan.chunk_packets, shape_.packets - done), job_.rows.N});
+            const TileOperands tile{weights,
+                                    input_.row(0),
+                                    plan.chunk_packets,
+                                    shape_.input_stride,
+                                    min(plan.chunk_packets, shape_.row_packets - done),
+                                    job_.rows.N};
+            if constexpr (kQuantised) {
+                with_format(shape_.format, [&](auto format) {
+                    multiply_quantised_tile<floatX, decltype(format)::value>(sums_of(slot), tile, done, shape_.packets);
+                });
+            } else {
+                multiply_tile<floatX>(sums_of(slot), tile, done);
+            }
         });
     }
 
@@ -98,7 +112,7 @@ class GemvPhase {
         return with_activation(job_.activation, [&](auto traits) {
             using F = ActivationFunctor<decltype(traits)::kind, floatX>;
             if constexpr (F::gated) {
-                return F::value(x) * as_stored(total(2 * threads_.rank + 1) + to_float(biases.up));
+                return F::value(x) * as_stored(total(2 * threads_.rank + 1) * biases.up_scale + to_float(biases.up));
             } else {
                 return F::value(x);
             }
@@ -108,7 +122,7 @@ class GemvPhase {
     // The epilogue of one output. Logits go to global memory in fp32, and anything else is sent to the next phase.
     LLMC_DEVICE void finish(int output, Biases biases, uint32_t tag) const {
         const int at = threads_.row * shape_.outputs + output;
-        float value = total(threads_.rank << shape_.gated()) + to_float(biases.own);
+        float value = total(threads_.rank << shape_.gated()) * biases.own_scale + to_float(biases.own);
         if (shape_.epilogue == GemvEpilogue::Logits) {
             job_.logits[at] = job_.logit_cap > 0 ? job_.logit_cap * tanhf(__fdividef(value, job_.logit_cap)) : value;
             return;
@@ -127,6 +141,7 @@ class GemvPhase {
     const int id_;
     const GemvShape& shape_;
     const GemvTensors tensors_;
+    const float* const row_scales_;
     const OutputRange own_;
     const SequenceThreads threads_;
     const GemvInput input_;

@@ -33,6 +33,7 @@ class PersistentDecoder : public FusedDecoder {
         const auto starves = [](const FusedPlan& plan) {
             return plan.slots < 6 || plan.workspace_at < FusedTuning{}.bytes_in_flight;
         };
+        if (const char* v = std::getenv("K_FUSED")) return std::min(max_rows(), std::atoi(v));
         if (device_limits().arch == 90) return max_rows();
         return static_cast<int>(std::find_if(plans_.begin(), plans_.end(), starves) - plans_.begin());
     }
@@ -48,8 +49,11 @@ class PersistentDecoder : public FusedDecoder {
         how.cooperative = true;
         for (int done = 0; done < steps; done += kStepsPerLaunch) {
             job_.steps = std::min(kStepsPerLaunch, steps - done);
-            device::zero(job_.logits_written.count, buffer_bytes_);
-            launch(fused_decode_kernel<Stopwatch>, how, job_, stopwatch_);
+            device::zero(job_.arrivals.count, buffer_bytes_);
+            const bool quantised = job_.row_scales != nullptr;
+            launch(
+                quantised ? fused_decode_kernel<sizeof(floatX) == 2, Stopwatch> : fused_decode_kernel<false, Stopwatch>,
+                how, job_, stopwatch_);
         }
     }
 
@@ -63,8 +67,10 @@ class PersistentDecoder : public FusedDecoder {
 
     void describe(const NetworkWeights& net, const std::vector<KvCache>& caches) {
         std::vector<GemvTensors> tensors;
+        std::vector<const float*> row_scales;
         const auto add = [&](const Linear& linear, const NormWeights& norm) {
-            tensors.push_back({linear.weight, linear.bias, norm.weight, norm.bias});
+            row_scales.push_back(rows_of(linear).row_scales);
+            tensors.push_back({rows_of(linear).packets, linear.bias, norm.weight, norm.bias});
         };
         std::vector<LayerAttention> layers;
         for (const BlockWeights& block : net.blocks) {
@@ -76,6 +82,7 @@ class PersistentDecoder : public FusedDecoder {
         }
         add(net.head, net.lnf);
         job_.tensors = (tensors_ = on_device(tensors)).get();
+        if (net.head.packed || net.blocks[0].qkv.packed) job_.row_scales = (row_scales_ = on_device(row_scales)).get();
         job_.caches = (caches_ = on_device(caches)).get();
         job_.L = static_cast<int>(net.blocks.size());
         job_.C = net.C;
@@ -89,6 +96,7 @@ class PersistentDecoder : public FusedDecoder {
         job_.head_count = FastDiv(net.heads.NH);
         job_.rope_table = net.rope_table;
         job_.qk_norm = net.qk_norm != QkNorm::None;
+        job_.paged = caches[0].page_table != nullptr;
         job_.embedding_norm = net.embedding_norm;
         job_.logit_cap = net.logit_cap;
         job_.document_opener = net.document_opener;
@@ -101,15 +109,14 @@ class PersistentDecoder : public FusedDecoder {
     }
 
     // Connects the phases. The residual stream has one buffer, which the two GEMVs that add to it fill and the three
-    // that norm it read. logits_written comes first, and so marks the start of all that a launch clears.
+    // that norm it read. `arrivals` comes first, and so marks the start of all that a launch clears.
     void lay_out_buffers(Arena& arena) {
         const FusedPlan& plan = plans_[0];
         const auto vectors = [&](int64_t width) {
             return LLBuffer<floatX>{arena.take<LLBuffer<floatX>::Word>(max_rows() * width)};
         };
-        job_.logits_written = {arena.take<uint32_t>(1)};
-        job_.tokens_drawn = {arena.take<uint32_t>(1)};
-        job_.summaries = arena.take<LogitSummary>(int64_t{max_rows()} * kMaxRun);
+        job_.arrivals = {arena.take<uint32_t>(1)};
+        job_.sampler_states = arena.take<SplitSamplerState>(max_rows());
         job_.inputs[kQkv] = job_.inputs[kFc] = job_.inputs[kHead] = vectors(job_.C);
         job_.outputs[kAttProj] = job_.outputs[kFcProj] = job_.inputs[kQkv];
         job_.outputs[kQkv] = vectors(job_.heads.qkv_width());
@@ -123,6 +130,7 @@ class PersistentDecoder : public FusedDecoder {
     FusedJob job_{};
     Stopwatch stopwatch_;
     device::Array<GemvTensors> tensors_;
+    device::Array<const float*> row_scales_;
     device::Array<KvCache> caches_;
     device::Array<LayerAttention> layers_;
     Arena buffers_;

@@ -9,6 +9,7 @@
 
 #include "llmc/cuda/common/mma.cuh"
 #include "llmc/cuda/decode/fused_plan.cuh"
+#include "llmc/cuda/matmul/quantised.cuh"
 
 namespace llmc::cuda {
 
@@ -45,9 +46,11 @@ class QuadGemv {
     float sums_[2][4] = {};
 };
 
-// sums is (N, kTileRows, kWarpgroupWarps), of which this warp writes its own last index.
+// sums is (N, kTileRows, kWarpgroupWarps), of which this warp writes its own last index. The slot starts at packet
+// `done` of its rows.
 template <class T>
-LLMC_DEVICE void multiply_tile(float* sums, const TileOperands& tile) {
+LLMC_DEVICE void multiply_tile(float* sums, TileOperands tile, int done) {
+    tile.inputs += done;
     const int g = lane_index() / 4, t = lane_index() % 4, member = warp_index() % kWarpgroupWarps;
     const int row = g % 2 * 4 + g / 2, first = 4 * member + t;
     const uint4* weights = tile.weights + row_in_slot(row, tile.chunk_packets);
@@ -78,6 +81,44 @@ LLMC_DEVICE void multiply_tile(float* sums, const TileOperands& tile) {
             }
             sum = warp_reduce<4>(sum, Sum{});
             if (t == 0) sum_at(n) = sum;
+        }
+    }
+}
+
+// The same for a quantised slot, where a packet has two or four parts. Even parts go in as row g of the left operand
+// and odd ones as row g + 8, so each of a sequence's two columns takes whole packets of its input, which has `width`.
+template <class E, WeightFormat kFormat>
+LLMC_DEVICE void multiply_quantised_tile(float* sums, const TileOperands& tile, int done, int width) {
+    using Format = Codec<E, kFormat>;
+    constexpr int kParts = Format::kParts, kRun = run_stride(kFormat);
+    if constexpr (kParts == 1) {
+        multiply_tile<E>(sums, tile, done);
+    } else {
+        const int g = lane_index() / 4, t = lane_index() % 4, member = warp_index() % kWarpgroupWarps;
+        const int row = g % 2 * 4 + g / 2, own = member % 2 * 4 + t;  // its packet of every second run
+        const int skipped = kRun == kRunPackets ? done : done / kRun * kRunPackets;
+        const uint4* const weights = tile.weights + row_in_slot(row, tile.chunk_packets);
+#pragma unroll 1
+        for (int n = 0; n < tile.N; n += 4) {
+            const uint4* input = tile.inputs + min(n + g / 2, tile.N - 1) * tile.input_stride;
+            int at = (skipped + 4 * member) * kParts + 4 * (g % 2) + t;
+            float dots[2][4] = {};
+#pragma unroll 4
+            for (int run = member / 2 * kRun; run + member % 2 * 4 < tile.packets;
+                 run += 2 * kRun, at += kWarpgroupPackets * kParts) {
+                const uint4 packet = weights[run + own];
+                const auto scale = Format::scale_of(weights + run, own);
+#pragma unroll
+                for (int j = 0; j < kParts; j += 2) {
+                    const uint4 even = Format::part(packet, j, scale), odd = Format::part(packet, j + 1, scale);
+                    const uint4 x = at + 4 * j < width ? input[at + 4 * j] : uint4{};
+                    mma_16bit<E>(dots[0], {even.x, odd.x, even.y, odd.y}, x.x, x.y);
+                    mma_16bit<E>(dots[1], {even.z, odd.z, even.w, odd.w}, x.z, x.w);
+                }
+            }
+            if (n + t < tile.N)
+                sums[((n + t) * kTileRows + row) * kWarpgroupWarps + member] =
+                    (dots[0][0] + dots[0][3]) + (dots[1][0] + dots[1][3]);
         }
     }
 }

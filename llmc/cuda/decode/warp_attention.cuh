@@ -116,8 +116,9 @@ class WarpAttention {
 #pragma unroll
         for (int u = 0; u < kLoads; u++) {
             const int at = batch.first + u * stride, count = at < end ? shape_.HS - column_ : 0;
-            batch.keys[u] = LaneColumns::load<kPacked>(from.key(at, column_), count);
-            batch.values[u] = LaneColumns::load<kPacked>(from.value(at, column_), count);
+            const int safe = at < end ? at : 0;  // a page table ends with the sequence
+            batch.keys[u] = LaneColumns::load<kPacked>(from.key(safe, column_), count);
+            batch.values[u] = LaneColumns::load<kPacked>(from.value(safe, column_), count);
         }
         return batch;
     }

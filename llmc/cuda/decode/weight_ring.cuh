@@ -64,22 +64,22 @@ class RingLoader {
         // With TMA a lane copies a row, or four where they adjoin: starting a copy takes about 50 ns on an H100.
         // Without it, kLanesPerRow share each row. Gate rows alternate with `up` rows.
         const int chunk = job_.plan.chunk_packets;
-        const int run_bits = has_bulk_copies() && !gated && shape.packets == chunk ? 2 : 0;
+        const int run_bits = has_bulk_copies() && !gated && shape.row_packets == chunk ? 2 : 0;
         const int row = has_bulk_copies() ? min(lane_index() << run_bits, kTileRows - 1)
                                           : (static_cast<int>(threadIdx.x) - Workers::kThreads) / kLanesPerRow;
         const OutputRange own(shape);
-        const uint4* source = reinterpret_cast<const uint4*>(tensors.weight) +
-                              int64_t{own.first + (gated ? row / 2 + row % 2 * shape.outputs : row)} * shape.packets;
+        const uint4* source =
+            tensors.weight + int64_t{own.first + (gated ? row / 2 + row % 2 * shape.outputs : row)} * shape.row_packets;
         for (int first = own.first; first < own.end; first += 1 << shape.tile_bits) {
             const int rows = min(kTileRows, (own.end - first) << gated), own_rows = min(1 << run_bits, rows - row);
-            for (int done = 0; done < shape.packets; done += chunk) {
-                const int packets = min(chunk, shape.packets - done);
+            for (int done = 0; done < shape.row_packets; done += chunk) {
+                const int packets = min(chunk, shape.row_packets - done);
                 const bool keep = (credit += kept_share) >= 1.0f;
                 if (keep) credit -= 1.0f;
                 const CopyRun run{next_.data(job_.plan) + row_in_slot(row, chunk), source + done, own_rows * packets};
                 fill_slot(run, ((rows - 1) >> run_bits) + 1, rows * packets, keep);
             }
-            source += shape.packets << shape.tile_bits;
+            source += shape.row_packets << shape.tile_bits;
         }
     }
 

@@ -37,10 +37,14 @@ class RowGroup {
 
     // Every thread gets the same bits. Two sums at once share their barrier.
     LLMC_DEVICE float sum(float value) { return reduce<false>({value, 0}).x; }
-    LLMC_DEVICE float2 sum(float x, float y) { return reduce<true>({x, y}); }
+    // kEager takes more registers for less latency, and gives the same bits.
+    template <bool kEager = false>
+    LLMC_DEVICE float2 sum(float x, float y) {
+        return reduce<true, kEager>({x, y});
+    }
 
   private:
-    template <bool kBoth>
+    template <bool kBoth, bool kEager = false>
     LLMC_DEVICE float2 reduce(float2 value) {
         const int threads = static_cast<int>(blockDim.x);
         if (threads < kWarpSize) return butterfly<kBoth>(value, threads);
@@ -63,16 +67,17 @@ class RowGroup {
         }
         round_++;
 
-        // With the usual numbers of warps, a thread adds their sums by itself, sooner than shuffles would and in their order.
-        const auto add = [](float2 a, float2 b) { return float2{a.x + b.x, kBoth ? a.y + b.y : 0}; };
+        // With the usual numbers of warps, a thread adds their sums by itself, sooner than shuffles would and in their
+        // order.
+        const auto add = [](float2 a, float2 b) { return float2{a.x + b.x, a.y + b.y}; };
         const auto four = [&](int first) {
             const float4* pairs = reinterpret_cast<const float4*>(partials + first);
             const float4 a = pairs[0], b = pairs[1];
             return add(add({a.x, a.y}, {a.z, a.w}), add({b.x, b.y}, {b.z, b.w}));
         };
-        if (warps == 4) return four(0);
-        if (warps == 8) return add(four(0), four(4));
-        if (warps == 16) return add(add(four(0), four(4)), add(four(8), four(12)));
+        if (kEager && warps == 4) return four(0);
+        if (kEager && warps == 8) return add(four(0), four(4));
+        if (kEager && warps == 16) return add(add(four(0), four(4)), add(four(8), four(12)));
 
         // Otherwise every warp adds up all the warps' sums, in the fewest lanes that are a power of two and hold them.
         const int lanes = min(kWarpSize, 1 << (32 - __clz(warps - 1)));

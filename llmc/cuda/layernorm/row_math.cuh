@@ -108,7 +108,7 @@ struct GradientMeans {
         g_normal = fmaf(gradient, normal, g_normal);
     }
     LLMC_DEVICE void finish(NormKind kind, float inverse_width, RowGroup& group) {
-        const float2 sums = group.sum(g, g_normal);
+        const float2 sums = group.sum<true>(g, g_normal);
         g = kind == NormKind::Layer ? __fmul_rn(sums.x, inverse_width) : 0;
         g_normal = __fmul_rn(sums.y, inverse_width);
     }

@@ -30,4 +30,12 @@ inline Gemm input_gradient_gemm(floatX* dinp, const floatX* dout, const Linear& 
     return p;
 }
 
+// ---- Inference's. Each that returns false has done nothing, and leaves the job to the GEMMs above.
+
+bool skinny_forward(floatX* out, const floatX* inp, const Linear& linear, int64_t N);
+bool skinny_logits(float* out, const floatX* inp, const Linear& linear, int64_t N);
+bool skinny_activation_forward(floatX* act, const floatX* inp, const Linear& up, Activation activation, int64_t N);
+// The same layer with any packed matrix unpacked, into the scratch memory.
+Linear unpacked(const Linear& linear);
+
 }  // namespace llmc::cuda

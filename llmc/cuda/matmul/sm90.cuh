@@ -12,9 +12,9 @@
 // block. Its `empty` takes an arrival from each consumer warp of both blocks, since a multicast overwrites the stage in
 // both. The bias has one buffer, which lands with a tile's first stage and has an `empty` barrier of its own.
 //
-// Schedule. The producer picks the tiles, and tells the consumers with each one's first stage. As a rule a cluster takes
-// every so-manyth pair. While NCCL may hold some SMs, clusters draw their pairs from a counter instead, so that one which
-// starts late finds nothing left. A tile has the same bits whoever computes it.
+// Schedule. The producer picks the tiles, and tells the consumers with each one's first stage. As a rule a cluster
+// takes every so-manyth pair. While NCCL may hold some SMs, clusters draw their pairs from a counter instead, so that
+// one which starts late finds nothing left. A tile has the same bits whoever computes it.
 //
 // Epilogue. A finished tile is rounded to bf16 and stays in 64 more registers, and the next tile starts at once. While
 // a step of that one is in the tensor cores, the warp does a sixteenth of the old tile's epilogue. So the tensor cores
@@ -234,8 +234,9 @@ LLMC_DEVICE void consume(const Job<Epilogue>& job, Shared<Types>& shared, int wa
     RingCursor<kStages> cursor;
     for (;;) {
         int slot = cursor.wait_full(shared.ring), step = 0;
-        const int2 corner = {__shfl_sync(kAllLanes, shared.corners[slot].x, 0), __shfl_sync(kAllLanes, shared.corners[slot].y, 0)};
-        if (corner.x < 0) break;  // the shuffles tell the compiler that the whole warp agrees
+        const int first_row =
+            __shfl_sync(kAllLanes, shared.corners[slot].x, 0);  // so the compiler knows that lanes agree
+        if (first_row < 0) break;
         Accumulator<kTileColumns> sums;  // (16,256) fp32 for this warp
         if constexpr (kFromBias) {
             if (job.bias) start_from_bias(sums, shared.bias);
@@ -243,7 +244,7 @@ LLMC_DEVICE void consume(const Job<Epilogue>& job, Shared<Types>& shared, int wa
         }
         start_step<Types, kFromBias>(sums, shared.stages[slot], warp / 4);
         if (kFromBias) arrive_as_warp(shared.bias_empty);
-        last.me.next = {corner.x + kStripRows * warp, corner.y, job.M, job.N};
+        last.me.next = {first_row + kStripRows * warp, __shfl_sync(kAllLanes, shared.corners[slot].y, 0), job.M, job.N};
         // One step at a time frees its slot soonest, and the other warpgroup keeps the tensor cores busy meanwhile.
         const auto go_on_to = [&](int wanted) {
 #pragma unroll 1
@@ -347,7 +348,8 @@ inline bool tiles_well(const Gemm& p, int parts, int waves) {
 // Whether it also beats cuBLASLt with no epilogue to save. On an H100 it does in FP8, and in bf16 with a small K, where
 // storing a tile takes much of the time. While SMs are shared, its dynamic schedule counts for more than that.
 inline bool wins_without_epilogue(const Gemm& p) {
-    return supports(p) && p.out_type == DType::BF16 && (p.is_fp8() || (tiles_well(p, 50, 8) && (p.K <= 2048 || sms_shared())));
+    return supports(p) && p.out_type == DType::BF16 &&
+           (p.is_fp8() || (tiles_well(p, 50, 8) && (p.K <= 2048 || sms_shared())));
 }
 
 // cuBLASLt stalls to read a residual, which this kernel prefetches. On an H100 that pays even for tiles that fit worse,

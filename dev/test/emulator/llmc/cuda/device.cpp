@@ -21,7 +21,7 @@ void forbid_while_recording() {
 cudaStream_t cuda::stream() { return nullptr; }
 bool cuda::warming_up() { return false; }
 bool cuda::tf32_allowed() { return options.tf32; }
-void cuda::set_sms_shared(bool shared) { shared_sms = shared; }
+void device::share_processors(bool shared) { shared_sms = shared; }
 bool cuda::sms_shared() { return shared_sms; }
 unsigned* cuda::counters() { return zeroed_counters; }
 

@@ -20,4 +20,13 @@ inline void prefetch_l2(const void* global, int bytes) {
     prefetch_l2(first + (bytes - 1) / 16);
 }
 
+template <class E>
+uint32_t fma_pair(uint32_t a, uint32_t b, uint32_t c) {
+    const auto half = [&](int shift) {
+        const auto value = [shift](uint32_t word) { return widen(E{static_cast<uint16_t>(word >> shift)}); };
+        return uint32_t{narrow<E>(fmaf(value(a), value(b), value(c))).bits} << shift;
+    };
+    return half(0) | half(16);
+}
+
 }  // namespace llmc::cuda

@@ -1,0 +1,287 @@
+// Grouped decoding attention on the tensor cores, for 16-bit heads of 64 or 128. attention.cuh serves the rest.
+//
+// Tiles. Up to 8 query heads of one group are the rows of an mma.sync, so their keys are read and multiplied once. A
+// work item is one split of the keys of one such set of heads. A block's four warps take its keys in turn, 8 KiB at a
+// time, each with an online softmax of its own.
+//
+// Pipeline. There is none but occupancy: 12 or 16 warps on an SM each have their 8 KiB in flight, straight into
+// registers. That needs no shared memory, because the order of columns within a head is free. A lane's 16 bytes of a
+// key go in as they are. The values are multiplied as out^T = V^T P^T: the scores' accumulator is already laid out as
+// that right operand, and byte permutations turn two rows of V into the left one.
+//
+// Barriers. The warps' results are merged through shared memory. Where a row has several splits, the block that
+// finishes last merges them, in their order, so a result depends neither on timing nor on the other rows.
+#pragma once
+
+#include "llmc/base/fastdiv.h"
+#include "llmc/cuda/common/mma.cuh"
+#include "llmc/cuda/common/row_ptx.cuh"
+#include "llmc/cuda/decode/warp_attention.cuh"
+
+namespace llmc::cuda::mma_decode {
+
+inline constexpr int kWarps = 4, kHeads = 8, kKeysPerSplit = 512, kMaxSplits = 32;
+LLMC_HOST_DEVICE constexpr int blocks_per_sm(int HS) { return HS == 64 ? 4 : 3; }  // that the registers allow
+
+template <class E>
+struct Job {
+    E* out;
+    const E* qkv;
+    KvCache cache;
+    DecodeRows rows;
+    Heads heads;
+    HeadShape shape;
+    FastDiv sets_per_group, sets;  // of up to kHeads query heads: in a group, and in a row
+    int max_splits;
+    float* partials;     // (N, NH, max_splits) partial results
+    unsigned* finished;  // (N, sets) counts splits
+    int early_keys;      // of its first item, that a block prefetches into L2 while the kernels before it end
+};
+
+// One block's work.
+struct Item {
+    int row, set, split, splits;
+    int position, first_key, end_key;
+};
+
+// Items are numbered by row, then split, then set. Rows differ in their splits, so every warp counts through them. Past
+// the last item, `row` is N.
+template <class E>
+LLMC_DEVICE Item find_item(const Job<E>& job, int index) {
+    int split = job.sets.quotient(index);
+    const int set = index - split * job.sets.divisor;
+    for (int first = 0; first < job.rows.N; first += kWarpSize) {
+        const int row = min(first + lane_index(), job.rows.N - 1);
+        // Through L2, and kept in range, because the prefetch asks before the positions are final.
+        const int position = min(__ldcg(job.rows.positions + row), job.cache.capacity - 1);
+        const int first_key = job.heads.mask(job.rows.slots[row]).first_key(position), keys = position + 1 - first_key;
+        const int splits = first + lane_index() < job.rows.N ? min((keys - 1) / kKeysPerSplit + 1, kMaxSplits) : 0;
+        const Prefix<int> earlier = warp_prefix(splits);
+        if (split >= earlier.total) {
+            split -= earlier.total;
+            continue;
+        }
+        const int lane = __popc(static_cast<unsigned>(__ballot_sync(kAllLanes, earlier.before + splits <= split)));
+        const auto chosen = [lane](int value) { return __shfl_sync(kAllLanes, value, lane); };
+        split -= chosen(earlier.before);
+        // Splits meet at the borders of pages.
+        const int count = chosen(splits), start = chosen(first_key), end = chosen(position) + 1;
+        const int first_page = start / kPagePositions, pages = (end - 1) / kPagePositions + 1 - first_page;
+        const auto border = [&](int s) { return (first_page + pages * s / count) * kPagePositions; };
+        return {first + lane, set, split, count, end - 1, max(start, border(split)), min(end, border(split + 1))};
+    }
+    return {job.rows.N, 0, 0, 0, 0, 0, 0};
+}
+
+// A warp's online softmax. Lane (g, t) has the scores of head g, and the outputs of heads 2t and 2t + 1.
+template <class E, int HS>
+class WarpSoftmax {
+  public:
+    static constexpr int kKeys = 2048 / HS;  // in a tile, which lies within one page
+
+    // `query` is null for a head that does not exist.
+    LLMC_DEVICE WarpSoftmax(const E* query, float scale, float slope) : scale_(scale), slope_(slope * kLog2E) {
+#pragma unroll
+        for (int i = 0; i < HS / 32; i++) query_[i] = query ? as_bits(load128(query + 32 * i + 8 * t())) : uint4{};
+    }
+
+    // Takes the tile at `first`. Its keys and values start at `keys` and `values`, but the newest token's are in qkv.
+    LLMC_DEVICE void absorb(const Item& item, int first, const E* keys, const E* values, NewestToken newest) {
+        const auto load = [&](const E* tile, const E* own, int key, int column) {
+            const E* from = first + key == item.position ? own : tile + key * HS;
+            return seen(item, first + key) ? load16_once(from + column) : uint4{};
+        };
+        uint4 k[kKeys / 8][HS / 32], v[kKeys / 4][HS / 64];
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            k[i / (HS / 32)][i % (HS / 32)] =
+                load(keys, newest.own_key, i / (HS / 32) * 8 + g(), i % (HS / 32) * 32 + 8 * t());
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            v[i / (HS / 64)][i % (HS / 64)] =
+                load(values, newest.own_value, own_key(i / (HS / 64)), i % (HS / 64) * 64 + 8 * g());
+
+        float p[kKeys / 4], row_max = row_max_;  // of the keys at own_key
+#pragma unroll
+        for (int n = 0; n < kKeys / 8; n++) {
+            float dots[4] = {};
+#pragma unroll
+            for (int i = 0; i < HS / 32; i++) {
+                mma_16bit<E>(dots, {query_[i].x, 0, query_[i].y, 0}, k[n][i].x, k[n][i].y);
+                mma_16bit<E>(dots, {query_[i].z, 0, query_[i].w, 0}, k[n][i].z, k[n][i].w);
+            }
+#pragma unroll
+            for (int i = 2 * n; i < 2 * n + 2; i++) {
+                const int key = first + own_key(i);
+                p[i] = seen(item, key) ? fmaf(dots[i % 2], scale_, slope_ * static_cast<float>(key - item.position))
+                                       : -INFINITY;
+                row_max = fmaxf(row_max, p[i]);
+            }
+        }
+        rescale_to(warp_reduce<4>(row_max, Max{}));
+#pragma unroll
+        for (float& weight : p) sum_ += weight = exp2_approx(weight - row_max_);
+#pragma unroll
+        for (int i = 0; i < kKeys / 4; i += 4) add_values(p + i, v + i);
+    }
+
+    // Writes (kHeads) partial results, as warp_attention.cuh lays them out, `stride` floats apart.
+    LLMC_DEVICE void store(float* partials, int stride) const {
+#pragma unroll
+        for (int i = 0; i < HS / 4; i++) {
+            const int column = i / 16 * 64 + 8 * g() + i % 16 / 2;
+            partials[(2 * t() + i % 2) * stride + column] = out_[i / 4][i % 4];
+        }
+        const float sum = warp_reduce<4>(sum_, Sum{});
+        if (t() == 0) partials[g() * stride + HS] = row_max_, partials[g() * stride + HS + 1] = sum;
+    }
+
+  private:
+    static LLMC_DEVICE int g() { return lane_index() / 4; }
+    static LLMC_DEVICE int t() { return lane_index() % 4; }
+    static LLMC_DEVICE int own_key(int i) { return i / 2 * 8 + 2 * t() + i % 2; }
+    static LLMC_DEVICE bool seen(const Item& item, int key) { return key >= item.first_key && key < item.end_key; }
+
+    LLMC_DEVICE void rescale_to(float row_max) {
+        const float factor = exp2_approx(row_max_ - row_max);
+        const float of_output[2] = {__shfl_sync(kAllLanes, factor, 8 * t()),
+                                    __shfl_sync(kAllLanes, factor, 8 * t() + 4)};
+        row_max_ = row_max, sum_ *= factor;
+#pragma unroll
+        for (int i = 0; i < HS / 4; i++) out_[i / 4][i % 4] *= of_output[i % 2];
+    }
+
+    // 16 keys. The tensor cores have time to spare, so each weight goes in as two 16-bit terms, and loses no accuracy.
+    LLMC_DEVICE void add_values(const float* p, const uint4 (*v)[HS / 64]) {
+        uint32_t high[2], low[2];
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            const float2 rounded = unpack_pair<E>(high[i] = pack_pair<E>(p[2 * i], p[2 * i + 1]));
+            low[i] = pack_pair<E>(p[2 * i] - rounded.x, p[2 * i + 1] - rounded.y);
+        }
+#pragma unroll
+        for (int w = 0; w < HS / 16; w++) {
+            const auto word = [&](int key) { return as_packed<E>(v[key][w / 4]).words[w % 4]; };
+            const uint32_t columns[4] = {__byte_perm(word(0), word(1), 0x5410), __byte_perm(word(0), word(1), 0x7632),
+                                         __byte_perm(word(2), word(3), 0x5410), __byte_perm(word(2), word(3), 0x7632)};
+            mma_16bit<E>(out_[w], columns, low[0], low[1]);
+            mma_16bit<E>(out_[w], columns, high[0], high[1]);
+        }
+    }
+
+    uint4 query_[HS / 32];
+    float scale_, slope_;
+    float row_max_ = AttentionMask::kInitialMax, sum_ = 0, out_[HS / 16][4] = {};
+};
+
+// Merges the warps' results for `count` heads from `first_head`, and the row's splits if this block ends the last.
+template <int HS, class E>
+LLMC_DEVICE void finish(const Job<E>& job, const Item& item, int first_head, int count, const float* of_warps) {
+    constexpr int kFloats = HS + 2;
+    E* const out = job.out + (int64_t{item.row} * job.heads.NH + first_head) * HS;
+    float* const of_splits = job.partials + (int64_t{item.row} * job.heads.NH + first_head) * job.max_splits * kFloats;
+    for (int i = threadIdx.x; i < count * HS; i += blockDim.x) {
+        const MergedColumn merged(of_warps + i / HS * kWarps * kFloats, kWarps, job.shape, i % HS);
+        if (item.splits == 1) {
+            out[i] = merged.output();
+            continue;
+        }
+        float* partial = of_splits + (i / HS * job.max_splits + item.split) * kFloats;
+        partial[i % HS] = merged.weighted;
+        if (i % HS == 0) partial[HS] = merged.row_max, partial[HS + 1] = merged.sum;
+    }
+    if (item.splits == 1) return;
+    __syncthreads();
+    bool last = false;
+    if (threadIdx.x == 0) {
+        __threadfence();
+        last = atomicInc(job.finished + item.row * job.sets.divisor + item.set, item.splits - 1) + 1 ==
+               static_cast<unsigned>(item.splits);
+        __threadfence();
+    }
+    if (!__syncthreads_or(last)) return;
+    for (int i = threadIdx.x; i < count * HS; i += blockDim.x)
+        out[i] = MergedColumn(of_splits + i / HS * job.max_splits * kFloats, item.splits, job.shape, i % HS).output();
+}
+
+template <class E, int HS>
+__global__ void __launch_bounds__(kWarps* kWarpSize, blocks_per_sm(HS)) kernel(const __grid_constant__ Job<E> job) {
+    using Softmax = WarpSoftmax<E, HS>;
+    __shared__ float of_warps[kHeads][kWarps][HS + 2];
+    pdl_launch_dependents();
+    if (job.early_keys > 0 && warp_index() == 0) {
+        const Item item = find_item(job, blockIdx.x);
+        const int first = (item.first_key / kPagePositions + lane_index()) * kPagePositions;
+        if (first < min(item.end_key, item.first_key + job.early_keys)) {
+            const KvView cache(job.cache, job.heads, job.rows.slots[item.row], job.sets_per_group.quotient(item.set));
+            const int bytes = min(+kPagePositions, item.end_key - first) * HS * static_cast<int>(sizeof(E));
+            prefetch_l2(cache.key(first), bytes), prefetch_l2(cache.value(first), bytes);
+        }
+    }
+    pdl_wait();
+    for (int index = blockIdx.x;; index += gridDim.x) {
+        const Item item = find_item(job, index);
+        if (item.row == job.rows.N) return;
+        const int kv_head = job.sets_per_group.quotient(item.set),
+                  skipped = job.sets_per_group.remainder(item.set) * kHeads;
+        const int first_head = kv_head * job.heads.group() + skipped, count = min(+kHeads, job.heads.group() - skipped);
+        const KvView cache(job.cache, job.heads, job.rows.slots[item.row], kv_head);
+        const E* const token = job.qkv + int64_t{item.row} * job.heads.qkv_width();
+        const E* const key = token + (job.heads.NH + kv_head) * HS;
+        const NewestToken newest{key, key + job.heads.NKV * HS};
+
+        const bool real = lane_index() / 4 < count;
+        const int head = first_head + lane_index() / 4;
+        Softmax softmax(real ? token + head * HS : nullptr, job.shape.scale,
+                        real && job.heads.alibi ? job.heads.alibi[head] : 0.0f);
+        for (int first = (item.first_key / Softmax::kKeys + warp_index()) * Softmax::kKeys; first < item.end_key;
+             first += kWarps * Softmax::kKeys) {
+            softmax.absorb(item, first, cache.key(first), cache.value(first), newest);
+        }
+        softmax.store(of_warps[0][warp_index()], kWarps * (HS + 2));
+        if (const int c = 8 * threadIdx.x; c < HS && skipped == 0 && item.end_key > item.position) {
+            store128(cache.key(item.position, c), load128(newest.own_key + c));
+            store128(cache.value(item.position, c), load128(newest.own_value + c));
+        }
+        __syncthreads();
+        finish<HS>(job, item, first_head, count, of_warps[0][0]);
+        __syncthreads();
+    }
+}
+
+inline int sets_per_group(const Heads& heads) { return static_cast<int>(ceil_div(heads.group(), kHeads)); }
+inline int max_splits(const KvCache& cache) {
+    return std::min<int>(ceil_div(cache.capacity, kKeysPerSplit), kMaxSplits);
+}
+
+inline size_t workspace_bytes(int N, const Heads& heads, const KvCache& cache) {
+    return max_splits(cache) == 1 ? 0 : sizeof(float) * N * heads.NH * max_splits(cache) * (heads.HS + 2);
+}
+
+// `counters` is one zero for each set of each row, and is left so.
+template <class E>
+void run(E* out, const E* qkv, const KvCache& cache, const DecodeRows& rows, const Heads& heads, void* workspace,
+         unsigned* counters, cudaStream_t stream) {
+    const int sets = heads.NKV * sets_per_group(heads);
+    const auto blocks = static_cast<int>(std::min<int64_t>(int64_t{rows.N} * sets * max_splits(cache),
+                                                           blocks_per_sm(heads.HS) * device_limits().sm_count));
+    // Two fifths of L2. The spans of documents may be being written, and so cannot be read early.
+    const char* kv = std::getenv("K_KV");
+    const int early_bytes =
+        heads.documents.spans ? 0 : device_limits().l2_bytes / 100 * (kv ? std::atoi(kv) : 40) / blocks;
+    const Job<E> job{out,
+                     qkv,
+                     cache,
+                     rows,
+                     heads,
+                     HeadShape(heads.HS),
+                     FastDiv(sets_per_group(heads)),
+                     FastDiv(sets),
+                     max_splits(cache),
+                     static_cast<float*>(workspace),
+                     counters,
+                     early_bytes / (2 * heads.HS * static_cast<int>(sizeof(E)))};
+    launch(heads.HS == 64 ? kernel<E, 64> : kernel<E, 128>, {dim3(blocks), kWarps * kWarpSize, 0, stream, true}, job);
+}
+
+}  // namespace llmc::cuda::mma_decode

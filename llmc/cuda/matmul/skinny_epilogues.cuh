@@ -1,0 +1,129 @@
+// The kernels that finish a skinny GEMM. Each adds up the split sums and then does the op that follows the GEMM in a
+// block, so that splitting costs no kernel of its own. Values are rounded wherever the separate ops would store them.
+// A thread takes four adjacent columns.
+#pragma once
+
+#include "llmc/activation.cuh"
+#include "llmc/cuda/common/row_ptx.cuh"
+#include "llmc/rope.cuh"
+
+namespace llmc::cuda::skinny {
+
+template <class E>
+LLMC_DEVICE f128 load4(const E* from) {
+    const uint2 words = *reinterpret_cast<const uint2*>(from);
+    const float2 low = unpack_pair<E>(words.x), high = unpack_pair<E>(words.y);
+    return f128::from([&](int i) { return i == 0 ? low.x : i == 1 ? low.y : i == 2 ? high.x : high.y; });
+}
+
+template <class Out, class Value>
+LLMC_DEVICE void store4(Out* to, Value value) {
+    if constexpr (sizeof(Out) == 4) {
+        store128(to, f128::from(value));
+    } else {
+        *reinterpret_cast<uint2*>(to) = {pack_pair<Out>(value(0), value(1)), pack_pair<Out>(value(2), value(3))};
+    }
+}
+
+template <class E>
+struct SplitSums {
+    using Element = E;
+    const float* parts;  // (splits,N,OC)
+    const E* bias;
+    int splits, N, OC;
+
+    LLMC_DEVICE f128 exact(int row, int column) const {
+        f128 total = bias ? load4(bias + column) : f128{};
+#pragma unroll 4
+        for (int split = 0; split < splits; split++) {
+            const f128 part = load128(parts + (int64_t{split} * N + row) * OC + column);
+            total = f128::from([&](int i) { return total[i] + part[i]; });
+        }
+        return total;
+    }
+    LLMC_DEVICE f128 stored(int row, int column) const {
+        const f128 total = exact(row, column);
+        return f128::from([&](int i) { return as_stored<E>(total[i]); });
+    }
+
+    // Every kernel here starts with this. The bias was last read a whole step ago, so L2 no longer has it.
+    LLMC_DEVICE void await(int column) const {
+        pdl_launch_dependents();
+        if (bias && column < OC) prefetch_l2(bias + column);
+        pdl_wait();
+    }
+};
+
+// The grids of the next three are (columns, rows).
+LLMC_DEVICE int own_column() { return 4 * static_cast<int>(global_thread()); }
+
+template <class Out, class E>
+__global__ void store_kernel(Out* out, SplitSums<E> sums) {
+    const int column = own_column(), row = blockIdx.y;
+    sums.await(column);
+    if (column >= sums.OC) return;
+    const f128 total = sums.exact(row, column);
+    store4(out + int64_t{row} * sums.OC + column, [&](int i) { return total[i]; });
+}
+
+template <class F, class E>
+__global__ void activation_kernel(E* act, SplitSums<E> sums) {
+    const int column = own_column(), row = blockIdx.y, H = sums.OC >> F::gated;
+    sums.await(column);
+    if (column >= H) return;
+    const f128 x = sums.stored(row, column), up = F::gated ? sums.stored(row, H + column) : x;
+    store4(act + int64_t{row} * H + column, [&](int i) { return F::gated ? F::value(x[i]) * up[i] : F::value(x[i]); });
+}
+
+// A thread also takes the columns that lie half a head further on. Values are not rotated.
+template <class E>
+__global__ void rope_kernel(E* qkv, SplitSums<E> sums, const float* table, const int* positions, Heads heads) {
+    const int half = heads.HS / 2, head = own_column() / half, pair = own_column() % half;
+    const int column = head * heads.HS + pair, row = blockIdx.y;
+    sums.await(column);
+    if (column >= sums.OC) return;
+    const float* angles = table + int64_t{positions[row]} * heads.HS + pair;
+    const f128 cosines = load128(angles), sines = load128(angles + half);
+    const f128 x = sums.stored(row, column), y = sums.stored(row, column + half);
+    const auto turned = [&](int i) {
+        return head < heads.NH + heads.NKV ? rotated({x[i], y[i]}, {cosines[i], sines[i]}) : float2{x[i], y[i]};
+    };
+    store4(qkv + row * sums.OC + column, [&](int i) { return turned(i).x; });
+    store4(qkv + row * sums.OC + column + half, [&](int i) { return turned(i).y; });
+}
+
+// sum = residual + the GEMM, and out = norm(sum). A block takes a row, and each thread keeps its columns in shared
+// memory.
+template <class E>
+__global__ void __launch_bounds__(512, 3) residual_norm_kernel(E* sum, E* out, SplitSums<E> sums, const E* residual,
+                                                               NormSpec spec, const E* weight, const E* bias) {
+    const int C = sums.OC, row = blockIdx.x, first = 4 * threadIdx.x, stride = 4 * blockDim.x;
+    E* const held = dynamic_shared<E>();
+    for (int c = first; c < C; c += stride) {
+        prefetch_l2(weight + c);
+        if (bias) prefetch_l2(bias + c);
+    }
+    sums.await(first);
+    float total = 0;
+    for (int c = first; c < C; c += stride) {
+        const f128 before = load4(residual + row * C + c), branch = sums.stored(row, c);
+        const f128 x = f128::from([&](int i) { return as_stored<E>(before[i] + branch[i]); });
+        store4(sum + row * C + c, [&](int i) { return x[i]; });
+        store4(held + c, [&](int i) { return x[i]; });
+        total += (x[0] + x[1]) + (x[2] + x[3]);
+    }
+    const float mean = spec.kind == NormKind::Layer ? block_sum(total) / static_cast<float>(C) : 0.0f;
+    float squares = 0;
+    for (int c = first; c < C; c += stride) {
+        const f128 x = load4(held + c);
+#pragma unroll
+        for (int i = 0; i < 4; i++) squares = fmaf(x[i] - mean, x[i] - mean, squares);
+    }
+    const float rstd = rsqrtf(block_sum(squares) / static_cast<float>(C) + spec.eps);
+    for (int c = first; c < C; c += stride) {
+        const f128 x = load4(held + c), gain = load4(weight + c), shift = bias ? load4(bias + c) : f128{};
+        store4(out + row * C + c, [&](int i) { return fmaf((x[i] - mean) * rstd, gain[i], shift[i]); });
+    }
+}
+
+}  // namespace llmc::cuda::skinny
