@@ -283,8 +283,10 @@ Residual block_forward(const NetworkWeights& net, const Activations& acts, const
     if (w.value_table) add_value_embeddings(a.qkv, w.value_table, pass.tokens, heads, N);
     // softmax(Q K^T / sqrt(HS)) V for each head: (N,QKV) -> (N,ATT). The T x T scores are never stored.
     if (pass.step) {
-        if (w.shifts_keys) key_shift_decode(a.qkv, pass.caches[l], *pass.step, heads);
-        attention_decode(a.atty, a.qkv, pass.caches[l], *pass.step, heads);  // earlier K and V are in the cache
+        const KvCache& cache = pass.caches[l];  // it has the earlier keys and values
+        if (w.shifts_keys) key_shift_decode(a.qkv, cache, *pass.step, heads, a.unshifted, N);
+        if (pass.chunks.count > 0) attention_chunks(a.atty, a.qkv, cache, pass.chunks, heads);  // rows of prompts
+        if (pass.step->N > 0) attention_decode(a.atty, a.qkv, cache, *pass.step, heads);  // each sequence's newest
     } else {
         if (w.shifts_keys) key_shift_forward(a.qkv, a.unshifted, heads, B, T, pass.packed);
         if (w.shifts_keys && pass.caches) key_shift_prompt(pass.caches[l], pass.prompt_slot, a.unshifted, heads, T);
@@ -312,7 +314,7 @@ const floatX* forward(const NetworkWeights& net, const Activations& acts, const 
     if (pass.packed) {
         find_documents(documents_of(acts, pass), pass.packed, 0, pass.B);
     } else if (net.document_opener >= 0) {
-        if (pass.step) extend_documents(*pass.step, net.document_opener);
+        if (pass.step && pass.step->N > 0) extend_documents(*pass.step, net.document_opener);
         if (!pass.step) find_documents(documents_of(acts, pass), pass.tokens, net.document_opener, pass.B);
     }
     Residual x{acts.blocks[0].input};

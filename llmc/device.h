@@ -37,6 +37,7 @@ size_t used_bytes();      // everything this process holds on the device, the dr
 std::string telemetry();  // one line of load, clocks, power and temperature, as far as the device tells
 
 void* allocate(size_t bytes);  // zeroed, aligned to 256; throws when it does not fit
+void* reserve(size_t bytes);   // the same, but a CPU claims each page from the system only when it is first written
 void release(void* memory) noexcept;
 void discard(const void* memory, size_t bytes);         // its contents are no longer needed; a CPU gives the pages back
 void upload(void* to, const void* host, size_t bytes);  // `host` may be reused on return

@@ -267,6 +267,16 @@ class Runner {
 struct DecoderPlan {
     int slots = 1;     // sequences held at once
     int capacity = 0;  // positions per sequence, at most max_seq_len
+    // Above 0, the slots share a pool of this many pages of kPagePositions, which must be enough for one sequence.
+    // Otherwise each slot has a cache of its own for its whole capacity.
+    int pages = 0;
+    // The token budget: the rows of one pass, which bound the activations. Longer prompts are read in several.
+    int pass_rows = 4096;
+    // With pages: rounds a pass's rows up to a few sizes, so that warm_up can prepare them all. It is for a GPU, which
+    // takes milliseconds to record a graph or to plan a GEMM of a new shape.
+    bool padded = false;
+
+    int pages_per_slot() const { return (capacity + kPagePositions - 1) / kPagePositions; }
 };
 
 // The device memory that a Model and a Decoder need together.
@@ -283,7 +293,7 @@ class Decoder {
     Decoder(const Model& model, const DecoderPlan& plan);
     ~Decoder();
 
-    // Starts a sequence in a slot: all of the prompt but its last token goes into the cache, in one pass.
+    // Starts a sequence in a slot: all of the prompt but its last token goes into the cache.
     // `on_logits`, if given, is called with the V logits that follow each of those tokens, in order.
     using LogitsVisitor = std::function<void(const float* logits)>;
     Sequence prefill(int slot, const std::vector<int>& prompt, const SamplingRule& rule,
@@ -293,6 +303,28 @@ class Decoder {
     std::vector<int> extend(std::vector<Sequence>& sequences, int steps);
     // The V logits that the last `extend` drew the last token of sequences[index] from.
     std::vector<float> logits(int index) const;
+
+    // ---- What those are made of, for a scheduler
+
+    // Positions `begin` to end - 1 of a prompt, for a slot that holds the earlier ones or gets them in the same call.
+    // A slot that is given pages which are already filled needs a part that ends where they do, if only an empty one.
+    struct PromptPart {
+        int slot;
+        const int* tokens;  // from position 0
+        int begin, end;
+        LogitsVisitor on_logits{};
+    };
+    // The tokens of prompts that a call takes beside this many sequences.
+    int prompt_room(int sequences) const;
+    // Starts `extend`, and does not wait for it. The parts go through the model in the same pass as the first step, so
+    // one may end just before a sequence's token. There may be no sequences.
+    void launch(const std::vector<Sequence>& sequences, int steps, const std::vector<PromptPart>& parts = {});
+    // Waits for that, and ends as `extend` does. It takes the same sequences.
+    std::vector<int> collect(std::vector<Sequence>& sequences);
+    // The pages that hold a slot's positions, in order, from the next `launch` on. Slots may share full ones.
+    void set_pages(int slot, const std::vector<int>& pages);
+    // Runs the kernels once, and with padding at every size. It overwrites the cache.
+    void warm_up();
 
   private:
     struct State;

@@ -168,12 +168,38 @@ void attention_decode(floatX* out, const floatX* qkv, const KvCache& cache, cons
                   [&](int64_t n) { cache_token(cache, heads, rows.slots[n], rows.positions[n], qkv + n * width); });
     parallel_for(int64_t{rows.N} * heads.NH, [&](int64_t task) {
         const int n = static_cast<int>(task / heads.NH), h = static_cast<int>(task % heads.NH);
-        const KvView head(cache, heads, rows.slots[n], h / heads.group());
-        const int position = rows.positions[n], first = heads.mask(rows.slots[n]).first_key(position);
+        const int position = rows.positions[n];
         const auto kernel = LLMC_FOR_ISA(attend_cached);
-        kernel(out + task * heads.HS, qkv + n * width + h * heads.HS, head.key(first), head.value(first),
-               position + 1 - first, heads.HS, heads.alibi ? heads.alibi[h] : 0);
+        kernel({out + task * heads.HS, qkv + n * width + h * heads.HS, cache, heads, rows.slots[n], h, position,
+                position + 1});
     });
+}
+
+void attention_chunks(floatX* out, const floatX* qkv, const KvCache& cache, PromptChunks chunks, const Heads& heads) {
+    constexpr int kRows = PromptChunk::kMaxRows, kBlocks = kRows / kQueryBlock + 1;  // that a chunk can touch
+    const int64_t width = heads.qkv_width();
+    parallel_rows(int64_t{chunks.count} * kRows, width, [&](int64_t i) {
+        const PromptChunk& chunk = chunks.chunks[i / kRows];
+        const int t = static_cast<int>(i % kRows);
+        if (t < chunk.rows)
+            cache_token(cache, heads, chunk.slot, chunk.position + t, qkv + (chunk.first_row + t) * width);
+    });
+    parallel_for(int64_t{chunks.count} * kBlocks * heads.NH, [&](int64_t task) {
+        const int h = static_cast<int>(task % heads.NH), part = static_cast<int>(task / heads.NH);
+        const PromptChunk& chunk = chunks.chunks[part / kBlocks];
+        const int block = (chunk.position / kQueryBlock + part % kBlocks) * kQueryBlock;
+        const int first = std::max(block, chunk.position),
+                  end = std::min(block + kQueryBlock, chunk.position + chunk.rows);
+        if (first >= end) return;
+        const int64_t row = chunk.first_row + first - chunk.position;
+        const auto kernel = LLMC_FOR_ISA(attend_chunk);
+        kernel({out + (row * heads.NH + h) * heads.HS, qkv + row * width + h * heads.HS, cache, heads, chunk.slot, h,
+                first, end});
+    });
+}
+
+void scatter_entries(int* table, const TableEntry* entries, int count) {
+    for (int i = 0; i < count; i++) table[entries[i].index] = entries[i].value;
 }
 
 // Threads hand over between ops in under a microsecond, so there are no gaps for a fused step to close.

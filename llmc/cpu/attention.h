@@ -2,7 +2,7 @@
 #pragma once
 
 #include "llmc/cpu/isa.h"
-#include "llmc/ops/types.h"
+#include "llmc/ops/decode.h"
 
 namespace llmc::cpu {
 
@@ -16,6 +16,15 @@ struct AttentionInputs {
     int T;
 };
 
+// One query head of a sequence whose keys and values are in the cache, at positions `first` to end - 1.
+struct CachedQueries {
+    float* out;          // (HS) for the first, and heads.out_width() further on for each of the others
+    const float* query;  // likewise, heads.qkv_width() apart
+    const KvCache& cache;
+    const Heads& heads;
+    int slot, h, first, end;
+};
+
 // clang-format off
 LLMC_PER_ISA(
     // Query head h, for the block of queries that begins at `first`.
@@ -23,9 +32,10 @@ LLMC_PER_ISA(
     // Key and value head `kv`, and all its query heads.
     void attend_backward(float* dqkv, const float* dout, const float* out, const float* lse,
                          const AttentionInputs& inputs, int kv);
-    // One query (HS) at the last of `count` positions, whose keys and values are (count,HS).
-    void attend_cached(float* out, const float* query, const float* keys, const float* values, int count, int HS,
-                       float slope);
+    // Queries that lie within one block. They get the bits that `attend` gives them.
+    void attend_chunk(const CachedQueries& queries);
+    // A single query. It gets the same bits with pages and without.
+    void attend_cached(const CachedQueries& queries);
 )
 // clang-format on
 

@@ -31,22 +31,25 @@ Mappings& mappings() {
     return *instance;
 }
 
-// The system would grant any amount and kill us later, so pages are claimed here, where running out can be reported.
 void* map_zeroed(size_t bytes) {
     if (bytes > free_bytes()) return nullptr;
     const size_t mapped = bytes + kHugePage;
     void* region = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (region == MAP_FAILED) return nullptr;
     char* memory = static_cast<char*>(region) + -reinterpret_cast<uintptr_t>(region) % kHugePage;
+    const std::lock_guard lock(mappings().mutex);
+    mappings().regions[memory] = {region, mapped};
+    return memory;
+}
+
+// The system would grant any amount and kill us later, so pages are claimed at once, where the next allocation sees it.
+void claim(char* memory, size_t bytes) {
 #ifdef MADV_HUGEPAGE
     madvise(memory, bytes, MADV_HUGEPAGE);
 #endif
     cpu::parallel_chunks(bytes, kHugePage, [&](int64_t begin, int64_t end) {
         for (int64_t page = begin; page < end; page += 4096) memory[page] = 0;
     });
-    const std::lock_guard lock(mappings().mutex);
-    mappings().regions[memory] = {region, mapped};
-    return memory;
 }
 
 void* allocate_zeroed(size_t bytes) {
@@ -64,12 +67,18 @@ size_t free_bytes() {
 
 size_t used_bytes() { return read_number("/proc/self/status", "VmRSS:", 0) * 1024; }
 
-void* allocate(size_t bytes) {
+void* reserve(size_t bytes) {
     void* memory = bytes >= kMinMapped ? map_zeroed(bytes) : allocate_zeroed(bytes);
     if (memory == nullptr) {
         fail("out of memory: %zu MiB more are needed and %zu MiB are free; use a smaller batch or model", bytes >> 20,
              free_bytes() >> 20);
     }
+    return memory;
+}
+
+void* allocate(size_t bytes) {
+    void* memory = reserve(bytes);
+    if (bytes >= kMinMapped) claim(static_cast<char*>(memory), bytes);
     return memory;
 }
 

@@ -85,4 +85,8 @@ void sample_next(const DecodeRows& rows, const float* logits, int V, int Vp) {
     });
 }
 
+void gather_drawn(int* out, const DecodeRows& rows, int steps) {
+    for (int i = 0; i < rows.N * steps; i++) out[i] = rows.drawn_lately(i, steps);
+}
+
 }  // namespace llmc

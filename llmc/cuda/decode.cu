@@ -18,7 +18,24 @@ __global__ void cap_logits_kernel(float* logits, float cap, int64_t count) {
     if (global_thread() < count) logits[global_thread()] = cap * tanhf(logits[global_thread()] / cap);
 }
 
+__global__ void gather_drawn_kernel(int* out, DecodeRows rows, int steps) {
+    const int i = static_cast<int>(global_thread());
+    if (i < rows.N * steps) out[i] = rows.drawn_lately(i, steps);
+}
+
+__global__ void scatter_entries_kernel(int* table, const TableEntry* entries, int count) {
+    if (global_thread() < count) table[entries[global_thread()].index] = entries[global_thread()].value;
+}
+
 }  // namespace
+
+void gather_drawn(int* out, const DecodeRows& rows, int steps) {
+    launch(gather_drawn_kernel, thread_per_item(int64_t{rows.N} * steps, stream()), out, rows, steps);
+}
+
+void scatter_entries(int* table, const TableEntry* entries, int count) {
+    launch(scatter_entries_kernel, thread_per_item(count, stream()), table, entries, count);
+}
 
 void extend_documents(const DecodeRows& rows, int opener) {
     launch(extend_documents_kernel, thread_per_item(rows.N, stream()), rows, opener);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cmath>
 #include <utility>
 
 #include "llmc/base/error.h"
@@ -14,82 +13,19 @@ namespace {
 // waste more steps after a sequence ends.
 constexpr int kGpuStepsPerCall = 32;
 
-// The tokens of a prompt that take as long as one decoding step. The CPU's was measured with SmolLM2-135M on one core.
-// The GPU's is an estimate, from an H100's arithmetic and bandwidth.
-constexpr size_t kCpuTokensPerStep = 12, kGpuTokensPerStep = 200;
+// Scoring a prompt's token takes the host an exponential for each token id, so a call that others wait for scores only
+// this many. Not tuned: by that estimate it is 15 ms for a vocabulary of 50,000.
+constexpr int kScoredPerCall = 64;
 
 constexpr SamplingRule kGreedy{0};
 
 double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
-
-template <class Jobs, class Predicate>
-void erase_where(Jobs& jobs, Predicate predicate) {
-    jobs.erase(std::remove_if(jobs.begin(), jobs.end(), predicate), jobs.end());
-}
-
-// The log-softmax of V logits, at `id` and at the `wanted` likeliest.
-Logprobs logprobs_of(int id, const float* logits, int V, size_t wanted) {
-    const float most = *std::max_element(logits, logits + V);
-    double sum = 0;
-    for (int i = 0; i < V; i++) sum += std::exp(logits[i] - most);
-    const double log_total = most + std::log(sum);
-
-    std::vector<int> top;
-    for (int i = 0; i < V && wanted > 0; i++) {
-        if (top.size() == wanted && !(logits[i] > logits[top.back()])) continue;
-        top.insert(std::find_if(top.begin(), top.end(), [&](int other) { return logits[i] > logits[other]; }), i);
-        if (top.size() > wanted) top.pop_back();
-    }
-    const auto token = [&](int i) { return Logprobs::Token{i, static_cast<float>(logits[i] - log_total)}; };
-    Logprobs result{token(id), std::vector<Logprobs::Token>(top.size())};
-    std::transform(top.begin(), top.end(), result.top.begin(), token);
-    return result;
-}
 
 bool needs_logits(const Request& request) {
     return request.keep_logits || request.top_logprobs || !request.processors.are_neutral();
 }
 
 }  // namespace
-
-// One step of SplitMix64.
-uint64_t rng_from_seed(uint64_t seed) {
-    uint64_t x = seed + 0x9E3779B97F4A7C15ULL;
-    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9ULL;
-    x = (x ^ (x >> 27)) * 0x94D049BB133111EBULL;
-    return std::max<uint64_t>(x ^ (x >> 31), 1);
-}
-
-// The last token drawn never enters the cache.
-int64_t positions_wanted(const Request& request) {
-    return static_cast<int64_t>(request.prompt.size()) + std::max(request.max_tokens - 1, 0);
-}
-
-void check_request(const Request& request, const ModelConfig& config, int capacity) {
-    if (request.prompt.empty()) fail("a prompt needs at least one token");
-    if (!request.slide && request.prompt.size() > static_cast<size_t>(capacity)) {
-        fail("the prompt has %zu tokens, and the context holds %d", request.prompt.size(), capacity);
-    }
-    for (const int id : request.prompt) {
-        if (id < 0 || id >= config.vocab_size)
-            fail("the prompt has the id %d; the model has %d tokens", id, config.vocab_size);
-    }
-    const SamplingRule& rule = request.rule;
-    if (!(rule.temperature >= 0) || std::isinf(rule.temperature)) fail("the temperature must be 0 or more");
-    if (!(rule.top_p > 0 && rule.top_p <= 1)) fail("top-p must be above 0 and at most 1");
-    if (rule.top_k < 0 || request.max_tokens < 0) fail("top-k and the number of tokens must not be negative");
-    if (request.top_logprobs.value_or(0) < 0) fail("the number of likeliest tokens must not be negative");
-    request.processors.check(config.vocab_size);
-    if (rule.rng == 0) fail("the sampler's state must not be 0");
-    for (const std::string& stop : request.stop_strings) {
-        if (stop.empty() || to_valid_utf8(stop) != stop) fail("a stop string must be UTF-8 text, and not empty");
-    }
-}
-
-const char* name_of(Finish finish) {
-    constexpr const char* kNames[] = {"not_yet", "end_of_text", "stop_string", "max_tokens", "context_full"};
-    return kNames[static_cast<int>(finish)];
-}
 
 Generator::Generator(const Model& model, Tokenizer tokenizer, const DecoderPlan& plan, int steps_per_call)
     : config_(model.config),
@@ -99,109 +35,223 @@ Generator::Generator(const Model& model, Tokenizer tokenizer, const DecoderPlan&
                       : device::info().backend == "cpu" ? 1
                                                         : kGpuStepsPerCall),
       decoder_(model, plan),
+      pool_(plan.pages),
       cached_(plan.slots) {}
 
 void Generator::warm_up() {
-    constexpr int kTokens = 4, kSteps = 2;
-    if (plan_.capacity < kTokens + kSteps) return;
     cached_.assign(plan_.slots, {});
-    std::vector<Sequence> sequences;
-    for (int slot = 0; slot < plan_.slots; slot++) {
-        sequences.push_back(decoder_.prefill(slot, std::vector<int>(slot == 0 ? kTokens : 1), {}));
-    }
-    decoder_.extend(sequences, kSteps);
+    pool_.forget();
+    decoder_.warm_up();
 }
 
 int64_t Generator::submit(Request request) {
     check_request(request, config_, plan_.capacity);
+    const auto kept = std::min<ptrdiff_t>(static_cast<ptrdiff_t>(request.prompt.size()), plan_.capacity);
+    std::vector<int> context(request.prompt.end() - kept, request.prompt.end());
     StopFilter stops(request.stop_strings);
-    waiting_.push_back({submitted_, std::move(request), std::move(stops), Utf8Stream(), {}, {}});
+    const SamplingRule rule = request.rule;
+    waiting_.push_back({submitted_, std::move(request), std::move(stops), Utf8Stream(), std::move(context), rule,
+                        static_cast<int>(kept) - 1});
     return submitted_++;
 }
 
+// The device works in order, so pages may be given away while a call that uses them is still running.
 void Generator::cancel(int64_t request) {
     const auto is_it = [&](const Job& job) { return job.id == request; };
-    erase_where(waiting_, is_it);
-    if (const auto job = std::find_if(running_.begin(), running_.end(), is_it); job != running_.end()) leave_slot(*job);
-    erase_where(running_, is_it);
+    waiting_.remove_if(is_it);
+    if (const auto job = std::find_if(running_.begin(), running_.end(), is_it); job != running_.end()) {
+        if (call_) std::replace(call_->jobs.begin(), call_->jobs.end(), &*job, static_cast<Job*>(nullptr));
+        leave(job);
+    }
+    const auto is_its = [&](const Update& update) { return update.request == request; };
+    updates_.erase(std::remove_if(updates_.begin(), updates_.end(), is_its), updates_.end());
 }
 
-// Its newest token has not been through the model.
-void Generator::leave_slot(const Job& job) {
-    if (job.request.reuse_cache) cached_[job.sequence.slot].assign(job.context.begin(), job.context.end() - 1);
+// ---- Slots and pages
+
+// Gives up all that it has in the cache.
+void Generator::rewind(Job& job) {
+    pool_.release(job.held);
+    job.position = 0, job.decoding = false;
+    job.scores.clear();
 }
 
-// A prefill starts at position 0, so what follows the cached tokens goes in by decoding steps, whose draws are dropped.
-bool Generator::resume_from_cache(Job& job, int slot) {
-    const std::vector<int> cached = std::exchange(cached_[slot], {});
-    const std::vector<int>& prompt = job.context;
-    if (!job.request.reuse_cache || job.request.score_prompt || prompt.size() > static_cast<size_t>(plan_.capacity)) {
-        return false;
+// Enough for its context and one more call. They are taken for a whole prompt at once, so reading never lacks any.
+bool Generator::reserve_pages(Job& job) {
+    if (plan_.pages == 0) return true;
+    if (job.held.pages.empty()) {
+        job.held.prefix = job.request.reuse_cache;
+        match_prefix(job);
     }
-    const int T = static_cast<int>(prompt.size()) - 1;
-    const int same = static_cast<int>(
-        std::mismatch(cached.begin(), cached.end(), prompt.begin(), prompt.end() - 1).first - cached.begin());
-    const size_t tokens_per_step = device::info().backend == "cpu" ? kCpuTokensPerStep : kGpuTokensPerStep;
-    if (same == 0 || (T - same) * tokens_per_step > static_cast<size_t>(T)) return false;
-
-    const double began = now();
-    for (int position = same; position < T; position++) {
-        std::vector<Sequence> one{{slot, position, prompt[position], kGreedy}};
-        decoder_.extend(one, 1);
-    }
-    job.sequence = {slot, T, prompt.back(), job.request.rule};
-    counts_.prefill_seconds += now() - began;
-    counts_.prefill_tokens += T - same;
-    counts_.cached_tokens += same;
+    const size_t before = job.held.pages.size();
+    const int64_t wanted = static_cast<int64_t>(job.context.size()) + steps_per_call_;
+    if (!pool_.grow(job.held, static_cast<int>(std::min<int64_t>(wanted, plan_.capacity)))) return false;
+    if (job.decoding && job.held.pages.size() > before) decoder_.set_pages(job.slot, job.held.pages);
     return true;
 }
 
-void Generator::prefill(Job& job, int slot, const SamplingRule& rule, size_t newest_tokens,
-                        std::vector<Logprobs>* scores) {
-    job.context.erase(job.context.begin(), job.context.end() - std::min(newest_tokens, job.context.size()));
-    const double began = now();
-    const Decoder::LogitsVisitor score_next = [&](const float* logits) {
-        const int next = job.context[scores->size() + 1];
-        scores->push_back(logprobs_of(next, logits, config_.vocab_size, job.request.top_logprobs.value_or(0)));
-    };
-    job.sequence = decoder_.prefill(slot, job.context, rule, scores ? score_next : nullptr);
-    device::synchronize();
-    counts_.prefill_seconds += now() - began;
-    counts_.prefill_tokens += job.sequence.position;
-}
-
-std::vector<Update> Generator::fill_slots() {
-    std::vector<Update> updates;
-    std::vector<bool> taken(plan_.slots);
+// When pages run out, the youngest request is preempted: it goes back to the head of the queue, and later computes its
+// context again. The pool holds any one sequence, so the oldest always goes on.
+void Generator::keep_running() {
     for (Job& job : running_) {
-        taken[job.sequence.slot] = true;
-        if (job.sequence.position == plan_.capacity) {
-            prefill(job, job.sequence.slot, job.sequence.rule, ceil_div(plan_.capacity, 2));
+        if (job.position < plan_.capacity) continue;
+        job.context.erase(job.context.begin(), job.context.end() - ceil_div(plan_.capacity, 2));  // it slides
+        job.prompt_end = static_cast<int>(job.context.size()) - 1;
+        rewind(job);
+    }
+    for (auto job = running_.begin(); job != running_.end(); ++job) {
+        while (!reserve_pages(*job)) {
+            const auto youngest = std::prev(running_.end());
+            rewind(*youngest);
+            if (youngest->request.reuse_cache) youngest->prompt_end = static_cast<int>(youngest->context.size()) - 1;
+            counts_.preemptions++;
+            const bool is_itself = youngest == job;
+            waiting_.splice(waiting_.begin(), running_, youngest);
+            if (is_itself) return;
         }
     }
-    for (int slot = 0; slot < plan_.slots && !waiting_.empty(); slot++) {
-        if (taken[slot]) continue;
-        Job job = std::move(waiting_.front());
-        waiting_.pop_front();
-        job.context = std::move(job.request.prompt);
-        const bool draws = job.request.max_tokens > 0, scores = job.request.score_prompt;
-        Update first{job.id, {}, "", {}, draws ? Finish::NotYet : Finish::MaxTokens};
-        if ((draws || scores) && !resume_from_cache(job, slot))
-            prefill(job, slot, job.request.rule, plan_.capacity, scores ? &first.prompt_logprobs : nullptr);
-        if (!draws || scores) updates.push_back(std::move(first));
-        if (draws) running_.push_back(std::move(job));
-    }
-    return updates;
 }
 
-int Generator::steps_that_fit() const {
-    int steps = steps_per_call_;
-    for (const Job& job : running_) {
-        const int wanted = needs_logits(job.request) ? 1 : job.request.max_tokens - job.drawn;
-        steps = std::min({steps, wanted, plan_.capacity - job.sequence.position});
+void Generator::admit() {
+    if (waiting_.empty()) return;
+    std::vector<bool> taken(plan_.slots);
+    for (const Job& job : running_) taken[job.slot] = true;
+    while (!waiting_.empty() && running() < plan_.slots) {
+        Job& job = waiting_.front();
+        if (job.request.max_tokens == 0 && !job.request.score_prompt) {
+            updates_.push_back({job.id, {}, "", {}, Finish::MaxTokens});
+            waiting_.pop_front();
+            continue;
+        }
+        // A page is left for each running request, or this one would soon be preempted.
+        job.cached = 0;
+        if (!reserve_pages(job) || (plan_.pages > 0 && pool_.size() - pool_.in_use() < running() &&
+                                    pool_.size() < int64_t{running() + 1} * plan_.pages_per_slot())) {
+            return rewind(job);
+        }
+        job.slot = static_cast<int>(std::find(taken.begin(), taken.end(), false) - taken.begin());
+        taken[job.slot] = true;
+        const std::vector<int> left = std::exchange(cached_[job.slot], {});
+        if (plan_.pages == 0 && job.request.reuse_cache && !job.request.score_prompt) {
+            const auto same = std::mismatch(left.begin(), left.end(), job.context.begin(), job.context.end() - 1);
+            job.cached = job.position = static_cast<int>(same.first - left.begin());
+        }
+        running_.splice(running_.end(), waiting_, waiting_.begin());
     }
-    return steps;
 }
+
+// Skips what the prefix cache has of its prompt. Scores need every position's logits, which no cache keeps.
+void Generator::match_prefix(Job& job) {
+    if (!shares_pages_ || job.request.score_prompt) return;
+    const int skipped = std::max(pool_.match(job.held, job.context, job.prompt_end) - job.position, 0);
+    job.position += skipped;
+    job.cached += skipped;
+}
+
+Generator::Jobs::iterator Generator::leave(Jobs::iterator job) {
+    if (plan_.pages == 0 && job->request.reuse_cache) {
+        cached_[job->slot].assign(job->context.begin(), job->context.begin() + job->position);
+    }
+    pool_.release(job->held);
+    return running_.erase(job);
+}
+
+// ---- What goes into a call
+
+// Its pages are published before they are computed, since a part sees those that come before it in the same call. That
+// is how requests that arrive together compute their common prefix once.
+void Generator::add_part(Call& call, Job& job, int room) {
+    const int end = job.position + std::min(job.unread(), room);
+    Decoder::PromptPart& part =
+        call.parts.emplace_back(Decoder::PromptPart{job.slot, job.context.data(), job.position, end});
+    if (job.request.score_prompt) {
+        part.on_logits = [&job, V = config_.vocab_size](const float* logits) {
+            const int next = job.context[job.scores.size() + 1];
+            job.scores.push_back(logprobs_of(next, logits, V, job.request.top_logprobs.value_or(0)));
+        };
+    }
+    if (plan_.pages > 0) decoder_.set_pages(job.slot, job.held.pages);
+    if (shares_pages_) pool_.publish(job.held, job.context, end);
+    call.prompt_rows += end - job.position;
+    job.position = end;
+    job.decoding = job.unread() == 0;
+}
+
+// Prompts are read in the order of their arrival. But so that a long one does not hold up short ones, up to half of the
+// budget goes first to the shortest, if they end within it.
+void Generator::add_prompts(Call& call, bool shared_with_steps) {
+    std::vector<Job*> oldest_first;
+    for (Job& job : running_) {
+        if (!job.decoding) match_prefix(job), oldest_first.push_back(&job);
+    }
+    std::vector<Job*> shortest_first = oldest_first;
+    std::stable_sort(shortest_first.begin(), shortest_first.end(),
+                     [](const Job* a, const Job* b) { return a->unread() < b->unread(); });
+    const int budget = decoder_.prompt_room(shared_with_steps ? running() : 0);
+    int scored_room = shared_with_steps && running() > 1 ? kScoredPerCall : budget;
+    const auto offer = [&](Job& job, int room, bool whole) {
+        if (job.decoding) return;
+        match_prefix(job);
+        if (job.request.score_prompt) room = std::min(room, scored_room);
+        if (job.unread() > room && (whole || room == 0)) return;
+        if (job.request.score_prompt) scored_room -= std::min(job.unread(), room);
+        add_part(call, job, room);
+    };
+    for (Job* job : shortest_first) offer(*job, budget / 2 - call.prompt_rows, true);
+    for (Job* job : oldest_first) {
+        // Without pages, a prompt that has a pass to itself takes faster kernels, so it waits for one.
+        offer(*job, budget - call.prompt_rows, plan_.pages == 0 && call.prompt_rows > 0);
+    }
+}
+
+void Generator::add_sequences(Call& call) {
+    call.steps = steps_per_call_;
+    bool any_has_drawn = false, any_reads = false;
+    for (Job& job : running_) {
+        any_reads |= !job.decoding;
+        if (!job.decoding || job.request.max_tokens == 0) continue;
+        any_has_drawn |= job.drawn > 0;
+        const bool drops_draw = job.replays() || !job.request.processors.are_neutral();
+        call.sequences.push_back({job.slot, job.position, job.context[job.position], drops_draw ? kGreedy : job.rule});
+        call.jobs.push_back(&job);
+        const int wanted = job.replays() || needs_logits(job.request) ? 1 : job.request.max_tokens - job.drawn;
+        call.steps = std::min({call.steps, wanted, plan_.capacity - job.position});
+    }
+    // More steps would hold up the rest of a prompt, or the first tokens that are all that anyone waits for.
+    if (any_reads || (!any_has_drawn && !call.parts.empty())) call.steps = 1;
+}
+
+void Generator::start_call(bool with_steps) {
+    keep_running();
+    admit();
+    Call call{now()};
+    std::vector<int64_t> reading;
+    for (const Job& job : running_) {
+        if (!job.decoding) reading.push_back(job.id);
+    }
+    try {
+        add_prompts(call, with_steps);
+        if (with_steps) add_sequences(call);
+        if (call.parts.empty() && call.sequences.empty()) return;
+        decoder_.launch(call.sequences, call.steps, call.parts);
+    } catch (...) {  // pages that were published may not have been computed
+        for (const int64_t id : reading) cancel(id);
+        cached_.assign(plan_.slots, {});
+        pool_.forget();
+        throw;
+    }
+    call_ = std::move(call);
+    for (auto job = running_.begin(); job != running_.end();) {
+        const bool ends = job->decoding && job->request.max_tokens == 0;
+        if (job->decoding && std::exchange(job->request.score_prompt, false)) {
+            updates_.push_back(
+                {job->id, {}, "", {}, ends ? Finish::MaxTokens : Finish::NotYet, {}, std::move(job->scores)});
+        }
+        job = ends ? leave(job) : std::next(job);
+    }
+}
+
+// ---- What comes out of it
 
 void Generator::accept(Job& job, int token, Update& update) {
     const Request& request = job.request;
@@ -229,53 +279,73 @@ void Generator::accept(Job& job, int token, Update& update) {
     if (job.stops.stopped()) update.finish = Finish::StopString;
 }
 
+// `tokens` are those that its row of the call drew.
+void Generator::advance(Job& job, const Call& call, int row, const int* tokens) {
+    const Request& request = job.request;
+    counts_.positions_read += call.steps * (int64_t{2} * job.position + call.steps + 1) / 2;
+    if (job.replays()) {
+        job.position++;
+        return;
+    }
+    Update& update = updates_.emplace_back(Update{job.id, {}, "", {}});
+    if (job.drawn == 0) counts_.cached_tokens += update.cached_tokens = job.cached;
+    // If they are needed, there was one step.
+    std::vector<float> logits = needs_logits(request) ? decoder_.logits(row) : std::vector<float>();
+    if (request.processors.are_neutral()) {
+        job.rule = call.sequences[row].rule;
+        for (int i = 0; i < call.steps && update.finish == Finish::NotYet; i++) accept(job, tokens[i], update);
+    } else {  // the newest token has not been through the model, so it can be replaced
+        const int token = draw_on_host(logits, request.processors, job.rule, job.context, job.times_drawn);
+        job.times_drawn[token]++;
+        accept(job, token, update);
+    }
+    job.position = static_cast<int>(job.context.size()) - 1;
+    if (const std::optional<int> top = request.top_logprobs) {
+        update.logprobs.push_back(logprobs_of(update.tokens[0], logits.data(), config_.vocab_size, *top));
+    }
+    if (request.keep_logits) update.logits = std::move(logits);
+    if (shares_pages_ && request.reuse_cache) pool_.publish(job.held, job.context, job.position);
+    if (update.finish == Finish::NotYet) return;
+    leave(std::find_if(running_.begin(), running_.end(), [&](const Job& other) { return &other == &job; }));
+}
+
+void Generator::finish_call() {
+    if (!call_) return;
+    Call call = std::move(*call_);
+    call_.reset();
+    const std::vector<int> tokens = decoder_.collect(call.sequences);
+    for (size_t row = 0; row < call.jobs.size(); row++) {
+        if (call.jobs[row]) advance(*call.jobs[row], call, static_cast<int>(row), &tokens[row * call.steps]);
+    }
+    const double seconds = now() - call.began, rows = call.prompt_rows + static_cast<double>(tokens.size());
+    const double prefill_seconds = rows > 0 ? seconds * call.prompt_rows / rows : 0;
+    counts_.prefill_tokens += call.prompt_rows;
+    counts_.prefill_seconds += prefill_seconds;
+    if (tokens.empty()) return;
+    counts_.steps += call.steps;
+    counts_.decode_seconds += seconds - prefill_seconds;
+}
+
+void Generator::launch() {
+    finish_call();
+    start_call(true);
+}
+
+std::vector<Update> Generator::collect() {
+    finish_call();
+    return std::exchange(updates_, {});
+}
+
+std::vector<Update> Generator::fill_slots() {
+    finish_call();
+    for (start_call(false); call_; start_call(false)) finish_call();
+    return collect();
+}
+
 std::vector<Update> Generator::step() {
-    std::vector<Update> updates = fill_slots();
-    if (running_.empty()) return updates;
-
-    const double began = now();
-    const int steps = steps_that_fit();
-    std::vector<Sequence> sequences;
-    for (const Job& job : running_) {
-        sequences.push_back(job.sequence);
-        if (!job.request.processors.are_neutral())
-            sequences.back().rule = kGreedy;  // the cheapest, as its draw is dropped
-        counts_.positions_read += steps * (int64_t{2} * job.sequence.position + steps + 1) / 2;
-    }
-    std::vector<int> tokens = decoder_.extend(sequences, steps);
-
-    std::vector<Job> going_on;
-    for (size_t row = 0; row < running_.size(); row++) {
-        Job& job = running_[row];
-        const Request& request = job.request;
-        // If they are needed, there was one step.
-        std::vector<float> logits =
-            needs_logits(request) ? decoder_.logits(static_cast<int>(row)) : std::vector<float>();
-        if (!request.processors
-                 .are_neutral()) {  // the newest token has not been through the model, so it can be replaced
-            tokens[row] = draw_on_host(logits, request.processors, job.sequence.rule, job.context, job.times_drawn);
-            job.times_drawn[tokens[row]]++;
-            sequences[row].token = tokens[row];
-            sequences[row].rule = job.sequence.rule;
-        }
-        job.sequence = sequences[row];
-        Update update{job.id, {}, "", {}};
-        for (int i = 0; i < steps && update.finish == Finish::NotYet; i++) accept(job, tokens[row * steps + i], update);
-        if (const std::optional<int> top = request.top_logprobs) {
-            update.logprobs.push_back(logprobs_of(update.tokens[0], logits.data(), config_.vocab_size, *top));
-        }
-        if (request.keep_logits) update.logits = std::move(logits);
-        if (update.finish == Finish::NotYet) {
-            going_on.push_back(std::move(job));
-        } else {
-            leave_slot(job);
-        }
-        updates.push_back(std::move(update));
-    }
-    running_ = std::move(going_on);
-    counts_.steps += steps;
-    counts_.decode_seconds += now() - began;
-    return updates;
+    updates_ = fill_slots();
+    launch();
+    return collect();
 }
 
 }  // namespace llmc

@@ -34,10 +34,26 @@ void ModelFlags::declare(CommandLine& command_line) {
     command_line.integer("--threads", "CPU threads; 0 is one per core", threads, 0, 4096);
 }
 
-DecoderPlan halve_until_it_fits(const ModelConfig& config, WeightFormat format, DecoderPlan plan) {
-    const int64_t added = bytes_added_by_packing(config, format);
-    while (plan.slots > 1 && memory_needed(config, plan) + added > device::free_bytes() / 4 * 3) plan.slots /= 2;
-    return plan;
+DecoderPlan with_pages(const ModelConfig& config, WeightFormat format, DecoderPlan plan, int64_t tokens) {
+    const bool on_gpu = device::info().backend != "cpu";
+    plan.padded = on_gpu;
+    const auto with = [&](int64_t pages) {
+        DecoderPlan sized = plan;
+        sized.pages = static_cast<int>(pages);
+        sized.capacity = static_cast<int>(std::min<int64_t>(plan.capacity, pages * kPagePositions));
+        return sized;
+    };
+    if (tokens > 0) return with(ceil_div(tokens, kPagePositions));
+
+    const auto added = bytes_added_by_packing(config, format), free = static_cast<int64_t>(device::free_bytes());
+    const auto needed = [&](int64_t pages) { return static_cast<int64_t>(memory_needed(config, with(pages))) + added; };
+    const int64_t spare = free - needed(1), limit = free - (on_gpu ? spare / 10 : spare / 2);
+    int64_t fits = 1, too_many = std::min<int64_t>(int64_t{plan.slots} * plan.pages_per_slot(), INT32_MAX - 1) + 1;
+    while (too_many - fits > 1) {
+        const int64_t middle = (fits + too_many) / 2;
+        (needed(middle) <= limit ? fits : too_many) = middle;
+    }
+    return with(fits);
 }
 
 LoadedModel::LoadedModel(const ModelFlags& flags)

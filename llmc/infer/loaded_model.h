@@ -30,8 +30,9 @@ struct ModelFlags {
     void declare(CommandLine& command_line);
 };
 
-// The plan with no more slots than leave a quarter of the device's free memory, or with one.
-DecoderPlan halve_until_it_fits(const ModelConfig& config, WeightFormat format, DecoderPlan plan);
+// The plan with a paged cache of so many tokens. For 0, that is what its slots can fill, as far as the free memory
+// goes: all but a tenth on a GPU, and half on a CPU. The capacity is lowered to what the pages hold.
+DecoderPlan with_pages(const ModelConfig& config, WeightFormat format, DecoderPlan plan, int64_t tokens = 0);
 
 // Construction opens the files and the device, so that a caller can check its input before the slow `load`.
 class LoadedModel {

@@ -20,10 +20,12 @@ struct Pass {
     Saved saved = Saved::Input;
     int short_window = kNoWindow;  // an Approximation's
 
-    // Decoding. A prompt (prefill) fills one slot of the KV caches; a step reads them, with T = 1.
+    // Decoding. A prompt (prefill) fills one slot of the KV caches; a step reads them, with T = 1. After its own
+    // rows a step may have chunks of prompts, for which its arrays of tokens, positions and slots go on.
     const KvCache* caches = nullptr;  // (L)
     int prompt_slot = 0;
     const DecodeRows* step = nullptr;
+    PromptChunks chunks{};
     Documents cached_documents{};  // the slot's for a prompt, and all slots' for a step
 
     // Fine-tuning

@@ -5,9 +5,6 @@
 
 namespace llmc {
 
-// A paged cache holds a sequence's positions in pages of this many, which may lie anywhere and be shared.
-inline constexpr int kPagePositions = 32;
-
 // One layer's keys and values. A sequence lives in one slot, and back ends address it through KvView. Without a page
 // table each of the two is (slots, NKV, capacity, HS). With one, each is (pages, NKV, kPagePositions, HS).
 struct KvCache {
@@ -74,6 +71,14 @@ struct DecodeRows {
         DocumentSpan* own = documents + int64_t{slots[n]} * capacity + positions[n];
         own->first = positions[n] == 0 || tokens[n] == opener ? positions[n] : own[-1].first;
     }
+    // Element i of gather_drawn's result.
+    LLMC_HOST_DEVICE int drawn_lately(int i, int steps) const {
+        return drawn[int64_t{slots[i / steps]} * capacity + positions[i / steps] - steps + i % steps];
+    }
+};
+
+struct TableEntry {
+    int index, value;
 };
 
 // find_documents for each row's newest token, given the spans of the positions before it.
@@ -91,6 +96,10 @@ void cap_logits(float* logits, float cap, int64_t count);
 // Draws each row's next token from the first V of logits (N,Vp), which are left as they are. Records it in `drawn`,
 // makes it the row's token, and advances the row's position and generator.
 void sample_next(const DecodeRows& rows, const float* logits, int V, int Vp);
+// out (N,steps) = the tokens that each row drew in its last `steps` steps, so that one small copy fetches them.
+void gather_drawn(int* out, const DecodeRows& rows, int steps);
+// table[index] = value for each of `count` entries. Those with the same index have the same value.
+void scatter_entries(int* table, const TableEntry* entries, int count);
 
 // ---- The whole step as one op
 

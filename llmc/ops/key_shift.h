@@ -39,6 +39,9 @@ struct KeyShift {
         Scatter,  // a row's = those of the row `offset` further on in `dense`, or zeros if that is not in its sequence
         Prompt,   // leaves `dense` in the cache, at position T of `slot`, for the token that will follow a prompt
         Decode,   // a row takes its own from the cache, and leaves there what the next position will take
+        // For chunks of prompts, whose rows have `slots` and `positions` too. A row with a negative slot is padding.
+        TakeChunks,   // a row takes its own from the row before it in `dense`, or from the cache if it starts a run
+        LeaveChunks,  // a row that ends a run leaves its part of `dense` in the cache, for the next position
     };
     Step step;
     StillColumns still;
@@ -48,6 +51,10 @@ struct KeyShift {
     int slot = 0;
     const int *slots = nullptr, *positions = nullptr;  // of DecodeRows
     const int* packed = nullptr;  // (N) positions in packed examples, each of which then counts as a sequence
+
+    LLMC_HOST_DEVICE bool follows_previous(int64_t row) const {
+        return row > 0 && row < still.N && slots[row] == slots[row - 1] && positions[row] == positions[row - 1] + 1;
+    }
 
     template <class Piece>
     LLMC_HOST_DEVICE void move(int64_t i) const {
@@ -70,6 +77,20 @@ struct KeyShift {
                 const int position = positions[at.row];
                 if (position + 1 < cache.capacity) piece(head.key(position + 1, at.column)) = piece(qkv + at.in_qkv);
                 piece(qkv + at.in_qkv) = position > 0 ? piece(head.key(position, at.column)) : Piece{};
+                return;
+            }
+            case Step::TakeChunks: {
+                if (slots[at.row] < 0) return;
+                const int position = positions[at.row];
+                floatX* cached = KvView(cache, still.heads, slots[at.row], at.kv_head).key(position, at.column);
+                floatX* from = follows_previous(at.row) ? dense + i - still.width() : cached;
+                piece(qkv + at.in_qkv) = position > 0 ? piece(from) : Piece{};
+                return;
+            }
+            case Step::LeaveChunks: {
+                const int next = positions[at.row] + 1;
+                if (slots[at.row] < 0 || follows_previous(at.row + 1) || next == cache.capacity) return;
+                piece(KvView(cache, still.heads, slots[at.row], at.kv_head).key(next, at.column)) = piece(dense + i);
                 return;
             }
         }
@@ -101,9 +122,20 @@ inline void key_shift_prompt(const KvCache& cache, int slot, floatX* unshifted, 
         {KeyShift::Step::Prompt, last, nullptr, unshifted + int64_t{T - 1} * last.width(), T, 0, cache, slot});
 }
 
-// In place of key_shift_forward, before attention_decode.
-inline void key_shift_decode(floatX* qkv, const KvCache& cache, const DecodeRows& rows, const Heads& heads) {
-    run_key_shift({KeyShift::Step::Decode, {heads, rows.N}, qkv, nullptr, 1, 0, cache, 0, rows.slots, rows.positions});
+// In place of key_shift_forward, before attention_chunks and attention_decode. Of the N rows, those after the first
+// rows.N belong to prompts, and `rows.slots` and `rows.positions` go on for them.
+inline void key_shift_decode(floatX* qkv, const KvCache& cache, const DecodeRows& rows, const Heads& heads,
+                             floatX* unshifted = nullptr, int64_t N = 0) {
+    using Step = KeyShift::Step;
+    const int D = rows.N;
+    if (N > D) {
+        floatX* const prompts = qkv + int64_t{D} * heads.qkv_width();
+        for (const Step step : {Step::Gather, Step::TakeChunks, Step::LeaveChunks}) {
+            run_key_shift(
+                {step, {heads, N - D}, prompts, unshifted, 1, 0, cache, 0, rows.slots + D, rows.positions + D});
+        }
+    }
+    if (D > 0) run_key_shift({Step::Decode, {heads, D}, qkv, nullptr, 1, 0, cache, 0, rows.slots, rows.positions});
 }
 
 }  // namespace llmc

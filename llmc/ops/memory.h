@@ -72,8 +72,9 @@ class Arena {
     }
 
     template <class Layout>
-    void allocate(Layout layout) {
-        memory_ = device::make_array<char>(measure(layout));
+    void allocate(Layout layout, void* (*source)(size_t) = device::allocate) {
+        const size_t bytes = measure(layout);
+        memory_.reset(bytes == 0 ? nullptr : static_cast<char*>(source(bytes)));
         used_ = 0;
         layout(*this);
     }

@@ -43,6 +43,9 @@ struct Heads {
     }
 };
 
+// A paged KV cache holds a sequence's positions in pages of this many, which may lie anywhere and be shared.
+inline constexpr int kPagePositions = 32;
+
 // QK-norm is RMSNorm over each query and key head. It bounds the scores, which lets a model learn at a higher rate.
 // Fixed multiplies both by kQkGain, so that attention can still be sharp. Learned has a gain for each column.
 enum class QkNorm { None, Fixed, Learned };

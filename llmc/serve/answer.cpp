@@ -38,16 +38,22 @@ Answer::Answer(const ApiRequest& request, std::unique_ptr<HttpExchange> exchange
 void Answer::open(int choice) {
     if (choice % request_.n == 0) prompt_logprobs_.reset();
     held_[choice] = {choice, true, prompt_logprobs_};
+    opened_ = choice + 1;
 }
 
 void Answer::add(int choice, Update update) {
     check_finite(update.prompt_logprobs);
     check_finite(update.logprobs);
     ChoicePart& part = held_.at(choice);
-    if (request_.settings.score_prompt && part.opening && !part.prompt_logprobs) {
-        prompt_logprobs_ = std::make_shared<const std::vector<Logprobs>>(std::move(update.prompt_logprobs));
-        part.prompt_logprobs = prompt_logprobs_;
+    const bool is_first_of_prompt = choice % request_.n == 0;
+    if (is_first_of_prompt && awaits_scores(part)) {  // the prompt's other choices share them, open yet or not
+        const auto scores = std::make_shared<const std::vector<Logprobs>>(std::move(update.prompt_logprobs));
+        const int end = choice + request_.n;
+        for (auto entry = held_.find(choice); entry != held_.lower_bound(end); ++entry)
+            entry->second.prompt_logprobs = scores;
+        if (opened_ < end) prompt_logprobs_ = scores;
     }
+    if (is_first_of_prompt) cached_tokens_ += update.cached_tokens;  // as usage counts each prompt once
     part.text += update.text;
     std::move(update.logprobs.begin(), update.logprobs.end(), std::back_inserter(part.logprobs));
     part.finish = update.finish;
@@ -56,18 +62,27 @@ void Answer::add(int choice, Update update) {
 
 bool Answer::client_is_behind() const { return exchange_->unsent_bytes() >= kBufferBytes; }
 
+bool Answer::awaits_scores(const ChoicePart& part) const {
+    return request_.settings.score_prompt && part.opening && !part.prompt_logprobs;
+}
+
 // A whole answer lists its choices in order, and a stream takes them as they come.
 bool Answer::can_write() const {
     if (held_.empty() || client_is_behind()) return false;
     if (!request_.stream) return is_finished(held_.begin()->second);
-    return std::any_of(held_.begin(), held_.end(),
-                       [](const auto& entry) { return entry.second.opening || has_news(entry.second); });
+    return std::any_of(held_.begin(), held_.end(), [&](const auto& entry) {
+        return !awaits_scores(entry.second) && (entry.second.opening || has_news(entry.second));
+    });
 }
 
 void Answer::write() {
     if (request_.stream) {
         for (auto entry = held_.begin(); entry != held_.end() && !client_is_behind();) {
             ChoicePart& part = entry->second;
+            if (awaits_scores(part)) {
+                ++entry;
+                continue;
+            }
             const bool finished = is_finished(part);
             if (part.opening)
                 write_event({part.index, std::exchange(part.opening, false), std::move(part.prompt_logprobs)});
@@ -99,6 +114,7 @@ void Answer::end() {
     const int64_t given = request_.prompt_tokens();
     Json usage = Json::object();
     usage.set("prompt_tokens", given).set("completion_tokens", new_tokens_).set("total_tokens", given + new_tokens_);
+    usage.set("prompt_tokens_details", Json::object().set("cached_tokens", cached_tokens_));
     const std::string ending = R"(],"usage":)" + usage.dump() + "}";
     if (request_.stream) {
         if (request_.stream_usage) exchange_->send_event(heading_ + ending);

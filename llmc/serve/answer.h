@@ -32,10 +32,11 @@ class Answer {
     int64_t new_tokens() const { return new_tokens_; }
     int held() const { return static_cast<int>(held_.size()); }  // choices that are open, and not all written
     int unwritten() const { return request_.choices() - written_; }
-    bool client_has_gone() const { return exchange_->client_has_gone(); }
+    const HttpExchange& exchange() const { return *exchange_; }
 
   private:
     bool client_is_behind() const;
+    bool awaits_scores(const ChoicePart& part) const;
     void write_event(const ChoicePart& part);
     void write_first_choice();
     void end();
@@ -47,8 +48,8 @@ class Answer {
     std::string body_;     // of a whole answer: what has been written, and not sent yet
     std::map<int, ChoicePart> held_;
     std::shared_ptr<const std::vector<Logprobs>> prompt_logprobs_;  // of the prompt whose choices are being opened
-    int written_ = 0;
-    int64_t new_tokens_ = 0;
+    int opened_ = 0, written_ = 0;
+    int64_t new_tokens_ = 0, cached_tokens_ = 0;
 };
 
 }  // namespace llmc

@@ -132,9 +132,14 @@ std::string HttpExchange::take_body() {
     return bytes;
 }
 
-bool HttpExchange::client_has_gone() const {
-    pollfd closed{socket(), POLLRDHUP, 0};
-    return closed.fd < 0 || ::poll(&closed, 1, 0) > 0;
+std::vector<bool> HttpExchange::clients_have_gone(const std::vector<const HttpExchange*>& exchanges) {
+    std::vector<pollfd> sockets;
+    sockets.reserve(exchanges.size());
+    for (const HttpExchange* exchange : exchanges) sockets.push_back({exchange->socket(), POLLRDHUP, 0});
+    ::poll(sockets.data(), sockets.size(), 0);
+    std::vector<bool> gone(sockets.size());
+    for (size_t i = 0; i < sockets.size(); i++) gone[i] = sockets[i].fd < 0 || sockets[i].revents != 0;
+    return gone;
 }
 
 void HttpExchange::add_header(const char* name, const char* value) {

@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 struct bufferevent;
 struct evhttp_request;
@@ -22,7 +23,8 @@ class HttpExchange {
     const std::string method, path;  // the path is decoded
     std::string header(const char* name) const;
     std::string take_body();
-    bool client_has_gone() const;
+    // For each of them, in one system call.
+    static std::vector<bool> clients_have_gone(const std::vector<const HttpExchange*>& exchanges);
 
     // The answer is one `respond`, or parts or events and then `end`. Nothing else may be called afterwards.
     void add_header(const char* name, const char* value);

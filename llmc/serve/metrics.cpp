@@ -27,7 +27,8 @@ std::string Histogram::samples(const std::string& name) const {
            sample(name + "_count", count_);
 }
 
-std::string Metrics::text(const GenerationCounts& counts, int slots, int running, int waiting) const {
+std::string Metrics::text(const Generator& generator, int slots, int waiting) const {
+    const GenerationCounts& counts = generator.counts();
     std::string text =
         heading("requests_total", "counter", "Completion requests by how they ended, and refusals on any path.");
     for (const auto& [outcome, count] :
@@ -38,12 +39,17 @@ std::string Metrics::text(const GenerationCounts& counts, int slots, int running
         text += heading(name, type, help) + sample(name, value);
     };
     add("prefill_tokens_total", "counter", "Tokens of prompts that were read into the cache.", counts.prefill_tokens);
+    add("cached_tokens_total", "counter", "Tokens of prompts that the prefix cache had.", counts.cached_tokens);
     add("generated_tokens_total", "counter", "Tokens that were drawn.", counts.new_tokens);
     add("prefill_seconds_total", "counter", "Time spent reading prompts.", counts.prefill_seconds);
     add("decode_seconds_total", "counter", "Time spent drawing tokens.", counts.decode_seconds);
     add("slots", "gauge", "Choices that can run at once.", slots);
-    add("running", "gauge", "Choices that are running.", running);
-    add("waiting", "gauge", "Choices that wait for a slot.", waiting);
+    add("running", "gauge", "Choices that are running.", generator.running());
+    add("waiting", "gauge", "Choices that wait for a slot or for pages.", waiting);
+    add("pages", "gauge", "Pages in the KV cache.", generator.pages().size());
+    add("pages_in_use", "gauge", "Pages that running choices hold.", generator.pages().in_use());
+    add("pages_cached", "gauge", "Other pages that the prefix cache keeps.", generator.pages().cached());
+    add("preemptions_total", "counter", "Times that a choice gave up its pages for an older one.", counts.preemptions);
     const auto add_histogram = [&](const char* name, const char* help, const Histogram& histogram) {
         text += heading(name, "histogram", help) + histogram.samples(name);
     };

@@ -26,7 +26,7 @@ struct Metrics {
     int64_t refused = 0;                              // before that, on any path
     Histogram first_token, whole_answer;              // seconds from when it took them
 
-    std::string text(const GenerationCounts& counts, int slots, int running, int waiting) const;
+    std::string text(const Generator& generator, int slots, int waiting) const;
 };
 
 }  // namespace llmc

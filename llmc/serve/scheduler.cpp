@@ -10,15 +10,26 @@
 namespace llmc {
 namespace {
 
-// A request starts no more choices in a turn once their prompts have taken this long. Not tuned: it is a pause that a
-// reader of a stream hardly notices, and time enough for a GPU to fill its slots.
-constexpr double kPrefillSecondsPerTurn = 0.1;
+// A call is as many steps as a GPU's memory could deliver the weights for in this time. That spreads the host's work
+// for a call, which is mostly a write to each stream, over several tokens. Not tuned: nobody sees such a delay.
+constexpr double kSecondsPerCall = 0.003;
+constexpr int kMostStepsPerCall = 8;
+
+int steps_per_call(const ModelConfig& config) {
+    const device::Info device = device::info();
+    if (device.backend == "cpu") return 1;
+    const auto bytes = static_cast<double>(parameter_count(tensor_table(config)) * size_of(device.precision));
+    return static_cast<int>(std::clamp<double>(kSecondsPerCall * device.peak_bandwidth / bytes, 1, kMostStepsPerCall));
+}
 
 }  // namespace
 
-Scheduler::Scheduler(const ServedModel& served, const Model& model, int slots, int queue)
-    : slots_(slots), queue_(queue), generator_(model, served.loaded.tokenizer(), {slots, served.context}) {
-    if (device::info().backend != "cpu") generator_.warm_up();
+Scheduler::Scheduler(const ServedModel& served, const Model& model, const DecoderPlan& plan, int queue)
+    : slots_(plan.slots),
+      queue_(queue),
+      on_gpu_(device::info().backend != "cpu"),
+      generator_(model, served.loaded.tokenizer(), plan, steps_per_call(model.config)) {
+    if (on_gpu_) generator_.warm_up();
 }
 
 // A choice keeps its place until it is written, which bounds what clients that read slowly can make the server hold.
@@ -41,21 +52,25 @@ void Scheduler::add(ApiRequest request, std::unique_ptr<HttpExchange> exchange) 
 }
 
 int Scheduler::waiting() const {
-    int count = 0;
+    int count = static_cast<int>(places_.size()) - running();  // these wait for pages
     for (const Job& job : jobs_) count += job.request.choices() - job.started;
     return count;
 }
 
 bool Scheduler::idle() const {
-    return places_.empty() && std::none_of(jobs_.begin(), jobs_.end(), [&](const Job& job) {
+    return generator_.idle() && std::none_of(jobs_.begin(), jobs_.end(), [&](const Job& job) {
                return has_choice_to_start(job) || job.answer.can_write();
            });
 }
 
+// A GPU idles from `collect` to `launch`, so nothing between them makes JSON or touches a socket. A CPU has done the
+// work by the time that `launch` returns, so its tokens need not wait for the next turn.
 void Scheduler::advance() {
     drop_abandoned();
+    collect();
     start_choices();
-    decode();
+    fails_together([&] { generator_.launch(); });
+    if (!on_gpu_) collect();
     write_answers();
 }
 
@@ -68,12 +83,9 @@ bool Scheduler::has_choice_to_start(const Job& job) const {
 }
 
 // The last free slot is for a request that has none, which would otherwise wait for a whole completion of another's.
-// Reading a prompt holds everyone up, so afterwards a request leaves the others as long as it took.
 bool Scheduler::may_start(const Job& job) const {
-    const int free_slots = slots_ - running();
-    const bool rests = running() > job.running && clock_.seconds() < job.rests_until;
-    return has_choice_to_start(job) && free_slots > (job.running > 0 ? 1 : 0) && !rests &&
-           job.prefill_seconds < kPrefillSecondsPerTurn;
+    const int free_slots = slots_ - static_cast<int>(places_.size());
+    return has_choice_to_start(job) && free_slots > (job.running > 0 ? 1 : 0);
 }
 
 // Each free slot goes to the request that has the fewest.
@@ -86,34 +98,28 @@ void Scheduler::start_choices() {
         if (next == jobs_.end()) break;
         fails_alone(next, [&] { start_choice(next); });
     }
-    for (Job& job : jobs_) {
-        if (job.prefill_seconds > 0) job.rests_until = clock_.seconds() + std::exchange(job.prefill_seconds, 0);
-    }
 }
 
 // ---- The work of a turn
 
-// The generator is given a choice only when it has a slot for it, so its own queue stays empty.
+// The generator is given a choice only when it has a slot for it, so its own queue holds only those that lack pages.
 void Scheduler::start_choice(Jobs::iterator job) {
-    const Stopwatch prefill;
     const int choice = job->started++;
     job->answer.open(choice);
+    Request request = job->request.for_choice(choice);
+    // A GPU rounds by the batch anyway. On a CPU, a turn reads the last reply again, and no answer depends on the
+    // cache.
+    request.reuse_cache = on_gpu_;
     // The entry is made first, so that the generator never has a choice that `drop` cannot find.
     auto place = places_.extract(places_.emplace(-1, Place{job, choice}).first);
-    place.key() = generator_.submit(job->request.for_choice(choice));
+    place.key() = generator_.submit(std::move(request));
     places_.insert(std::move(place));
     job->running++;
-    for (Update& update : generator_.fill_slots()) deliver(std::move(update));
-    job->prefill_seconds += prefill.seconds();
 }
 
-void Scheduler::decode() {
+void Scheduler::collect() {
     std::vector<Update> updates;
-    try {
-        updates = generator_.step();
-    } catch (const std::bad_alloc& error) {  // the step was all of theirs, and its tokens are lost
-        while (!places_.empty()) refuse(places_.begin()->second.job, as_api_error(error));
-    }
+    fails_together([&] { updates = generator_.collect(); });
     for (Update& update : updates) {
         const auto place = places_.find(update.request);
         if (place == places_.end()) continue;  // another choice of its request has just failed
@@ -157,6 +163,16 @@ bool Scheduler::fails_alone(Jobs::iterator job, Work work) {
     }
 }
 
+// A call of the generator is the work of all started choices, and if memory runs out their tokens are lost.
+template <class Work>
+void Scheduler::fails_together(Work work) {
+    try {
+        work();
+    } catch (const std::bad_alloc& error) {
+        while (!places_.empty()) refuse(places_.begin()->second.job, as_api_error(error));
+    }
+}
+
 void Scheduler::refuse(Jobs::iterator job, const ApiError& error) {
     try {
         job->answer.refuse(error);
@@ -171,9 +187,12 @@ void Scheduler::refuse_all(const ApiError& error) {
 }
 
 void Scheduler::drop_abandoned() {
-    for (auto next = jobs_.begin(); next != jobs_.end();) {
+    std::vector<const HttpExchange*> exchanges;
+    for (const Job& job : jobs_) exchanges.push_back(&job.answer.exchange());
+    auto next = jobs_.begin();
+    for (const bool has_gone : HttpExchange::clients_have_gone(exchanges)) {
         const auto job = next++;
-        if (!job->answer.client_has_gone()) continue;
+        if (!has_gone) continue;
         metrics_.abandoned++;
         drop(job, "the client hung up");
     }

@@ -14,13 +14,14 @@ namespace llmc {
 
 class Scheduler {
   public:
-    // `slots` choices run at once, and `queue` more may wait.
-    Scheduler(const ServedModel& served, const Model& model, int slots, int queue);
+    // A choice runs in each of the plan's slots, and `queue` more may wait.
+    Scheduler(const ServedModel& served, const Model& model, const DecoderPlan& plan, int queue);
 
     // Throws the ApiError for a request that there is no room for.
     void check_room(const ApiRequest& request) const;
     void add(ApiRequest request, std::unique_ptr<HttpExchange> exchange);
-    // One turn: starts choices, advances those that run by a token or more, and writes what the clients will take.
+    // One turn: starts choices, runs one call of the generator, and writes what the clients will take. A GPU is given
+    // its next call before the last one's tokens are written, and works on while the caller reads and writes sockets.
     void advance();
     void drop_abandoned();  // requests whose clients have hung up
     void refuse_all(const ApiError& error);
@@ -28,10 +29,10 @@ class Scheduler {
     // Whether a turn would do nothing until a client sends or reads.
     bool idle() const;
     int slots() const { return slots_; }
-    int running() const { return static_cast<int>(places_.size()); }
+    int running() const { return generator_.running(); }
     int waiting() const;
     void count_refusal() { metrics_.refused++; }
-    std::string metrics_text() const { return metrics_.text(generator_.counts(), slots_, running(), waiting()); }
+    std::string metrics_text() const { return metrics_.text(generator_, slots_, waiting()); }
 
   private:
     struct Job {
@@ -41,8 +42,6 @@ class Scheduler {
         const ApiRequest request;
         Answer answer;
         int started = 0, running = 0;  // choices
-        double prefill_seconds = 0;    // in this turn
-        double rests_until = 0;        // on clock_
         Stopwatch age;
     };
     using Jobs = std::list<Job>;
@@ -55,7 +54,9 @@ class Scheduler {
     bool may_start(const Job& job) const;
     void start_choices();
     void start_choice(Jobs::iterator job);
-    void decode();
+    template <class Work>
+    void fails_together(Work work);
+    void collect();
     void deliver(Update update);
     void write_answers();
     template <class Work>
@@ -64,10 +65,10 @@ class Scheduler {
     void drop(Jobs::iterator job, const char* outcome);
 
     const int slots_, queue_;
+    const bool on_gpu_;
     Generator generator_;
     Jobs jobs_;                        // in the order in which they get a slot, other things being equal
-    std::map<int64_t, Place> places_;  // of the running choices, by the generator's number
-    Stopwatch clock_;
+    std::map<int64_t, Place> places_;  // of the started choices, by the generator's number
     Metrics metrics_;
 };
 

@@ -177,7 +177,11 @@ DecoderPlan plan_for(const std::vector<PromptRow>& rows, const ModelConfig& conf
     const int wanted = batch > 0 ? batch : device::info().backend == "cpu" ? 16 : 64;
     const DecoderPlan plan{static_cast<int>(std::min<size_t>(wanted, rows.size())),
                            static_cast<int>(std::min<int64_t>(positions, config.max_seq_len))};
-    return batch > 0 ? plan : halve_until_it_fits(config, weights, plan);
+    if (plan.slots == 1) return plan;
+    // Pages let prompts share passes and prefixes. If even one sequence does not fit, loading says so.
+    DecoderPlan paged = with_pages(config, weights, plan);
+    paged.capacity = plan.capacity, paged.pages = std::max(paged.pages, plan.pages_per_slot());
+    return paged;
 }
 
 using KeepLogits = std::function<void(const Update&)>;

@@ -17,12 +17,6 @@ namespace {
 
 constexpr int kContext = 40, kVocabulary = 260;  // four spare rows
 
-Tokenizer byte_tokenizer() {
-    Vocabulary vocabulary;
-    for (int byte = 0; byte < 256; byte++) vocabulary.tokens.emplace_back(1, static_cast<char>(byte));
-    return {vocabulary, "bytes"};
-}
-
 class Inference : public testing::TestWithParam<ModelConfig> {
   protected:
     void SetUp() override {
@@ -163,8 +157,8 @@ TEST_P(Inference, ARequestGoesOnFromTheCacheThatTheLastOneLeft) {
         chat = run(chat, held);
         chat.resize(27), chat[24] ^= 1;  // it goes back, and takes another way
         chat = run(chat, 24);
-        chat[3] ^= 1;  // a prefill is quicker than so many steps
-        chat = run(chat, 0);
+        chat[3] ^= 1;
+        chat = run(chat, 3);
         run(random_tokens(9), 0, false);
         run(chat, 0);  // the slot has been overwritten
     }

@@ -5,6 +5,7 @@
 
 #include "llmc/base/noise.h"
 #include "llmc/model/weights.h"
+#include "llmc/text/tokenizer.h"
 
 namespace llmc::test {
 
@@ -21,6 +22,12 @@ inline Weights random_weights(const ModelConfig& config, DType dtype, uint32_t s
                         i < real ? with_dtype(dtype, [&](auto tag) { return widen(narrow<decltype(tag)>(value)); }) : 0;
                 }
             }};
+}
+
+inline Tokenizer byte_tokenizer() {
+    Vocabulary vocabulary;
+    for (int byte = 0; byte < 256; byte++) vocabulary.tokens.emplace_back(1, static_cast<char>(byte));
+    return {vocabulary, "bytes"};
 }
 
 inline std::vector<float> all_values(const Weights& weights) {

@@ -36,9 +36,10 @@ struct Step {
 
 // One query head of one sequence, at one block of queries.
 struct QueryBlock {
-    Rows<const float> q, k, v;  // from position 0
+    Rows<const float> q, k, v;  // from position 0, but k and v from `origin`
     AttentionMask mask;
     int HS, first, count;
+    int origin = 0, skipped = 0;  // the results of the first `skipped` queries are not wanted
     float scale, slope;
 
     QueryBlock(const AttentionInputs& inputs, int h, int first_query)
@@ -56,17 +57,19 @@ struct QueryBlock {
     // Whole blocks of keys from the first that these queries see, and then the diagonal.
     template <class Body>
     void for_each_step(Body body) const {
-        for (int key = mask.first_key(first) / kKeyBlock * kKeyBlock; key < first; key += kKeyBlock)
-            body(Step{key, kKeyBlock, 0, padded_count()});
-        for (int col = 0; col < count; col += kDiagonalKeys) {
-            body(Step{first + col, min(kDiagonalKeys, count - col), col, padded_count() - col});
+        const int lowest = skipped / kLanes * kLanes;
+        for (int key = mask.first_key(first + skipped) / kKeyBlock * kKeyBlock; key < first; key += kKeyBlock)
+            body(Step{key, kKeyBlock, lowest, padded_count() - lowest});
+        for (int key = 0; key < count; key += kDiagonalKeys) {
+            const int col = max(key, lowest);
+            body(Step{first + key, min(kDiagonalKeys, count - key), col, padded_count() - col});
         }
     }
 
     // out (keys, queries) = the step's rows of `rows` * transposed (HS, queries).
     void dot(Rows<float> out, Rows<const float> rows, Rows<const float> transposed, const Step& step) const {
-        multiply({out.from(0, step.col), kNoAddend, rows.from(step.key, 0), 1, transposed.from(0, step.col), step.keys,
-                  step.cols, HS});
+        multiply({out.from(0, step.col), kNoAddend, rows.from(step.key - origin, 0), 1, transposed.from(0, step.col),
+                  step.keys, step.cols, HS});
     }
 
     // The step's keys . queries. Those that are too far back are masked here, and `score` masks the future.
@@ -83,7 +86,7 @@ struct QueryBlock {
     // as walking down the columns of qkv would keep hitting the same cache sets.
     void add_weighted(Rows<float> sums, Rows<const float> rows, Rows<const float> weights, Rows<float> dense,
                       const Step& step) const {
-        copy_rows(dense, rows.from(step.key, 0), step.keys, HS);
+        copy_rows(dense, rows.from(step.key - origin, 0), step.keys, HS);
         const Rows<float> c = sums.from(0, step.col);
         multiply({c, c, {dense.data, 1}, dense.stride, weights.from(0, step.col), HS, step.cols, step.keys});
     }
@@ -112,6 +115,23 @@ void store_transposed(Rows<float> to, Rows<const float> from, Rows<float> dense,
 struct OnlineSoftmax {
     Rows<float> weighted;
     float row_max[kQueryBlock], total[kQueryBlock];
+
+    OnlineSoftmax(Rows<float> room, int HS) : weighted(room), total{} {
+        for (float& most : row_max) most = AttentionMask::kInitialMax;
+        clear(weighted, 1, HS * kQueryBlock);
+    }
+
+    // `dots` (keys, queries) and `dense` (keys, HS) are overwritten.
+    void add(const QueryBlock& block, Rows<const float> transposed_queries, Rows<float> dots, Rows<float> dense,
+             const Step& step) {
+        block.dot_keys(dots, transposed_queries, step);
+        for (int col = step.col; col < step.col + step.cols; col += kLanes) absorb(block, dots, step, col);
+        block.add_weighted(weighted, block.v, dots, dense, step);
+    }
+
+    void normalise(const QueryBlock& block) const {
+        for (int col = 0; col < block.count; col += kLanes) rescale(col, 1.0f / load(total + col), block.HS);
+    }
 
     // Turns one vector of queries' dot products into weights.
     void absorb(const QueryBlock block, Rows<float> dots, const Step step, int col) {
@@ -206,17 +226,11 @@ void attend(float* out, float* lse, const AttentionInputs& inputs, int h, int fi
     Scratch scratch((3 * width + kKeyBlock) * kQueryBlock);
     const Rows<float> q_t = scratch.take(HS, kQueryBlock), dense = scratch.take(kKeyBlock, width),
                       dots = scratch.take(kKeyBlock, kQueryBlock);
-    OnlineSoftmax softmax{scratch.take(HS, kQueryBlock), {}, {}};
-    for (float& row_max : softmax.row_max) row_max = AttentionMask::kInitialMax;
-    clear(softmax.weighted, 1, HS * kQueryBlock);
+    OnlineSoftmax softmax(scratch.take(HS, kQueryBlock), HS);
     transpose(q_t, block.q.from(first, 0), block.count, HS);
 
-    block.for_each_step([&](const Step& step) {
-        block.dot_keys(dots, q_t, step);
-        for (int col = step.col; col < step.col + step.cols; col += kLanes) softmax.absorb(block, dots, step, col);
-        block.add_weighted(softmax.weighted, block.v, dots, dense, step);
-    });
-    for (int col = 0; col < block.count; col += kLanes) softmax.rescale(col, 1.0f / load(softmax.total + col), HS);
+    block.for_each_step([&](const Step& step) { softmax.add(block, q_t, dots, dense, step); });
+    softmax.normalise(block);
     const Rows<float> rows{out + h * HS, inputs.heads.out_width()};
     store_transposed(rows.from(first, 0), softmax.weighted, dense, block.count, HS);
     lse += int64_t{h} * inputs.T + first;
@@ -241,26 +255,76 @@ void attend_backward(float* dqkv, const float* dout, const float* out, const flo
     }
 }
 
-void attend_cached(float* out, const float* query, const float* keys, const float* values, int count, int HS,
-                   float slope) {
+// The queries keep the lanes and the steps that they have in `attend`, which is why a chunk's bounds change no bit.
+void attend_chunk(const CachedQueries& queries) {
     const FlushSubnormals flush;
+    const Heads& heads = queries.heads;
+    const KvView head(queries.cache, heads, queries.slot, queries.h / heads.group());
+    const int HS = heads.HS, skipped = queries.first % kQueryBlock, wanted = queries.end - queries.first;
+    const int64_t width = round_up(HS, kLanes);
+    Scratch scratch((5 * width + kKeyBlock) * kQueryBlock);
+    const Rows<float> q_t = scratch.take(HS, kQueryBlock), dense = scratch.take(kKeyBlock, width),
+                      dots = scratch.take(kKeyBlock, kQueryBlock), keys = scratch.take(kKeyBlock, width),
+                      values = scratch.take(kKeyBlock, width);
+    QueryBlock block({queries.query - queries.h * HS, heads, heads.mask(queries.slot), queries.end}, queries.h,
+                     queries.first - skipped);
+    block.k = keys, block.v = values, block.skipped = skipped;
+    OnlineSoftmax softmax(scratch.take(HS, kQueryBlock), HS);
+    clear(dense, skipped, HS);
+    copy_rows(dense.from(skipped, 0), block.q, wanted, HS);
+    transpose(q_t, dense, block.count, HS);
+
+    block.for_each_step([&](const Step& step) {
+        static_assert(kDiagonalKeys % kPagePositions == 0, "a step starts where a page does");
+        for (int key = 0; key < step.keys; key += kPagePositions) {
+            const int run = min(kPagePositions, step.keys - key);
+            copy_rows(keys.from(key, 0), {head.key(step.key + key), HS}, run, HS);
+            copy_rows(values.from(key, 0), {head.value(step.key + key), HS}, run, HS);
+        }
+        block.origin = step.key;
+        softmax.add(block, q_t, dots, dense, step);
+    });
+    softmax.normalise(block);
+    store_transposed(values, softmax.weighted, dense, block.count, HS);
+    for (int i = 0; i < wanted; i++) {
+        memcpy(queries.out + int64_t{i} * heads.out_width(), values[skipped + i], HS * sizeof(float));
+    }
+}
+
+void attend_cached(const CachedQueries& queries) {
+    const FlushSubnormals flush;
+    const Heads& heads = queries.heads;
+    const KvView head(queries.cache, heads, queries.slot, queries.h / heads.group());
+    const int HS = heads.HS, first = heads.mask(queries.slot).first_key(queries.first), count = queries.end - first;
     const int64_t width = round_up(HS, kLanes);
     Scratch scratch(count + width);
-    const Rows<float> last = scratch.take(1, width), weights = scratch.take(1, count), result{out, 0};
-    const float scale = 1 / __builtin_sqrtf(static_cast<float>(HS));
+    const Rows<float> spare = scratch.take(1, width), weights = scratch.take(1, count), result{queries.out, 0};
+    const float scale = 1 / __builtin_sqrtf(static_cast<float>(HS)), slope = heads.alibi ? heads.alibi[queries.h] : 0;
     for (int t = 0; t < count; t++) {
         weights.data[t] =
-            dot_product(query, keys + int64_t{t} * HS, HS) * scale + slope * static_cast<float>(t + 1 - count);
+            dot_product(queries.query, head.key(first + t), HS) * scale + slope * static_cast<float>(t + 1 - count);
     }
     const float total = sum_of_exp(weights.data, weights.data, max_of(weights.data, count), 1, count);
     // The tile reads whole vectors, so the rows whose last vector would pass the end go through a padded copy.
     const int in_place = max(0, count - static_cast<int>(ceil_div(width - HS, HS)));
-    multiply({result, kNoAddend, weights, 1, {values, HS}, 1, HS, in_place});
-    for (int t = in_place; t < count; t++) {
-        copy_rows(last, {values + int64_t{t} * HS, HS}, 1, HS);
-        multiply({result, result, weights.from(0, t), 1, last, 1, HS, 1});
+    if (queries.cache.page_table) {  // the tile's sum, in its order, over rows that are not evenly spaced
+        clear(spare, 1, static_cast<int>(width));
+        for (int t = 0; t < in_place; t++) {
+            const float* value = head.value(first + t);
+            const Vec weight = splat(weights.data[t]);
+            for_each_vector(HS, [&](int64_t i, int n) {
+                store(spare.data + i, fma(weight, load(value + i, n), load(spare.data + i)));
+            });
+        }
+        memcpy(queries.out, spare.data, HS * sizeof(float));
+    } else {
+        multiply({result, kNoAddend, weights, 1, {head.value(first), HS}, 1, HS, in_place});
     }
-    scale_by(out, 1 / total, HS);
+    for (int t = in_place; t < count; t++) {
+        copy_rows(spare, {head.value(first + t), HS}, 1, HS);
+        multiply({result, result, weights.from(0, t), 1, spare, 1, HS, 1});
+    }
+    scale_by(queries.out, 1 / total, HS);
 }
 
 }  // namespace llmc::cpu::LLMC_ISA

@@ -16,14 +16,15 @@ constexpr const char* kUsage = R"(usage: llmx serve --model NAME [--device cpu|c
 
 Answers OpenAI's /v1/chat/completions, /v1/completions and /v1/models, and batches requests as they arrive.
 A page at / chats with the model.)";
-// A cache for all of a long context, in every slot, would take more memory than the model.
-constexpr int kUsualContext = 2048;
+// The rows of a pass. A GPU needs 1,000 or more to multiply at full speed, and a CPU a few dozen. Not tuned beyond
+// that: more makes the streams wait longer while prompts are read.
+constexpr int kGpuBatchTokens = 2048, kCpuBatchTokens = 128;
 
 struct Options {
     ModelFlags model;
     std::string name, host = "127.0.0.1", chat_template;
     Access access;
-    int port = 8000, batch = 0, queue = 256, context = 0;
+    int port = 8000, batch = 0, queue = 256, context = 0, batch_tokens = 0, cache_tokens = 0;
 };
 
 bool parse(const std::vector<std::string>& arguments, Options& o) {
@@ -42,7 +43,11 @@ bool parse(const std::vector<std::string>& arguments, Options& o) {
     flags.section("Limits");
     flags.integer("-b --batch", "completions to run at once; 0 chooses", o.batch, 0, 4096);
     flags.integer("--queue", "completions that may wait for those", o.queue, 0, 65536);
-    flags.integer("--context", "tokens of a prompt and its completion; 0: the model's, up to 2048", o.context, 0);
+    flags.integer("--context", "tokens of a prompt and its completion; 0: the model's, if the cache holds that",
+                  o.context, 0);
+    flags.integer("--cache-tokens", "tokens in the KV cache, which all requests share; 0 chooses", o.cache_tokens, 0);
+    flags.integer("--batch-tokens", "tokens in one pass, of prompts and completions; 0 chooses", o.batch_tokens, 0,
+                  65536);
     if (!flags.parse(arguments)) return false;
 
     if (o.name.empty()) o.name = o.model.model;
@@ -53,6 +58,21 @@ bool parse(const std::vector<std::string>& arguments, Options& o) {
         fail("the API key must be printable ASCII with no space, or clients could not send it");
     }
     return true;
+}
+
+DecoderPlan plan_for(const Options& o, const ModelConfig& config) {
+    if (o.context > config.max_seq_len) fail("--context %d is more than the model's %d", o.context, config.max_seq_len);
+    if (o.cache_tokens > 0 && o.cache_tokens < o.context) {
+        fail("--cache-tokens %d is less than --context %d", o.cache_tokens, o.context);
+    }
+    const bool on_gpu = device::info().backend != "cpu";
+    DecoderPlan plan{o.batch > 0 ? o.batch : on_gpu ? 64 : 32, o.context > 0 ? o.context : config.max_seq_len};
+    plan.pass_rows = o.batch_tokens > 0 ? o.batch_tokens : on_gpu ? kGpuBatchTokens : kCpuBatchTokens;
+    plan = with_pages(config, o.model.weights, plan, o.cache_tokens);
+    // A context that was asked for is kept, and loading says so if it does not fit.
+    plan.capacity = std::max(plan.capacity, o.context);
+    plan.pages = std::max(plan.pages, plan.pages_per_slot());
+    return plan;
 }
 
 }  // namespace
@@ -66,8 +86,8 @@ int serve_command(const std::vector<std::string>& arguments) {
     }
     LoadedModel loaded(o.model);
     const ModelConfig& config = loaded.config();
-    if (o.context > config.max_seq_len) fail("--context %d is more than the model's %d", o.context, config.max_seq_len);
-    ServedModel served{o.name, loaded, o.context > 0 ? o.context : std::min(config.max_seq_len, kUsualContext)};
+    const DecoderPlan plan = plan_for(o, config);
+    ServedModel served{o.name, loaded, plan.capacity};
     std::optional<ChatTemplate> chat;
     try {
         served.chat = &chat.emplace(loaded.tokenizer(), o.chat_template);
@@ -76,11 +96,8 @@ int serve_command(const std::vector<std::string>& arguments) {
         served.why_no_chat = error.what();
         if (!loaded.tokenizer().config().chat_templates.empty()) notice("serving without chat: %s", error.what());
     }
-    const int usual_slots = device::info().backend == "cpu" ? 32 : 64;
-    const DecoderPlan plan = o.batch > 0 ? DecoderPlan{o.batch, served.context}
-                                         : halve_until_it_fits(config, o.model.weights, {usual_slots, served.context});
-    Model& model = loaded.load(memory_needed(config, plan), "Lower --batch or --context");
-    Scheduler scheduler(served, model, plan.slots, o.queue);
+    Model& model = loaded.load(memory_needed(config, plan), "Lower --batch, --context or --cache-tokens");
+    Scheduler scheduler(served, model, plan, o.queue);
 
     // Up to this size a body is read, so that its refusal can be in JSON.
     constexpr size_t kMaxBytesRead = 2 * kMaxBodyBytes;
@@ -88,8 +105,9 @@ int serve_command(const std::vector<std::string>& arguments) {
     print(format("serving %s at %s/v1, with %d slots of %d tokens\n", printable(o.name).c_str(), server.url().c_str(),
                  plan.slots, plan.capacity));
     if (chat) notice("chat with it at %s/", server.url().c_str());
-    if (chat && o.context == 0 && served.context < config.max_seq_len) {
-        notice("for longer chats, raise --context, up to %d; a lower --batch makes up the memory", config.max_seq_len);
+    notice("the slots share a cache of %s tokens", format_count(int64_t{plan.pages} * kPagePositions).c_str());
+    if (o.context == 0 && served.context < config.max_seq_len) {
+        notice("the model's context of %d tokens does not fit in it", config.max_seq_len);
     }
     while (server.poll(scheduler.idle())) scheduler.advance();
     scheduler.refuse_all(ApiError(503, "the server is stopping"));

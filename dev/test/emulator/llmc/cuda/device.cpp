@@ -49,6 +49,7 @@ void* allocate(size_t bytes) {
     return memory;
 }
 
+void* reserve(size_t bytes) { return allocate(bytes); }
 void release(void* memory) noexcept { cudaFree(memory); }
 void discard(const void*, size_t) {}
 void synchronize() { forbid_while_recording(); }
