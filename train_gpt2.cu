@@ -87,8 +87,11 @@ namespace {
 
 TensorId head_tensor(const ModelConfig& config) { return config.tied_head ? WTE : HEADW; }
 
-TensorTable without_packed(TensorTable table) {
-    for (TensorSpec& tensor : table) tensor.layers *= !tensor.is_packed();
+TensorTable without_packed(TensorTable table, MatrixStorage storage, const LoraConfig& lora) {
+    for (TensorSpec& tensor : table) {
+        if (storage == MatrixStorage::PackedOnly && tensor.is_packed()) tensor.layers = 0;
+        if (lora.quantised() && tensor.is_block_matrix()) tensor.layers = 0;
+    }
     for (int id = 1; id < NUM_TENSORS; id++) table[id].offset = table[id - 1].offset + table[id - 1].size();
     return table;
 }
@@ -98,7 +101,7 @@ TensorTable without_packed(TensorTable table) {
 // Allocates the parameters, and points each layer of the network at its part of them.
 Model::Model(const ModelConfig& shape, LoraConfig adapted, MatrixStorage storage)
     : config(shape),
-      tensors(storage == MatrixStorage::InParams ? tensor_table(shape) : without_packed(tensor_table(shape))),
+      tensors(without_packed(tensor_table(shape), storage, adapted)),
       params(dtype_of<floatX>, parameter_count(tensors)),
       lora(std::move(adapted)),
       trained_tensors(trained_table(shape, lora)),
@@ -177,7 +180,9 @@ struct BlockActs {
     floatX* fch;          // (N,FC) before the activation; the backward pass turns it into its own gradient
     floatX* act;          // (N,H) after it
 
-    const floatX* attproj_input() const { return atty8 ? reinterpret_cast<const floatX*>(atty8) : atty; }
+    const floatX* attproj_input(const BlockWeights& w) const {
+        return w.attproj.fp8.weight ? reinterpret_cast<const floatX*>(atty8) : atty;
+    }
 };
 
 struct Activations {
@@ -291,10 +296,10 @@ Residual block_forward(const NetworkWeights& net, const Activations& acts, const
         if (w.shifts_keys) key_shift_forward(a.qkv, a.unshifted, heads, B, T, pass.packed);
         if (w.shifts_keys && pass.caches) key_shift_prompt(pass.caches[l], pass.prompt_slot, a.unshifted, heads, T);
         if (pass.caches) cache_prompt(pass.caches[l], pass.prompt_slot, a.qkv, heads, T);
-        attention_forward(a.atty, a.lse, a.qkv, heads, B, T, a.atty8);
+        attention_forward(a.atty, a.lse, a.qkv, heads, B, T, w.attproj.fp8.weight ? a.atty8 : nullptr);
     }
     const Branch attention{w.attproj, pass.dropout_at(2 * l + 1), acts.branch};
-    x = residual_forward(a.residual, a.input, a.attproj_input(), attention, N);  // (N,C) + (N,ATT) -> (N,C)
+    x = residual_forward(a.residual, a.input, a.attproj_input(w), attention, N);  // (N,C) + (N,ATT) -> (N,C)
 
     layernorm_forward(a.ln2, a.ln2_stats, x, w.ln2, N, C);                                // (N,C) -> (N,C)
     matmul_activation_forward(a.act, a.fch, a.ln2, w.fc, net.activation, N, pass.saved);  // (N,C) -> (N,FC) -> (N,H)
@@ -324,8 +329,11 @@ const floatX* forward(const NetworkWeights& net, const Activations& acts, const 
     if (net.embedding_norm) layernorm_forward(x.sum, acts.embedded_stats, embedded, net.embedding_norm_weights(), N, C);
     if (pass.dropout_rate > 0) dropout(x.sum, nullptr, x.sum, pass.dropout_at(0), N, C);
     for (int l = 0; l < L; l++) {
-        if (pass.lora) pass.lora->merge(l);  // W + B A
+        if (net.merge_block && !pass.merged) net.merge_block(l);  // LoRA's W + B A
         x = block_forward(net, acts, pass, l, x);
+        const BlockActs& a = acts.blocks[l];
+        for (const auto& [id, input] : {std::pair{QKVW, a.ln1}, {ATTPROJW, a.atty}, {FCW, a.ln2}, {FCPROJW, a.act}})
+            if (pass.visit_input) pass.visit_input(l, id, input);
     }
     const BlockActs& last = acts.blocks[L];
     layernorm_forward(last.ln1, last.ln1_stats, x, net.lnf, N, C);
@@ -408,14 +416,14 @@ size_t memory_needed(const ModelConfig& config, const BatchPlan& plan) {
     const size_t optimizer = (2 + has_master_weights(plan)) * GradientExchange(config, plan).owned();  // m, v, master
     const size_t trained = parameter_count(trained_table(config, plan.lora));
     const size_t fp32_values = plan.training ? trained + optimizer : 0;
-    return weight_bytes(config) + (plan.lora.rank > 0 ? trained * sizeof(floatX) : 0) + fp32_values * sizeof(float) +
+    return weight_bytes(config) + bytes_added_by_lora(config, plan.lora) + fp32_values * sizeof(float) +
            Arena::measure([&](Arena& arena) { BatchBuffers{}.lay_out(arena, config, plan); });
 }
 
 struct Runner::State : BatchBuffers {
     Model& model;
-    const Model& reference;  // DPO's
-    NetworkWeights net;      // as training multiplies it, which with --fp8 or --lora is not as the model holds it
+    NetworkWeights evaluated, reference;  // the model's with any adapter, and the one that DPO compares it with
+    NetworkWeights net;                   // as training multiplies it, which may be in FP8
     const BatchPlan plan;
     const int64_t N;
     const bool frozen = plan.lora.rank > 0, dpo = plan.dpo_beta > 0;
@@ -430,13 +438,8 @@ struct Runner::State : BatchBuffers {
     std::map<std::tuple<bool, int, int64_t>, device::Graph> head_graphs;
     std::map<std::tuple<bool, bool, int>, device::Graph> backward_graphs;
 
-    State(Model& trained, const BatchPlan& batches, const Model& compared)
-        : BatchBuffers{},
-          model(trained),
-          reference(compared),
-          net(model.network()),
-          plan(batches),
-          N(int64_t{plan.B} * plan.T) {}
+    State(Model& trained, const BatchPlan& batches)
+        : BatchBuffers{}, model(trained), plan(batches), N(int64_t{plan.B} * plan.T) {}
 
     // The step's loss is the mean over all of its targets, on all ranks. This is each one's share, and so its gradient.
     float dloss() const {
@@ -466,14 +469,12 @@ struct Runner::State : BatchBuffers {
     }
 
     // Evaluation's forward pass, without dropout or FP8. Returns the final norm's output, (N,C).
-    const floatX* evaluate(const NetworkWeights& weights, const LoraNetwork* adapter = nullptr) const {
-        Activations in_floatx = acts;
-        for (BlockActs& block : in_floatx.blocks) block.atty8 = nullptr;
+    const floatX* evaluate(const NetworkWeights& weights, const InputVisitor& visit = {}) const {
         Pass pass{inputs, plan.B, plan.T};
-        pass.packed = positions, pass.lora = adapter;
-        return forward(weights, in_floatx, pass);
+        pass.packed = positions, pass.visit_input = visit;
+        return forward(weights, acts, pass);
     }
-    const floatX* evaluate() const { return frozen ? evaluate(net, &lora) : evaluate(model.network()); }
+    const floatX* evaluate() const { return evaluate(evaluated); }
 
     // Calls use(first row, rows) with the logits of each chunk of lnf (count,C) in place.
     template <class Use>
@@ -495,9 +496,8 @@ struct Runner::State : BatchBuffers {
         preferences.load(host_targets, host_positions, N);
         device::upload(targets, own.ids, own.rows * sizeof(int));
         reference_graphs[own.rows].run([&] {
-            const NetworkWeights& weights = reference.network();
-            cross_entropy(preferences.reference_losses, counted.gather(evaluate(weights), own.rows), weights.head,
-                          own.rows);
+            const floatX* lnf = counted.gather(evaluate(reference), own.rows);
+            cross_entropy(preferences.reference_losses, lnf, reference.head, own.rows);
         });
     }
 
@@ -512,7 +512,7 @@ struct Runner::State : BatchBuffers {
 };
 
 Runner::Runner(Model& model, const BatchPlan& plan, const Model* reference)
-    : state_(std::make_unique<State>(model, plan, reference ? *reference : model)) {
+    : state_(std::make_unique<State>(model, plan)) {
     if (plan.T > model.config.max_seq_len) {
         fail("sequences of %d tokens are longer than the model's context of %d", plan.T, model.config.max_seq_len);
     }
@@ -520,8 +520,9 @@ Runner::Runner(Model& model, const BatchPlan& plan, const Model* reference)
     const std::string obstacle = plan.fp8 ? Fp8Network::obstacle(model.config, s.N) : "";
     if (!obstacle.empty()) fail("%s", obstacle.c_str());
     s.arena.allocate([&](Arena& arena) { s.lay_out(arena, model.config, plan); });
-    if (plan.fp8) s.net = s.fp8.view(s.net, s.dloss());
-    if (s.frozen) s.net = s.lora.view(model);
+    s.net = s.evaluated = s.frozen ? s.lora.view(model) : model.network();
+    s.reference = reference ? reference->network() : s.frozen ? s.lora.frozen_view() : model.network();
+    set_fp8_scales(std::vector<Fp8Scales>(model.config.num_layers));
     if (!plan.training) return;
     // Under ZeRO-1 a rank keeps the optimizer's state for its own shard of the parameters alone.
     const int64_t first = s.optimizer.first = s.exchange.first_owned(), owned = s.exchange.owned();
@@ -539,6 +540,15 @@ const BatchPlan& Runner::plan() const { return state_->plan; }
 const DeviceVector& Runner::gradients() const { return state_->grads; }
 OptimizerState& Runner::optimizer() { return state_->optimizer; }
 void Runner::with_adapter_merged(const std::function<void()>& use) { state_->lora.while_merged(use); }
+
+void Runner::visit_matrix_inputs(const int* inputs, const int* positions, const InputVisitor& visit) {
+    state_->load_inputs(inputs, positions);
+    state_->evaluate(state_->evaluated, visit);
+}
+
+void Runner::set_fp8_scales(const std::vector<Fp8Scales>& scales) {
+    if (state_->plan.fp8) state_->net = state_->fp8.view(state_->evaluated, state_->dloss(), scales);
+}
 
 // The loss of each row that counts, or of each preference pair.
 std::vector<float> Runner::State::score(const int* host_inputs, const int* host_targets, const int* host_positions,
@@ -600,11 +610,11 @@ void Runner::State::zero_grads() const {
 void Runner::State::training_forward(bool accumulate, int short_window) const {
     if (!accumulate) {
         device::zero(&totals->loss, sizeof(float));
-        if (plan.fp8) fp8.round_weights(net);
+        if (plan.fp8 && !frozen) fp8.round_weights(net);
         zero_grads();
     }
     Pass pass = training_pass(short_window);
-    if (frozen && !(accumulate && lora.kept())) pass.lora = &lora;
+    pass.merged = accumulate && lora.kept();
     forward(net, acts, pass);
 }
 
@@ -631,19 +641,20 @@ void Runner::State::block_backward(const Pass& pass, int l, bool accumulate) con
     const Branch attention = attention_branch(l), mlp = mlp_branch(l), earlier_mlp = mlp_branch(std::max(l - 1, 0));
     floatX* const dln = acts.branch;  // (N,C) the gradient of a norm's output
     const auto weight_backward = [&](TensorId id, const Linear& linear, const floatX* dout, const floatX* inp) {
-        if (frozen) return lora.backward(grad(id, l), id, l, dout, inp, N, accumulate);
+        if (frozen) return lora.backward(grad(id, l), id, l, dout, inp, N, accumulate, linear.fp8);
         const Fp8Out<e5m2> dout8{linear.fp8.dout.data, linear.fp8.dout.scale * linear.fp8.inp_scale};
         matmul_backward_weight(grad(id, l), dout, inp, N, linear.C, linear.OC, accumulate, dout8);
     };
 
     // First, whatever the forward pass did not keep.
-    if (frozen && !lora.kept()) lora.merge(l);
+    if (frozen && !lora.kept()) net.merge_block(l);
     if (plan.recompute == 3) block_forward(net, acts, pass, l, {a.input}, true);
     if (plan.recompute == 2) {
         layernorm_recompute(a.ln1, a.ln1_stats, a.input, w.ln1, N, C);
         layernorm_recompute(a.ln2, a.ln2_stats, a.residual, w.ln2, N, C);
     }
-    if (plan.recompute == 1 || plan.recompute == 2) activation_forward(a.act, a.fch, net.activation, N, H, plan.fp8);
+    if (plan.recompute == 1 || plan.recompute == 2)
+        activation_forward(a.act, a.fch, net.activation, N, H, w.fc.fp8.weight != nullptr, w.fc.fp8.act_scale);
 
     // The MLP.
     const floatX* dmlp = residual_backward(dresidual, mlp, N);  // (N,C)
@@ -658,7 +669,7 @@ void Runner::State::block_backward(const Pass& pass, int l, bool accumulate) con
 
     // Attention. Its backward pass also turns the gradients of Q and K back through RoPE and QK-norm.
     const floatX* dattention = residual_backward(dresidual, attention, N);  // (N,C)
-    weight_backward(ATTPROJW, w.attproj, dattention, a.attproj_input());    // (C,ATT)
+    weight_backward(ATTPROJW, w.attproj, dattention, a.attproj_input(w));   // (C,ATT)
     matmul_backward_input(datty, dattention, w.attproj, N);                 // (N,C) -> (N,ATT)
     const Heads heads = heads_of(net, acts, pass, l);
     const QkTransform transform = qk_transform_of(net, acts, l);

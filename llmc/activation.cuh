@@ -68,6 +68,12 @@ struct ActivationFunctor<Activation::Relu2, E> : ActivationTraits<Activation::Re
 template <class F, class Act>
 inline constexpr float kStoredScale = sizeof(Act) == 1 ? F::fp8_scale : 1.0f;
 
+// That times the layer's own factor, which an invertible activation does without: its backward pass would need it too.
+template <class F, class Act>
+LLMC_DEVICE float stored_scale(float act_scale) {
+    return sizeof(Act) == 1 && !F::invertible ? kStoredScale<F, Act> * act_scale : kStoredScale<F, Act>;
+}
+
 // An invertible activation's derivative, from its output as that was stored. Where e4m3 has cut it off, it is flat.
 template <class F, class Act>
 LLMC_DEVICE float derivative_at_stored(float stored) {
@@ -83,7 +89,8 @@ using DerivativeOf = std::conditional_t<sizeof(E) == 2, fp16, float>;
 // ---- Forward. A thread takes W adjacent outputs, of `count` = N * H.
 
 template <class F, int W, class Act, class E>
-__global__ void activation_forward_kernel(Act* act, DerivativeOf<E>* derivatives, const E* pre, int64_t count) {
+__global__ void activation_forward_kernel(Act* act, DerivativeOf<E>* derivatives, const E* pre, int64_t count,
+                                          float act_scale) {
     const int64_t at = global_thread() * W;
     if (at >= count) return;
     Span<W> x = load_span<W>(pre + at);
@@ -91,7 +98,7 @@ __global__ void activation_forward_kernel(Act* act, DerivativeOf<E>* derivatives
 #pragma unroll
     for (int i = 0; i < W; i++) {
         if constexpr (!F::invertible) derivative[i] = F::derivative(x[i]);
-        x[i] = F::value(x[i]) * kStoredScale<F, Act>;
+        x[i] = F::value(x[i]) * stored_scale<F, Act>(act_scale);
     }
     store_span(act + at, x);
     if constexpr (!F::invertible) {
@@ -101,13 +108,14 @@ __global__ void activation_forward_kernel(Act* act, DerivativeOf<E>* derivatives
 
 // act (N,H) = f(gate) * up, where a row of pre (N,2H) is H gates and then H ups.
 template <class F, int W, class Act, class E>
-__global__ void gated_forward_kernel(Act* act, DerivativeOf<E>* derivatives, const E* pre, int64_t count, int H) {
+__global__ void gated_forward_kernel(Act* act, DerivativeOf<E>* derivatives, const E* pre, int64_t count, int H,
+                                     float act_scale) {
     const int64_t at = global_thread() * W;
     if (at >= count) return;
     const int64_t gates = at + at / H * H;
     Span<W> gate = load_span<W>(pre + gates), up = load_span<W>(pre + gates + H), out;
 #pragma unroll
-    for (int i = 0; i < W; i++) out[i] = F::value(gate[i]) * up[i] * kStoredScale<F, Act>;
+    for (int i = 0; i < W; i++) out[i] = F::value(gate[i]) * up[i] * stored_scale<F, Act>(act_scale);
     store_span(act + at, out);
     if (derivatives == nullptr) return;
 #pragma unroll
@@ -123,16 +131,16 @@ __global__ void gated_forward_kernel(Act* act, DerivativeOf<E>* derivatives, con
 // `derivatives`, which may be `pre` itself.
 template <class Act, class E>
 void activation_forward(Act* act, const E* pre, Activation activation, int64_t N, int H, cudaStream_t stream,
-                        DerivativeOf<E>* derivatives = nullptr) {
+                        DerivativeOf<E>* derivatives = nullptr, float act_scale = 1.0f) {
     const auto run = [&](auto width) {
         constexpr int W = decltype(width)::value;
         const Launch how = thread_per_item(N * H / W, stream);
         with_activation(activation, [&](auto traits) {
             using F = ActivationFunctor<decltype(traits)::kind, E>;
             if constexpr (F::gated) {
-                launch(gated_forward_kernel<F, W, Act, E>, how, act, derivatives, pre, N * H, H);
+                launch(gated_forward_kernel<F, W, Act, E>, how, act, derivatives, pre, N * H, H, act_scale);
             } else {
-                launch(activation_forward_kernel<F, W, Act, E>, how, act, derivatives, pre, N * H);
+                launch(activation_forward_kernel<F, W, Act, E>, how, act, derivatives, pre, N * H, act_scale);
             }
         });
     };

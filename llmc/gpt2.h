@@ -125,8 +125,11 @@ struct LoraConfig {
     float alpha = 0;
     unsigned targets = ~0u;                  // which matrices; model/adapter.h reads their names
     std::string base{}, base_fingerprint{};  // of the frozen weights, for the adapter's files
+    // Int8 and Int4 quantise the blocks' frozen matrices, as QLoRA does. An adapter's files do not record it.
+    WeightFormat frozen_format = WeightFormat::Native;
 
     float scale() const { return alpha / static_cast<float>(rank); }
+    bool quantised() const { return rank > 0 && frozen_format != WeightFormat::Native; }
 };
 
 // What a run trains, and so how its gradients and the optimizer's state are laid out. Without LoRA that is the tensor
@@ -139,6 +142,7 @@ TensorTable trained_table(const ModelConfig& config, const LoraConfig& lora);
 struct NetworkWeights;
 
 // PackedOnly leaves the blocks' matrices and an untied head out of `tensors` and `params`. See load_packed.
+// Quantised LoRA leaves out the blocks' matrices alone.
 enum class MatrixStorage { InParams, PackedOnly };
 
 class Model {
@@ -155,6 +159,7 @@ class Model {
     // Whether the back end keeps its own copy of matrices in this format. It is an Error if it lacks the format.
     static bool packs(WeightFormat format);
     const NetworkWeights& network() const { return *network_; }
+    NetworkWeights& network() { return *network_; }
 
     const ModelConfig config;
     const TensorTable tensors;
@@ -182,6 +187,12 @@ struct Ranks {
 
 // What FP8 training multiplies in FP8: a block's QKV and MLP matrices, or attention's projection and the head as well.
 enum class Fp8Scope { Wide, All };
+
+// How one block's activations are brought into e4m3's range. model/fp8_scales.h chooses these for trained weights.
+struct Fp8Scales {
+    bool qkv = true, attproj = true;  // false: its input does not fit, so the matrix stays in floatX
+    float mlp = 1;                    // a power of two that multiplies the activation; 0: both matrices stay in floatX
+};
 
 struct BatchPlan {
     int B = 4, T = 1024;
@@ -255,7 +266,15 @@ class Runner {
     // Sets the model's weights to the bits that the last update rounded the master weights to.
     void restore_weights_from_master();
     // While `use` runs, the model's own weights include its adapter, if it has one. Only a Decoder may read them then.
+    // If they are quantised, the Decoder must have been made within such a call too.
     void with_adapter_merged(const std::function<void()>& use);
+
+    // Evaluates a batch, and after each block shows `visit` the input (B * T,columns) of each of its four matrices.
+    // That is floatX in device memory.
+    using InputVisitor = std::function<void(int layer, TensorId matrix, const void* input)>;
+    void visit_matrix_inputs(const int* inputs, const int* positions, const InputVisitor& visit);
+    // One for each block, in place of the defaults. It must come before the first step.
+    void set_fp8_scales(const std::vector<Fp8Scales>& scales);
 
   private:
     struct State;

@@ -79,6 +79,7 @@ struct Fp8Layer {
     const float* unscale = nullptr;                       // weight = *unscale * their values
     Fp8Out<e5m2> dout;                                    // read in place of every op's `dout`
     float inp_scale = 1.0f;                               // what its input was multiplied by before it was rounded
+    float act_scale = 1.0f;  // multiplies the `act` that it makes, unless the activation is invertible
 };
 
 struct Linear {
@@ -119,7 +120,8 @@ void matmul_backward_weight(float* dweight, const floatX* dout, const floatX* in
 void matmul_activation_forward(floatX* act, floatX* pre, const floatX* inp, const Linear& up, Activation activation,
                                int64_t N, Saved saved = Saved::Input);
 // The same `act` again, from a `pre` that holds the input.
-void activation_forward(floatX* act, const floatX* pre, Activation activation, int64_t N, int H, bool e4m3_out = false);
+void activation_forward(floatX* act, const floatX* pre, Activation activation, int64_t N, int H, bool e4m3_out = false,
+                        float act_scale = 1.0f);
 // Back through the down projection and the activation: replaces `pre` with its gradient, given dout (N,down.OC), and
 // adds that gradient's column sums to dbias. `spare` (N,H) holds `act`, and is overwritten. If `down` is in FP8 the
 // gradient goes to dpre8, and `pre` may then hold anything.

@@ -46,6 +46,11 @@ void expand_lora_b_backward(float* dadapter, const float* ddense, const LoraShap
     });
 }
 
+bool fused_lora_backward(float*, const floatX*, const floatX*, const floatX*, const LoraShape&, int64_t, bool,
+                         const Fp8Layer&) {
+    return false;
+}
+
 void dpo_loss(const DpoLoss& job) {
     profile::mark({"DPO loss"});
     for (int index = 0; index < job.count; index++) job.compute_pair(index);

@@ -90,6 +90,7 @@ LLMC_PER_ISA(
     // From weight (N,K): the means and spreads of up to kPanel inputs from `first`, and then each panel.
     void measure_inputs(const Panels& panels, int64_t first, const float* weight, int64_t N, int64_t K);
     void pack_panel(const Panels& panels, int64_t panel, const float* weight, int64_t N, int64_t K);
+    void unpack_panel(float* weight, const Panels& panels, int64_t panel, int64_t N, int64_t K);
     // Makes one row of a for integer panels, and returns its offset.
     float spread_input(float* a, const float* inp, const Panels& panels, int64_t K);
     void packed_block(const Gemm& gemm, const Block& block);

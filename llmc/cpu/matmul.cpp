@@ -15,7 +15,7 @@ using namespace cpu;
 
 class PackedMatrix {
   public:
-    PackedMatrix(const float* weight, int OC, int C, WeightFormat format) {
+    PackedMatrix(const float* weight, int OC, int C, WeightFormat format) : OC_(OC), C_(C) {
         const int64_t width = round_up(OC, kPanel);
         switch (format) {
             case WeightFormat::Native: values_ = device::make_array<char>(width * C * sizeof(float)); break;
@@ -53,7 +53,17 @@ class PackedMatrix {
         gemm.row_offsets = offsets;
     }
 
+    void unpack(float* weight) const {
+        if (panels_.isa != active_isa())
+            fail("a matrix packed for %s cannot be unpacked by %s", name_of(panels_.isa), name_of(active_isa()));
+        profile::mark_pass("unpack weights", OC_ * C_);
+        parallel_for(ceil_div(OC_, kPanel), [&](int64_t panel) {
+            LLMC_FOR_ISA(unpack_panel)(weight, panels_, panel, OC_, C_);
+        });
+    }
+
   private:
+    int64_t OC_, C_;
     device::Array<char> values_;
     device::Array<float> scales_, means_, spreads_;
     device::Array<uint32_t> group_scales_;
@@ -77,6 +87,8 @@ Gemm input_gradient_gemm(float* dinp, const float* dout, const Linear& linear, i
 std::shared_ptr<const PackedMatrix> pack_matrix(const floatX* weight, int OC, int C, WeightFormat format) {
     return std::make_shared<const PackedMatrix>(weight, OC, C, format);
 }
+
+void unpack_matrix(floatX* weight, const PackedMatrix& packed) { packed.unpack(weight); }
 
 void matmul_forward(floatX* out, const floatX* inp, const Linear& linear, int64_t N) {
     profile::mark_gemm("product", N, linear.C, linear.OC);
@@ -128,7 +140,7 @@ void matmul_activation_forward(floatX* act, floatX* pre, const floatX* inp, cons
     run_gemm(forward_gemm(pre, inp, up, N), Epilogue(&activate_block));
 }
 
-void activation_forward(floatX* act, const floatX* pre, Activation activation, int64_t N, int H, bool) {
+void activation_forward(floatX* act, const floatX* pre, Activation activation, int64_t N, int H, bool, float) {
     const int width = is_gated(activation) ? 2 * H : H;
     profile::mark_pass("activation", N * (width + H));
     parallel_rows(N, H, [&](int64_t row) {

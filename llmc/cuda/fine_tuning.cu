@@ -1,7 +1,8 @@
-// The ops of LoRA and DPO for floatX, with their kernels.
+// The ops of LoRA and DPO for floatX, with their small kernels.
 #include "llmc/base/noise.h"
 #include "llmc/cuda/common/runtime.h"
 #include "llmc/cuda/common/spans.cuh"
+#include "llmc/cuda/matmul/lora_gradient.cuh"
 #include "llmc/ops/dpo.h"
 #include "llmc/ops/lora.h"
 #include "llmc/ops/profile.h"
@@ -85,6 +86,33 @@ __global__ void weigh_rows_kernel(floatX* values, const float* weights, int64_t 
     store_span(values + at, span);
 }
 
+// A template, so that a build compiles only the kernels for its own floatX.
+template <class E>
+bool lora_backward_on_tensor_cores([[maybe_unused]] const cuda::lora::Job<E>& job, [[maybe_unused]] const E* dout,
+                                   [[maybe_unused]] const E* inp, [[maybe_unused]] const Fp8Layer& fp8) {
+    if constexpr (sizeof(E) == 2) {
+        const LoraShape& shape = job.shape;
+        const auto run = [&](auto x, auto dy) {
+            const cuda::lora::Launcher launcher(job, x, dy);
+            profile::mark_pass<char>("LoRA's gradients", launcher.bytes_read());
+            launcher.run(cuda::scratch(launcher.workspace_bytes()), cuda::stream());
+            return true;
+        };
+        using cuda::lora::Operand;
+        if constexpr (dtype_of<E> == DType::BF16) {
+            if (fp8.dout.data) {
+                return run(Operand<e4m3>{reinterpret_cast<const e4m3*>(inp), 1 / fp8.inp_scale},
+                           Operand<e5m2>{fp8.dout.data, 1 / fp8.dout.scale});
+            }
+        }
+        // A higher rank takes the kernel's three passes again and again, where the GEMMs take four in all.
+        const bool suits = shape.rank <= cuda::lora::kRanks && (shape.C | shape.OC) % 8 == 0;
+        if (suits && cuda::aligned16(dout, inp) && cuda::device_limits().arch >= 80)
+            return run(Operand<E>{inp}, Operand<E>{dout});
+    }
+    return false;
+}
+
 }  // namespace
 
 void add_low_rank(floatX* out, const floatX* weight, const floatX* b, const floatX* a, int rows, int C, int rank,
@@ -108,6 +136,11 @@ void expand_lora_b_backward(float* dadapter, const float* ddense, const LoraShap
     profile::mark_pass<float>("LoRA's B backward", 2 * count);
     cuda::launch(expand_b_backward_kernel, cuda::thread_per_item(count, cuda::stream()), dadapter, ddense, shape,
                  accumulate);
+}
+
+bool fused_lora_backward(float* dadapter, const floatX* dout, const floatX* inp, const floatX* adapter,
+                         const LoraShape& shape, int64_t N, bool accumulate, const Fp8Layer& fp8) {
+    return lora_backward_on_tensor_cores<floatX>({dadapter, adapter, shape, N, accumulate}, dout, inp, fp8);
 }
 
 void dpo_loss(const DpoLoss& job) {

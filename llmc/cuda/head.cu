@@ -41,7 +41,7 @@ bool in_fp8(const Job& job) {
     const int N = static_cast<int>(job.N), C = job.head.C, Vp = job.head.OC;
     Linear head = job.head;
     cuda::Gemm logits = cuda::forward_gemm(job.spare, job.inp, head, N);
-    if (!head.fp8.weight || !job.dweight || N % 16 != 0 || !sm90_gemm::supports(logits)) return false;
+    if (!head.fp8.weight || N % 16 != 0 || !sm90_gemm::supports(logits)) return false;
     if (!cuda::aligned16(job.dinp, job.dweight, head.weight)) return false;
     const cudaStream_t stream = cuda::stream();
     Softmax softmax{reinterpret_cast<e5m2*>(job.spare),
@@ -63,7 +63,8 @@ bool in_fp8(const Job& job) {
     // The weight gradient's workspace is as large as the gradient. e fills only half of `spare`, and the rest often
     // holds it.
     const size_t own_bytes = softmax.lay_out(nullptr), half = size_t{1} * N * Vp;
-    const size_t more_bytes = std::max(weight_gradient.workspace_bytes(), cuda::encoder_backward_workspace(N, C));
+    const size_t more_bytes =
+        job.dweight ? std::max(weight_gradient.workspace_bytes(), cuda::encoder_backward_workspace(N, C)) : 0;
     char* const scratch = static_cast<char*>(cuda::scratch(own_bytes + (more_bytes > half ? more_bytes : 0)));
     void* const more = more_bytes > half ? scratch + own_bytes : reinterpret_cast<char*>(job.spare) + half;
     softmax.lay_out(scratch);
@@ -72,11 +73,13 @@ bool in_fp8(const Job& job) {
     logits.a.data = softmax.inp8;
     sm90_gemm::fp8_softmax_forward(logits, softmax, stream);
 
-    profile::mark_gemm("weight gradient", N, C, Vp, true);
-    cuda::fp8::transpose(softmax.scaled_inp_t, softmax.scaled_inp, N, C, stream);
-    weight_gradient.run(job.dweight, false, job.accumulate, job.dloss / Softmax::kInputScale, softmax.weights,
-                        softmax.scaled_inp_t, more, stream);
-    cuda::encoder_backward(job.dweight, nullptr, softmax.target_terms, softmax.target_rows, 1, N, C, more, stream);
+    if (job.dweight) {
+        profile::mark_gemm("weight gradient", N, C, Vp, true);
+        cuda::fp8::transpose(softmax.scaled_inp_t, softmax.scaled_inp, N, C, stream);
+        weight_gradient.run(job.dweight, false, job.accumulate, job.dloss / Softmax::kInputScale, softmax.weights,
+                            softmax.scaled_inp_t, more, stream);
+        cuda::encoder_backward(job.dweight, nullptr, softmax.target_terms, softmax.target_rows, 1, N, C, more, stream);
+    }
 
     // This sum is over the vocabulary, and most of its terms are tiny beside the largest.
     profile::mark_gemm("input gradient", N, C, Vp, true);

@@ -13,18 +13,19 @@ namespace sm90_gemm = cuda::sm90_gemm;
 
 // These two are templates so that only a bf16 build compiles the kernels. One that returns false has done nothing.
 template <class F, class E>
-bool fused_forward([[maybe_unused]] const cuda::Gemm& gemm, [[maybe_unused]] E* act, [[maybe_unused]] Saved saved) {
+bool fused_forward([[maybe_unused]] const cuda::Gemm& gemm, [[maybe_unused]] E* act, [[maybe_unused]] Saved saved,
+                   [[maybe_unused]] float act_scale) {
     if constexpr (dtype_of<E> == DType::BF16) {
         if (!sm90_gemm::supports(gemm) || !cuda::aligned16(act)) return false;
         if (F::gated && (gemm.bias || gemm.N % (gemm.is_fp8() ? 32 : 16) != 0)) return false;
         static const std::string name = format("product + %s", F::name);
         profile::mark_gemm(name.c_str(), gemm.M, gemm.K, gemm.N, gemm.is_fp8());
         if constexpr (F::gated) {
-            sm90_gemm::run_with_gate<F>(gemm, act, saved, cuda::stream());
+            sm90_gemm::run_with_gate<F>(gemm, act, saved, cuda::stream(), act_scale);
         } else if (saved == Saved::Derivative) {
-            sm90_gemm::run_with_activation<F, Saved::Derivative>(gemm, act, cuda::stream());
+            sm90_gemm::run_with_activation<F, Saved::Derivative>(gemm, act, cuda::stream(), act_scale);
         } else {
-            sm90_gemm::run_with_activation<F, Saved::Input>(gemm, act, cuda::stream());
+            sm90_gemm::run_with_activation<F, Saved::Input>(gemm, act, cuda::stream(), act_scale);
         }
     }
     return dtype_of<E> == DType::BF16;
@@ -63,19 +64,20 @@ struct Backward {
 };
 
 void activation_pass(floatX* act, cuda::DerivativeOf<floatX>* derivatives, const floatX* pre, Activation activation,
-                     int64_t N, int H, bool e4m3_out) {
+                     int64_t N, int H, bool e4m3_out, float act_scale) {
     profile::mark_pass("activation", (is_gated(activation) || derivatives ? 3 : 2) * N * H);
     if (e4m3_out) {
         return cuda::activation_forward(reinterpret_cast<e4m3*>(act), pre, activation, N, H, cuda::stream(),
-                                        derivatives);
+                                        derivatives, act_scale);
     }
     cuda::activation_forward(act, pre, activation, N, H, cuda::stream(), derivatives);
 }
 
 }  // namespace
 
-void activation_forward(floatX* act, const floatX* pre, Activation activation, int64_t N, int H, bool e4m3_out) {
-    activation_pass(act, nullptr, pre, activation, N, H, e4m3_out);
+void activation_forward(floatX* act, const floatX* pre, Activation activation, int64_t N, int H, bool e4m3_out,
+                        float act_scale) {
+    activation_pass(act, nullptr, pre, activation, N, H, e4m3_out, act_scale);
 }
 
 void matmul_activation_forward(floatX* act, floatX* pre, const floatX* inp, const Linear& up, Activation activation,
@@ -84,11 +86,12 @@ void matmul_activation_forward(floatX* act, floatX* pre, const floatX* inp, cons
     const Linear plain = cuda::unpacked(up);
     with_activation(activation, [&](auto traits) {
         using F = cuda::ActivationFunctor<decltype(traits)::kind, floatX>;
-        if (fused_forward<F>(cuda::forward_gemm(pre, inp, plain, N), act, saved)) return;
+        if (fused_forward<F>(cuda::forward_gemm(pre, inp, plain, N), act, saved, up.fp8.act_scale)) return;
         matmul_forward(pre, inp, plain, N);
         const bool saves_derivatives = saved == Saved::Derivative && !F::invertible;
         auto* derivatives = saves_derivatives ? reinterpret_cast<cuda::DerivativeOf<floatX>*>(pre) : nullptr;
-        activation_pass(act, derivatives, pre, activation, N, F::gated ? up.OC / 2 : up.OC, up.fp8.weight != nullptr);
+        activation_pass(act, derivatives, pre, activation, N, F::gated ? up.OC / 2 : up.OC, up.fp8.weight != nullptr,
+                        up.fp8.act_scale);
     });
 }
 

@@ -116,6 +116,17 @@ TensorTable trained_table(const ModelConfig& config, const LoraConfig& lora) {
     return table;
 }
 
+int64_t bytes_added_by_lora(const ModelConfig& config, const LoraConfig& lora) {
+    if (lora.rank == 0) return 0;
+    const auto native = static_cast<double>(size_of(device::info().precision));
+    double bytes = static_cast<double>(parameter_count(trained_table(config, lora))) * native;
+    for (const TensorSpec& tensor : tensor_table(config)) {
+        if (tensor.is_block_matrix())
+            bytes += static_cast<double>(tensor.size()) * (bytes_per_weight(lora.frozen_format, native) - native);
+    }
+    return static_cast<int64_t>(bytes);
+}
+
 void initialize_adapter(Model& model, uint32_t seed) {
     Mt19937 rng(seed);
     for (const TensorSpec& tensor : model.trained_tensors) {

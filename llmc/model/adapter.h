@@ -18,6 +18,9 @@ void check_lora_targets(const ModelConfig& config, unsigned targets, const std::
 // Of one layer of a tensor. It has no parts unless that is a block's matrix among the targets.
 LoraShape lora_shape(const ModelConfig& config, const LoraConfig& lora, TensorId id);
 
+// The device memory that a Model takes for its adapter, less what quantising its frozen matrices saves.
+int64_t bytes_added_by_lora(const ModelConfig& config, const LoraConfig& lora);
+
 // Every A is uniform within 1 / sqrt(its inputs), as in PEFT, and every B zero, so the model starts unchanged.
 void initialize_adapter(Model& model, uint32_t seed);
 

@@ -126,6 +126,7 @@ struct DecodeBuffers {
 };
 
 NetworkWeights read_only(NetworkWeights net) {
+    if (net.merge_block) return net;  // its matrices are written between the blocks
     for (BlockWeights& block : net.blocks) {
         for (Linear* linear : {&block.qkv, &block.attproj, &block.fc, &block.fcproj}) linear->read_only = true;
     }

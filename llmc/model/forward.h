@@ -7,8 +7,6 @@
 
 namespace llmc {
 
-class LoraNetwork;
-
 // The tokens of one forward pass: B sequences of T, which are N rows.
 struct Pass {
     const int* tokens;  // (B,T)
@@ -29,8 +27,9 @@ struct Pass {
     Documents cached_documents{};  // the slot's for a prompt, and all slots' for a step
 
     // Fine-tuning
-    const int* packed = nullptr;        // (B,T) each token's position in its own example
-    const LoraNetwork* lora = nullptr;  // merges each block's matrices before it runs
+    const int* packed = nullptr;  // (B,T) each token's position in its own example
+    bool merged = false;          // an earlier pass has left all that NetworkWeights::merge_block would make
+    Runner::InputVisitor visit_input{};
 
     int64_t N() const { return int64_t{B} * T; }
     const int* positions() const { return step ? step->positions : nullptr; }  // null: 0 to T - 1

@@ -1,15 +1,19 @@
 // The blocks as FP8 training sees them. Their three wide matrices are multiplied in FP8, and with Fp8Scope::All so is
 // attention's projection. training_head.h does the same for the head. Attention itself stays in floatX, and so does
 // everything when the model is evaluated.
-// No scale has a history, so a checkpoint needs nothing more. Weights are scaled by their largest value each step.
-// Activations have a fixed scale, mostly 1, and are cut off at 448. Gradients are scaled as if one token were the whole
-// loss.
+// Weights are scaled by their largest value each step, and gradients as if one token were the whole loss. Activations
+// keep one scale for a whole run, and are cut off at 448: a new model's is mostly 1, and fp8_scales.h finds a trained
+// one's.
+//
+// With LoRA, a block's matrices are rounded right after they are merged. An adapter changes a weight by far less than
+// e4m3's step, but the weights lie anywhere between two steps, so the right share of them crosses to the next.
 #pragma once
 
 #include <cmath>
 
 #include "llmc/base/error.h"
 #include "llmc/gpt2.h"
+#include "llmc/model/lora_network.h"
 #include "llmc/ops/decode.h"
 #include "llmc/ops/fp8.h"
 #include "llmc/ops/memory.h"
@@ -44,32 +48,44 @@ class Fp8Network {
         // A gradient is used up before the next of its width is made, so two buffers serve them all.
         e5m2* wide_gradient = arena.take<e5m2>(N * std::max(table[QKVW].rows, table[FCW].rows));
         e5m2* stream_gradient = arena.take<e5m2>(N * config.channels);
+        const bool blocks_share = plan.lora.rank > 0 && !LoraNetwork::keeps_merged(plan);
         for (Matrices& m : matrices_) {
-            m.rounded = arena.take<e4m3>(table[m.id].size());
-            m.transposed = arena.take<e4m3>(table[m.id].size());
+            const int64_t size = blocks_share ? table[m.id].layer_size() : table[m.id].size();
+            m.rounded = arena.take<e4m3>(size);
+            m.transposed = arena.take<e4m3>(size);
+            m.stride = blocks_share ? 0 : table[m.id].layer_size();
             m.unscales = arena.take<float>(int64_t{kUnscaleStride} * config.num_layers);
             m.dout = table[m.id].role == TensorRole::ResidualMatrix ? stream_gradient : wide_gradient;
         }
     }
 
     // `dloss` is a token's share of the loss.
-    NetworkWeights view(NetworkWeights net, float dloss) const {
+    NetworkWeights view(NetworkWeights net, float dloss, const std::vector<Fp8Scales>& scales) const {
         // One token's gradients lie around 1e-4 to 1e-1, and e5m2's normal values run from 6e-5 to 6e4.
         const float gradient_scale = std::exp2(8 - std::round(std::log2(dloss)));
         for (size_t l = 0; l < net.blocks.size(); l++) {
             BlockWeights& block = net.blocks[l];
-            block.ln1.e4m3_out = block.ln2.e4m3_out = true;
+            const Fp8Scales& own = scales.at(l);
+            block.ln1.e4m3_out = own.qkv, block.ln2.e4m3_out = own.mlp > 0;
             for (const Matrices& m : matrices_) {
-                Linear& linear = block.*m.linear;
-                const size_t at = l * linear.OC * linear.C;
-                linear.fp8 = {
+                if (!(m.id == QKVW ? own.qkv : m.id == ATTPROJW ? own.attproj : own.mlp > 0)) continue;
+                const size_t at = l * m.stride;
+                (block.*m.linear).fp8 = {
                     m.rounded + at, m.transposed + at, m.unscales + l * kUnscaleStride, {m.dout, gradient_scale}};
             }
-            block.fcproj.fp8.inp_scale = fp8_scale_of(net.activation);
+            if (own.mlp == 0) continue;
+            block.fc.fp8.act_scale = is_invertible(net.activation) ? 1 : own.mlp;
+            block.fcproj.fp8.inp_scale = fp8_scale_of(net.activation) * block.fc.fp8.act_scale;
         }
+        if (!net.merge_block) return net;
+        net.merge_block = [this, merge = net.merge_block, blocks = net.blocks](int l) {
+            merge(l);
+            round_block(blocks[l], l);
+        };
         return net;
     }
 
+    // Without LoRA: all the layers at once.
     void round_weights(const NetworkWeights& net) const {
         for (const Matrices& m : matrices_) {
             const Linear& first = net.blocks[0].*m.linear;
@@ -84,9 +100,20 @@ class Fp8Network {
         TensorId id;
         Linear BlockWeights::*linear;
         e4m3 *rounded = nullptr, *transposed = nullptr;
+        int64_t stride = 0;  // from one layer's to the next
         float* unscales = nullptr;
         e5m2* dout = nullptr;
     };
+
+    void round_block(const BlockWeights& block, int64_t l) const {
+        for (const Matrices& m : matrices_) {
+            const Linear& linear = block.*m.linear;
+            if (!linear.fp8.weight) continue;
+            round_to_e4m3(m.rounded + l * m.stride, m.transposed + l * m.stride, m.unscales + l * kUnscaleStride,
+                          linear.weight, 1, linear.OC, linear.C);
+        }
+    }
+
     std::vector<Matrices> matrices_;
 };
 

@@ -57,9 +57,43 @@ float deviation_of(InitScheme scheme, const ModelConfig& config, const TensorSpe
     return gpt2_deviation(config, tensor);
 }
 
+// Each tensor is filled by copies on the device, which takes no time where eight billion draws would take a minute.
+void repeat_draws(Model& model, uint32_t seed, InitScheme scheme) {
+    constexpr int64_t kMaxDraws = 4'194'301;  // a prime, so that rows do not repeat
+    const ModelConfig& config = model.config;
+    const DType dtype = model.params.dtype();
+    const auto bytes = static_cast<int64_t>(size_of(dtype));
+    Mt19937 rng(seed);
+    for (const TensorSpec& tensor : tensor_table(config)) {
+        if (tensor.layers == 0 || tensor.role == TensorRole::Bias) continue;
+        std::vector<float> values(std::min(kMaxDraws, tensor.size()), 1.0f);
+        DeviceVector drawn(dtype, static_cast<int64_t>(values.size()));
+        if (tensor.role != TensorRole::Gain)
+            fill_normal(values.data(), drawn.size(), deviation_of(scheme, config, tensor), rng, threaded_normals);
+        drawn.write(0, values.data(), drawn.size());
+
+        const TensorSpec& held = model.tensors[tensor.id];
+        const DeviceVector matrix(dtype, held.layers == 0 ? tensor.layer_size() : 0);  // on its way to being packed
+        const int64_t count = (tensor.role == TensorRole::Vocabulary ? config.vocab_size : tensor.rows) * tensor.cols;
+        for (int layer = 0; layer < tensor.layers; layer++) {
+            char* const to = matrix.empty()
+                                 ? model.params.as<char>() + (held.offset + layer * held.layer_size()) * bytes
+                                 : matrix.as<char>();
+            for (int64_t done = 0, piece = 0; done < count; done += piece) {
+                const int64_t from = (layer * count + done) % drawn.size();
+                piece = std::min(count - done, drawn.size() - from);
+                device::copy(to + done * bytes, drawn.as<char>() + from * bytes, piece * bytes);
+            }
+            if (!matrix.empty()) model.pack(model.lora.frozen_format, tensor.id, layer, matrix);
+        }
+    }
+}
+
 }  // namespace
 
 void initialize_weights(Model& model, uint32_t seed, InitScheme scheme) {
+    const bool is_large = model.params.size() > int64_t{1} << 30;
+    if (model.lora.quantised() || (model.lora.rank > 0 && is_large)) return repeat_draws(model, seed, scheme);
     const ModelConfig& config = model.config;
     Mt19937 rng(seed);
     std::vector<float> values;

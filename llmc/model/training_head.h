@@ -55,7 +55,8 @@ class TrainingHead {
             head = {weight_, nullptr, sampled, C, {}};
         }
         if (rounded_) {
-            round_to_e4m3(rounded_, transposed_, unscale_, head.weight, 1, head.OC, C);
+            const bool still_rounded = whole.accumulate && !whole.dweight;  // a frozen head is never sampled
+            if (!still_rounded) round_to_e4m3(rounded_, transposed_, unscale_, head.weight, 1, head.OC, C);
             head.fp8 = {rounded_, transposed_, unscale_, {}};
         }
         // Narrower logits fit in fewer chunks, which are again made equal.

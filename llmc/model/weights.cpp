@@ -31,7 +31,11 @@ Weights stored_as(Weights weights, DType dtype) {
 void load_weights(Model& model, const Weights& weights) {
     for_each_layer(stored_as(weights, model.params.dtype()), [&](TensorId id, int layer, std::vector<float>& values) {
         const TensorSpec& spec = model.tensors[id];
-        model.params.write(spec.offset + layer * spec.layer_size(), values.data(), spec.layer_size());
+        if (spec.layers > 0)
+            return model.params.write(spec.offset + layer * spec.layer_size(), values.data(), spec.layer_size());
+        DeviceVector matrix(model.params.dtype(), spec.layer_size());
+        matrix.write(0, values.data(), matrix.size());
+        model.pack(model.lora.frozen_format, id, layer, matrix);
     });
 }
 

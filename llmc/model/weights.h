@@ -25,7 +25,7 @@ inline uint32_t merge_seed(TensorId id, int layer) { return hash_noise(id, layer
 
 // A view of the model's current weights, valid while it lives.
 Weights weights_of(const Model& model);
-// The model must have been made from weights.config.
+// The model must have been made from weights.config. For quantised LoRA, each matrix is quantised as it is read.
 void load_weights(Model& model, const Weights& weights);
 // A model for inference, with its matrices in `format`. A back end that packs matrices gets them one at a time, as they
 // are read, so the model never has to fit at its full size.

@@ -70,6 +70,10 @@ inline bool is_gated(Activation activation) {
     return with_activation(activation, [](auto traits) { return decltype(traits)::gated; });
 }
 
+inline bool is_invertible(Activation activation) {
+    return with_activation(activation, [](auto traits) { return decltype(traits)::invertible; });
+}
+
 inline float fp8_scale_of(Activation activation) {
     return with_activation(activation, [](auto traits) { return decltype(traits)::fp8_scale; });
 }

@@ -1,6 +1,8 @@
 // The ops that decoding adds to ops.h, under the same rules. Each row is the newest token of a sequence of its own.
 #pragma once
 
+#include <functional>
+
 #include "llmc/ops.h"
 
 namespace llmc {
@@ -129,6 +131,8 @@ struct NetworkWeights {
     bool embedding_norm = false;
     float logit_cap = 0;       // 0: none
     int document_opener = -1;  // the token; -1: no document masks
+    // If set, a block's matrices are in buffers that this fills, with ops that must run before the block does.
+    std::function<void(int l)> merge_block{};
 
     QkTransform qk_transform(int l) const {
         return {rope_table, rope_frequencies, qk_norm, lnf.spec.eps, blocks[l].qk_gains};

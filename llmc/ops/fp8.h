@@ -1,6 +1,6 @@
 // The ops that FP8 training adds to ops.h. Wherever FP8 is used, B * T and every width are multiples of 16, pointers of
 // 16 bytes, and scales are powers of two. A floatX array that "holds e4m3" has it in its first half. It is unscaled,
-// unless it is the output of an activation whose traits give a scale.
+// unless it is the output of an activation: that is multiplied by its traits' scale, and by its layer's act_scale.
 // GEMMs in FP8 keep fewer bits of their sums than fp32 has: about 14, on Hopper.
 #pragma once
 

@@ -43,10 +43,18 @@ struct LoraSpare {
     float* ddense;   // (OC,R)
 };
 
+// lora_backward with fewer passes over its operands. False, with nothing done, if the back end has no such kernel. One
+// that has FP8 takes every layer that is in FP8.
+bool fused_lora_backward(float* dadapter, const floatX* dout, const floatX* inp, const floatX* adapter,
+                         const LoraShape& shape, int64_t N, bool accumulate, const Fp8Layer& fp8);
+
 // The adapter's gradient for y = x (W + B A)^T, given dout (N,OC) and inp (N,C). The gradient of W is never formed:
-// these four GEMMs each have R, which is tens, where that one has thousands.
+// these four GEMMs each have R, which is tens, where that one has thousands. If the layer is in FP8, `inp` holds e4m3
+// and fp8.dout is read; the adapter itself is never rounded to FP8.
 inline void lora_backward(float* dadapter, const floatX* dout, const floatX* inp, const floatX* adapter,
-                          const LoraShape& shape, const LoraSpare& spare, int64_t N, bool accumulate) {
+                          const LoraShape& shape, const LoraSpare& spare, int64_t N, bool accumulate,
+                          const Fp8Layer& fp8 = {}) {
+    if (fused_lora_backward(dadapter, dout, inp, adapter, shape, N, accumulate, fp8)) return;
     const int C = shape.C, OC = shape.OC, R = shape.width();
     matmul_forward(spare.narrow, inp, {adapter, nullptr, R, C, {}}, N);         // x A^T
     matmul_backward_weight(spare.ddense, dout, spare.narrow, N, R, OC, false);  // dB = dy^T (x A^T)

@@ -56,6 +56,25 @@ std::string setting_from_json(const Json& json) {
     return value;
 }
 
+Json scales_to_json(const std::vector<Fp8Scales>& blocks) {
+    Json json = Json::array();
+    for (const Fp8Scales& block : blocks)
+        json.push(Json::object().set("qkv", block.qkv).set("attproj", block.attproj).set("mlp", double{block.mlp}));
+    return json;
+}
+
+std::vector<Fp8Scales> scales_from_json(const Json& json, int layers) {
+    if (static_cast<int64_t>(json.elements().size()) != layers) json.refuse("it must have one entry for each block");
+    std::vector<Fp8Scales> blocks;
+    for (const Json& block : json.elements()) {
+        const double mlp = block.at("mlp").number();
+        const bool is_scale = mlp >= 0x1p-64 && mlp <= 0x1p64 && std::ldexp(1.0, std::ilogb(mlp)) == mlp;
+        if (mlp != 0 && !is_scale) block.at("mlp").refuse("it must be 0 or a power of two");
+        blocks.push_back({block.at("qkv").boolean(), block.at("attproj").boolean(), static_cast<float>(mlp)});
+    }
+    return blocks;
+}
+
 }  // namespace
 
 void write_manifest(const std::string& path, const Manifest& manifest) {
@@ -78,8 +97,9 @@ void write_manifest(const std::string& path, const Manifest& manifest) {
         .set("outliers", Json::object()
                              .set("loss", window_to_json(record.recent_losses))
                              .set("grad_norm", window_to_json(record.recent_norms)))
-        .set("tokenizer_fingerprint", record.tokenizer_fingerprint.empty() ? Json() : record.tokenizer_fingerprint)
-        .set(kChecksumKey, 0);
+        .set("tokenizer_fingerprint", record.tokenizer_fingerprint.empty() ? Json() : record.tokenizer_fingerprint);
+    if (!record.fp8_scales.empty()) json.set("fp8_scales", scales_to_json(record.fp8_scales));
+    json.set(kChecksumKey, 0);
     write_file(path, json.set(kChecksumKey, checksum_above(json.dump(2))).dump(2) + "\n");
 }
 
@@ -115,6 +135,8 @@ Manifest read_manifest(const std::string& path) {
         }
     }
     record.tokenizer_fingerprint = json.string_or("tokenizer_fingerprint", "");
+    if (const Json* scales = json.find("fp8_scales"))
+        record.fp8_scales = scales_from_json(*scales, manifest.config.num_layers);
     record.recent_losses = window_from_json(json.at("outliers").at("loss"));
     record.recent_norms = window_from_json(json.at("outliers").at("grad_norm"));
     return manifest;

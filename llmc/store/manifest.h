@@ -19,6 +19,7 @@ struct RunRecord {
     std::vector<float> recent_losses, recent_norms;  // the outlier windows, oldest first
     std::vector<uint32_t> shard_samples{};           // Loader::Shard's, to notice changed data of the same size
     std::string tokenizer_fingerprint{};             // empty if the run has no tokenizer
+    std::vector<Fp8Scales> fp8_scales{};             // for each block; empty if none were measured
 };
 
 struct FileDigest {

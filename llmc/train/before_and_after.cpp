@@ -32,13 +32,12 @@ Texts held_out_prompts(const std::string& shard, int context) {
 }
 
 // Each ends with its end token, if it came to one.
-Texts answers_of(const Weights& weights, const Texts& prompts, const std::vector<int>& stops) {
-    Model model(weights.config);
-    load_weights(model, weights);
+Texts answers_of(const Weights& weights, const Texts& prompts, const std::vector<int>& stops, WeightFormat format) {
+    const std::unique_ptr<Model> model = load_packed(weights, format);
     size_t longest = 0;
     for (const std::vector<int>& prompt : prompts) longest = std::max(longest, prompt.size());
     const int capacity = std::min(static_cast<int>(longest) + kAnswerTokens, weights.config.max_seq_len);
-    Decoder decoder(model, {static_cast<int>(prompts.size()), capacity});
+    Decoder decoder(*model, {static_cast<int>(prompts.size()), capacity});
     std::vector<Sequence> sequences;
     sequences.reserve(prompts.size());
     for (const std::vector<int>& prompt : prompts)
@@ -85,8 +84,8 @@ bool print_before_and_after(const TrainFlags& flags) {
     const Tokenizer tokenizer = model_tokenizer(after);
     std::vector<int> stops = after.generation.stop_tokens();
     stops.push_back(tokenizer.end_of_text());
-    const Texts old_answers = answers_of(before.weights, prompts, stops);
-    const Texts new_answers = answers_of(after.weights, prompts, stops);
+    const Texts old_answers = answers_of(before.weights, prompts, stops, flags.lora.frozen_format);
+    const Texts new_answers = answers_of(after.weights, prompts, stops, flags.lora.frozen_format);
     for (size_t i = 0; i < prompts.size(); i++) {
         print("\nprompt: " + shown(tokenizer, prompts[i], kShownPromptTokens) +
               "before: " + shown(tokenizer, old_answers[i]) + "after:  " + shown(tokenizer, new_answers[i]));

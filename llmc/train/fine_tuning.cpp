@@ -47,7 +47,7 @@ void resolve_method(RunPlan& o) {
     const bool lora = o.lora.rank > 0;
     if (!lora && !o.dpo) return;
     const char* const flag = lora ? "--lora" : "--dpo";
-    if (o.fp8) fail("%s does not train in FP8; leave out --fp8", flag);
+    if (o.dpo && o.fp8) fail("--dpo learns from differences that FP8's rounding would drown; leave out --fp8");
     if (o.approximations.vocabulary_share < 1) fail("%s needs the whole softmax; leave out --sampled-softmax", flag);
     if (o.dpo && o.approximations.short_window > 0) fail("--dpo needs the model as it is; leave out --short-window");
     o.unless_given(o.schedule.peak, fine_tuning_rate(o));

@@ -118,6 +118,10 @@ std::vector<Setting> declare_settings(CommandLine& line, TrainFlags& o) {
         "0");
     fix(flags.text("--lora-targets", "LIST", "all, attention, mlp, or some of q,k,v,o,gate,up,down", o.lora_targets),
         "all");
+    fix(flags.choice<WeightFormat>(
+            "--weights", "how the blocks' frozen matrices are held; int4 is QLoRA", o.lora.frozen_format,
+            {{"native", WeightFormat::Native}, {"int8", WeightFormat::Int8}, {"int4", WeightFormat::Int4}}),
+        "native");
     fix(flags.boolean("--pack", "keep prompts and completions from seeing their neighbours; --lora implies it", o.pack),
         "0");
     fix(flags.toggle("--dpo", "learn from chosen and rejected replies, by direct preference optimisation", o.dpo), "0");
@@ -398,6 +402,8 @@ void check_combination(const TrainFlags& o) {
     needs_muon("--muon-iteration", o.muon_iteration);
     if (o.lora.rank == 0 && (o.typed(o.lora.alpha) || o.typed(o.lora_targets)))
         fail("--lora-alpha and --lora-targets need --lora RANK");
+    if (o.lora.rank == 0 && o.lora.frozen_format != WeightFormat::Native)
+        fail("--weights quantises frozen weights, and so needs --lora RANK");
     if (!o.dpo && (o.typed(o.dpo_beta) || o.typed(o.dpo_reference))) fail("--dpo-beta and --dpo-reference need --dpo");
     if (o.typed(o.epochs) && o.typed(o.steps)) fail("-x and --epochs both give the run's length; give one");
     if (o.out.empty() && o.resume) fail("-y 1 needs -o, the folder to resume from");

@@ -42,7 +42,7 @@ struct TrainFlags {
     int64_t seed = 42;
 
     // Fine-tuning
-    LoraConfig lora;  // its rank and alpha; fine_tuning.h completes it
+    LoraConfig lora;  // its rank, alpha and frozen format; fine_tuning.h completes it
     std::string lora_targets = "all";
     bool pack = false, dpo = false;
     float dpo_beta = 0.1f;

@@ -43,6 +43,16 @@ int choose_micro_batch(const RunPlan& plan, int64_t most_tokens, size_t free_byt
     return trial.B;
 }
 
+void fit_micro_batch(RunPlan& o, size_t free_bytes) {
+    const auto room = static_cast<size_t>(0.9 * static_cast<double>(free_bytes));
+    // Recomputing costs time, so a packed run takes it up only once no micro-batch fits without.
+    while ((o.packed || o.lora.rank > 0) && !o.given(o.recompute) && o.recompute < 3 &&
+           largest_micro_batch(o, room) < (o.given(o.B) ? o.B : 1))
+        o.recompute++;
+    if (!o.given(o.B)) o.B = std::max(1, largest_micro_batch(o, room));
+    check_memory(o, free_bytes);
+}
+
 void check_memory(const RunPlan& plan, size_t free_bytes) {
     const size_t needed = memory_for_run(plan);
     if (needed <= free_bytes) return;
@@ -61,16 +71,23 @@ void check_memory(const RunPlan& plan, size_t free_bytes) {
     };
     if (const std::string flags = flags_that_fit(plan); !flags.empty())
         fail("%s. The same steps fit with %s", problem.c_str(), flags.c_str());
-    RunPlan trial = plan;
-    if (plan.pretrained && !plan.checkpoint && plan.lora.rank == 0 && plan.optimizer == Optimizer::AdamW) {
-        trial.lora.rank = 16, trial.fp8 = false;
-        if (!plan.given(plan.dpo_reference)) trial.dpo_reference.clear();
-        if (const std::string flags = flags_that_fit(trial); !flags.empty()) {
+    if (!plan.checkpoint && (plan.lora.rank > 0 || (plan.pretrained && plan.optimizer == Optimizer::AdamW))) {
+        RunPlan tuned = plan;
+        if (plan.lora.rank == 0) tuned.lora.rank = 16;
+        if (!plan.given(plan.dpo_reference)) tuned.dpo_reference.clear();
+        for (const auto& [held_as, flag] : {std::pair{WeightFormat::Native, ""},
+                                            {WeightFormat::Int8, "--weights int8 "},
+                                            {WeightFormat::Int4, "--weights int4 "}}) {
+            tuned.lora.frozen_format = held_as;
+            const std::string flags = flags_that_fit(tuned);
+            if (flags.empty()) continue;
+            if (plan.lora.rank > 0)
+                fail("%s. It fits with its frozen weights quantised: %s%s", problem.c_str(), flag, flags.c_str());
             fail("%s. No batch fits with all the weights trained, but an adapter does: --lora 16 %s%s", problem.c_str(),
-                 flags.c_str(), plan.fp8 ? ", without --fp8" : "");
+                 flag, flags.c_str());
         }
     }
-    trial = plan;
+    RunPlan trial = plan;
     trial.B = 1;
     trial.recompute = 3;
     fail("%s. Even -b 1 -r 3 needs %.2f GiB: lower -t, or choose a smaller model", problem.c_str(),

@@ -15,6 +15,9 @@ int largest_micro_batch(const RunPlan& plan, size_t free_bytes);
 // It is 1 if none fits, for check_memory to refuse.
 int choose_micro_batch(const RunPlan& plan, int64_t most_tokens, size_t free_bytes);
 
+// Lowers -b unless it was given, and for fine-tuning raises -r, until the same steps fit in the free memory.
+void fit_micro_batch(RunPlan& plan, size_t free_bytes);
+
 // The Error gives need and supply, and flags with which the same steps would fit.
 void check_memory(const RunPlan& plan, size_t free_bytes);
 

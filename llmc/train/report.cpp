@@ -50,9 +50,10 @@ std::string settings_table(const Run& run) {
     text("num_heads NH", std::to_string(config.num_heads) +
                              (config.num_kv_heads == config.num_heads ? "" : format(" (%d KV)", config.num_kv_heads)));
     count("channels C", config.channels);
-    count("num_parameters", run.model->params.size());
+    count("num_parameters", parameter_count(tensor_table(config)));
     if (o.lora.rank > 0) {
         text("LoRA", format("rank %d, alpha %g, on %s", o.lora.rank, o.lora.alpha, o.lora_targets.c_str()));
+        if (o.lora.quantised()) text("frozen matrices", saved_settings(o).at("--weights"));
         count("trained parameters", run.model->adapter.size());
     }
     if (o.dpo) text("DPO", format("beta %g", o.dpo_beta));
@@ -112,7 +113,7 @@ std::map<std::string, std::string> logged_settings(const Run& run) {
     std::map<std::string, std::string> settings = saved_settings(run.plan);
     if (!run.resumed()) settings["--model"] = run.plan.shape.first_given.empty() ? run.plan.model : "new";
     settings["device"] = device::info().name;
-    settings["parameters"] = format_count(run.model->params.size());
+    settings["parameters"] = format_count(parameter_count(tensor_table(config)));
     settings["shape"] = format("%d layers of %d, %d heads, %d token ids", config.num_layers, config.channels,
                                config.num_heads, config.vocab_size);
     return settings;

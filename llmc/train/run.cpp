@@ -6,6 +6,7 @@
 #include "llmc/base/error.h"
 #include "llmc/base/notice.h"
 #include "llmc/model/adapter.h"
+#include "llmc/model/fp8_scales.h"
 #include "llmc/model/gradient_exchange.h"
 #include "llmc/model/initial_weights.h"
 #include "llmc/train/memory_check.h"
@@ -86,6 +87,27 @@ std::string validation_measure(const Run& run) {
                   run.data.val->total_tokens(), run.data.val->spreads() ? ", spread" : "");
 }
 
+// Trained weights are measured once, when they first meet FP8, and the run's checkpoints then carry the scales. All
+// ranks measure the same batch. A run that is in FP8 with no scales stays so.
+std::vector<Fp8Scales> fp8_scales_for(const Run& run) {
+    const RunPlan& o = run.plan;
+    if (o.checkpoint) {
+        const RunRecord& saved = o.checkpoint->record;
+        const auto flag = saved.settings.find("--fp8");
+        if (!saved.fp8_scales.empty() || (flag != saved.settings.end() && flag->second == "1")) return saved.fp8_scales;
+    }
+    if (!o.fp8 || (!o.pretrained && !o.checkpoint)) return {};
+    LoaderOptions options{o.overfit ? o.val_data : o.train_data, o.B, o.T, o.config.vocab_size};
+    options.pack = o.pack;
+    options.spread_rows = o.B;
+    Loader data(options);
+    data.next();
+    const std::vector<Fp8Scales> scales = measure_fp8_scales(*run.runner, o.config, data.inputs(), data.positions());
+    if (const std::string left = left_out_of_fp8(scales, o.fp8_scope); !left.empty())
+        notice("--fp8 leaves in bf16, since their inputs need more range than FP8 has: %s", left.c_str());
+    return scales;
+}
+
 }  // namespace
 
 Run::Run(const TrainFlags& flags) : plan(resolve_in_folder(flags, folder, data)) {
@@ -107,8 +129,13 @@ Run::Run(const TrainFlags& flags) : plan(resolve_in_folder(flags, folder, data))
         load_weights(*reference, *plan.reference);
     }
     runner = std::make_unique<Runner>(*model, plan.batch_plan(), reference.get());
-    if (plan.sample_every > 0 && comm::leads()) sampler.emplace(*model, plan, plan.tokenizer);
+    if (plan.sample_every > 0 && comm::leads()) {
+        const auto make_sampler = [&] { sampler.emplace(*model, plan, plan.tokenizer); };
+        plan.lora.quantised() ? runner->with_adapter_merged(make_sampler) : make_sampler();
+    }
     if (resumed()) resume(*this);
+    fp8_scales = fp8_scales_for(*this);
+    if (!fp8_scales.empty()) runner->set_fp8_scales(fp8_scales);
     require_equal_replicas(*model, "their nodes must hold the same model file, and the same build");
 
     if (is_new && plan.config.positions == Positions::Learned && plan.T < plan.config.max_seq_len) {
@@ -124,6 +151,7 @@ Run::Run(const TrainFlags& flags) : plan(resolve_in_folder(flags, folder, data))
 RunRecord Run::record() const {
     RunRecord record{saved_settings(plan), {}, losses.recent, grad_norms.recent};
     record.tokenizer_fingerprint = plan.tokenizer_fingerprint;
+    record.fp8_scales = fp8_scales;
     for (const Loader::Shard& shard : data.train->shards()) {
         record.shard_tokens.push_back(shard.tokens);
         record.shard_samples.push_back(shard.sample);

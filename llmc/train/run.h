@@ -24,6 +24,7 @@ struct Run {
     std::unique_ptr<Model> model, reference;  // the second is plan.reference
     std::unique_ptr<Runner> runner;
     OutlierWindow losses, grad_norms;
+    std::vector<Fp8Scales> fp8_scales;  // empty for a model that has been in FP8 from its start
     std::optional<Sampler> sampler;
     std::optional<BestModel> best;
 

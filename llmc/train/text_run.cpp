@@ -62,17 +62,6 @@ Prepared prepare_text(RunPlan& o, const std::string& tokenizer, int vocab_size) 
     return prepared;
 }
 
-void fit_micro_batch(RunPlan& o) {
-    resolve_batch(o);
-    const auto room = static_cast<size_t>(0.9 * static_cast<double>(device::free_bytes()));
-    // Recomputing costs time, so a packed run takes it up only once no micro-batch fits without.
-    while ((o.packed || o.lora.rank > 0) && !o.given(o.recompute) && o.recompute < 3 &&
-           largest_micro_batch(o, room) < (o.given(o.B) ? o.B : 1))
-        o.recompute++;
-    if (!o.given(o.B)) o.B = std::max(1, largest_micro_batch(o, room));
-    check_memory(o, device::free_bytes());
-}
-
 // On a model of its own, so that the run starts untouched.
 double seconds_per_step(const RunPlan& o) {
     Model model(o.config, o.lora);
@@ -162,7 +151,8 @@ TrainFlags flags_for_text(const TrainFlags& flags) {
         has_conversations};
     choose_batch_and_rate(o, flops, run);
     if (o.preset().modern && !source) choose_modern_methods(o);
-    fit_micro_batch(o);
+    resolve_batch(o);
+    fit_micro_batch(o, device::free_bytes());
     double affordable_steps = 0, step_seconds = 0;
     const bool chooses_length = !o.given(o.steps) && !o.given(o.epochs);
     if (chooses_length) {

@@ -62,12 +62,29 @@ void check_small_updates(const Row& row) {
            format("%g updates arrive, near %g", gained, wanted));
 }
 
+// Values that F holds exactly once they are multiplied by `scale`, its subnormals among them.
+template <class F>
+std::vector<F> make_exact_in(std::vector<floatX>& values, float scale) {
+    std::vector<F> rounded;
+    for (floatX& value : values) {
+        rounded.push_back(to_fp8<F>(scale * widen(value)));
+        value = narrow<floatX>(widen(rounded.back()) / scale);
+    }
+    return rounded;
+}
+
+template <bool kFp8>
 void check_backward(const Row& row) {
+    constexpr float kInputScale = 1.0f / 32, kGradientScale = 0x1p-12f;
     const LoraShape shape = row.shape();
     const int64_t N = row.N, C = row.C, OC = row.OC, R = shape.width(), rank = row.rank,
                   period = std::min<int64_t>(N, 7);
-    const Tensor<floatX> inp(uniform(period * C), N * C), dout(uniform(period * OC), N * OC),
-        adapter(uniform(shape.size()));
+    std::vector<floatX> x = uniform(period * C), dy = uniform(period * OC);
+    const auto inp8 = kFp8 ? Tensor<e4m3>(make_exact_in<e4m3>(x, kInputScale), N * C) : Tensor<e4m3>(0);
+    const auto dout8 = kFp8 ? Tensor<e5m2>(make_exact_in<e5m2>(dy, kGradientScale), N * OC) : Tensor<e5m2>(0);
+    const Tensor<floatX> inp(x, N * C), dout(dy, N * OC), adapter(uniform(shape.size()));
+    Fp8Layer fp8;
+    fp8.dout = {dout8.ptr(), kGradientScale}, fp8.inp_scale = kInputScale;
     const Tensor<floatX> narrow(N * R), dense(OC * R);
     const Tensor<float> ddense(OC * R);
     // x A^T and scale * dy B, for each distinct row.
@@ -84,8 +101,9 @@ void check_backward(const Row& row) {
     for (const bool accumulate : {false, true}) {
         const Tensor<float> gradient(uniform<float>(shape.size()));
         run_twice({&gradient}, [&] {
-            lora_backward(gradient.ptr(), dout.ptr(), inp.ptr(), adapter.ptr(), shape,
-                          {narrow.ptr(), dense.ptr(), ddense.ptr()}, N, accumulate);
+            lora_backward(gradient.ptr(), kFp8 ? nullptr : dout.ptr(),
+                          kFp8 ? reinterpret_cast<const floatX*>(inp8.ptr()) : inp.ptr(), adapter.ptr(), shape,
+                          {narrow.ptr(), dense.ptr(), ddense.ptr()}, N, accumulate, fp8);
         });
         expect_close("the adapter's gradient", gradient, [&](int64_t i) -> Expected {
             const bool is_a = i < shape.b_offset(0);
@@ -174,7 +192,17 @@ const std::initializer_list<Row> kAdapters = {
 };
 const bool merge = add_rows("LoraMerge", check_merge, kAdapters);
 const bool small_updates = add_rows("LoraSmallUpdates", check_small_updates, {{Small, 0, 128, 256, 1, 1}});
-const bool backward = add_rows("LoraBackward", check_backward, kAdapters);
+const bool backward = add_rows("LoraBackward", check_backward<false>, kAdapters);
+// Several bands of rows and chunks of columns, parts that start within a packet, and more ranks than one pass takes.
+const std::initializer_list<Row> kTiledAdapters = {
+    {Small, 150, 80, 528, 16, 1},
+    {Small, 21, 1072, 32, 5, 7},
+    {Small, 16, 32, 32, 19, 6},
+    {Large, 16384, 16384, 2048, 16, 3},
+    {Large, 4112, 2048, 8192, 40, 7},
+};
+const bool tiled_backward = add_rows("LoraBackward", check_backward<false>, kTiledAdapters);
+const bool fp8_backward = add_rows("Fp8LoraBackward", check_backward<true>, Fp8, kTiledAdapters);
 const bool dpo = add_rows("Dpo", check_dpo, {
     {Small, 1, 1, 1, 1},
     {Small, 9, 20, 33, 1},

@@ -46,6 +46,10 @@ void check_head(const HeadRow& row) {
         head_backward({dinp.ptr(), dweight.ptr(), losses.ptr(), spare.ptr(), inp.ptr(), targets.ptr(), head, dloss,
                        row.N, row.V, row.accumulate, row.cap});
     });
+    const Tensor<floatX> frozen_dinp(dinp.size());
+    head_backward({frozen_dinp.ptr(), nullptr, losses.ptr(), spare.ptr(), inp.ptr(), targets.ptr(), head, dloss, row.N,
+                   row.V, row.accumulate, row.cap});
+    expect(row.kind == Misaligned || frozen_dinp.download() == dinp.download(), "a frozen head gives the same dinp");
 
     std::vector<double> p(distinct * V), slopes(p.size(), 1), loss(distinct);
     parallel_for(distinct, 1, [&](int64_t first, int64_t end) {

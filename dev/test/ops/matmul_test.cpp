@@ -168,6 +168,23 @@ void take_int4_weights(Layer& layer) {
            format("int4 has a relative error of %g", std::sqrt(errors / squares)));
 }
 
+// Column c of a matrix is its product with unit vector c. A sum's terms are as large as the largest weights.
+void expect_unpacks(const Layer& layer, const Row& row) {
+    const int64_t C = row.C, OC = row.OC, rows = std::min<int64_t>(C, 5);
+    const auto column = [&](int64_t n) { return rows == 1 ? 0 : n * (C - 1) / (rows - 1); };
+    std::vector<floatX> units(rows * C, narrow<floatX>(0));
+    for (int64_t n = 0; n < rows; n++) units[n * C + column(n)] = narrow<floatX>(1);
+    Tensor<floatX> inp(units), unpacked(OC * C), out(rows * OC);
+    run_twice({&unpacked}, [&] { unpack_matrix(unpacked.ptr(), *layer.packed); });
+    unpacked.fetch();
+    double largest = 0;
+    for (int64_t i = 0; i < OC * C; i++) largest = std::max(largest, std::abs(unpacked.at(i)));
+    matmul_forward(out.ptr(), inp.ptr(), {nullptr, nullptr, row.OC, row.C, layer.packed}, rows);
+    expect_close("the unpacked matrix", out, [&](int64_t i) {
+        return rounded(rounded({unpacked.at(i % OC * C + column(i / OC)), 4 * kRoundFp32 * largest}));
+    });
+}
+
 void check_packed(const Row& row) {
     for (const WeightFormat held_as :
          {WeightFormat::Native, WeightFormat::BF16, WeightFormat::Int8, WeightFormat::Int4}) {
@@ -179,6 +196,7 @@ void check_packed(const Row& row) {
                    format("only a GPU refuses a format, and not its own: %s", error.what()));
             continue;
         }
+        if (layer.packed) expect_unpacks(layer, row);
         if (layer.packed && held_as == WeightFormat::BF16) {
             for (floatX& w : layer.weight.host) w = narrow<floatX>(widen(narrow<bf16>(widen(w))));
         }

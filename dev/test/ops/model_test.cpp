@@ -2,6 +2,7 @@
 #include "dev/test/ops/harness.h"
 #include "llmc/gpt2.h"
 #include "llmc/model/adapter.h"
+#include "llmc/model/fp8_scales.h"
 #include "llmc/model/sampled_vocabulary.h"
 #include "llmc/ops/fp8.h"
 
@@ -155,6 +156,25 @@ void check_micro_batches(const Row& row) {
 }
 
 // FP8 rounds each factor by up to an eighth, so its gradients are near those of floatX, and not the same.
+constexpr double kFp8Agreement = 0.25;
+
+// The length of the difference of one tensor's gradients, as a share of that of `want`.
+double distance(const std::vector<float>& got, const std::vector<float>& want, const TensorSpec& tensor) {
+    double gap = 0, size = 1e-60;
+    for (int64_t i = tensor.offset; i < tensor.offset + tensor.size(); i++) {
+        gap += std::pow(got[i] - want[i], 2), size += std::pow(want[i], 2);
+    }
+    return std::sqrt(gap / size);
+}
+
+void expect_near_in_fp8(const std::vector<float>& got, const std::vector<float>& want, const TensorTable& tensors) {
+    for (const TensorSpec& tensor : tensors) {
+        const double gap = distance(got, want, tensor);
+        expect(gap <= kFp8Agreement, format("%s's gradient is near, not %g away", tensor.name, gap));
+    }
+    expect(got != want, "FP8 was used");
+}
+
 void check_fp8(const Row& row) {
     Problem problem(row);
     const auto gradients = [&](bool fp8, int recompute) {
@@ -175,16 +195,89 @@ void check_fp8(const Row& row) {
         return expect(false, "FP8 is refused");
     }
     const std::vector<float> want = gradients(false, 0), got = gradients(true, 0);
-    for (const TensorSpec& tensor : problem.model.tensors) {
-        double gap = 0, size = 0;
-        for (int64_t i = tensor.offset; i < tensor.offset + tensor.size(); i++) {
-            gap += std::pow(got[i] - want[i], 2), size += std::pow(want[i], 2);
-        }
-        expect(gap <= 0.25 * 0.25 * size,
-               format("%s's gradient is near, not %g away", tensor.name, std::sqrt(gap / size)));
-    }
-    expect(got != want, "FP8 was used");
+    expect_near_in_fp8(got, want, problem.model.tensors);
     for (const int level : {2, 3}) expect(gradients(true, level) == got, format("level %d gives the same bits", level));
+}
+
+// Block 0's activations are made a thousand times larger. Where the MLP has a bias, one unit of block 1 also answers to
+// the first token alone, with a massive activation.
+void give_outliers(Problem& problem) {
+    Model& model = problem.model;
+    const auto multiply = [&](TensorId id, float factor) {
+        const TensorSpec& tensor = model.tensors[id];
+        std::vector<float> values(tensor.layer_size());
+        model.params.read(tensor.offset, values.data(), tensor.layer_size());
+        for (float& value : values) value *= factor;
+        model.params.write(tensor.offset, values.data(), tensor.layer_size());
+    };
+    multiply(FCW, is_gated(model.config.activation) ? 32 : 1024);
+    multiply(FCPROJW, 1.0f / 1024);
+    if (!model.config.mlp_bias) return;
+
+    constexpr float kMassive = 3000;
+    const int C = model.config.channels;
+    std::vector<floatX> first(C);
+    Runner(model, {1, problem.row.T})
+        .visit_matrix_inputs(problem.tokens.data(), nullptr, [&](int l, TensorId id, const void* input) {
+            if (l == 1 && id == FCW) device::download(first.data(), input, C * sizeof(floatX));
+        });
+    float square = 0;
+    for (const floatX value : first) square += widen(value) * widen(value);
+    std::vector<float> unit(C);
+    for (int c = 0; c < C; c++) unit[c] = 4 * kMassive * widen(first[c]) / square;
+    const float bias = -3 * kMassive, weight = 1 / kMassive;
+    const auto in_block_1 = [&](TensorId id) { return model.tensors[id].offset + model.tensors[id].layer_size(); };
+    model.params.write(in_block_1(FCW), unit.data(), C);
+    model.params.write(in_block_1(FCB), &bias, 1);
+    for (int64_t c = 0; c < C; c++) model.params.write(in_block_1(FCPROJW) + c * model.config.hidden, &weight, 1);
+}
+
+void check_fp8_scales(const Row& row) {
+    Problem problem(row);
+    give_outliers(problem);
+    std::vector<Fp8Scales> scales;
+    const auto gradients = [&](bool fp8, bool scaled, int recompute) {
+        BatchPlan plan = problem.plan(recompute, 1);
+        plan.fp8 = fp8;
+        Runner runner(problem.model, plan);
+        if (scaled)
+            runner.set_fp8_scales(scales = measure_fp8_scales(runner, problem.model.config, problem.tokens.data()));
+        problem.accumulate(runner);
+        return runner.gradients().read();
+    };
+    const std::vector<float> want = gradients(false, false, 0), got = gradients(true, true, 0);
+    expect(scales[0].mlp > 0 && scales[0].mlp < 1.0f / 256, format("block 0 is scaled down, not by %g", scales[0].mlp));
+    const std::string left_out = left_out_of_fp8(scales, Fp8Scope::Wide);
+    expect(left_out == (problem.model.config.mlp_bias ? "the MLP of layer 1" : ""), "it leaves out " + left_out);
+    // The massive unit's own gradients are the small difference of large terms, so block 0's are compared.
+    TensorTable compared = problem.model.tensors;
+    for (TensorSpec& tensor : compared) tensor.layers = tensor.id == FCW || tensor.id == FCPROJW;
+    expect_near_in_fp8(got, want, compared);
+    expect(distance(gradients(true, false, 0), want, compared[FCPROJW]) > kFp8Agreement, "unscaled, they are far");
+    expect(gradients(true, true, 2) == got, "the activation is scaled alike when it is computed again");
+}
+
+// Block 0 has a scale, and block 1 keeps its QKV and attention's projection in floatX.
+void check_fp8_lora(const Row& row) {
+    Problem problem(row);
+    const LoraConfig lora{8, 12};
+    Model adapted(problem.model.config, lora);
+    adapted.params.write(0, problem.weights.data(), adapted.params.size());
+    adapted.adapter.write(0, uniform<float>(adapted.adapter.size(), 0.08f).data(), adapted.adapter.size());
+    std::vector<float> evaluated;
+    const auto gradients = [&](bool fp8, int recompute) {
+        BatchPlan plan = problem.plan(recompute, 2);
+        plan.lora = lora, plan.fp8 = fp8, plan.fp8_scope = Fp8Scope::All;
+        Runner runner(adapted, plan);
+        runner.set_fp8_scales({{true, true, 4}, {false, false, 1}});
+        for (int step = 0; step < (row.kind == Large ? 2 : 1); step++) problem.accumulate(runner);
+        if (recompute == 0) evaluated.push_back(runner.mean_loss(&problem.tokens[0], &problem.tokens[1]));
+        return runner.gradients().read();
+    };
+    const std::vector<float> want = gradients(false, 0), got = gradients(true, 0);
+    expect_near_in_fp8(got, want, adapted.trained_tensors);
+    expect(evaluated[0] == evaluated[1], "evaluation is not in FP8");
+    expect(gradients(true, 3) == got, "merging and rounding again in the backward pass gives the same bits");
 }
 
 // A sampled softmax is the full softmax of a model that has only the sampled tokens.
@@ -295,6 +388,54 @@ void check_lora(const Row& row) {
             const double gap = relative_gap(own->data(), want->data(), static_cast<int64_t>(want->size()));
             expect(gap < kAgreement, format("an adapter of %s has its gradient, not one %g away", tensor.name, gap));
         }
+    }
+}
+
+// It is ordinary LoRA on the values that the packed matrices stand for. The MLP's way down has no adapter.
+void check_quantised_lora(const Row& row) {
+    Problem problem(row);
+    for (const WeightFormat held_as : {WeightFormat::Int8, WeightFormat::Int4}) {
+        LoraConfig lora{8, 12, parse_lora_targets("", "attention,up")};
+        Model plain(problem.model.config, lora);
+        lora.frozen_format = held_as;
+        Model quantised(problem.model.config, lora);
+        load_weights(quantised, weights_of(problem.model));
+        load_weights(plain, weights_of(problem.model));
+        for (const TensorSpec& tensor : plain.tensors) {
+            for (int l = 0; tensor.is_block_matrix() && l < tensor.layers; l++) {
+                floatX* const matrix = slice<floatX>(plain.params, tensor, l);
+                unpack_matrix(matrix, *pack_matrix(matrix, static_cast<int>(tensor.rows), static_cast<int>(tensor.cols),
+                                                   held_as));
+            }
+        }
+        const double gap =
+            relative_gap(plain.params.read().data(), problem.model.params.read().data(), plain.params.size());
+        expect(gap > 0 && gap < (held_as == WeightFormat::Int8 ? 0.01 : 0.1),
+               format("the weights are near, not %g away", gap));
+
+        const std::vector<float> adapter = uniform<float>(plain.adapter.size(), 0.08f);
+        const auto results = [&](Model& model) {
+            model.adapter.write(0, adapter.data(), model.adapter.size());
+            BatchPlan plan = problem.plan(1, 2);
+            plan.lora = model.lora;
+            Runner runner(model, plan);
+            for (int step = 0; step < (row.kind == Large ? 2 : 1); step++) problem.accumulate(runner);
+            std::vector<float> logits;
+            runner.with_adapter_merged([&] {
+                Decoder decoder(model, {1, row.T});
+                std::vector<Sequence> sequences = {decoder.prefill(0, {&problem.tokens[0], &problem.tokens[3]}, {0})};
+                for (int t = 2; t < 5; t++) {  // a GPU replays its later steps from a graph
+                    sequences[0].token = problem.tokens[t];
+                    decoder.extend(sequences, 1);
+                }
+                logits = decoder.logits(0);
+            });
+            return std::pair{runner.gradients().read(), logits};
+        };
+        const auto [want, want_logits] = results(plain);
+        const auto [got, logits] = results(quantised);
+        expect(got == want, "the gradients are the same bits");
+        expect(relative_gap(logits.data(), want_logits.data(), row.V) < kAgreement, "decoding has the adapter");
     }
 }
 
@@ -413,6 +554,11 @@ const std::initializer_list<Row> kTunedModels = {
     {Large, Masked, 4, 400, 4, 2, 64, 40},
 };
 const bool lora = add_rows("ModelLora", check_lora, kTunedModels);
+const bool quantised_lora = add_rows("ModelQuantisedLora", check_quantised_lora, {
+    {Small, Llama, 2, 16, 2, 1, 16, 66},
+    {Large, Gpt2, 4, 256, 4, 4, 64, 4225},
+    {Large, Llama, 8, 512, 4, 1, 128, 1000},
+});
 const bool packing = add_rows("ModelPacking", check_packing, kTunedModels);
 const bool fp8 = add_rows("ModelFp8", check_fp8, {
     {Small, Gpt2, 2, 16, 2, 2, 32, 66},
@@ -421,6 +567,16 @@ const bool fp8 = add_rows("ModelFp8", check_fp8, {
     {Large, Speedrun, 64, 512, 4, 4, 128, 4225},
     {Large, Modern, 64, 512, 4, 4, 128, 4225},
     {Large, Gpt2, 64, 512, 4, 4, 64, 4225},
+    {Large, Llama, 8, 256, 9, 3, 64, 1000},
+});
+const bool fp8_scales = add_rows("ModelFp8Scales", check_fp8_scales, Fp8, {
+    {Small, Gpt2, 1, 16, 1, 1, 32, 66},
+    {Small, Llama, 1, 16, 1, 1, 32, 66},
+    {Large, Llama, 8, 256, 9, 3, 64, 1000},
+});
+const bool fp8_lora = add_rows("ModelFp8Lora", check_fp8_lora, Fp8, {
+    {Small, Llama, 2, 16, 2, 1, 16, 66},
+    {Large, Gpt2, 8, 512, 4, 4, 64, 4225},
     {Large, Llama, 8, 256, 9, 3, 64, 1000},
 });
 const bool sampled = add_rows("ModelSampledSoftmax", check_sampled_softmax, {

@@ -143,6 +143,28 @@ def test_ten_steps_are_those_of_pytorch(tmp_path, shape, flags):
         assert (weights - flat_adapter(model, lambda p: p.detach())).abs().max() < 1e-4
 
 
+def test_quantised_weights_learn_an_adapter_for_the_whole_model(tmp_path):
+    folder, shard = prepare(tmp_path, "llama3")
+    examples, exact = examples_in(shard), train(folder, shard, tmp_path / "run", "--lora", 4, "-x", STEPS)
+    for kind, tolerance in (("int8", 0.01), ("int4", 0.15)):
+        output = train(folder, shard, tmp_path / kind, "--lora", 4, "-x", STEPS, "--weights", kind)
+        assert figures(output, r"\| loss") != figures(exact, r"\| loss")
+        assert figures(output, r"\| loss") == pytest.approx(figures(exact, r"\| loss"), abs=tolerance)
+        llmx("convert", tmp_path / kind, tmp_path / f"{kind}-peft", "--to", "peft")
+        theirs = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / f"{kind}-peft").eval()
+        with torch.no_grad():
+            loss = summed_losses(theirs, examples).sum().item() / sum(sum(marks) for _, marks in examples)
+        before, after = figures(output, "val loss")
+        assert loss == pytest.approx(after, abs=tolerance)
+        assert after < before - 3 * tolerance
+        assert logits_gap(tmp_path / kind, theirs, tmp_path) < 1e-4
+    assert "--weights was int4" in refusal("train", "--resume", tmp_path / "int4", "--weights", "int8")
+
+    folder, shard = prepare(tmp_path, "llama3", dpo=True)
+    output = train(folder, shard, tmp_path / "dpo", "--dpo", "--lora", 4, "--weights", "int4", "-x", 1)
+    assert figures(output, r"\| loss") == pytest.approx([np.log(2)], abs=1e-5)  # the reference is quantised too
+
+
 def test_an_example_longer_than_a_row_has_each_target_once(tmp_path):
     folder, shard = prepare(tmp_path, "llama")
     words = ["train", "-e", folder, "-j", shard, "-a", 1, "-b", 1, "-t", 16, "-x", 0, "-s", 0, "-m", -1]
@@ -190,7 +212,7 @@ def test_adapters_give_the_same_logits_both_ways(tmp_path, shape):
         assert cause in refusal("generate", "--model", tmp_path / "bad", "--prompt", "A")
 
 
-@pytest.mark.parametrize("flags", ["--lora 4 --dropout 0.1", "--dpo", "--dpo --lora 2"])
+@pytest.mark.parametrize("flags", ["--lora 4 --dropout 0.1", "--dpo", "--dpo --lora 2", "--lora 4 --weights int8"])
 def test_a_run_resumes_to_the_same_bits_whatever_it_samples(tmp_path, flags):
     folder, shard = prepare(tmp_path, "llama", "--dpo" in flags)
     words = [

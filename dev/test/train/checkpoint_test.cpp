@@ -163,6 +163,31 @@ TEST_F(Checkpoints, Fp8ResumesExactlyAndYieldsToADeviceWithoutIt) {
     EXPECT_NEAR(train_losses(on_cpu.out).at(0), train_losses(with).at(2), 0.01);
 }
 
+TEST_F(Checkpoints, Fp8KeepsTheScalesThatTrainedWeightsBeganWith) {
+    train("-x 30 -n 30 -o base");
+    program = fs::read_symlink("/proc/self/exe").parent_path() / "train_gpt2-emulator-BF16";
+    shape = "-e base";
+    const auto scales_in = [&](const char* run, int step) {
+        return read_manifest(manifest_path(dir / run, step)).record.fp8_scales;
+    };
+    const std::vector<double> losses = train_losses(train("--lora 2 --fp8 -x 3 -n 1 -t 8 -v 0 -o whole").out);
+    ASSERT_EQ(scales_in("whole", 3).size(), 1u);
+    EXPECT_GT(scales_in("whole", 3)[0].mlp, 1);
+    copy_step("whole", 1, "cut");
+    EXPECT_EQ(bare("--resume cut").exit_code, 0);
+    for (const std::string name : {"model_00000003.safetensors", "state_00000003_00000.bin"})
+        EXPECT_TRUE(same("whole/" + name, "cut/" + name)) << name;
+
+    // A run in FP8 whose manifest has no scales goes on without.
+    copy_step("whole", 1, "cut");
+    Manifest manifest = read_manifest(manifest_path(dir / "cut", 1));
+    manifest.record.fp8_scales.clear();
+    write_manifest(manifest_path(dir / "cut", 1), manifest);
+    EXPECT_NE(train_losses(bare("--resume cut").out).at(0), losses.at(1));
+    EXPECT_TRUE(scales_in("cut", 3).empty());
+    EXPECT_HAS(refusal("--dpo --fp8"), "leave out --fp8");
+}
+
 TEST_F(Checkpoints, SignalsSaveAndExit) {
     struct Case {
         int signal;

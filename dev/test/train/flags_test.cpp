@@ -264,6 +264,27 @@ TEST_F(Flags, OutOfMemoryNamesAMicroBatchThatFits) {
     EXPECT_LE(memory_for_run(options), size_t{1} << 30);
 }
 
+TEST_F(Flags, LoraTakesLessMemoryOrNamesTheWeightsThatFit) {
+    RunPlan options;
+    options.config = config_from_descriptor("d48");
+    options.lora = {16, 32}, options.T = 64, options.sample_every = 0;
+    resolve_batch(options);
+    for (const auto& [held_as, name] : {std::pair{WeightFormat::Int8, "int8"}, {WeightFormat::Int4, "int4"}}) {
+        RunPlan least = options;
+        least.lora.frozen_format = held_as, least.B = 1, least.recompute = 3;
+        EXPECT_HAS(error_of([&] { check_memory(options, memory_for_run(least)); }),
+                   format("quantised: --weights %s -b 1 -d 256 -r 3", name));
+        RunPlan fitted = options;
+        fitted.lora = least.lora;
+        fit_micro_batch(fitted, memory_for_run(least) / 9 * 10 + 100);
+        EXPECT_EQ(std::tuple(fitted.B, fitted.recompute, fitted.step_tokens), std::tuple(1, 3, 256));
+    }
+    EXPECT_HAS(refusal("--weights int4"), "needs --lora");
+    const std::vector<double> losses = train_losses(train("--lora 4 --weights int4 -x 40 -s 20 -g 4").out);
+    EXPECT_NEAR(losses.front(), std::log(66), 0.05);
+    EXPECT_LT(losses.back(), losses.front() - 0.02);
+}
+
 TEST(Shapes, DescriptorsAreLlmcs) {
     EXPECT_EQ(parameter_count(tensor_table(config_from_descriptor("d12"))), 124475904);
     struct Case {

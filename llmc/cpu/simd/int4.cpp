@@ -141,6 +141,10 @@ void pack_int4(const Int4Piece& to, float* scales, Rows<const float> from, int d
     }
 }
 
+Rows<const float> widen_int4(const Int4Piece& piece, int depth) {
+    return widened(piece.words, piece.group_scales, depth);
+}
+
 void multiply_int4(const MicroGemm<uint32_t>& p, Rows<const uint32_t> group_scales) {
     if (p.M <= kMaxStreamedRows) {
         for (int row = 0; row < p.M; row += kStreamRows) {

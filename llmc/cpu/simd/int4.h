@@ -15,6 +15,8 @@ struct Int4Piece {
 Int4Piece int4_piece(const Panels& panels, int64_t panel, int64_t k, int64_t K);
 // `to` must be zero. `scales` (kPanel) are those of the whole piece.
 void pack_int4(const Int4Piece& to, float* scales, Rows<const float> from, int depth);
+// Each value times its group's scale, as (depth,kPanel) in the thread's scratch memory.
+Rows<const float> widen_int4(const Int4Piece& piece, int depth);
 // p.b is a piece's words. The inputs of a row of p.a must be adjacent.
 void multiply_int4(const MicroGemm<uint32_t>& p, Rows<const uint32_t> group_scales);
 

@@ -1,4 +1,4 @@
-// Matrices packed for inference: laying out their panels, and multiplying by them.
+// Packed matrices: laying out their panels, multiplying by them, and unpacking them.
 #include <type_traits>
 
 #include "llmc/cpu/simd/int4.h"
@@ -129,6 +129,17 @@ void multiply_panels(const Gemm& gemm, const Block& block) {
     }
 }
 
+// A piece of a panel as (depth,kPanel), without its scales.
+Rows<const float> widened_piece(const Panels& panels, int64_t panel, int64_t k, int64_t K, int depth) {
+    switch (panels.format) {
+        case WeightFormat::Native: break;
+        case WeightFormat::BF16: return widened<bf16>(panel_values<bf16>(panels, panel, K).from(k, 0), depth);
+        case WeightFormat::Int8: return widened<int8_t>(panel_values<int8_t>(panels, panel, K).from(k, 0), depth);
+        case WeightFormat::Int4: return widen_int4(int4_piece(panels, panel, k, K), depth);
+    }
+    return panel_values<float>(panels, panel, K).from(k, 0);
+}
+
 }  // namespace
 
 void measure_inputs(const Panels& panels, int64_t first, const float* weight, int64_t N, int64_t K) {
@@ -181,6 +192,24 @@ void pack_panel(const Panels& panels, int64_t panel, const float* weight, int64_
                 standardise(piece, panels.means + k, panels.spreads + k, depth, cols);
                 pack_int4(int4_piece(panels, panel, k, K), panel_scales(panels, panel, K)[k / kDepth], piece, depth);
                 break;
+        }
+    }
+}
+
+void unpack_panel(float* weight, const Panels& panels, int64_t panel, int64_t N, int64_t K) {
+    const int cols = static_cast<int>(min<int64_t>(kPanel, N - panel * kPanel));
+    for (int64_t k = 0; k < K; k += kDepth) {
+        const int depth = static_cast<int>(min<int64_t>(kDepth, K - k));
+        const Rows<const float> piece = widened_piece(panels, panel, k, K, depth);
+        for (int col = 0; col < cols; col++) {
+            float* const row = weight + (panel * kPanel + col) * K + k;
+            for (int i = 0; i < depth; i++) row[i] = piece[i][col];
+            if (!panels.scales) continue;
+            const float scale = panel_scales(panels, panel, K)[k / kDepth][col];
+            for_each_vector(depth, [&](int64_t i, int n) {
+                const Vec standard = load(row + i, n) * scale;
+                store(row + i, fma(standard, load(panels.spreads + k + i, n), load(panels.means + k + i, n)), n);
+            });
         }
     }
 }

@@ -31,6 +31,16 @@ LLMC_DEVICE uint32_t pack_pair(float low, float high) {
     return dtype_of<E> == DType::BF16 ? pack_bf16x2(low, high) : pack_fp16x2(low, high);
 }
 
+// Both halves at once. Subnormal inputs count as what they are.
+LLMC_DEVICE uint32_t multiply_bf16x2(uint32_t a, uint32_t b) {
+#if LLMC_HAS_AMPERE
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000u));  // adding -0 changes nothing
+#else
+    __trap();
+#endif
+    return a;
+}
+
 LLMC_DEVICE float2 unpack_fp16x2(uint32_t word) {
     float2 pair;
     asm("{.reg .f16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"

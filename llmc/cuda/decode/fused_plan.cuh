@@ -146,9 +146,9 @@ inline bool implements(const BlockWeights& block, const NetworkWeights& net) {
 // The members that this does not test are implemented for any value.
 inline bool fusable(const NetworkWeights& net, const std::vector<KvCache>& caches, const DeviceLimits& limits) {
     const auto& [C, V, heads, activation, rope_table, wte, wpe, blocks, lnf, head, rope_frequencies, qk_norm,
-                 embedding_norm, logit_cap, document_opener] = net;
+                 embedding_norm, logit_cap, document_opener, merge_block] = net;
     return limits.arch >= 80 && kWarpSize == 32 && !blocks.empty() && implements(heads) && implements(lnf, lnf.spec) &&
-           implements(head) &&
+           implements(head) && !merge_block &&
            std::all_of(blocks.begin(), blocks.end(), [&](const BlockWeights& b) { return implements(b, net); }) &&
            std::all_of(caches.begin(), caches.end(), [](const KvCache& cache) { return implements(cache); });
 }

@@ -67,43 +67,51 @@ void transpose(F* to, const F* from, int64_t rows, int columns, cudaStream_t str
            columns);
 }
 
-// ---- Weights. The grids are (kWeightBlocks, matrices).
+// ---- Weights. The grids are (blocks, matrices).
 
-inline constexpr int kWeightBlocks = 64;
+inline constexpr int kWeightThreads = 256, kMaxWeightBlocks = 1024;
+
+// For each matrix: enough in all to fill a large GPU, as long as a thread has eight packets. It is not tuned.
+inline int weight_blocks(int matrices, int64_t size) {
+    return static_cast<int>(std::min(ceil_div(kMaxWeightBlocks, matrices), ceil_div(size, 64 * kWeightThreads)));
+}
 
 // Each block's share of a matrix's absolute maximum (amax).
 template <class E>
 __global__ void largest_kernel(float* largest, const E* weights, int64_t size) {
     float own = 0.0f;
-    for (int64_t at = global_thread() * 8; at < size; at += 8 * kWeightBlocks * blockDim.x) {
+    for (int64_t at = global_thread() * 8; at < size; at += 8 * gridDim.x * kWeightThreads) {
         const Span<8> w = load_span<8>(weights + blockIdx.y * size + at);
 #pragma unroll
         for (int i = 0; i < 8; i++) own = fmaxf(own, fabsf(w[i]));
     }
     own = block_max(own);
-    if (threadIdx.x == 0) largest[blockIdx.y * kWeightBlocks + blockIdx.x] = own;
+    if (threadIdx.x == 0) largest[blockIdx.y * gridDim.x + blockIdx.x] = own;
 }
 
 // The scale is the power of two that puts the largest weight in [128, 256).
 template <class E>
 __global__ void round_weights_kernel(e4m3* rounded, float* unscales, const float* largest, const E* weights,
                                      int64_t size) {
-    const float most = block_max(largest[blockIdx.y * kWeightBlocks + threadIdx.x % kWeightBlocks]);
+    float most = 0.0f;
+    for (unsigned i = threadIdx.x; i < gridDim.x; i += kWeightThreads)
+        most = fmaxf(most, largest[blockIdx.y * gridDim.x + i]);
+    most = block_max(most);
     const float unscale = __uint_as_float(__float_as_uint(fminf(fmaxf(most, 0x1p-40f), 0x1p40f)) & 0x7f800000u) / 128;
     if (global_thread() == 0) unscales[blockIdx.y * kUnscaleStride] = unscale;
     const Fp8Out<e4m3> to{rounded + blockIdx.y * size, 1.0f / unscale};
-    for (int64_t at = global_thread() * 8; at < size; at += 8 * kWeightBlocks * blockDim.x) {
+    for (int64_t at = global_thread() * 8; at < size; at += 8 * gridDim.x * kWeightThreads) {
         store_fp8x8(to, at, load_span<8>(weights + blockIdx.y * size + at));
     }
 }
 
-inline size_t round_weights_workspace(int matrices) { return sizeof(float) * kWeightBlocks * matrices; }
+inline size_t round_weights_workspace(int matrices) { return sizeof(float) * (kMaxWeightBlocks + matrices); }
 
 template <class E>
 void round_weights(e4m3* rounded, e4m3* transposed, float* unscales, const E* weights, int matrices, int rows,
                    int columns, void* workspace, cudaStream_t stream) {
-    const Launch how{dim3(kWeightBlocks, matrices), 256, 0, stream};
     const int64_t size = int64_t{rows} * columns;
+    const Launch how{dim3(weight_blocks(matrices, size), matrices), kWeightThreads, 0, stream};
     auto* largest = static_cast<float*>(workspace);
     launch(largest_kernel<E>, how, largest, weights, size);
     launch(round_weights_kernel<E>, how, rounded, unscales, largest, weights, size);

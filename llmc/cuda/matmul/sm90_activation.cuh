@@ -15,16 +15,16 @@ LLMC_DEVICE uint32_t packed_derivatives(float2 x) {
 
 // Puts a piece of an activation's outputs into a stage, as bf16 or e4m3.
 template <class F, class Act>
-LLMC_DEVICE void put_outputs(WarpStage& stage, int piece, const float2 (&outputs)[4]) {
+LLMC_DEVICE void put_outputs(WarpStage& stage, int piece, const float2 (&outputs)[4], float act_scale = 1.0f) {
     if constexpr (sizeof(Act) == 1) {
         // A row's 16 bytes make one packet, whose word t has columns 2t, 2t + 1, 2t + 8 and 2t + 9.
         // store_outputs puts them in order.
-        constexpr float kScale = kStoredScale<F, Act>;
+        const float scale = stored_scale<F, Act>(act_scale);
 #pragma unroll
         for (int r = 0; r < 2; r++) {
             uint4* packet = packet_in(stage.rows, lane() / 4 + 8 * r, piece % kPanelPieces * 2);
             reinterpret_cast<uint32_t*>(packet)[lane() % 4] = pack_fp8x4<Act>(
-                outputs[r].x * kScale, outputs[r].y * kScale, outputs[r + 2].x * kScale, outputs[r + 2].y * kScale);
+                outputs[r].x * scale, outputs[r].y * scale, outputs[r + 2].x * scale, outputs[r + 2].y * scale);
         }
     } else {
         Piece words;
@@ -62,6 +62,7 @@ struct ActivationForward : EpilogueBase {
     static constexpr bool kStoresPre = kSaved == Saved::Input || !F::invertible;
     bf16* pre;
     Act* act;
+    float act_scale = 1.0f;
 
     LLMC_DEVICE void piece(State&, const EpilogueWarp& me, int piece, StripWords& strip) const {
         Piece& words = strip.at[piece];
@@ -73,7 +74,7 @@ struct ActivationForward : EpilogueBase {
             if constexpr (kSaved == Saved::Derivative && kStoresPre) words[w] = packed_derivatives<F>(x);
         }
         if (kStoresPre) me.stages[0].put(words, piece % kPanelPieces);
-        put_outputs<F, Act>(me.stages[1], piece, outputs);
+        put_outputs<F, Act>(me.stages[1], piece, outputs, act_scale);
     }
 
     LLMC_DEVICE void flush(State&, const EpilogueWarp& me, int panel) const {
@@ -205,10 +206,11 @@ void run_with_activation_backward(const Gemm& p, E* pre, const E* act, Fp8Out<e5
 
 // The GEMM's `out` is `pre`. `act` is e4m3 if the GEMM is in FP8.
 template <class F, Saved kSaved, class E>
-void run_with_activation(const Gemm& p, E* act, cudaStream_t stream) {
+void run_with_activation(const Gemm& p, E* act, cudaStream_t stream, float act_scale = 1.0f) {
     E* pre = static_cast<E*>(p.out);
     if (!p.is_fp8()) return run_gemm<OperandTypes<E>>(p, ActivationForward<F, E, kSaved>{{}, pre, act}, stream);
-    run_gemm<OperandTypes<e4m3>>(p, ActivationForward<F, e4m3, kSaved>{{}, pre, reinterpret_cast<e4m3*>(act)}, stream);
+    run_gemm<OperandTypes<e4m3>>(
+        p, ActivationForward<F, e4m3, kSaved>{{}, pre, reinterpret_cast<e4m3*>(act), act_scale}, stream);
 }
 
 }  // namespace llmc::cuda::sm90_gemm

@@ -30,6 +30,7 @@ struct GatedForward : EpilogueBase {
     bf16* pre;
     Act* act;
     Saved saved;
+    float act_scale = 1.0f;
 
     LLMC_DEVICE void piece(State&, const EpilogueWarp& me, int piece, StripWords& strip) const {
         if (piece / kPanelPieces % 2 == 0) {
@@ -41,7 +42,7 @@ struct GatedForward : EpilogueBase {
                 outputs[w] = {F::value(gate.x) * up.x, F::value(gate.y) * up.y};
             }
             if (saved == Saved::Derivative) to_derivatives<F>(gates, ups);
-            put_outputs<F, Act>(me.stages[1], piece, outputs);
+            put_outputs<F, Act>(me.stages[1], piece, outputs, act_scale);
         }
         me.stages[0].put(strip.at[piece], piece % kPanelPieces);
     }
@@ -130,11 +131,11 @@ struct GatedBackward : EpilogueBase {
 
 // The GEMM's `out` is `pre`. `act` is e4m3 if the GEMM is in FP8.
 template <class F, class E>
-void run_with_gate(const Gemm& p, E* act, Saved saved, cudaStream_t stream) {
+void run_with_gate(const Gemm& p, E* act, Saved saved, cudaStream_t stream, float act_scale = 1.0f) {
     E* pre = static_cast<E*>(p.out);
     if (p.is_fp8()) {
-        return run_gemm<OperandTypes<e4m3>>(p, GatedForward<F, e4m3>{{}, pre, reinterpret_cast<e4m3*>(act), saved},
-                                            stream);
+        const GatedForward<F, e4m3> epilogue{{}, pre, reinterpret_cast<e4m3*>(act), saved, act_scale};
+        return run_gemm<OperandTypes<e4m3>>(p, epilogue, stream);
     }
     run_gemm<OperandTypes<E>>(p, GatedForward<F, E>{{}, pre, act, saved}, stream);
 }

@@ -16,6 +16,10 @@ template <class E>
 uint32_t pack_pair(float low, float high) {
     return dtype_of<E> == DType::BF16 ? pack_bf16x2(low, high) : pack_fp16x2(low, high);
 }
+inline uint32_t multiply_bf16x2(uint32_t a, uint32_t b) {
+    return pack_bf16x2(__uint_as_float(a << 16) * __uint_as_float(b << 16),
+                       __uint_as_float(a & 0xffff0000u) * __uint_as_float(b & 0xffff0000u));
+}
 inline float2 unpack_fp16x2(uint32_t word) {
     return {widen(fp16{static_cast<uint16_t>(word)}), widen(fp16{static_cast<uint16_t>(word >> 16)})};
 }
