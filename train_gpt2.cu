@@ -522,7 +522,7 @@ Runner::Runner(Model& model, const BatchPlan& plan, const Model* reference)
     s.arena.allocate([&](Arena& arena) { s.lay_out(arena, model.config, plan); });
     s.net = s.evaluated = s.frozen ? s.lora.view(model) : model.network();
     s.reference = reference ? reference->network() : s.frozen ? s.lora.frozen_view() : model.network();
-    set_fp8_scales(std::vector<Fp8Scales>(model.config.num_layers));
+    set_fp8_scales({});
     if (!plan.training) return;
     // Under ZeRO-1 a rank keeps the optimizer's state for its own shard of the parameters alone.
     const int64_t first = s.optimizer.first = s.exchange.first_owned(), owned = s.exchange.owned();
@@ -738,6 +738,7 @@ void Runner::accumulate(const int* inputs, const int* targets, int micro_batch, 
     const CountedRows::Targets own = s.counted.load(targets, s.N);
     if (s.dpo) s.score_reference(targets, positions, own);
     if (s.plan.dropout > 0) device::upload(s.dropout_seed, &seed, sizeof seed);
+    if (!adds) s.fp8.begin_step(seed);
     std::optional<comm::Waiting> waiting;
     if (reduce) waiting.emplace();
     // A micro-batch is hundreds of kernels. A graph records them once, and then launches all with one call.

@@ -253,7 +253,7 @@ class Runner {
     std::vector<float> logits(const int* inputs);                                                            // (B,T,V)
 
     // A training step is `accumulate` for each micro-batch in turn, from 0, and then `update`.
-    // The seed is for dropout and for sampled softmax.
+    // The seed is for dropout, for sampled softmax, and for rounding trained weights to FP8.
     void accumulate(const int* inputs, const int* targets, int micro_batch, uint32_t seed = 0,
                     const Approximation& approximation = {}, const int* positions = nullptr);
     // Waits for the step's loss and gradient norm. Only needed to decide whether to update at all.
@@ -273,7 +273,7 @@ class Runner {
     // That is floatX in device memory.
     using InputVisitor = std::function<void(int layer, TensorId matrix, const void* input)>;
     void visit_matrix_inputs(const int* inputs, const int* positions, const InputVisitor& visit);
-    // One for each block, in place of the defaults. It must come before the first step.
+    // For trained weights: one for each block. It must come before the first step.
     void set_fp8_scales(const std::vector<Fp8Scales>& scales);
 
   private:

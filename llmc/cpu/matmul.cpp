@@ -163,7 +163,9 @@ void matmul_activation_backward(floatX* pre, float* dbias, floatX* spare, const 
 }
 
 std::string why_no_fp8() { return "a CPU has no FP8 matrix units"; }
-void round_to_e4m3(e4m3*, e4m3*, float*, const floatX*, int, int, int) { fail("%s", why_no_fp8().c_str()); }
+void round_to_e4m3(e4m3*, e4m3*, float*, const floatX*, int, int, int, const float*) {
+    fail("%s", why_no_fp8().c_str());
+}
 void cast_gradient(Fp8Out<e5m2>, const floatX*, int64_t) { fail("%s", why_no_fp8().c_str()); }
 
 }  // namespace llmc

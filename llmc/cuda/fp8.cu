@@ -12,10 +12,11 @@ std::string why_no_fp8() {
     return arch >= 89 ? "" : format("FP8 needs sm_89 or later (an RTX 4090, an H100), and this runs as sm_%d", arch);
 }
 
-void round_to_e4m3(e4m3* rounded, e4m3* transposed, float* unscales, const floatX* weights, int layers, int OC, int C) {
+void round_to_e4m3(e4m3* rounded, e4m3* transposed, float* unscales, const floatX* weights, int layers, int OC, int C,
+                   const float* dither) {
     profile::mark_pass<e4m3>("weights to FP8", int64_t{4} * layers * OC * C);
     void* workspace = cuda::scratch(cuda::fp8::round_weights_workspace(layers));
-    cuda::fp8::round_weights(rounded, transposed, unscales, weights, layers, OC, C, workspace, cuda::stream());
+    cuda::fp8::round_weights(rounded, transposed, unscales, weights, layers, OC, C, workspace, cuda::stream(), dither);
 }
 
 void cast_gradient(Fp8Out<e5m2> to, const floatX* from, int64_t count) {

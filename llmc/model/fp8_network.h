@@ -5,6 +5,10 @@
 // keep one scale for a whole run, and are cut off at 448: a new model's is mostly 1, and fp8_scales.h finds a trained
 // one's.
 //
+// Trained weights hardly move, so each step would round them with the same errors. The run would learn to make up for
+// those, and be the worse for it once it is evaluated in floatX. So their scale is dithered: a new factor in each step
+// moves e4m3's grid under them, which leaves errors of the same size that cancel over the steps.
+//
 // With LoRA, a block's matrices are rounded right after they are merged. An adapter changes a weight by far less than
 // e4m3's step, but the weights lie anywhere between two steps, so the right share of them crosses to the next.
 #pragma once
@@ -12,6 +16,7 @@
 #include <cmath>
 
 #include "llmc/base/error.h"
+#include "llmc/base/noise.h"
 #include "llmc/gpt2.h"
 #include "llmc/model/lora_network.h"
 #include "llmc/ops/decode.h"
@@ -48,6 +53,7 @@ class Fp8Network {
         // A gradient is used up before the next of its width is made, so two buffers serve them all.
         e5m2* wide_gradient = arena.take<e5m2>(N * std::max(table[QKVW].rows, table[FCW].rows));
         e5m2* stream_gradient = arena.take<e5m2>(N * config.channels);
+        dither_ = arena.take<float>(1);
         const bool blocks_share = plan.lora.rank > 0 && !LoraNetwork::keeps_merged(plan);
         for (Matrices& m : matrices_) {
             const int64_t size = blocks_share ? table[m.id].layer_size() : table[m.id].size();
@@ -59,13 +65,14 @@ class Fp8Network {
         }
     }
 
-    // `dloss` is a token's share of the loss.
-    NetworkWeights view(NetworkWeights net, float dloss, const std::vector<Fp8Scales>& scales) const {
+    // `dloss` is a token's share of the loss. `scales` are those of trained weights, and a new model has none.
+    NetworkWeights view(NetworkWeights net, float dloss, const std::vector<Fp8Scales>& scales) {
+        dithers_ = !scales.empty();
         // One token's gradients lie around 1e-4 to 1e-1, and e5m2's normal values run from 6e-5 to 6e4.
         const float gradient_scale = std::exp2(8 - std::round(std::log2(dloss)));
         for (size_t l = 0; l < net.blocks.size(); l++) {
             BlockWeights& block = net.blocks[l];
-            const Fp8Scales& own = scales.at(l);
+            const Fp8Scales own = scales.empty() ? Fp8Scales{} : scales.at(l);
             block.ln1.e4m3_out = own.qkv, block.ln2.e4m3_out = own.mlp > 0;
             for (const Matrices& m : matrices_) {
                 if (!(m.id == QKVW ? own.qkv : m.id == ATTPROJW ? own.attproj : own.mlp > 0)) continue;
@@ -85,12 +92,19 @@ class Fp8Network {
         return net;
     }
 
+    // The factors span one octave, over which the grid repeats.
+    void begin_step(uint32_t seed) const {
+        if (!dithers_) return;
+        const float factor = widen(narrow<bf16>(std::exp2(static_cast<float>(hash_noise(seed, 0) >> 8) * 0x1p-24f)));
+        device::upload(dither_, &factor, sizeof factor);
+    }
+
     // Without LoRA: all the layers at once.
     void round_weights(const NetworkWeights& net) const {
         for (const Matrices& m : matrices_) {
             const Linear& first = net.blocks[0].*m.linear;
             round_to_e4m3(m.rounded, m.transposed, m.unscales, first.weight, static_cast<int>(net.blocks.size()),
-                          first.OC, first.C);
+                          first.OC, first.C, dithers_ ? dither_ : nullptr);
         }
     }
 
@@ -110,11 +124,13 @@ class Fp8Network {
             const Linear& linear = block.*m.linear;
             if (!linear.fp8.weight) continue;
             round_to_e4m3(m.rounded + l * m.stride, m.transposed + l * m.stride, m.unscales + l * kUnscaleStride,
-                          linear.weight, 1, linear.OC, linear.C);
+                          linear.weight, 1, linear.OC, linear.C, dithers_ ? dither_ : nullptr);
         }
     }
 
     std::vector<Matrices> matrices_;
+    float* dither_ = nullptr;
+    bool dithers_ = false;
 };
 
 }  // namespace llmc

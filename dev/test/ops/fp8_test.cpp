@@ -165,6 +165,35 @@ void expect_rounded_weights(const Layer& layer) {
     }
 }
 
+// Each factor's errors are about those of plain rounding, and over an octave of factors they cancel.
+void check_dither(const Row& row) {
+    constexpr int kFactors = 31;
+    const int64_t size = int64_t{row.OC} * row.C;
+    const Tensor<floatX> weights(uniform(size, 1.99f));
+    Tensor<e4m3> rounded(size), transposed(size);
+    Tensor<float> unscale(kUnscaleStride);
+    std::vector<double> mean_errors(size);
+    for (int step = 0; step < kFactors; step++) {
+        const Tensor<float> factor(
+            std::vector<float>{widen(narrow<bf16>(std::exp2(static_cast<float>(step) / kFactors)))});
+        round_to_e4m3(rounded.ptr(), transposed.ptr(), unscale.ptr(), weights.ptr(), 1, row.OC, row.C, factor.ptr());
+        rounded.fetch(), unscale.fetch();
+        int64_t far = 0;
+        for (int64_t i = 0; i < size; i++) {
+            const double error = rounded.at(i) * unscale.at(0) - weights.at(i);
+            far += std::abs(error) > std::abs(weights.at(i)) / 16 + 0x1p-10 * unscale.at(0);
+            mean_errors[i] += error / kFactors;
+        }
+        expect(far == 0, "every weight is within half a step");
+    }
+    double dithered = 0, plain = 0;
+    for (int64_t i = 0; i < size; i++) {
+        dithered += std::pow(mean_errors[i], 2);
+        plain += std::pow(widen(to_fp8<e4m3>(128 * widen(weights.host[i]))) / 128 - weights.at(i), 2);
+    }
+    expect(dithered < plain / 16, format("the mean of the roundings has %g of one's squared error", dithered / plain));
+}
+
 void check_products(const Row& row) {
     const Layer layer(row);
     expect_rounded_weights(layer);
@@ -356,6 +385,7 @@ const bool products = add_rows("Fp8Products", check_products, Fp8, {
     {Large, 4096, 768, 2304},
     {Large, 4112, 3072, 784},
 });
+const bool dither = add_rows("Fp8Dither", check_dither, Fp8, {{Small, 0, 32, 32}, {Large, 0, 1024, 2064}});
 const bool residual = add_rows("Fp8Residual", check_residual, Fp8, {{Large, 16400, 3072, 784}, {Large, 50000, 3072, 768}});
 const std::initializer_list<Row> kMlps = {
     {Small, 16, 32, 64},

@@ -89,15 +89,16 @@ __global__ void largest_kernel(float* largest, const E* weights, int64_t size) {
     if (threadIdx.x == 0) largest[blockIdx.y * gridDim.x + blockIdx.x] = own;
 }
 
-// The scale is the power of two that puts the largest weight in [128, 256).
+// The scale is the power of two that puts the largest weight in [128, 256), divided by any dither.
 template <class E>
 __global__ void round_weights_kernel(e4m3* rounded, float* unscales, const float* largest, const E* weights,
-                                     int64_t size) {
+                                     int64_t size, const float* dither) {
     float most = 0.0f;
     for (unsigned i = threadIdx.x; i < gridDim.x; i += kWeightThreads)
         most = fmaxf(most, largest[blockIdx.y * gridDim.x + i]);
     most = block_max(most);
-    const float unscale = __uint_as_float(__float_as_uint(fminf(fmaxf(most, 0x1p-40f), 0x1p40f)) & 0x7f800000u) / 128;
+    const float power = __uint_as_float(__float_as_uint(fminf(fmaxf(most, 0x1p-40f), 0x1p40f)) & 0x7f800000u) / 128;
+    const float unscale = dither ? power * *dither : power;
     if (global_thread() == 0) unscales[blockIdx.y * kUnscaleStride] = unscale;
     const Fp8Out<e4m3> to{rounded + blockIdx.y * size, 1.0f / unscale};
     for (int64_t at = global_thread() * 8; at < size; at += 8 * gridDim.x * kWeightThreads) {
@@ -109,12 +110,12 @@ inline size_t round_weights_workspace(int matrices) { return sizeof(float) * (kM
 
 template <class E>
 void round_weights(e4m3* rounded, e4m3* transposed, float* unscales, const E* weights, int matrices, int rows,
-                   int columns, void* workspace, cudaStream_t stream) {
+                   int columns, void* workspace, cudaStream_t stream, const float* dither = nullptr) {
     const int64_t size = int64_t{rows} * columns;
     const Launch how{dim3(weight_blocks(matrices, size), matrices), kWeightThreads, 0, stream};
     auto* largest = static_cast<float*>(workspace);
     launch(largest_kernel<E>, how, largest, weights, size);
-    launch(round_weights_kernel<E>, how, rounded, unscales, largest, weights, size);
+    launch(round_weights_kernel<E>, how, rounded, unscales, largest, weights, size, dither);
     transpose(transposed, rounded, rows, columns, stream, matrices);
 }
 

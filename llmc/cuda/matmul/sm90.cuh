@@ -60,7 +60,7 @@ struct Job {
     TileOrder order;
     unsigned* counter;  // null: a static schedule
     const bf16* bias;
-    const float* unscale;  // FP8: the result is multiplied by *unscale * scale, a power of two
+    const float* unscale;  // FP8: the result is multiplied by *unscale * scale, which bf16 must hold
     float scale;
     Epilogue epilogue;
 };
