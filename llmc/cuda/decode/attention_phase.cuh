@@ -4,6 +4,7 @@
 // deadlock.
 #pragma once
 
+#include "llmc/cuda/common/row_ptx.cuh"
 #include "llmc/cuda/decode/fused_job.cuh"
 
 namespace llmc::cuda {
