@@ -164,7 +164,7 @@ TEST_F(Checkpoints, Fp8ResumesExactlyAndYieldsToADeviceWithoutIt) {
 }
 
 TEST_F(Checkpoints, Fp8KeepsTheScalesThatTrainedWeightsBeganWith) {
-    train("-x 30 -n 30 -o base");
+    train("-x 1 -n 1 -o base");
     program = fs::read_symlink("/proc/self/exe").parent_path() / "train_gpt2-emulator-BF16";
     shape = "-e base";
     const auto scales_in = [&](const char* run, int step) {

@@ -38,8 +38,13 @@ struct Side {
     // A part of the adapter. On x's side each has all the columns, and on dy's its own.
     struct Part {
         int first, end;  // columns
-        int first_chunk;
+        int first_chunk, end_chunk;
         int64_t factor;  // where it starts in the adapter
+
+        // Chunks start on packets, where a part need not.
+        LLMC_DEVICE int first_column(int chunk) const {
+            return first / 16 * 16 + (chunk - first_chunk) * kChunkColumns;
+        }
     };
     Part part[LoraShape::kMaxParts];
     int parts, width, chunks, bands;
@@ -47,18 +52,20 @@ struct Side {
     int first_rank, ranks;
     int64_t N, padded_N, band_rows;
 
-    LLMC_HOST_DEVICE int part_of(int chunk) const {
-        return (parts > 1 && chunk >= part[1].first_chunk) + (parts > 2 && chunk >= part[2].first_chunk);
+    LLMC_DEVICE int index_of(int chunk) const {
+        return (chunk >= part[0].end_chunk) + (parts > 2 && chunk >= part[1].end_chunk);
     }
-    // Chunks start on packets, where a part need not.
-    LLMC_HOST_DEVICE int first_column(int chunk) const {
-        const Part& own = part[part_of(chunk)];
-        return own.first / 16 * 16 + (chunk - own.first_chunk) * kChunkColumns;
+    // An index that is not a constant would move this whole struct from the kernel's parameters to local memory.
+    LLMC_DEVICE Part part_at(int p) const {
+        Part own = part[0];
+        if (p == 1) own = part[1];
+        if (p == 2) own = part[2];
+        return own;
     }
-    // The place in the adapter of part p's factor for a column and a rank, or -1 if it has none.
-    LLMC_HOST_DEVICE int64_t place_of(int p, int column, int r) const {
-        if (column < part[p].first || column >= part[p].end || r >= ranks) return -1;
-        return part[p].factor + int64_t{first_rank + r} * rank_stride + int64_t{column - part[p].first} * column_stride;
+    // The place in the adapter of a part's factor for a column and a rank, or -1 if it has none.
+    LLMC_DEVICE int64_t place_of(const Part& own, int column, int r) const {
+        if (column < own.first || column >= own.end || r >= ranks) return -1;
+        return own.factor + int64_t{first_rank + r} * rank_stride + int64_t{column - own.first} * column_stride;
     }
 };
 
@@ -112,8 +119,10 @@ __global__ void __launch_bounds__(kThreads, 2)
     constexpr int kPacket = 16 / sizeof(X), kRowPackets = kChunkColumns / kPacket;
     constexpr int kTiles = kWarpColumns / 16, kTilesPerLoad = 2 / sizeof(X);
     Shared<X, E>& shared = *dynamic_shared<Shared<X, E>>();
-    const int thread = threadIdx.x, warp = thread / 32, lane = thread % 32, chunk = blockIdx.x, p = side.part_of(chunk);
-    const int first_column = side.first_column(chunk), columns = side.part[p].end - first_column;
+    const int thread = threadIdx.x, warp = thread / 32, lane = thread % 32, chunk = blockIdx.x,
+              p = side.index_of(chunk);
+    const Side::Part part = side.part_at(p);
+    const int first_column = part.first_column(chunk), columns = part.end - first_column;
     const int64_t first_row = blockIdx.y * side.band_rows, rows_left = side.N - first_row;
     const int rows = static_cast<int>(rows_left < side.band_rows ? rows_left : side.band_rows);
     const int steps = (rows + kStepRows - 1) / kStepRows;
@@ -147,7 +156,7 @@ __global__ void __launch_bounds__(kThreads, 2)
         for (int i = 0; i < 4 * kTiles; i++) {
             const auto element = [&](int e) {
                 const int column = first_column + warp * kWarpColumns + i / 4 * 16 + tile_column<X>(i % 2, e);
-                const int64_t place = side.place_of(p, column, i / 2 % 2 * 8 + lane / 4);
+                const int64_t place = side.place_of(part, column, i / 2 % 2 * 8 + lane / 4);
                 return place < 0 ? 0.0f : to_float(adapter[place]);
             };
             factor[i / 4][i / 2 % 2][i % 2] = pack_pair<E>(element(0), element(1));
@@ -221,10 +230,12 @@ __global__ void sum_chunks_kernel(E* narrow, const float* row_sums, float scale,
     pdl_wait();
     const int64_t size = side.padded_N * kRanks, at = global_thread() * 8;
     if (at >= size) return;
-    const int p = blockIdx.y, end = p + 1 < side.parts ? side.part[p + 1].first_chunk : side.chunks;
+    const int p = blockIdx.y;
+    const Side::Part part = side.part_at(p);
     Span<8> sum{};
 #pragma unroll 4
-    for (int chunk = side.part[p].first_chunk; chunk < end; chunk++) sum += load_span<8>(row_sums + chunk * size + at);
+    for (int chunk = part.first_chunk; chunk < part.end_chunk; chunk++)
+        sum += load_span<8>(row_sums + chunk * size + at);
 #pragma unroll
     for (int i = 0; i < 8; i++) sum[i] *= scale;
     store_span(narrow + p * size + at, sum);
@@ -237,8 +248,9 @@ __global__ void sum_bands_kernel(float* dadapter, const float* column_sums, floa
     pdl_wait();
     const int64_t size = int64_t{side.chunks} * kChunkColumns * kRanks, at = global_thread();
     const auto chunk = static_cast<int>(at / (kChunkColumns * kRanks));
-    const int column = side.first_column(chunk) + static_cast<int>(at / kRanks % kChunkColumns);
-    const int64_t place = side.place_of(side.part_of(chunk), column, static_cast<int>(at % kRanks));
+    const Side::Part part = side.part_at(side.index_of(chunk));
+    const int column = part.first_column(chunk) + static_cast<int>(at / kRanks % kChunkColumns);
+    const int64_t place = side.place_of(part, column, static_cast<int>(at % kRanks));
     if (place < 0) return;
     float sum = 0.0f;
 #pragma unroll 16
@@ -255,8 +267,10 @@ inline Side plan_side(const LoraShape& shape, bool of_inputs, int64_t N, int sm_
     side.rank_stride = of_inputs ? shape.C : 1, side.column_stride = of_inputs ? 1 : shape.rank;
     for (int p = 0; p < shape.parts; p++) {
         const int first = of_inputs ? 0 : shape.part[p].first_row, columns = of_inputs ? shape.C : shape.part[p].rows;
-        side.part[p] = {first, first + columns, side.chunks, of_inputs ? shape.a_offset(p) : shape.b_offset(p)};
-        side.chunks += static_cast<int>(ceil_div(first % 16 + columns, kChunkColumns));
+        const int end_chunk = side.chunks + static_cast<int>(ceil_div(first % 16 + columns, kChunkColumns));
+        side.part[p] = {first, first + columns, side.chunks, end_chunk,
+                        of_inputs ? shape.a_offset(p) : shape.b_offset(p)};
+        side.chunks = end_chunk;
     }
     side.N = N, side.padded_N = round_up(N, kStepRows);
     // A band's sums are 64 bytes a column, so short bands would write as much as they read.
