@@ -1,8 +1,8 @@
 // The GEMM ops that only inference uses, for floatX: quantising a matrix, and multiplying by one with few rows.
 #include "llmc/cuda/common/runtime.h"
 #include "llmc/cuda/matmul/linear.h"
-#include "llmc/cuda/matmul/skinny.cuh"
 #include "llmc/cuda/matmul/skinny_epilogues.cuh"
+#include "llmc/cuda/matmul/sm90_skinny.cuh"
 #include "llmc/ops/kernel_choice.h"
 
 namespace llmc {
@@ -27,11 +27,20 @@ bool is_skinny(const floatX* inp, const Linear& linear, int64_t N) {
     return N <= 3 * at_once || int64_t{linear.OC} * linear.C > 1 << 27;
 }
 
+// parts (splits,N,OC), for rows that one launch takes.
+void launch_gemm(float* parts, int splits, const floatX* inp, const Linear& linear, int N) {
+    const dim3 grid(splits, static_cast<unsigned>(ceil_div(linear.OC, skinny::kTileOutputs)));
+    const WeightRows next = rows_of(linear.next ? *linear.next : linear);
+    const skinny::Job job = skinny::make_job(parts, inp, rows_of(linear),
+                                             linear.next && aligned16(next.packets) ? &next : nullptr, N, grid);
+    in_16_bits([&](auto tag) { sm90_skinny::launch_gemm<decltype(tag)>(job, grid, stream()); });
+}
+
 // Multiplies as many rows at a time as it can, and calls finish(their SplitSums, the first of them).
 template <class Finish>
 bool multiply(const floatX* inp, const Linear& linear, int64_t N, Finish finish) {
     if (!is_skinny(inp, linear, N)) return false;
-    note_kernel("GEMM", "skinny mma.sync");
+    note_kernel("GEMM", "skinny");
     const WeightRows weights = rows_of(linear);
     const int splits = skinny::choose_splits(weights, device_limits()),
               at_once = skinny::max_rows(weights.format, device_limits());
@@ -39,7 +48,7 @@ bool multiply(const floatX* inp, const Linear& linear, int64_t N, Finish finish)
     in_16_bits([&](auto tag) {
         for (int64_t first = 0; first < N; first += at_once) {
             const auto rows = static_cast<int>(std::min<int64_t>(at_once, N - first));
-            skinny::launch_gemm<decltype(tag)>(parts, splits, inp + first * linear.C, weights, rows, stream());
+            launch_gemm(parts, splits, inp + first * linear.C, linear, rows);
             finish(skinny::SplitSums<decltype(tag)>{parts, linear.bias, splits, rows, linear.OC}, first);
         }
     });
@@ -114,8 +123,7 @@ bool cuda::skinny_logits(float* out, const floatX* inp, const Linear& linear, in
                           is_skinny(inp, linear, N) && skinny::choose_splits(weights, device_limits()) == 1;
     if (!is_whole) return multiply_into(out, inp, linear, N);
     // A sum that is not split is the result itself.
-    in_16_bits(
-        [&](auto tag) { skinny::launch_gemm<decltype(tag)>(out, 1, inp, weights, static_cast<int>(N), stream()); });
+    launch_gemm(out, 1, inp, linear, static_cast<int>(N));
     return true;
 }
 

@@ -125,12 +125,14 @@ struct DecodeBuffers {
     }
 };
 
-NetworkWeights read_only(NetworkWeights net) {
-    for (BlockWeights& block : net.blocks) {
-        for (Linear* linear : {&block.qkv, &block.attproj, &block.fc, &block.fcproj}) linear->read_only = true;
-    }
-    net.head.read_only = true;
-    return net;
+// Marks the matrices, each of which then points to the next within `net`.
+void make_read_only(NetworkWeights& net) {
+    std::vector<Linear*> order;
+    for (BlockWeights& block : net.blocks)
+        order.insert(order.end(), {&block.qkv, &block.attproj, &block.fc, &block.fcproj});
+    order.push_back(&net.head);
+    for (size_t i = 0; i < order.size(); i++)
+        order[i]->read_only = true, order[i]->next = order[(i + 1) % order.size()];
 }
 
 }  // namespace
@@ -144,7 +146,7 @@ size_t memory_needed(const ModelConfig& config, const DecoderPlan& plan) {
 }
 
 struct Decoder::State : DecodeBuffers {
-    const NetworkWeights net;
+    NetworkWeights net;
     const DecoderPlan plan;
     const PassSizes sizes{plan};
     Arena pass_arena, cache_arena;
@@ -155,8 +157,9 @@ struct Decoder::State : DecodeBuffers {
     std::vector<int> changed;                  // indices into the page table
     int launched_steps = 0;
 
-    State(const Model& model, const DecoderPlan& wanted)
-        : DecodeBuffers{}, net(read_only(model.network())), plan(wanted) {}
+    State(const Model& model, const DecoderPlan& wanted) : DecodeBuffers{}, net(model.network()), plan(wanted) {
+        make_read_only(net);
+    }
 
     static size_t bytes_between(const void* first, const void* end) {
         return static_cast<const char*>(end) - static_cast<const char*>(first);

@@ -22,6 +22,7 @@ class KvView {
   public:
     LLMC_HOST_DEVICE KvView(const KvCache& cache, const Heads& heads, int slot, int kv_head)
         : pages_(cache.page_table ? cache.page_table + int64_t{slot} * cache.pages_per_slot() : nullptr),
+          capacity_(cache.capacity),
           HS_(heads.HS),
           page_stride_(heads.NKV * kPagePositions) {
         const int64_t first =
@@ -29,18 +30,22 @@ class KvView {
         keys_ = cache.keys + first * HS_, values_ = cache.values + first * HS_;
     }
 
-    // Element `column` of the HS at a position, which must be below the capacity.
+    // Element `column` of the HS at a position. Beyond the capacity, the address must not be used.
     LLMC_HOST_DEVICE floatX* key(int position, int column = 0) const { return keys_ + offset(position, column); }
     LLMC_HOST_DEVICE floatX* value(int position, int column = 0) const { return values_ + offset(position, column); }
 
   private:
     LLMC_HOST_DEVICE int64_t offset(int position, int column) const {
         const unsigned at = position;
-        return (pages_ ? int64_t{pages_[at / kPagePositions]} * page_stride_ + at % kPagePositions : at) * HS_ + column;
+        return (pages_ ? int64_t{pages_[at < capacity_ ? at / kPagePositions : 0]} * page_stride_ + at % kPagePositions
+                       : at) *
+                   HS_ +
+               column;
     }
 
     floatX *keys_, *values_;
     const int* pages_;
+    unsigned capacity_;
     int HS_, page_stride_;  // the second in positions
 };
 
@@ -55,7 +60,8 @@ struct PromptChunks {
     int count = 0;
 };
 
-// The sequences being extended, as arrays of N on the device.
+// The sequences being extended, as arrays of N on the device. Within a pass no op before sample_next writes the
+// positions or the slots, so a kernel may read those before the ops ahead of it have ended.
 struct DecodeRows {
     int N;
     int* tokens;

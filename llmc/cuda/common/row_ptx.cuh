@@ -36,6 +36,12 @@ LLMC_DEVICE uint32_t fma_pair(uint32_t a, uint32_t b, uint32_t c) {
     return a;
 }
 
+// (word & mask) ^ bits as one instruction. Given two constants, the compiler makes two.
+LLMC_DEVICE uint32_t mask_and_flip(uint32_t word, uint32_t mask, uint32_t bits) {
+    asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(word) : "r"(word), "r"(mask), "r"(bits));
+    return word;
+}
+
 // Leaves L1 to data that is read again.
 LLMC_DEVICE uint4 load16_once(const void* global) {
     uint4 bits;

@@ -9,6 +9,8 @@
 
 namespace llmc::cuda {
 
+// Without kPaged, the caches have no page table.
+template <bool kPaged>
 class AttentionTask {
     static constexpr int kEarlyLoads = 2 * kKeyLoads;  // of keys that are fetched before the query comes
 
@@ -36,7 +38,7 @@ class AttentionTask {
         const int first = first_key_ + warp_index() * shape.keys_per_load();
         WarpAttention<true> attention(shape, position_, job_.heads.alibi ? job_.heads.alibi[head_] : 0.0f);
         // The cache's latency is hidden behind the wait for the query.
-        const auto early = attention.fetch<kEarlyLoads>(cache, first, stride, end_key_);
+        const auto early = attention.template fetch<kEarlyLoads>(cache, first, stride, end_key_);
         receive_token(tag - 1);
         stopwatch.lap(kAttention, Stage::Wait);
         if (job_.qk_norm) normalise_token(job_.layers ? job_.layers[layer].qk_gains : nullptr);
@@ -66,7 +68,11 @@ class AttentionTask {
         return reinterpret_cast<float*>(token() + 3 * HS_) + index * job_.head_shape.partial_floats();
     }
 
-    LLMC_DEVICE KvView own_head(int layer) const { return {job_.caches[layer], job_.heads, slot_, kv_head_}; }
+    LLMC_DEVICE KvView own_head(int layer) const {
+        KvCache cache = job_.caches[layer];
+        if (!kPaged) cache.page_table = nullptr;
+        return {cache, job_.heads, slot_, kv_head_};
+    }
 
     // Where an earlier split of this head leaves its partial result for the last.
     LLMC_DEVICE LLBuffer<float> split_buffer(int split) const {
@@ -160,7 +166,7 @@ class AttentionTask {
             store128(cache.value(position_, c), load128(token() + 2 * HS_ + c));
         }
         const KvView next = own_head(layer + 1 < job_.L ? layer + 1 : 0);
-        if (job_.paged) {  // a lane for each page
+        if (kPaged && job_.paged) {  // a lane for each page
             const int first = (first_key_ / kPagePositions + lane_index()) * kPagePositions;
             const int bytes = min(+kPagePositions, end_key_ - first) * HS_ * static_cast<int>(sizeof(floatX));
             if (bytes > 0) prefetch_l2(next.key(first), bytes), prefetch_l2(next.value(first), bytes);
@@ -178,7 +184,7 @@ class AttentionTask {
 };
 
 // Runs this block's tasks. Those of all the sequences are numbered in one row, and dealt round the blocks.
-template <class Stopwatch>
+template <bool kPaged, class Stopwatch>
 LLMC_DEVICE void attend(const FusedJob& job, const SequenceStates& states, int layer, uint32_t tag,
                         Stopwatch& stopwatch) {
     int task = static_cast<int>(blockIdx.x);
@@ -189,7 +195,7 @@ LLMC_DEVICE void attend(const FusedJob& job, const SequenceStates& states, int l
         const KeySplits splits(first_key, position, job.plan.keys_per_split, job.plan.max_splits);
         const int tasks = splits.count * job.heads.NH;
         for (; task < tasks; task += static_cast<int>(gridDim.x)) {
-            AttentionTask(job, states, row, splits, task).run(layer, tag, stopwatch);
+            AttentionTask<kPaged>(job, states, row, splits, task).run(layer, tag, stopwatch);
         }
         task -= tasks;
     }

@@ -25,8 +25,9 @@
 
 namespace llmc::cuda {
 
-// Without kQuantised it holds no code for int8 and int4, which keeps the usual kernel short.
-template <bool kQuantised, class Stopwatch>
+// Only with kGeneral does it have code for quantised weights and for page tables, which would slow the small models
+// that need neither.
+template <bool kGeneral, class Stopwatch>
 __global__ void __launch_bounds__(kFusedMaxThreads, 1)
     fused_decode_kernel(const __grid_constant__ FusedJob job, Stopwatch stopwatch) {
     __shared__ RingBarriers barriers;
@@ -49,8 +50,8 @@ __global__ void __launch_bounds__(kFusedMaxThreads, 1)
         stopwatch.lap(kEmbed, Stage::Compute);
         // All GEMVs run through the same code, which reads their shapes from the plan.
         for (int gemv = 0; gemv < job.gemvs(); gemv++) {
-            GemvPhase<kQuantised>(job, gemv).run(ring, ++tag, stopwatch);
-            if (job.id_of(gemv) == kQkv) attend(job, states, gemv / kGemvsPerLayer, ++tag, stopwatch);
+            GemvPhase<kGeneral>(job, gemv).run(ring, ++tag, stopwatch);
+            if (job.id_of(gemv) == kQkv) attend<kGeneral>(job, states, gemv / kGemvsPerLayer, ++tag, stopwatch);
         }
         sample(job, states, step, any_filtered, barrier, stopwatch);
     }

@@ -111,7 +111,7 @@ inline GemvShape shape_gemv(const Linear& linear, GemvEpilogue epilogue, int chu
 // no test, since the kernel takes any that has a functor. The sizes and alignments are those of its 16-byte accesses.
 
 inline bool implements(const Linear& linear) {
-    const auto& [weight, bias, OC, C, packed, fp8, read_only] = linear;
+    const auto& [weight, bias, OC, C, packed, fp8, read_only, next] = linear;
     return !fp8.weight && C % kLaneColumns == 0 && aligned16(weight, bias);
 }
 

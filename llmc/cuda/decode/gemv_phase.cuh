@@ -18,7 +18,7 @@ class GemvPhase {
           id_(job.id_of(gemv)),
           shape_(job.plan.gemvs[id_]),
           tensors_(job.tensors[gemv]),
-          row_scales_(kQuantised ? job.row_scales[gemv] : nullptr),
+          row_scales_(kQuantised && job.row_scales ? job.row_scales[gemv] : nullptr),
           own_(shape_),
           threads_(job),
           input_(job, id_) {}
@@ -82,7 +82,7 @@ class GemvPhase {
                                     shape_.input_stride,
                                     min(plan.chunk_packets, shape_.row_packets - done),
                                     job_.rows.N};
-            if constexpr (kQuantised) {
+            if constexpr (kQuantised && sizeof(floatX) == 2) {
                 with_format(shape_.format, [&](auto format) {
                     multiply_quantised_tile<floatX, decltype(format)::value>(sums_of(slot), tile, done, shape_.packets);
                 });

@@ -52,8 +52,7 @@ LLMC_DEVICE Item find_item(const Job<E>& job, int index) {
     const int set = index - split * job.sets.divisor;
     for (int first = 0; first < job.rows.N; first += kWarpSize) {
         const int row = min(first + lane_index(), job.rows.N - 1);
-        // Through L2, and kept in range, because the prefetch asks before the positions are final.
-        const int position = min(__ldcg(job.rows.positions + row), job.cache.capacity - 1);
+        const int position = job.rows.positions[row];
         const int first_key = job.heads.mask(job.rows.slots[row]).first_key(position), keys = position + 1 - first_key;
         const int splits = first + lane_index() < job.rows.N ? min((keys - 1) / kKeysPerSplit + 1, kMaxSplits) : 0;
         const Prefix<int> earlier = warp_prefix(splits);
@@ -209,8 +208,9 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, blocks_per_sm(HS)) kernel(c
     using Softmax = WarpSoftmax<E, HS>;
     __shared__ float of_warps[kHeads][kWarps][HS + 2];
     pdl_launch_dependents();
-    if (job.early_keys > 0 && warp_index() == 0) {
-        const Item item = find_item(job, blockIdx.x);
+    if (job.heads.documents.spans) pdl_wait();  // an op of this pass writes them
+    Item item = find_item(job, blockIdx.x);
+    if (warp_index() == 0) {
         const int first = (item.first_key / kPagePositions + lane_index()) * kPagePositions;
         if (first < min(item.end_key, item.first_key + job.early_keys)) {
             const KvView cache(job.cache, job.heads, job.rows.slots[item.row], job.sets_per_group.quotient(item.set));
@@ -218,10 +218,9 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, blocks_per_sm(HS)) kernel(c
             prefetch_l2(cache.key(first), bytes), prefetch_l2(cache.value(first), bytes);
         }
     }
+    if (item.row == job.rows.N) return;  // the first block never does, so the grid still waits
     pdl_wait();
-    for (int index = blockIdx.x;; index += gridDim.x) {
-        const Item item = find_item(job, index);
-        if (item.row == job.rows.N) return;
+    for (int index = blockIdx.x; item.row < job.rows.N; item = find_item(job, index += gridDim.x)) {
         const int kv_head = job.sets_per_group.quotient(item.set),
                   skipped = job.sets_per_group.remainder(item.set) * kHeads;
         const int first_head = kv_head * job.heads.group() + skipped, count = min(+kHeads, job.heads.group() - skipped);
@@ -265,10 +264,9 @@ void run(E* out, const E* qkv, const KvCache& cache, const DecodeRows& rows, con
     const int sets = heads.NKV * sets_per_group(heads);
     const auto blocks = static_cast<int>(std::min<int64_t>(int64_t{rows.N} * sets * max_splits(cache),
                                                            blocks_per_sm(heads.HS) * device_limits().sm_count));
-    // Two fifths of L2. The spans of documents may be being written, and so cannot be read early.
+    // Two fifths of L2.
     const char* kv = std::getenv("K_KV");
-    const int early_bytes =
-        heads.documents.spans ? 0 : device_limits().l2_bytes / 100 * (kv ? std::atoi(kv) : 40) / blocks;
+    const int early_bytes = device_limits().l2_bytes / 100 * (kv ? std::atoi(kv) : 40) / blocks;
     const Job<E> job{out,
                      qkv,
                      cache,

@@ -50,10 +50,9 @@ class PersistentDecoder : public FusedDecoder {
         for (int done = 0; done < steps; done += kStepsPerLaunch) {
             job_.steps = std::min(kStepsPerLaunch, steps - done);
             device::zero(job_.arrivals.count, buffer_bytes_);
-            const bool quantised = job_.row_scales != nullptr;
-            launch(
-                quantised ? fused_decode_kernel<sizeof(floatX) == 2, Stopwatch> : fused_decode_kernel<false, Stopwatch>,
-                how, job_, stopwatch_);
+            const bool general = job_.row_scales || job_.paged;
+            launch(general ? fused_decode_kernel<true, Stopwatch> : fused_decode_kernel<false, Stopwatch>, how, job_,
+                   stopwatch_);
         }
     }
 

@@ -69,7 +69,7 @@ LLMC_DEVICE void sample_filtered(const FusedJob& job, SequenceStates& states, in
             if (stage == 0) {
                 filtered.count(job.sampler_states[row].bins, first, end);
             } else if (stage == 1) {
-                job.sampler_states[row].open_count[1 - step % 2] = 0;
+                if (blockIdx.x == 0 && Workers::rank() == 0) job.sampler_states[row].open_count[1 - step % 2] = 0;
                 filtered.gather(first, end);
             } else {
                 const int token = filtered.draw(rule);

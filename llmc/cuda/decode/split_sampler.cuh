@@ -39,6 +39,15 @@ class WarpRun {
         }
     }
 
+    LLMC_DEVICE void load(float (&x)[kOwn], const float* items) const {
+        if (own_ % 4 != 0 || !aligned16(items + first_)) return each([&](int i, int index) { x[i] = items[index]; });
+#pragma unroll
+        for (int i = 0; i < kOwn; i += 4) {
+            const f128 four = i < own_ ? load128(items + first_ + i) : f128{};
+            x[i] = four[0], x[i + 1] = four[1], x[i + 2] = four[2], x[i + 3] = four[3];
+        }
+    }
+
     // The index of the last item that has weight and whose predecessors' weights add up to no more than
     // target_of(the total), or -1. `rest` is what that leaves of the target.
     template <class Target>
@@ -147,7 +156,7 @@ class SplitRow {
     LLMC_DEVICE WarpRun load(int piece, float (&x)[WarpRun::kOwn]) const {
         const int first = piece * piece_logits_;
         const WarpRun run(max(0, min(piece_logits_, V_ - first)));
-        run.each([&](int i, int index) { x[i] = logits_[first + index]; });
+        run.load(x, logits_ + first);
         return run;
     }
 
@@ -382,7 +391,7 @@ __global__ void __launch_bounds__(SplitThreads::kThreads)
     if constexpr (kStage == SplitStage::Summarise) {
         for (int piece = first + warp_index(); piece < end; piece += SplitThreads::kWarps)
             row.summarise(piece), row.clear_bins(piece);
-        states[n].open_count[0] = 0;
+        if (blockIdx.y == 0 && threadIdx.x == 0) states[n].open_count[0] = 0;
     } else if constexpr (kStage == SplitStage::Count) {
         if (!needs_histogram(rule, V)) return;
         uint32_t* const bins = space.whole_row.bins;
@@ -405,8 +414,8 @@ __global__ void __launch_bounds__(SplitThreads::kThreads)
 // For a V of at most kMaxRun * kMaxRun.
 inline void launch_split_sampler(const DecodeRows& rows, const float* logits, int V, int Vp, SplitSamplerState* states,
                                  cudaStream_t stream) {
-    // Small pieces make the k-th of their maxima a close bound.
-    const auto piece_logits = static_cast<int>(round_up(ceil_div(V, kMaxRun), 4)),
+    // Small pieces make the k-th of their maxima a close bound. A lane gets whole packets.
+    const auto piece_logits = static_cast<int>(round_up(ceil_div(V, kMaxRun), 4 * kWarpSize)),
                pieces = static_cast<int>(ceil_div(V, piece_logits));
     const auto blocks = static_cast<unsigned>(
         std::min(ceil_div(pieces, SplitThreads::kWarps), ceil_div(4 * device_limits().sm_count, std::max(rows.N, 1))));
@@ -414,7 +423,7 @@ inline void launch_split_sampler(const DecodeRows& rows, const float* logits, in
         launch(kernel, {dim3(rows.N, across), SplitThreads::kThreads, 0, stream, true}, rows, logits, V, Vp, pieces,
                piece_logits, states);
     };
-    run(split_sample_kernel<SplitStage::Summarise>, blocks);
+    run(split_sample_kernel<SplitStage::Summarise>, static_cast<unsigned>(ceil_div(pieces, SplitThreads::kWarps)));
     run(split_sample_kernel<SplitStage::Count>, blocks);
     run(split_sample_kernel<SplitStage::Gather>, blocks);
     run(split_sample_kernel<SplitStage::Draw>, 1);

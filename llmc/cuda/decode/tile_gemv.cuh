@@ -90,12 +90,13 @@ LLMC_DEVICE void multiply_tile(float* sums, TileOperands tile, int done) {
 template <class E, WeightFormat kFormat>
 LLMC_DEVICE void multiply_quantised_tile(float* sums, const TileOperands& tile, int done, int width) {
     using Format = Codec<E, kFormat>;
-    constexpr int kParts = Format::kParts, kRun = run_stride(kFormat);
+    constexpr int kParts = Format::kParts, kRun = run_stride(kFormat), kBatch = 4;
     if constexpr (kParts == 1) {
         multiply_tile<E>(sums, tile, done);
     } else {
         const int g = lane_index() / 4, t = lane_index() % 4, member = warp_index() % kWarpgroupWarps;
         const int row = g % 2 * 4 + g / 2, own = member % 2 * 4 + t;  // its packet of every second run
+        const int end = tile.packets - member % 2 * 4;
         const int skipped = kRun == kRunPackets ? done : done / kRun * kRunPackets;
         const uint4* const weights = tile.weights + row_in_slot(row, tile.chunk_packets);
 #pragma unroll 1
@@ -103,17 +104,22 @@ LLMC_DEVICE void multiply_quantised_tile(float* sums, const TileOperands& tile, 
             const uint4* input = tile.inputs + min(n + g / 2, tile.N - 1) * tile.input_stride;
             int at = (skipped + 4 * member) * kParts + 4 * (g % 2) + t;
             float dots[2][4] = {};
-#pragma unroll 4
-            for (int run = member / 2 * kRun; run + member % 2 * 4 < tile.packets;
-                 run += 2 * kRun, at += kWarpgroupPackets * kParts) {
-                const uint4 packet = weights[run + own];
-                const auto scale = Format::scale_of(weights + run, own);
+#pragma unroll 1
+            for (int first = member / 2 * kRun; first < end; first += 2 * kRun * kBatch) {
+                // Without a branch, so that the loads overlap. Beyond the end, a packet is read again and meets zeros.
 #pragma unroll
-                for (int j = 0; j < kParts; j += 2) {
-                    const uint4 even = Format::part(packet, j, scale), odd = Format::part(packet, j + 1, scale);
-                    const uint4 x = at + 4 * j < width ? input[at + 4 * j] : uint4{};
-                    mma_16bit<E>(dots[0], {even.x, odd.x, even.y, odd.y}, x.x, x.y);
-                    mma_16bit<E>(dots[1], {even.z, odd.z, even.w, odd.w}, x.z, x.w);
+                for (int i = 0; i < kBatch; i++, at += kWarpgroupPackets * kParts) {
+                    const bool inside = first + 2 * kRun * i < end;
+                    const uint4* run = weights + first + (inside ? 2 * kRun * i : 0);
+                    const uint4 packet = run[own];
+                    const auto scale = Format::scale_of(run, own);
+#pragma unroll
+                    for (int j = 0; j < kParts; j += 2) {
+                        const uint4 even = Format::part(packet, j, scale), odd = Format::part(packet, j + 1, scale);
+                        const uint4 x = inside && at + 4 * j < width ? input[at + 4 * j] : uint4{};
+                        mma_16bit<E>(dots[0], {even.x, odd.x, even.y, odd.y}, x.x, x.y);
+                        mma_16bit<E>(dots[1], {even.z, odd.z, even.w, odd.w}, x.z, x.w);
+                    }
                 }
             }
             if (n + t < tile.N)

@@ -116,9 +116,8 @@ class WarpAttention {
 #pragma unroll
         for (int u = 0; u < kLoads; u++) {
             const int at = batch.first + u * stride, count = at < end ? shape_.HS - column_ : 0;
-            const int safe = at < end ? at : 0;  // a page table ends with the sequence
-            batch.keys[u] = LaneColumns::load<kPacked>(from.key(safe, column_), count);
-            batch.values[u] = LaneColumns::load<kPacked>(from.value(safe, column_), count);
+            batch.keys[u] = LaneColumns::load<kPacked>(from.key(at, column_), count);
+            batch.values[u] = LaneColumns::load<kPacked>(from.value(at, column_), count);
         }
         return batch;
     }

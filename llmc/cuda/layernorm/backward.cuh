@@ -2,7 +2,8 @@
 // dweight and dbias are sums down the columns, over all rows. A thread that keeps the same columns from row to row can
 // hold their sums in registers, and so needs no atomics.
 //
-// Tile      One block for each SM, of (threads of a row, rows). A RowGroup takes every `step`-th row, and each thread
+// Tile      One or two blocks for each SM, of (threads of a row, rows). A RowGroup takes every `step`-th row, and each
+// thread
 //           holds kPacks packs of it. At C = 768 in bf16 a block is (32, 8), with 3 packs a lane.
 // Pipeline  Those registers leave too few warps to hide memory's latency, so each thread copies its next rows into a
 //           ring of stages in shared memory, with 128-bit cp.async. For each row: wait for the oldest stage, add to the
@@ -31,7 +32,7 @@ struct BackwardGrid {
 
 // A thread's view of the ring, which is (stages, tensors, kPacks, threads) packs. Threads come last, so that a warp's
 // accesses are free of bank conflicts.
-template <class T, int kPacks>
+template <class T, int kPacks, bool kPlain>
 class RowRing {
   public:
     enum Tensor { kInp, kDout, kDresidual };
@@ -47,12 +48,13 @@ class RowRing {
     LLMC_DEVICE void refill(const NormBackward& a, const BackwardGrid& grid, const Columns<T, kPacks>& columns,
                             int64_t row, int64_t dense) {
         if (row < grid.rows) {
-            const T* inp = static_cast<const T*>(a.inp) + (grid.dense_inp ? dense : a.layout.offset(row) + columns.first);
+            const T* inp = static_cast<const T*>(a.inp) +
+                           (kPlain || grid.dense_inp ? dense : a.layout.offset(row) + columns.first);
             columns.each([&](int k, int at) {
                 copy16_async(slot(kInp, k), inp + at);
                 copy16_async(slot(kDout, k), static_cast<const T*>(a.dout) + dense + at);
             });
-            if (a.dresidual) {
+            if (!kPlain && a.dresidual) {
                 const T* dresidual = static_cast<const T*>(a.dresidual) + dense;
                 columns.each([&](int k, int at) { copy16_async(slot(kDresidual, k), dresidual + at); });
             }
@@ -85,8 +87,8 @@ class RowRing {
     int stage_size_, stages_, oldest_ = 0;
 };
 
-// The saved statistics of a group's rows. Loaded one row at a time, each would be a trip to memory that takes as long as
-// the row itself. So each lane loads those of one of the next 32 rows, and they are passed round by shuffles.
+// The saved statistics of a group's rows. Loaded one row at a time, each would be a trip to memory that takes as long
+// as the row itself. So each lane loads those of one of the next 32 rows, and they are passed round by shuffles.
 class StatisticsQueue {
   public:
     LLMC_DEVICE StatisticsQueue() : last_(min(static_cast<int>(blockDim.x), kWarpSize) - 1) {}
@@ -128,12 +130,16 @@ LLMC_DEVICE void store_partial(float* partial, const Floats<Packed128<T>::size> 
     }
 }
 
-// With kFp8, a 16-bit dinp is also copied to dinp8.
-template <class T, int kPacks, bool kFp8 = false>
+// On a card with fast memory the kernel is bound by its instructions, so it is compiled for what a call needs. Plain
+// has a dense inp, and no dresidual or dinp_sum. With Fp8, a 16-bit dinp is also copied to dinp8.
+enum class BackwardForm { Plain, Any, Fp8 };
+
+template <class T, int kPacks, BackwardForm kForm>
 __global__ void __launch_bounds__(max_backward_threads(kPacks), 1)
     backward_kernel(const NormBackward a, const BackwardGrid grid) {
     constexpr int kPack = Packed128<T>::size;
-    using Ring = RowRing<T, kPacks>;
+    constexpr bool kPlain = kForm == BackwardForm::Plain, kFp8 = kForm == BackwardForm::Fp8;
+    using Ring = RowRing<T, kPacks, kPlain>;
 
     // Until pdl_wait the inputs may not be written yet, so this part only prepares and prefetches.
     pdl_launch_dependents();
@@ -142,14 +148,15 @@ __global__ void __launch_bounds__(max_backward_threads(kPacks), 1)
     const Columns<T, kPacks> columns(group, a.C);
     void* ring_memory =
         dynamic_shared<char>() + reduction_bytes(group.size() * static_cast<int>(blockDim.y), kWarpSize);
-    Ring ring(ring_memory, grid.stages, a.dresidual != nullptr);
+    Ring ring(ring_memory, grid.stages, !kPlain && a.dresidual);
     const int step = static_cast<int>(group.blocks() * blockDim.y);  // the groups in the grid
     int64_t row = group.block() * blockDim.y + threadIdx.y;
     const auto prefetch_row = [&](int64_t wanted) {
         const int bytes = columns.width * sizeof(T);
-        prefetch_l2(static_cast<const T*>(a.inp) + a.layout.offset(wanted), bytes);
+        prefetch_l2(static_cast<const T*>(a.inp) + (kPlain || grid.dense_inp ? wanted * a.C : a.layout.offset(wanted)),
+                    bytes);
         prefetch_l2(static_cast<const T*>(a.dout) + wanted * a.C, bytes);
-        if (a.dresidual) prefetch_l2(static_cast<const T*>(a.dresidual) + wanted * a.C, bytes);
+        if (!kPlain && a.dresidual) prefetch_l2(static_cast<const T*>(a.dresidual) + wanted * a.C, bytes);
     };
 #pragma unroll 1
     for (int64_t early = row; group.thread_rank() == 0 && early < grid.prefetch.early && early < grid.rows;
@@ -170,6 +177,10 @@ __global__ void __launch_bounds__(max_backward_threads(kPacks), 1)
         weight[k] = load_param<T, kPack>(a.weight, a.param_dtype, columns.first + at, kNoWeight);
     });
 
+    const auto times_weight = [&](const Floats<kPack>& dy, int k) {
+        return floats_from<kPack>([&](int i) { return __fmul_rn(dy[i], weight[k][i]); });
+    };
+
     // The whole block loops while its first group has a row, so that every thread reaches every barrier.
     for (; row - threadIdx.y < grid.rows; row += step, dense += stride) {
         const bool is_real = row < grid.rows;
@@ -179,15 +190,16 @@ __global__ void __launch_bounds__(max_backward_threads(kPacks), 1)
 
         // With x^ = (x - mean) * rstd and g = dout * weight: dweight += dout * x^, dbias += dout, and this thread's
         // part of the row's sums of g and of g * x^.
-        Floats<kPack> normal[kPacks];
+        Floats<kPack> normal[kPacks], g[kPacks];
         GradientMeans means;
         if (is_real) {
             columns.each([&](int k, int) {
                 const Floats<kPack> x = ring.oldest(Ring::kInp, k), dy = ring.oldest(Ring::kDout, k);
+                g[k] = times_weight(dy, k);
 #pragma unroll
                 for (int i = 0; i < kPack; i++) {
                     normal[k][i] = statistics.normalize(x[i]);
-                    means.add(__fmul_rn(dy[i], weight[k][i]), normal[k][i]);
+                    means.add(g[k][i], normal[k][i]);
                     dweight[k][i] = fmaf(dy[i], normal[k][i], dweight[k][i]);
                     dbias[k][i] += dy[i];
                 }
@@ -196,28 +208,23 @@ __global__ void __launch_bounds__(max_backward_threads(kPacks), 1)
         means.finish(a.kind, grid.inverse_width, group);
 
         // dinp = rstd * scale * (g - mean(g) - x^ * mean(g * x^)) + dresidual.
-        // On a card with fast memory this kernel is bound by its instructions, so a call that has no dresidual and
-        // wants no dinp_sum gets code without them.
-        const auto store_dinp = [&](auto plain) {
+        if (is_real) {
             T* dinp = static_cast<T*>(a.dinp) + dense;
             const float factor = statistics.rstd * a.scale;
             columns.each([&](int k, int at) {
-                Floats<kPack> dx = !plain() && a.dresidual ? ring.oldest(Ring::kDresidual, k) : filled<kPack>(0);
-                const Floats<kPack> dy = ring.oldest(Ring::kDout, k);  // again: there are no registers to keep it
+                Floats<kPack> dx = !kPlain && a.dresidual ? ring.oldest(Ring::kDresidual, k) : filled<kPack>(0);
+                if (!kPlain) g[k] = times_weight(ring.oldest(Ring::kDout, k), k);  // dinp_sum has taken its registers
 #pragma unroll
-                for (int i = 0; i < kPack; i++) {
-                    dx[i] = means.dinp(__fmul_rn(dy[i], weight[k][i]), normal[k][i], factor, dx[i]);
-                }
+                for (int i = 0; i < kPack; i++) dx[i] = means.dinp(g[k][i], normal[k][i], factor, dx[i]);
                 const Packed128<T> rounded = pack_of<T>(dx);
                 store128(dinp + at, rounded);
-                if (plain()) return;
+                if (kPlain) return;
                 dx = floats_of(rounded);  // the FP8 copy and dinp_sum are of the values as stored
                 if constexpr (kFp8) store_fp8x8(grid.dinp8, dense + at, dx);
 #pragma unroll
                 for (int i = 0; i < kPack; i++) dinp_sum[k][i] += dx[i];
             });
-        };
-        if (is_real) kFp8 || a.dresidual || a.dinp_sum ? store_dinp(std::false_type{}) : store_dinp(std::true_type{});
+        }
 
         // The stage is free again.
         ring.refill(a, grid, columns, row + grid.stages * step, dense + grid.stages * stride);
@@ -231,7 +238,7 @@ __global__ void __launch_bounds__(max_backward_threads(kPacks), 1)
     float* shared = static_cast<float*>(ring_memory);
     if (a.dweight) store_partial(partial, dweight, columns, shared);
     if (a.dbias) store_partial(partial + a.C, dbias, columns, shared);
-    if (a.dinp_sum) store_partial(partial + 2 * a.C, dinp_sum, columns, shared);
+    if (!kPlain && a.dinp_sum) store_partial(partial + 2 * a.C, dinp_sum, columns, shared);
 }
 
 }  // namespace llmc::cuda::norm

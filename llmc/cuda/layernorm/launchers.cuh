@@ -14,8 +14,9 @@ namespace llmc::cuda::norm {
 // Of the current device.
 inline Limits current_limits() {
     const DeviceLimits& device = device_limits();
-    return {kWarpSize, device.sm_count, static_cast<size_t>(device.shared_per_block),
-            device.arch >= 90 ? kMaxCluster : 1, 0x7fffffff, device.bandwidth};
+    return {
+        kWarpSize,  device.sm_count, static_cast<size_t>(device.shared_per_block), device.arch >= 90 ? kMaxCluster : 1,
+        0x7fffffff, device.bandwidth};
 }
 
 // Every norm kernel is launched with PDL, which GPUs before Hopper ignore.
@@ -84,11 +85,14 @@ void launch_forward(const NormForward& a, const ForwardPlan& plan, const Limits&
 }
 
 template <class T, bool kFp8>
-auto backward_kernel_for(const BackwardPlan& plan) {
+auto backward_kernel_for(const NormBackward& a, const BackwardPlan& plan) {
+    constexpr BackwardForm kAny = kFp8 ? BackwardForm::Fp8 : BackwardForm::Any,
+                           kPlain = kFp8 ? kAny : BackwardForm::Plain;
+    const bool plain = !a.dresidual && !a.dinp_sum && a.layout.is_dense(a.C);
     switch (plan.split.packs) {
-        case 1: return backward_kernel<T, 1, kFp8>;
-        case 2: return backward_kernel<T, 2, kFp8>;
-        default: return backward_kernel<T, 3, kFp8>;
+        case 1: return backward_kernel<T, 1, kAny>;
+        case 2: return plain ? backward_kernel<T, 2, kPlain> : backward_kernel<T, 2, kAny>;
+        default: return plain ? backward_kernel<T, 3, kPlain> : backward_kernel<T, 3, kAny>;
     }
 }
 
@@ -96,16 +100,16 @@ auto backward_kernel_for(const BackwardPlan& plan) {
 template <class T, bool kFp8 = false>
 int launch_packed_backward(const NormBackward& a, const BackwardPlan& plan, const Limits& limits, cudaStream_t stream,
                            Fp8Out<e5m2> dinp8 = {}) {
-    const auto kernel = backward_kernel_for<T, kFp8>(plan);
+    const auto kernel = backward_kernel_for<T, kFp8>(a, plan);
     const int cluster = plan.split.cluster;
     Launch how = group_launch(plan.split, plan.block_rows, plan.partials, limits, stream);
     how.shared_bytes += plan.stages * stage_bytes(a, plan.split, plan.block_rows);
     // A persistent grid must be resident at once, and a cluster's SMs must share a GPC, so fewer may fit than planned.
     const int partials = cluster > 1 ? std::clamp(resident_clusters(kernel, how), 1, plan.partials) : plan.partials;
     how.grid = partials * cluster;
-    const BackwardGrid grid = {a.layout.count(), 1.0f / static_cast<float>(a.C),   cluster,
-                               plan.stages,      static_cast<float*>(a.workspace), dinp8,
-                               plan.prefetch, a.layout.is_dense(a.C)};
+    const BackwardGrid grid = {
+        a.layout.count(), 1.0f / static_cast<float>(a.C), cluster, plan.stages, static_cast<float*>(a.workspace), dinp8,
+        plan.prefetch,    a.layout.is_dense(a.C)};
     launch(kernel, how, a, grid);
     return partials;
 }

@@ -18,6 +18,11 @@ struct Limits {
     int max_cluster = 1;             // 1 unless both the device and the compiled kernels have clusters
     int64_t max_grid = 0x7fffffff;
     double bandwidth = 3.35e12;  // of memory, in bytes a second
+
+    // What must be on its way at any time to keep memory busy (Little's law), at the latency of a loaded H100 or H200.
+    int64_t bytes_in_flight() const { return static_cast<int64_t>(bandwidth * 1.1e-6); }
+    // Whether memory outruns what an SM's instructions can do with it, as on an H200 and not on an H100.
+    bool has_fast_memory() const { return bandwidth / sm_count > 30e9; }
 };
 
 // How one row is spread over threads: pack p of the row belongs to thread p % (threads * cluster). This fixes the
@@ -65,12 +70,12 @@ inline RowSplit spread(int64_t row_packs, int packs, int cluster, int warp_size)
 }
 
 // From dev/cuda/norm_launch_sweep on an H100. Up to 4 packs a thread is best, in one block or else in a cluster, and 8
-// is the last resort before the general kernel.
+// is the last resort before the general kernel. With fast memory a cluster's barriers cost more than 8 packs do.
 inline RowSplit forward_split(int64_t C, DType dtype, const Limits& limits) {
     const int64_t packs = row_packs(C, dtype);
     if (packs <= 64) return spread(packs, 2, 1, limits.warp_size);
     if (packs <= 4 * 512) return spread(packs, 4, 1, limits.warp_size);
-    for (int cluster = 2; cluster <= limits.max_cluster; cluster *= 2) {
+    for (int cluster = 2; cluster <= limits.max_cluster && !limits.has_fast_memory(); cluster *= 2) {
         // Four to eight warps, so that a block of a cluster holds one row: its mbarriers serve no more.
         if (packs <= 4 * 8 * limits.warp_size * cluster) return spread(packs, 4, cluster, limits.warp_size);
     }
@@ -81,13 +86,16 @@ inline RowSplit forward_split(int64_t C, DType dtype, const Limits& limits) {
     return {kMaxThreads, 1, 0};
 }
 
-// Likewise. A thread has fewer packs here, since each also costs it the registers of three column sums.
+// Likewise. A thread has fewer packs here, since each also costs it the registers of three column sums. Blocks of 256
+// threads come first, because an SM holds two of them, and one works while the other waits at its barrier.
 inline RowSplit backward_split(int64_t C, DType dtype, const Limits& limits) {
     const int64_t packs = row_packs(C, dtype);
     if (packs <= 64) return spread(packs, 1, 1, limits.warp_size);
     if (packs <= 96) return spread(packs, 3, 1, limits.warp_size);
-    for (int cluster = 1; cluster <= limits.max_cluster; cluster *= 2) {
-        if (packs <= 2 * 512 * cluster) return spread(packs, 2, cluster, limits.warp_size);
+    for (const int threads : {256, 512}) {
+        for (int cluster = 1; cluster <= limits.max_cluster; cluster *= 2) {
+            if (packs <= 2 * threads * cluster) return spread(packs, 2, cluster, limits.warp_size);
+        }
     }
     return {kMaxThreads, 1, 0};
 }
@@ -188,23 +196,25 @@ inline BackwardPlan plan_packed_backward(const NormBackward& a, const Limits& li
     BackwardPlan plan{};
     const RowSplit split = plan.split = backward_split(a.C, a.dtype, limits);
     if (split.packs == 0) return plan;
-    // One large block for each SM keeps the partial sums few. A small batch gets smaller blocks, to reach every SM.
-    const int groups = std::max(1, limits.sm_count / split.cluster);
+    // Large blocks keep the partial sums few. A small batch gets smaller blocks, to reach every SM.
+    const bool in_pairs = split.packs == 2 && split.threads <= 256 && (!a.dresidual || split.threads > 128);
+    const int resident = in_pairs ? 2 : 1, groups = std::max(1, resident * limits.sm_count / split.cluster);
     const int min_rows = min_block_rows(split, limits), warp_rows = std::max(1, limits.warp_size / split.threads);
-    const int max_rows = split.cluster > 1 ? 1 : max_backward_threads(split.packs) / split.threads;
+    const int max_rows = split.cluster > 1 ? 1 : max_backward_threads(split.packs) / resident / split.threads;
     const int64_t wanted = round_up(ceil_div(a.layout.count(), groups), warp_rows);
     plan.block_rows = static_cast<int>(std::max<int64_t>(min_rows, std::min<int64_t>(wanted, max_rows)));
     plan.partials = static_cast<int>(std::min<int64_t>(groups, ceil_div(a.layout.count(), plan.block_rows)));
-    const size_t spare = limits.shared_bytes - reduction_bytes(split, plan.block_rows, limits);
-    const size_t fitting = spare / stage_bytes(a, split, plan.block_rows);
-    // From norm_launch_sweep on an H100. The rows in the rings and the prefetched rows must fit in L2 together, so with
-    // prefetch one stage is often best, and a cluster with a residual is better without prefetch. So is a split that
-    // leaves a fifth of its packs empty: it is bound by instructions, and prefetching adds to them.
+    // One stage is being worked on, and the others are in flight. The driver keeps 1 KiB for each block.
+    const auto stage = static_cast<int64_t>(stage_bytes(a, split, plan.block_rows));
+    const auto spare = static_cast<int64_t>((limits.shared_bytes + 1024) / resident - 1024 -
+                                            reduction_bytes(split, plan.block_rows, limits));
+    const int64_t stages = 1 + ceil_div(limits.bytes_in_flight(), stage * resident * limits.sm_count);
+    plan.stages = static_cast<int>(std::min({stages, spare / stage, int64_t{kMaxStages}}));
+    // From norm_launch_sweep on an H200. A group waits for the thread that prefetches, which costs more than it gains
+    // in the widest groups, and in a split that leaves a fifth of its packs empty.
     const bool has_idle_threads = 5 * row_packs(a.C, a.dtype) < 4 * split.threads * split.cluster * split.packs;
-    const bool prefetches = limits.max_cluster > 1 && !has_idle_threads && !(a.dresidual && split.cluster > 1);
-    const bool one_stage = prefetches && split.cluster == 1 && (a.dresidual || split.threads > 256);
-    plan.stages = static_cast<int>(std::min<size_t>(one_stage ? 1 : 2, fitting));
-    plan.prefetch = plan_prefetch(a.C, a.dtype, a.dresidual ? 3 : 2, prefetches ? 3 << 20 : 0);
+    const bool prefetches = limits.max_cluster > 1 && !has_idle_threads && split.threads * split.cluster <= 256;
+    plan.prefetch = plan_prefetch(a.C, a.dtype, a.dresidual ? 3 : 2, prefetches ? limits.bytes_in_flight() : 0);
     plan.packed = plan.stages > 0;
     return plan;
 }
@@ -220,7 +230,8 @@ inline int64_t partial_floats(const NormBackward& a, const BackwardPlan& plan) {
 }
 
 // Enough for either path, so that the answer holds for any pointers and strides.
-inline size_t workspace_bytes(const NormBackward& a, const Limits& limits) {
+inline size_t workspace_bytes(NormBackward a, const Limits& limits) {
+    a.dresidual = nullptr;  // which never has fewer partial sums
     const int64_t general = partial_floats(a, plan_general_backward(a, limits)) + 2 * a.layout.count();
     return sizeof(float) * std::max(general, partial_floats(a, plan_packed_backward(a, limits)));
 }

@@ -48,9 +48,10 @@ struct Codec<E, WeightFormat::Int8> : Codec<E, WeightFormat::Native> {
     // is set). In fp16 it is (1024 + 128 + the byte) - 1152.
     static LLMC_DEVICE uint32_t pair(uint32_t word) {
         if constexpr (dtype_of<E> == DType::BF16) {
-            return fma_pair<E>((word & 0x007f007fu) | 0x43004300u, 0x3f803f80u, (word & 0x00800080u) | 0xc300c300u);
+            return fma_pair<E>(mask_and_flip(word, 0x007f007fu, 0x43004300u), 0x3f803f80u,
+                               mask_and_flip(word, 0x00800080u, 0xc300c300u));
         } else {
-            return fma_pair<E>((word & 0x00ff00ffu) ^ 0x64806480u, 0x3c003c00u, 0xe480e480u);
+            return fma_pair<E>(mask_and_flip(word, 0x00ff00ffu, 0x64806480u), 0x3c003c00u, 0xe480e480u);
         }
     }
 };
@@ -74,7 +75,7 @@ struct Codec<E, WeightFormat::Int4> {
 
     static LLMC_DEVICE uint4 part(uint4 packet, int j, Scale scale) {
         const auto pair = [&, word = word_of(packet, j)](int i) {
-            return fma_pair<E>((word >> 4 * i & 0x000f000fu) | kBaseBits, scale.step, scale.offset);
+            return fma_pair<E>(mask_and_flip(word >> 4 * i, 0x000f000fu, kBaseBits), scale.step, scale.offset);
         };
         return {pair(0), pair(1), pair(2), pair(3)};
     }

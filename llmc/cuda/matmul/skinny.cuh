@@ -10,9 +10,10 @@
 // with it. Each of the 8 warps takes 16 weight rows, or with 64 rows of activations, 32 of each. One __syncthreads a
 // step publishes the stage that has landed and frees the last one.
 //
-// With programmatic dependent launch (PDL), a block starts while the kernels before it still run, and takes under half
-// of an SM so that it can. The weights do not depend on them. So it fills its ring with weights, and prefetches more
-// into L2, before it waits for the activations.
+// With programmatic dependent launch (PDL), a block starts as soon as the last GEMM has left its SM, while the small
+// kernels between the two still run. The weights do not depend on those. So it fills its ring with weights, and
+// prefetches more into L2, before it waits for the activations. A block takes over half of an SM's shared memory: two
+// that started early on one SM would take twice as long as the rest.
 #pragma once
 
 #include "llmc/cuda/common/mma.cuh"
@@ -20,7 +21,7 @@
 
 namespace llmc::cuda::skinny {
 
-inline constexpr int kMaxRows = 64, kTileOutputs = 128, kThreads = 256, kMaxStages = 6;
+inline constexpr int kMaxRows = 64, kTileOutputs = 128, kThreads = 256, kMaxStages = 8, kMaxSplits = 8;
 // Rows in shared memory are an odd number of packets apart, and neighbouring quads take rows that are four apart. Their
 // 64 bytes then lie on different banks.
 inline constexpr int kWeightStride = kRunPackets + 1;
@@ -34,14 +35,42 @@ struct Job {
     WeightRows weights;
     const uint4* inp;  // (N,C)
     float* parts;      // (splits,N,OC)
-    int N, stages;
-    int early_runs;  // of each row, that are prefetched into L2 beyond the ring
-    int ahead;
+    int N;
+    // What is prefetched into L2: so many runs of each row beyond the ring, and the start of the next matrix.
+    int early_runs;
+    const uint4* next;
+    int next_packets;
 };
+
+// The grid is (splits, tiles of outputs).
+struct BlockShare {
+    int first_run, end_run, first_output, outputs;
+
+    LLMC_DEVICE explicit BlockShare(const WeightRows& weights)
+        : first_run(weights.runs() * blockIdx.x / gridDim.x),
+          end_run(weights.runs() * (blockIdx.x + 1) / gridDim.x),
+          first_output(blockIdx.y * kTileOutputs),
+          outputs(min(+kTileOutputs, weights.OC - first_output)) {}
+};
+
+// By `threads` threads of a block whose ring holds `in_ring` runs. It does nothing before Hopper.
+LLMC_DEVICE void prefetch_beyond_ring(const Job& job, const BlockShare& share, int in_ring, int thread, int threads) {
+    constexpr int kPiece = 256;  // packets
+    const int run = run_stride(job.weights.format), row_packets = job.weights.row_packets(),
+              first = (share.first_run + in_ring) * run;
+    const int end = min(min(share.first_run + in_ring + job.early_runs, share.end_run) * run, row_packets);
+    for (int row = thread; row < share.outputs && first < end; row += threads)
+        prefetch_l2(job.weights.packets + int64_t{share.first_output + row} * row_packets + first, 16 * (end - first));
+    const int blocks = gridDim.x * gridDim.y, block = blockIdx.y * gridDim.x + blockIdx.x;
+    for (int at = (thread * blocks + block) * kPiece; at < job.next_packets; at += threads * blocks * kPiece)
+        prefetch_l2(job.next + at, 16 * min(+kPiece, job.next_packets - at));
+}
 
 // cp.async.wait_group takes its count as an immediate.
 LLMC_DEVICE void await_oldest(int stages) {
-    static_assert(kMaxStages == 6);
+    static_assert(kMaxStages == 8);
+    if (stages == 8) return wait_for_copies<6>();
+    if (stages == 7) return wait_for_copies<5>();
     if (stages == 6) return wait_for_copies<4>();
     if (stages == 5) return wait_for_copies<3>();
     if (stages == 4) return wait_for_copies<2>();
@@ -49,17 +78,17 @@ LLMC_DEVICE void await_oldest(int stages) {
     wait_for_copies<0>();
 }
 
-// The grid is (splits, tiles of outputs). kRows is N, rounded up to 8, 16, 32 or 64.
+// kRows is N, rounded up to 8, 16, 32 or 64.
 template <class E, WeightFormat kFormat, int kRows>
-__global__ void __launch_bounds__(kThreads, 3) gemm_kernel(const Job job) {
+__global__ void __launch_bounds__(kThreads, 2) gemm_kernel(const Job job, int stages) {
     using Format = Codec<E, kFormat>;
     constexpr int kStage = stage_packets(kFormat, kRows), kInputStride = input_stride(kFormat);
     constexpr int kInputPackets = kInputStride - 1, kRun = run_stride(kFormat);
     pdl_launch_dependents();
     const int thread = threadIdx.x, row_packets = job.weights.row_packets(), width = job.weights.input_packets();
-    const int first_run = job.weights.runs() * blockIdx.x / gridDim.x,
-              end_run = job.weights.runs() * (blockIdx.x + 1) / gridDim.x;
-    const int first_output = blockIdx.y * kTileOutputs, outputs = min(+kTileOutputs, job.weights.OC - first_output);
+    const BlockShare share(job.weights);
+    const int first_run = share.first_run, end_run = share.end_run, first_output = share.first_output,
+              outputs = share.outputs;
     const uint4* const weights = job.weights.packets + int64_t{first_output} * row_packets;
     uint4* const ring = dynamic_shared<uint4>();
 
@@ -89,14 +118,10 @@ __global__ void __launch_bounds__(kThreads, 3) gemm_kernel(const Job job) {
                  row < job.N && at < width);
         }
     };
-    const auto prefetch = [&](int run, int runs) {
-        const int packets = min(min(run + runs, end_run) * kRun, row_packets) - run * kRun;
-        if (thread < outputs && packets > 0) prefetch_l2(weights + thread * row_packets + run * kRun, 16 * packets);
-    };
 
-    const int lead = job.stages - 1;  // the steps in flight
+    const int lead = stages - 1;  // the steps in flight
     for (int s = 0; s < lead && first_run + s < end_run; s++) fetch_weights(ring + s * kStage, first_run + s);
-    prefetch(first_run + lead, job.early_runs);
+    prefetch_beyond_ring(job, share, lead, thread, kThreads);
     pdl_wait();
     for (int s = 0; s < lead; s++) {
         if (first_run + s < end_run) fetch_inputs(ring + s * kStage, first_run + s);
@@ -109,12 +134,11 @@ __global__ void __launch_bounds__(kThreads, 3) gemm_kernel(const Job job) {
     const int first_own = warp_index() / kBands * 16 * kBands + own, first_row = warp_index() % kBands * kOwnRows;
     float sums[kBands][kOwnRows / 8][4] = {};
     for (int run = first_run, slot = 0, freed = lead; run < end_run; run++) {
-        await_oldest(job.stages);
+        await_oldest(stages);
         __syncthreads();
         if (run + lead < end_run)
             fetch_weights(ring + freed * kStage, run + lead), fetch_inputs(ring + freed * kStage, run + lead);
         commit_copies();
-        if (job.ahead && (run - first_run) % 4 == 0) prefetch(run + lead + job.early_runs, 4);
         const uint4* const stage = ring + slot * kStage;
         const uint4* const inputs = stage + kTileOutputs * kWeightStride + (first_row + own) * kInputStride + t;
 #pragma unroll(kBands* Format::kParts > 2 ? 1 : 2)
@@ -143,7 +167,7 @@ __global__ void __launch_bounds__(kThreads, 3) gemm_kernel(const Job job) {
             }
         }
         freed = slot;
-        slot = slot + 1 == job.stages ? 0 : slot + 1;
+        slot = slot + 1 == stages ? 0 : slot + 1;
     }
 
     // The sums pass through shared memory, as (kRows,outputs), to leave in coalesced rows. A lane's two columns of an
@@ -176,7 +200,6 @@ inline int knob(const char* name, int usual) {
 
 // As many as give each SM one block, or two where one would leave a third of them idle.
 inline int choose_splits(const WeightRows& weights, const DeviceLimits& limits) {
-    constexpr int kMaxSplits = 8;
     const auto tiles = static_cast<int>(ceil_div(weights.OC, kTileOutputs));
     int splits = limits.sm_count / tiles;
     if (3 * splits * tiles < 2 * limits.sm_count) splits = 2 * limits.sm_count / tiles;
@@ -192,24 +215,46 @@ inline int max_rows(WeightFormat format, const DeviceLimits& limits) {
     return rows;
 }
 
-template <class E>
-void launch_gemm(float* parts, int splits, const E* inp, const WeightRows& weights, int N, cudaStream_t stream) {
+// Whether there are more blocks than SMs. Each then takes under half of one.
+inline bool shares_sms(dim3 grid) { return static_cast<int>(grid.x * grid.y) > device_limits().sm_count; }
+
+// `next` may be null. A matrix that the rings can hold leaves the prefetch to it.
+inline Job make_job(float* parts, const void* inp, const WeightRows& weights, const WeightRows* next, int N,
+                    dim3 grid) {
     const DeviceLimits& limits = device_limits();
-    const int rows = padded_rows(N), stage_bytes = 16 * stage_packets(weights.format, rows);
-    const auto tiles = static_cast<int>(ceil_div(weights.OC, kTileOutputs));
-    // Only with PDL is there a next kernel to leave room for. A little is kept for the small kernels in between.
-    const int room = limits.arch >= 90 ? limits.shared_per_sm / 2 - (4 << 10) : limits.shared_per_block;
-    const int stages = std::clamp(std::min(room, knob("K_ROOM", 999) << 10) / stage_bytes, 2, kMaxStages);
-    const int early_runs = limits.l2_bytes / 100 * knob("K_EARLY", 25) /
-                           (std::min(splits * tiles, 2 * limits.sm_count) * kTileOutputs * 16 * kRunPackets);
-    const Job job{weights, reinterpret_cast<const uint4*>(inp), parts, N, stages, early_runs, knob("K_AHEAD", 0)};
-    const Launch how{dim3(splits, tiles), kThreads, size_t{1} * stages * stage_bytes, stream, true};
+    const int blocks = static_cast<int>(grid.x * grid.y), of_run = blocks * kTileOutputs * kRunPackets;
+    Job job{weights,
+            static_cast<const uint4*>(inp),
+            parts,
+            N,
+            limits.l2_bytes / 16 / 100 * knob("K_EARLY", 25) / of_run,
+            nullptr,
+            0};
+    if (next && weights.runs() <= kMaxStages * static_cast<int>(grid.x)) {
+        job.next = next->packets;
+        job.next_packets = static_cast<int>(std::min<int64_t>(int64_t{next->OC} * next->row_packets(),
+                                                              limits.l2_bytes / 16 / 100 * knob("K_NEXT", 30)));
+    }
+    return job;
+}
+
+template <class E>
+void launch_gemm(const Job& job, dim3 grid, cudaStream_t stream) {
+    const DeviceLimits& limits = device_limits();
+    const WeightRows& weights = job.weights;
+    const int rows = padded_rows(job.N), stage_bytes = 16 * stage_packets(weights.format, rows);
+    // With PDL, a quarter is left for attention's blocks.
+    const int room = shares_sms(grid)    ? limits.shared_per_sm / 2 - 1024
+                     : limits.arch >= 90 ? limits.shared_per_block * 3 / 4
+                                         : limits.shared_per_block;
+    const int stages = std::clamp(room / stage_bytes, 2, kMaxStages);
+    const Launch how{grid, kThreads, size_t{1} * stages * stage_bytes, stream, true};
     with_format(weights.format, [&](auto format) {
         launch(rows == 8    ? gemm_kernel<E, format(), 8>
                : rows == 16 ? gemm_kernel<E, format(), 16>
                : rows == 32 ? gemm_kernel<E, format(), 32>
                             : gemm_kernel<E, format(), 64>,
-               how, job);
+               how, job, stages);
     });
 }
 

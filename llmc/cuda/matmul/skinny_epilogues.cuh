@@ -4,7 +4,7 @@
 #pragma once
 
 #include "llmc/activation.cuh"
-#include "llmc/cuda/common/row_ptx.cuh"
+#include "llmc/cuda/matmul/skinny.cuh"
 #include "llmc/rope.cuh"
 
 namespace llmc::cuda::skinny {
@@ -33,12 +33,12 @@ struct SplitSums {
     int splits, N, OC;
 
     LLMC_DEVICE f128 exact(int row, int column) const {
-        f128 total = bias ? load4(bias + column) : f128{};
-#pragma unroll 4
-        for (int split = 0; split < splits; split++) {
-            const f128 part = load128(parts + (int64_t{split} * N + row) * OC + column);
-            total = f128::from([&](int i) { return total[i] + part[i]; });
-        }
+        f128 total = bias ? load4(bias + column) : f128{}, terms[kMaxSplits];  // all are in flight at once
+#pragma unroll
+        for (int s = 0; s < kMaxSplits; s++)
+            terms[s] = s < splits ? load128(parts + (int64_t{s} * N + row) * OC + column) : f128{};
+#pragma unroll
+        for (const f128& term : terms) total = f128::from([&](int i) { return total[i] + term[i]; });
         return total;
     }
     LLMC_DEVICE f128 stored(int row, int column) const {
@@ -80,10 +80,11 @@ template <class E>
 __global__ void rope_kernel(E* qkv, SplitSums<E> sums, const float* table, const int* positions, Heads heads) {
     const int half = heads.HS / 2, head = own_column() / half, pair = own_column() % half;
     const int column = head * heads.HS + pair, row = blockIdx.y;
+    pdl_launch_dependents();
+    const float* angles = table + int64_t{positions[row]} * heads.HS + pair;  // see DecodeRows on reading this early
+    const f128 cosines = load128(angles), sines = load128(angles + half);
     sums.await(column);
     if (column >= sums.OC) return;
-    const float* angles = table + int64_t{positions[row]} * heads.HS + pair;
-    const f128 cosines = load128(angles), sines = load128(angles + half);
     const f128 x = sums.stored(row, column), y = sums.stored(row, column + half);
     const auto turned = [&](int i) {
         return head < heads.NH + heads.NKV ? rotated({x[i], y[i]}, {cosines[i], sines[i]}) : float2{x[i], y[i]};
@@ -95,7 +96,7 @@ __global__ void rope_kernel(E* qkv, SplitSums<E> sums, const float* table, const
 // sum = residual + the GEMM, and out = norm(sum). A block takes a row, and each thread keeps its columns in shared
 // memory.
 template <class E>
-__global__ void __launch_bounds__(512, 3) residual_norm_kernel(E* sum, E* out, SplitSums<E> sums, const E* residual,
+__global__ void __launch_bounds__(512, 2) residual_norm_kernel(E* sum, E* out, SplitSums<E> sums, const E* residual,
                                                                NormSpec spec, const E* weight, const E* bias) {
     const int C = sums.OC, row = blockIdx.x, first = 4 * threadIdx.x, stride = 4 * blockDim.x;
     E* const held = dynamic_shared<E>();
@@ -103,6 +104,8 @@ __global__ void __launch_bounds__(512, 3) residual_norm_kernel(E* sum, E* out, S
         prefetch_l2(weight + c);
         if (bias) prefetch_l2(bias + c);
     }
+    // Most rows take one turn of the loops, whose gains can then wait in registers.
+    const f128 first_gain = first < C ? load4(weight + first) : f128{};
     sums.await(first);
     float total = 0;
     for (int c = first; c < C; c += stride) {
@@ -121,7 +124,8 @@ __global__ void __launch_bounds__(512, 3) residual_norm_kernel(E* sum, E* out, S
     }
     const float rstd = rsqrtf(block_sum(squares) / static_cast<float>(C) + spec.eps);
     for (int c = first; c < C; c += stride) {
-        const f128 x = load4(held + c), gain = load4(weight + c), shift = bias ? load4(bias + c) : f128{};
+        const f128 x = load4(held + c), gain = c == first ? first_gain : load4(weight + c),
+                   shift = bias ? load4(bias + c) : f128{};
         store4(out + row * C + c, [&](int i) { return fmaf((x[i] - mean) * rstd, gain[i], shift[i]); });
     }
 }

@@ -20,6 +20,8 @@ inline void prefetch_l2(const void* global, int bytes) {
     prefetch_l2(first + (bytes - 1) / 16);
 }
 
+inline uint32_t mask_and_flip(uint32_t word, uint32_t mask, uint32_t bits) { return (word & mask) ^ bits; }
+
 template <class E>
 uint32_t fma_pair(uint32_t a, uint32_t b, uint32_t c) {
     const auto half = [&](int shift) {
