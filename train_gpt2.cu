@@ -343,7 +343,8 @@ struct BatchBuffers {
     StepTotals* totals;
     UpdateState* update;
     uint32_t* dropout_seed;
-    float* shard_norms;  // (ranks) of the gradient, under ZeRO-1
+    GradientExchange exchange;  // with the other ranks, in data-parallel training
+    float* shard_norms;         // (ranks + this rank's runs of parameters) of the gradient, under ZeRO-1
     // All of the logits would be by far the largest activation, so the head takes the rows in chunks.
     int64_t chunk_rows;
     floatX* logits;  // (chunk_rows,Vp)
@@ -367,7 +368,9 @@ struct BatchBuffers {
         targets = arena.take<int>(N);
         losses = arena.take<float>(N);
         totals = arena.take<StepTotals>(1);
-        shard_norms = arena.take<float>(plan.ranks.count);
+        exchange = GradientExchange(config, plan);
+        if (plan.training) exchange.lay_out(arena);
+        shard_norms = arena.take<float>(plan.ranks.count + static_cast<int64_t>(exchange.own_runs().size()));
         update = arena.take<UpdateState>(1);
         dropout_seed = arena.take<uint32_t>(1);
         if (plan.fp8) fp8.lay_out(arena, config, plan);
@@ -389,7 +392,7 @@ struct BatchBuffers {
                       },
                       [&] {
                           if (plan.training)
-                              arena.take<floatX>(muon_spare(plan_update(config, plan).muon, plan.muon_iteration));
+                              arena.take<floatX>(muon_spare(muon_groups(exchange.own_runs()), plan.muon_iteration));
                       });
     }
 };
@@ -420,7 +423,6 @@ struct Runner::State : BatchBuffers {
     Arena arena;
     DeviceVector grads;  // fp32, laid out as the trained parameters are
     OptimizerState optimizer;
-    const GradientExchange exchange{model.config, plan};  // with the other ranks, in data-parallel training
     device::Graph update_graph;
     std::map<int64_t, device::Graph> loss_graphs, reference_graphs;  // by the rows that count
     // A micro-batch is three graphs, each recorded once for every combination of its function's arguments.
@@ -522,13 +524,16 @@ Runner::Runner(Model& model, const BatchPlan& plan, const Model* reference)
     if (s.frozen) s.net = s.lora.view(model);
     if (!plan.training) return;
     // Under ZeRO-1 a rank keeps the optimizer's state for its own shard of the parameters alone.
-    const int64_t first = s.optimizer.first = s.exchange.first_owned(), owned = s.exchange.owned();
+    const int64_t owned = s.exchange.owned();
+    s.optimizer.first = s.exchange.first_owned();
     s.grads = DeviceVector(DType::FP32, model.trained().size());
     for (DeviceVector* vector : {&s.optimizer.m, &s.optimizer.v}) *vector = DeviceVector(DType::FP32, owned);
     if constexpr (dtype_of<floatX> != DType::FP32) {
         if (!plan.master_weights || owned == 0) return;
         s.optimizer.master = DeviceVector(DType::FP32, owned);
-        widen_weights(s.optimizer.master.as<float>(), model.trained().as<floatX>() + first, owned);
+        for (const UpdatePlan& own : s.exchange.own_runs())
+            widen_weights(s.optimizer.master.as<float>() + own.held, model.trained().as<floatX>() + own.first,
+                          own.size);
     }
 }
 
@@ -745,8 +750,9 @@ void Runner::accumulate(const int* inputs, const int* targets, int micro_batch, 
 void Runner::State::take_gradient_norm() const {
     if (!plan.ranks.sharded) return global_norm(&totals->grad_norm, grads.as<float>(), grads.size());
     // Under ZeRO-1 a rank holds the sums of its own shard alone, so the norm is that of the shards' norms.
-    const int64_t owned = exchange.owned();
-    if (owned > 0) global_norm(shard_norms + plan.ranks.own, grads.as<float>() + optimizer.first, owned);
+    float *const run_norms = shard_norms + plan.ranks.count, *end = run_norms;
+    for (const UpdatePlan& own : exchange.own_runs()) global_norm(end++, grads.as<float>() + own.first, own.size);
+    if (end > run_norms) global_norm(shard_norms + plan.ranks.own, run_norms, end - run_norms);
     exchange.all_gather_scalars(shard_norms);
     global_norm(&totals->grad_norm, shard_norms, plan.ranks.count);
 }
@@ -770,12 +776,13 @@ StepTotals Runner::update(const UpdateRule& rule) {
     device::upload(s.update, &update, sizeof update);
 
     s.update_graph.run([&] {
-        const UpdatePlan own = plan_update(s.model.config, s.plan);
-        const OptimizerVectors vectors{
-            s.model.trained().as<floatX>(), optimizer.master.as<float>(), optimizer.m.as<float>(),
-            optimizer.v.as<float>(),        s.grads.as<float>(),          own.first};
-        if (!own.adamw.empty()) adamw_update(vectors, own.adamw, s.update, s.totals);
-        if (!own.muon.empty()) muon_update(vectors, own.muon, s.logits, s.update, s.totals, s.plan.muon_iteration);
+        for (const UpdatePlan& own : s.exchange.own_runs()) {
+            const OptimizerVectors vectors{
+                s.model.trained().as<floatX>(), optimizer.master.as<float>(), optimizer.m.as<float>(),
+                optimizer.v.as<float>(),        s.grads.as<float>(),          own.first - own.held};
+            if (!own.adamw.empty()) adamw_update(vectors, own.adamw, s.update, s.totals);
+            if (!own.muon.empty()) muon_update(vectors, own.muon, s.logits, s.update, s.totals, s.plan.muon_iteration);
+        }
         if (s.plan.ranks.sharded) profile::mark({"sharing the weights"});
         s.exchange.all_gather(s.model.trained());
     });
@@ -792,10 +799,13 @@ StepTotals Runner::update(const UpdateRule& rule) {
 void Runner::restore_weights_from_master() {
     const OptimizerState& optimizer = state_->optimizer;
     uint64_t rng = optimizer.rounding_rng_before_update;
-    const DeviceVector &params = state_->model.trained(), &master = optimizer.master;
-    if (!master.empty())
-        round_weights(params.as<floatX>() + optimizer.first, master.as<float>(), random_u32(rng), master.size());
-    state_->exchange.all_gather(params);
+    const uint32_t seed = random_u32(rng);
+    floatX* const params = state_->model.trained().as<floatX>();
+    for (const UpdatePlan& own : state_->exchange.own_runs()) {
+        if (const float* master = optimizer.master.as<float>())
+            round_weights(params + own.first, master + own.held, seed, own.size, own.first);
+    }
+    state_->exchange.all_gather(state_->model.trained());
     comm::wait_for_device();
 }
 

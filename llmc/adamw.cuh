@@ -94,9 +94,9 @@ inline void adamw_update(const OptimizerVectors& vectors, const std::vector<Para
 }
 
 template <class E>
-__global__ void round_weights_kernel(E* params, const float* master, uint32_t seed, int64_t count) {
+__global__ void round_weights_kernel(E* params, const float* master, uint32_t seed, int64_t count, int64_t first) {
     const int64_t i = global_thread();
-    if (i < count) params[i] = round_stochastically<E>(master[i], seed, i);
+    if (i < count) params[i] = round_stochastically<E>(master[i], seed, first + i);
 }
 
 template <class E>

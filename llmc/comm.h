@@ -70,13 +70,16 @@ inline constexpr int kEveryRank = -1;
 struct Buffer {
     void* memory;
     int64_t bytes;
-    int owner;  // the rank whose shard this is, or kEveryRank
+    int owner;                  // the rank whose shard this is, or kEveryRank
+    DType dtype = DType::FP32;  // of the values to sum: FP32, or BF16, in which each addition is rounded
 };
 
-// Starts to sum fp32 buffers over the ranks, overlapped with the ops that follow. Nothing may touch them until
-// finish_reduce.
-// With kEveryRank that is an all-reduce, which gives all ranks the same bits. Otherwise it is a reduce-scatter: a
-// buffer's owner holds its sum, and other ranks anything.
+// Starts to sum buffers over the ranks, overlapped with the ops that follow. Nothing may touch them until
+// finish_reduce. With kEveryRank that is an all-reduce, which gives all ranks the same bits. Otherwise a buffer's owner
+// gets its sum, and other ranks anything.
+//
+// Buffers of one size that lie end to end, one for each rank in order, travel as a single reduce-scatter or all-gather,
+// which keeps every link of a ring busy. Any other buffer with an owner takes a reduce or a broadcast of its own.
 void begin_reduce(const std::vector<Buffer>& buffers);
 void finish_reduce();
 // Copies each buffer from its owner to the other ranks.

@@ -178,6 +178,10 @@ class Model {
 struct Ranks {
     int own = 0, count = 1;
     bool sharded = false;  // ZeRO-1: each keeps the optimizer's state for its share of the parameters alone
+    // A share is a slice of every layer instead of one run of the parameters, so that each bucket of gradients is a
+    // reduce-scatter. The trainer shards this way. plan_update in model/update_plan.h lists a rank's runs.
+    bool interleaved = false;
+    bool bf16_gradients = false;  // they travel, and are summed over the ranks, in bf16
 };
 
 // What FP8 training multiplies in FP8: a block's QKV and MLP matrices, or attention's projection and the head as well.
@@ -219,7 +223,7 @@ size_t memory_needed(const ModelConfig& config, const BatchPlan& plan);
 
 // Everything that a resumed run needs besides the weights. The vectors are fp32, in the order of trained_table.
 struct OptimizerState {
-    int64_t first = 0;    // the parameter that they start at: a sharded rank's hold only its share
+    int64_t first = 0;    // the parameter that they start at: a sharded rank's hold only its share, run after run
     DeviceVector m, v;    // Muon keeps its momentum in m, and leaves its part of v zero
     DeviceVector master;  // empty without master weights, and in FP32, where the weights are their own masters
     uint64_t rounding_rng = 13371337, rounding_rng_before_update = 13371337;

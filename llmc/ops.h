@@ -246,8 +246,9 @@ struct OptimizerVectors {
 inline constexpr int kMaxParamGroups = 24;
 void adamw_update(const OptimizerVectors& vectors, const std::vector<ParamGroup>& groups, const UpdateState* state,
                   const StepTotals* totals);
-// params[i] = round_stochastically(master[i], seed, i): what the update with that seed left there.
-void round_weights(floatX* params, const float* master, uint32_t seed, int64_t count);
+// params[i] = round_stochastically(master[i], seed, first + i): what the update with that seed left there, if params
+// starts at parameter `first`.
+void round_weights(floatX* params, const float* master, uint32_t seed, int64_t count, int64_t first = 0);
 // master[i] = params[i]. Only a back end whose floatX is narrower than fp32 has it.
 void widen_weights(float* master, const floatX* params, int64_t count);
 

@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # Checks NCCL with two ranks that share one GPU and talk over loopback. It shows logic, not speed.
 #
-# usage: scripts/check_ranks.sh DATA [match] [bf16] [d12] [kill] [hold-up]     (all of them by default)
+# usage: scripts/check_ranks.sh DATA [match] [bf16] [sums] [d12] [kill] [hold-up]     (all of them by default)
 #   DATA     a folder of GPT-2 token shards, from `llmx prepare`
 #   match    in FP32, two ranks end within 1e-5 of one, with -z 0 and -z 1, under mpi, tcp and fs
 #   bf16     Muon on a Llama: -z 0 and -z 1 give the same bits, and so does a resumed run
+#   sums     NCCL is given reduce-scatters and all-gathers; with --bf16-gradients, in bf16, and a resumed run keeps that
 #   d12      the same losses as one rank at a real size, in bf16 and, on a GPU that has it, in FP8
 #   kill     killing one rank ends the other, and a stalled one is named
 #   hold-up  prints how long a checkpoint of d12 holds up one rank
@@ -102,6 +103,28 @@ check_bf16() {
     verdict alone "resumed on one rank, the losses are within $gap" within alone "$gap" 0.01
 }
 
+# Whether NCCL's own log of that run has a call whose type has that number: 7 is fp32, 9 is bf16, and 0 is bytes.
+called() { grep -Eqs "INFO $2: opCount .* count [0-9]{4,} datatype $3 " "$1".nccl.*; }
+logged() { NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=COLL NCCL_DEBUG_FILE=$1.nccl.%p two "$@"; }
+
+check_sums() {
+    local flags=("$bf16" "${small[@]}" -l 0.003 --grad-clip 0 -n 3) gap
+    logged full tcp $((port + 30)) "${flags[@]}" -z 1 -o full &
+    logged half0 tcp $((port + 31)) "${flags[@]}" -z 0 --bf16-gradients -o half0 &
+    logged half1 tcp $((port + 32)) "${flags[@]}" -z 1 --bf16-gradients -o half1
+    wait
+    verdict full "-z 1 calls ncclReduceScatter in fp32" called full ReduceScatter 7
+    verdict full "-z 1 calls ncclAllGather" called full AllGather 0
+    verdict half0 "--bf16-gradients calls ncclAllReduce in bf16" called half0 AllReduce 9
+    verdict half1 "--bf16-gradients calls ncclReduceScatter in bf16" called half1 ReduceScatter 9
+    gap=$(loss_gap full.0 half1.0)
+    verdict half1 "the losses are within $gap of those with fp32 gradients" within half1 "$gap" 0.01
+    verdict half0 "-z 0 ends with the weights of -z 1" same_files half0 half1 model_00000006.bin
+    cp -r half1 kept && rm -f kept/*_00000006*
+    two kept fs 1 "$bf16" --resume kept --gpu 0
+    verdict kept "a resumed run ends with the same state" same_files kept half1 state_00000006_00001.bin
+}
+
 check_d12() {
     local flags=("$bf16" "${shards[@]}" -e d12 -b 8 -d 32768 -x 4 -v 0 -z 1 --data-order global) fp8 gap
     for fp8 in 0 1; do
@@ -148,7 +171,7 @@ check_hold-up() {
 }
 
 parts=("${@:2}")
-((${#parts[@]} > 0)) || parts=(match bf16 d12 kill hold-up)
+((${#parts[@]} > 0)) || parts=(match bf16 sums d12 kill hold-up)
 for part in "${parts[@]}"; do
     declare -F "check_$part" > /dev/null || { echo "error: unknown part '$part'" >&2 && exit 1; }
     "check_$part"

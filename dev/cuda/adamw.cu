@@ -49,7 +49,7 @@ class AdamwProblem : public Problem {
         const cuda::Launch how = cuda::thread_per_item(P_, stream);
         cuda::launch(moments_kernel, how, x, kStep.rule, kStep.rule.clipping(kTotals.grad_norm), P_);
         cuda::launch(descent_kernel, how, x, kStep, P_);
-        cuda::launch(cuda::round_weights_kernel<floatX>, how, x.params, x.master, kStep.rounding_seed, P_);
+        cuda::launch(cuda::round_weights_kernel<floatX>, how, x.params, x.master, kStep.rounding_seed, P_, 0);
     }
 
     void compute_reference() override {

@@ -71,13 +71,6 @@ std::string rendezvous(const Settings& settings) {
     throw Error(cause);
 }
 
-std::vector<Buffer> without_empty(std::vector<Buffer> buffers) {
-    buffers.erase(
-        std::remove_if(buffers.begin(), buffers.end(), [](const Buffer& buffer) { return buffer.bytes == 0; }),
-        buffers.end());
-    return buffers;
-}
-
 // An all-gather of host memory: (ranks,bytes), from `bytes` of each rank. It goes through device memory, since NCCL
 // moves nothing else.
 std::string gather_equal(const char* own, int64_t bytes) {
@@ -157,8 +150,11 @@ Waiting::~Waiting() {
 }
 
 void begin_reduce(const std::vector<Buffer>& buffers) {
+    for (const Buffer& buffer : buffers) {
+        if (buffer.dtype == DType::FP16) fail("the ranks sum FP32 or BF16 values, and not FP16");
+    }
     const Waiting waiting;
-    if (job) job->transport->begin_reduce(without_empty(buffers));
+    if (job) job->transport->begin_reduce(coalesce(buffers, place().count));
 }
 
 void finish_reduce() {
@@ -168,7 +164,7 @@ void finish_reduce() {
 
 void all_gather(const std::vector<Buffer>& buffers) {
     const Waiting waiting;
-    if (job) job->transport->all_gather(without_empty(buffers));
+    if (job) job->transport->all_gather(coalesce(buffers, place().count));
 }
 
 // A download would wait too, but outside the timeout, and may keep NCCL's threads out of the driver meanwhile.

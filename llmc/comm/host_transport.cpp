@@ -36,17 +36,27 @@ class TcpTransport final : public Transport {
 
     void begin_reduce(const std::vector<Buffer>& buffers) override {
         for (const Buffer& buffer : buffers) {
-            if (!leads()) send(0, buffer);
-            for (int rank = 1; leads() && rank < place().count; rank++) add_from(rank, buffer);
-            hand_out(buffer, [&](int rank) { return buffer.owner == kEveryRank || buffer.owner == rank; });
+            if (!leads()) {
+                send(0, buffer);
+                receive(0, shard_of(buffer, place().rank));
+                continue;
+            }
+            for (int rank = 1; rank < place().count; rank++) add_from(rank, buffer);
+            for (int rank = 1; rank < place().count; rank++) send(rank, shard_of(buffer, rank));
         }
     }
 
     void all_gather(const std::vector<Buffer>& buffers) override {
         for (const Buffer& buffer : buffers) {
-            if (buffer.owner != 0 && buffer.owner == place().rank) send(0, buffer);
-            if (buffer.owner != 0 && leads()) receive(buffer.owner, buffer.memory, buffer.bytes);
-            hand_out(buffer, [&](int rank) { return buffer.owner != rank; });
+            if (!leads()) {
+                send(0, shard_of(buffer, place().rank));
+                if (buffer.owner != place().rank) receive(0, buffer);
+                continue;
+            }
+            for (int rank = 1; rank < place().count; rank++) receive(rank, shard_of(buffer, rank));
+            for (int rank = 1; rank < place().count; rank++) {
+                if (buffer.owner != rank) send(rank, buffer);
+            }
         }
     }
 
@@ -58,31 +68,24 @@ class TcpTransport final : public Transport {
     void send(int rank, const Buffer& buffer) const {
         check(socket(rank).send_bytes(buffer.memory, buffer.bytes), rank);
     }
-    void receive(int rank, void* to, int64_t bytes) const { check(socket(rank).receive_bytes(to, bytes), rank); }
+    void receive(int rank, const Buffer& buffer) const {
+        check(socket(rank).receive_bytes(buffer.memory, buffer.bytes), rank);
+    }
 
     void add_from(int rank, const Buffer& buffer) {
-        auto* sums = static_cast<float*>(buffer.memory);
-        const size_t count = buffer.bytes / sizeof(float);
-        for (size_t done = 0; done < count; done += piece_.size()) {
-            const size_t values = std::min(piece_.size(), count - done);
-            receive(rank, piece_.data(), static_cast<int64_t>(values * sizeof(float)));
-            for (size_t i = 0; i < values; i++) sums[done + i] += piece_[i];
+        const auto width = static_cast<int64_t>(size_of(buffer.dtype));
+        for (int64_t done = 0; done < buffer.bytes; done += kPieceBytes) {
+            const int64_t bytes = std::min(kPieceBytes, buffer.bytes - done);
+            receive(rank, {piece_.data(), bytes, rank});
+            add_values(static_cast<char*>(buffer.memory) + done, piece_.data(), bytes / width, buffer.dtype);
         }
     }
 
-    // From rank 0 to those that want it.
-    template <class Wants>
-    void hand_out(const Buffer& buffer, Wants wants) const {
-        if (!leads() && wants(place().rank)) receive(0, buffer.memory, buffer.bytes);
-        for (int rank = 1; leads() && rank < place().count; rank++) {
-            if (wants(rank)) send(rank, buffer);
-        }
-    }
-
+    static constexpr int64_t kPieceBytes = 1 << 18;
     Launch launch_;
     std::optional<SocketListener> listener_;
     Channels sockets_;
-    std::vector<float> piece_ = std::vector<float>(1 << 16);
+    std::vector<char> piece_ = std::vector<char>(kPieceBytes);
 };
 
 }  // namespace

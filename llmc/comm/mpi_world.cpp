@@ -2,6 +2,7 @@
 #include <mpi.h>
 
 #include <algorithm>
+#include <cstring>
 #include <deque>
 
 #include "llmc/comm/transport.h"
@@ -47,20 +48,18 @@ class MpiChannel final : public Channel {
     std::deque<std::string> sent_;  // MPI may read them at any later time
 };
 
+// NOLINTNEXTLINE(readability-non-const-parameter): the signature is MPI's
+void add_bf16(void* values, void* sums, int* count, MPI_Datatype*) { add_values(sums, values, *count, DType::BF16); }
+
 class HostTransport final : public Transport {
   public:
+    // MPI has no bf16, so those values go as 16-bit words, with an addition of our own.
+    HostTransport() { check(MPI_Op_create(add_bf16, /*commute=*/1, &bf16_sum_), "define a sum"); }
+
     std::string name() const override { return "MPI"; }
 
     void begin_reduce(const std::vector<Buffer>& buffers) override {
-        for_each_piece(buffers, [&](char* memory, int bytes, int owner) {
-            const int count = bytes / static_cast<int>(sizeof(float));
-            MPI_Request* request = &requests_.emplace_back();
-            const void* from = owner == kEveryRank || owner == place().rank ? MPI_IN_PLACE : memory;
-            check(owner == kEveryRank ? MPI_Iallreduce(from, memory, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD, request)
-                                      : MPI_Ireduce(from, from == memory ? nullptr : memory, count, MPI_FLOAT, MPI_SUM,
-                                                    owner, MPI_COMM_WORLD, request),
-                  "start a sum");
-        });
+        for (const Buffer& buffer : in_pieces(buffers)) check(start_sum(buffer), "start a sum");
         int done = 0;  // MPI moves data only while it is being called
         check(MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &done, MPI_STATUSES_IGNORE), "sum");
     }
@@ -68,28 +67,64 @@ class HostTransport final : public Transport {
     void finish_reduce() override {
         check(MPI_Waitall(static_cast<int>(requests_.size()), requests_.data(), MPI_STATUSES_IGNORE), "sum");
         requests_.clear();
+        // In place, MPI's reduce-scatter leaves each rank's shard at the start of the buffer.
+        for (const Buffer& buffer : scattered_) {
+            const Buffer own = shard_of(buffer, place().rank);
+            std::memmove(own.memory, buffer.memory, own.bytes);
+        }
+        scattered_.clear();
     }
 
     void all_gather(const std::vector<Buffer>& buffers) override {
-        for_each_piece(buffers, [](char* memory, int bytes, int owner) {
-            check(MPI_Bcast(memory, bytes, MPI_BYTE, owner, MPI_COMM_WORLD), "broadcast");
-        });
-    }
-
-  private:
-    // MPI counts in int.
-    template <class Visit>
-    static void for_each_piece(const std::vector<Buffer>& buffers, Visit visit) {
-        constexpr int64_t kPiece = 1 << 28;
-        for (const Buffer& buffer : buffers) {
-            for (int64_t at = 0; at < buffer.bytes; at += kPiece) {
-                visit(static_cast<char*>(buffer.memory) + at, static_cast<int>(std::min(kPiece, buffer.bytes - at)),
-                      buffer.owner);
-            }
+        for (const Buffer& buffer : in_pieces(buffers)) {
+            const int bytes = static_cast<int>(buffer.bytes);
+            check(buffer.owner == kEachRank ? MPI_Allgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, buffer.memory,
+                                                            bytes / place().count, MPI_BYTE, MPI_COMM_WORLD)
+                                            : MPI_Bcast(buffer.memory, bytes, MPI_BYTE, buffer.owner, MPI_COMM_WORLD),
+                  "gather");
         }
     }
 
+  private:
+    int start_sum(const Buffer& buffer) {
+        const bool half = buffer.dtype == DType::BF16;
+        MPI_Datatype type = half ? MPI_UINT16_T : MPI_FLOAT;
+        MPI_Op sum = half ? bf16_sum_ : MPI_SUM;
+        const auto count = static_cast<int>(buffer.bytes / size_of(buffer.dtype));
+        void* memory = buffer.memory;
+        MPI_Request* request = &requests_.emplace_back();
+        if (buffer.owner == kEveryRank)
+            return MPI_Iallreduce(MPI_IN_PLACE, memory, count, type, sum, MPI_COMM_WORLD, request);
+        if (buffer.owner == kEachRank) {
+            scattered_.push_back(buffer);
+            return MPI_Ireduce_scatter_block(MPI_IN_PLACE, memory, count / place().count, type, sum, MPI_COMM_WORLD,
+                                             request);
+        }
+        const bool root = buffer.owner == place().rank;
+        return MPI_Ireduce(root ? MPI_IN_PLACE : memory, root ? memory : nullptr, count, type, sum, buffer.owner,
+                           MPI_COMM_WORLD, request);
+    }
+
+    // MPI counts in int. A buffer of kEachRank's that is too long for that goes shard by shard.
+    static std::vector<Buffer> in_pieces(const std::vector<Buffer>& buffers) {
+        constexpr int64_t kPiece = 1 << 30;
+        std::vector<Buffer> pieces;
+        for (const Buffer& buffer : buffers) {
+            const bool by_shard = buffer.owner == kEachRank && buffer.bytes > kPiece;
+            for (int rank = 0; rank < (by_shard ? place().count : 1); rank++) {
+                const Buffer part = by_shard ? shard_of(buffer, rank) : buffer;
+                for (int64_t at = 0; at < part.bytes; at += kPiece) {
+                    pieces.push_back({static_cast<char*>(part.memory) + at, std::min(kPiece, part.bytes - at),
+                                      part.owner, part.dtype});
+                }
+            }
+        }
+        return pieces;
+    }
+
+    MPI_Op bf16_sum_ = MPI_OP_NULL;
     std::vector<MPI_Request> requests_;
+    std::vector<Buffer> scattered_;
 };
 
 }  // namespace

@@ -5,8 +5,8 @@
 //   NCCL's stream                        +-- all-reduce of 11 ------+-- all-reduce of 10 ... -+
 //
 // The forks and the join are events, so the host never waits, and a CUDA graph records the whole as two branches.
-// Shards may differ in size, which ncclReduceScatter and ncclAllGather do not allow. So those two collectives are a
-// group of one ncclReduce or ncclBroadcast for each shard.
+// Every call is in place. For ncclReduceScatter and ncclAllGather that means that a rank names its own shard of the
+// buffer as where the sums go, or where its weights come from.
 #include <nccl.h>
 
 #include <atomic>
@@ -95,11 +95,16 @@ class NcclTransport final : public Transport {
 
     void begin_reduce(const std::vector<Buffer>& buffers) override {
         as_one_launch(buffers, [&](const Buffer& buffer) {
-            const size_t count = buffer.bytes / sizeof(float);
-            return buffer.owner == kEveryRank
-                       ? ncclAllReduce(buffer.memory, buffer.memory, count, ncclFloat, ncclSum, communicator_, own_)
-                       : ncclReduce(buffer.memory, buffer.memory, count, ncclFloat, ncclSum, buffer.owner,
-                                    communicator_, own_);
+            const ncclDataType_t type = buffer.dtype == DType::BF16 ? ncclBfloat16 : ncclFloat;
+            const size_t width = size_of(buffer.dtype), count = buffer.bytes / width;
+            if (buffer.owner == kEveryRank)
+                return ncclAllReduce(buffer.memory, buffer.memory, count, type, ncclSum, communicator_, own_);
+            if (buffer.owner != kEachRank)
+                return ncclReduce(buffer.memory, buffer.memory, count, type, ncclSum, buffer.owner, communicator_,
+                                  own_);
+            const Buffer shard = shard_of(buffer, place().rank);
+            return ncclReduceScatter(buffer.memory, shard.memory, shard.bytes / width, type, ncclSum, communicator_,
+                                     own_);
         });
     }
 
@@ -107,6 +112,10 @@ class NcclTransport final : public Transport {
 
     void all_gather(const std::vector<Buffer>& buffers) override {
         as_one_launch(buffers, [&](const Buffer& buffer) {
+            if (buffer.owner == kEachRank) {
+                const Buffer shard = shard_of(buffer, place().rank);
+                return ncclAllGather(shard.memory, buffer.memory, shard.bytes, ncclChar, communicator_, own_);
+            }
             return ncclBroadcast(buffer.memory, buffer.memory, buffer.bytes, ncclChar, buffer.owner, communicator_,
                                  own_);
         });

@@ -11,6 +11,18 @@ class TransportError : public Error {
     using Error::Error;
 };
 
+// The owner of a buffer that is cut into equal shards, of which rank r owns the r-th.
+inline constexpr int kEachRank = -2;
+
+// Drops the empty buffers, and joins into one of kEachRank's those that make up such a buffer.
+std::vector<Buffer> coalesce(const std::vector<Buffer>& buffers, int ranks);
+
+// As much of a buffer as that rank owns, which may be all or none of it.
+Buffer shard_of(const Buffer& buffer, int rank);
+
+// sums += values, for transports that add on the host.
+void add_values(void* sums, const void* values, int64_t count, DType dtype);
+
 class Transport {
   public:
     virtual ~Transport() = default;
@@ -20,7 +32,7 @@ class Transport {
     virtual std::string make_id() { return ""; }
     virtual void connect(const std::string&) {}
 
-    // As in comm.h, but no buffer is empty.
+    // As in comm.h, but the buffers are coalesced.
     virtual void begin_reduce(const std::vector<Buffer>& buffers) = 0;
     virtual void finish_reduce() {}
     virtual void all_gather(const std::vector<Buffer>& buffers) = 0;

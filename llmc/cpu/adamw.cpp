@@ -52,7 +52,7 @@ void adamw_update(const OptimizerVectors& vectors, const std::vector<ParamGroup>
     }
 }
 
-void round_weights(floatX* params, const float* master, uint32_t, int64_t count) {
+void round_weights(floatX* params, const float* master, uint32_t, int64_t count, int64_t) {
     device::copy(params, master, count * sizeof(float));
 }
 

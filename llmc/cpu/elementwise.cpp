@@ -1,8 +1,9 @@
-// Bias gradients, as column sums in an order that does not depend on the threads, and dropout.
+// Bias gradients, as column sums in an order that does not depend on the threads; dropout; and casts.
 #include "llmc/cpu/elementwise.h"
 
 #include <vector>
 
+#include "llmc/ops/cast.h"
 #include "llmc/ops/dropout.h"
 #include "llmc/ops/profile.h"
 
@@ -29,5 +30,20 @@ void dropout(floatX* out, float* dbias, const floatX* inp, const DropoutMask& ma
     });
     cpu::add_column_sums(dbias, out, N, C);
 }
+
+namespace {
+
+template <class To, class From>
+void cast_values(To* out, const From* inp, int64_t count) {
+    profile::mark_pass<char>("gradient casts", 6 * count);
+    cpu::parallel_chunks(count, cpu::kTaskElements, [=](int64_t begin, int64_t end) {
+        for (int64_t i = begin; i < end; i++) out[i] = narrow<To>(widen(inp[i]));
+    });
+}
+
+}  // namespace
+
+void cast(bf16* out, const float* inp, int64_t count) { cast_values(out, inp, count); }
+void cast(float* out, const bf16* inp, int64_t count) { cast_values(out, inp, count); }
 
 }  // namespace llmc

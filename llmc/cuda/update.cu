@@ -1,9 +1,11 @@
 // The loss and the optimizer's ops for floatX.
 #include "llmc/adamw.cuh"
 #include "llmc/classifier.cuh"
+#include "llmc/cuda/common/cast.cuh"
 #include "llmc/cuda/common/runtime.h"
 #include "llmc/global_norm.cuh"
 #include "llmc/muon.cuh"
+#include "llmc/ops/cast.h"
 #include "llmc/ops/profile.h"
 
 namespace llmc {
@@ -11,6 +13,16 @@ namespace llmc {
 void classifier(floatX* logits, float* losses, const int* targets, float dloss, int64_t N, int V, int Vp, float cap) {
     profile::mark_pass("classifier", 2 * N * Vp);
     cuda::classifier<floatX>({logits, losses, targets, dloss, N, V, Vp, cap}, cuda::stream());
+}
+
+void cast(bf16* out, const float* inp, int64_t count) {
+    profile::mark_pass<char>("gradient casts", 6 * count);
+    cuda::cast_array(out, inp, count, cuda::stream());
+}
+
+void cast(float* out, const bf16* inp, int64_t count) {
+    profile::mark_pass<char>("gradient casts", 6 * count);
+    cuda::cast_array(out, inp, count, cuda::stream());
 }
 
 void add_sum(float* total, const float* values, float scale, int64_t count) {
@@ -45,9 +57,9 @@ void muon_update(const OptimizerVectors& vectors, const std::vector<MatrixGroup>
     }
 }
 
-void round_weights(floatX* params, const float* master, uint32_t seed, int64_t count) {
+void round_weights(floatX* params, const float* master, uint32_t seed, int64_t count, int64_t first) {
     cuda::launch(cuda::round_weights_kernel<floatX>, cuda::thread_per_item(count, cuda::stream()), params, master, seed,
-                 count);
+                 count, first);
 }
 
 void widen_weights(float* master, const floatX* params, int64_t count) {

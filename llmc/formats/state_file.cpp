@@ -153,20 +153,30 @@ StateFileInfo inspect_state_file(const std::string& path, const TensorTable& ten
 
 void read_state_vector(const std::string& path, const TensorTable& tensors, int vector, ParamRun wanted,
                        const TakeValues& take) {
+    read_state_runs(path, tensors, vector, {wanted}, take);
+}
+
+void read_state_runs(const std::string& path, const TensorTable& tensors, int vector,
+                     const std::vector<ParamRun>& wanted, const TakeValues& take) {
     const InputFile file(path);
     const StateFileInfo info = inspect(file, tensors);
     uint64_t run_at = kHeaderBytes + stored_bytes(tensors, info) / info.vectors() * vector;
     std::vector<float> staged;
     for (const ParamRun& run : stored_runs(tensors, info)) {
-        const int64_t end = std::min(run.first + run.size, wanted.first + wanted.size);
-        for (int64_t first = std::max(run.first, wanted.first); first < end; first += kPiece) {
-            staged.resize(std::min(kPiece, end - first));
-            file.read_at(run_at + (first - run.first) * sizeof(float), staged.data(), staged.size() * sizeof(float));
-            if (!std::all_of(staged.begin(), staged.end(), [](float x) { return std::isfinite(x); })) {
-                fail("%s holds a number that is not finite; delete its DONE file to resume from the checkpoint before",
-                     path.c_str());
+        for (const ParamRun& part : wanted) {
+            const int64_t end = std::min(run.first + run.size, part.first + part.size);
+            for (int64_t first = std::max(run.first, part.first); first < end; first += kPiece) {
+                staged.resize(std::min(kPiece, end - first));
+                file.read_at(run_at + (first - run.first) * sizeof(float), staged.data(),
+                             staged.size() * sizeof(float));
+                if (!std::all_of(staged.begin(), staged.end(), [](float x) { return std::isfinite(x); })) {
+                    fail(
+                        "%s holds a number that is not finite; delete its DONE file to resume from the checkpoint "
+                        "before",
+                        path.c_str());
+                }
+                take(first, staged);
             }
-            take(first, staged);
         }
         run_at += run.size * sizeof(float);
     }

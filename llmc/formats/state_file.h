@@ -55,6 +55,9 @@ StateFileInfo inspect_state_file(const std::string& path, const TensorTable& ten
 using TakeValues = std::function<void(int64_t, const std::vector<float>&)>;
 void read_state_vector(const std::string& path, const TensorTable& tensors, int vector, ParamRun wanted,
                        const TakeValues& take);
+// The same for several runs, which must be in order. So are the calls, and each lies within one run.
+void read_state_runs(const std::string& path, const TensorTable& tensors, int vector,
+                     const std::vector<ParamRun>& wanted, const TakeValues& take);
 
 // `write_vectors` appends the stored_bytes.
 void write_state_file(const std::string& path, const StateFileInfo& info,

@@ -5,28 +5,41 @@
 #include <algorithm>
 
 #include "llmc/base/error.h"
-#include "llmc/model/update_plan.h"
+#include "llmc/ops/cast.h"
 
 namespace llmc {
 
 GradientExchange::GradientExchange(const ModelConfig& config, const BatchPlan& plan)
     : tensors_(trained_table(config, plan.lora)),
       ranks_(plan.ranks),
-      cuts_(ownership_cuts(tensors_, plan.optimizer, ranks_.sharded ? ranks_.count : 1)) {}
+      shards_(plan_shards(tensors_, plan.optimizer, ranks_)),
+      own_(plan_update(config, plan)) {}
 
-void GradientExchange::add_buffers(std::vector<comm::Buffer>& buffers, const DeviceVector& flat, int64_t first,
+void GradientExchange::lay_out(Arena& arena) {
+    if (ranks_.bf16_gradients && ranks_.count > 1) rounded_ = arena.take<bf16>(parameter_count(tensors_));
+}
+
+void GradientExchange::add_buffers(std::vector<comm::Buffer>& buffers, void* flat, DType dtype, int64_t first,
                                    int64_t size) const {
-    const auto width = static_cast<int64_t>(size_of(flat.dtype()));
-    for (int part = 0; part + 1 < static_cast<int>(cuts_.size()); part++) {
-        const int64_t begin = std::max(first, cuts_[part]), end = std::min(first + size, cuts_[part + 1]);
-        const int owner = ranks_.sharded ? part : comm::kEveryRank;
-        if (begin < end) buffers.push_back({flat.as<char>() + begin * width, (end - begin) * width, owner});
+    const auto width = static_cast<int64_t>(size_of(dtype));
+    for (const ParamShard& shard : shards_) {
+        const int64_t begin = std::max(first, shard.first), end = std::min(first + size, shard.first + shard.size);
+        const int owner = ranks_.sharded ? shard.owner : comm::kEveryRank;
+        if (begin < end)
+            buffers.push_back({static_cast<char*>(flat) + begin * width, (end - begin) * width, owner, dtype});
     }
+}
+
+void GradientExchange::add_gradients(std::vector<comm::Buffer>& bucket, const DeviceVector& grads, int64_t first,
+                                     int64_t size) const {
+    if (rounded_ == nullptr) return add_buffers(bucket, grads.as<float>(), DType::FP32, first, size);
+    if (size > 0) cast(rounded_ + first, grads.as<float>() + first, size);
+    add_buffers(bucket, rounded_, DType::BF16, first, size);
 }
 
 void GradientExchange::reduce_head(const DeviceVector& grads) const {
     std::vector<comm::Buffer> buffers;
-    add_buffers(buffers, grads, tensors_[HEADW].offset, tensors_[HEADW].size());
+    add_gradients(buffers, grads, tensors_[HEADW].offset, tensors_[HEADW].size());
     if (!buffers.empty()) comm::begin_reduce(buffers);
 }
 
@@ -34,7 +47,7 @@ void GradientExchange::reduce_block(const DeviceVector& grads, int layer) const 
     std::vector<comm::Buffer> buffers;
     for (const TensorSpec& tensor : tensors_) {
         if (!tensor.is_block_matrix() || tensor.layers == 0) continue;
-        add_buffers(buffers, grads, tensor.offset + layer * tensor.layer_size(), tensor.layer_size());
+        add_gradients(buffers, grads, tensor.offset + layer * tensor.layer_size(), tensor.layer_size());
     }
     comm::begin_reduce(buffers);
 }
@@ -43,16 +56,18 @@ void GradientExchange::reduce_rest(const DeviceVector& grads, float* loss) const
     std::vector<comm::Buffer> buffers = {{loss, sizeof *loss, comm::kEveryRank}};
     for (int id = 0; id < NUM_TENSORS; id++) {
         const TensorSpec& tensor = tensors_[id];
-        if (!tensor.is_block_matrix() && id != HEADW) add_buffers(buffers, grads, tensor.offset, tensor.size());
+        if (!tensor.is_block_matrix() && id != HEADW) add_gradients(buffers, grads, tensor.offset, tensor.size());
     }
     comm::begin_reduce(buffers);
     comm::finish_reduce();
+    if (rounded_ == nullptr) return;
+    for (const UpdatePlan& run : own_) cast(grads.as<float>() + run.first, rounded_ + run.first, run.size);
 }
 
 void GradientExchange::all_gather(const DeviceVector& flat) const {
     if (!ranks_.sharded) return;
     std::vector<comm::Buffer> buffers;
-    add_buffers(buffers, flat, 0, flat.size());
+    add_buffers(buffers, flat.as<char>(), flat.dtype(), 0, flat.size());
     comm::all_gather(buffers);
 }
 

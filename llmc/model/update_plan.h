@@ -7,16 +7,26 @@
 
 namespace llmc {
 
-// Where the flat vector is cut: rank r owns [cuts[r], cuts[r + 1]). The runs are as equal as Muon allows, which needs
-// whole matrices, and some may be empty.
-std::vector<int64_t> ownership_cuts(const TensorTable& tensors, Optimizer optimizer, int ranks);
+struct ParamShard {
+    int64_t first, size;  // a run of the flat vector
+    int owner;
+};
+
+// The flat vector in order, cut up among the ranks, or whole and rank 0's without ZeRO-1. Shares are as equal as Muon
+// allows, which needs whole matrices, and a rank may own nothing.
+std::vector<ParamShard> plan_shards(const TensorTable& tensors, Optimizer optimizer, const Ranks& ranks);
 
 struct UpdatePlan {
-    int64_t first = 0, size = 0;  // the run of the flat vector that this rank updates, and keeps state for
+    int64_t first = 0, size = 0;  // a run of the flat vector that this rank updates, and keeps state for
+    int64_t held = 0;             // where it starts in the vectors of OptimizerState
     std::vector<ParamGroup> adamw;
     std::vector<MatrixGroup> muon;  // Q, K and V are matrices of their own, as are SwiGLU's two halves
 };
 
-UpdatePlan plan_update(const ModelConfig& config, const BatchPlan& plan);
+// One for each run that this rank owns, in order. Only interleaved ranks have more than one.
+std::vector<UpdatePlan> plan_update(const ModelConfig& config, const BatchPlan& plan);
+
+// Those of all the runs.
+std::vector<MatrixGroup> muon_groups(const std::vector<UpdatePlan>& updates);
 
 }  // namespace llmc

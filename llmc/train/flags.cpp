@@ -189,6 +189,8 @@ std::vector<Setting> declare_settings(CommandLine& line, TrainFlags& o) {
                   0, 3);
     flags.boolean("-w --master-weights", "keep fp32 weights beside bf16 ones", o.master_weights);
     flags.integer("-z --zero-stage", "1 (ZeRO-1): each rank keeps only its share of the optimizer", o.zero_stage, 0, 3);
+    flags.toggle("--bf16-gradients", "ranks send and sum gradients in bf16, which is half the bytes", o.bf16_gradients)
+        .when_absent = "0";
     flags.toggle("--fp8", "multiply the large matrices in FP8, on a GPU that has it", o.fp8);
     flags
         .choice<Fp8Scope>("--fp8-scope", "wide leaves out the head and attention's projection; a new model gets all",

@@ -90,6 +90,7 @@ struct TrainFlags {
     // Ranks
     comm::Options rendezvous;
     int zero_stage = 0;
+    bool bf16_gradients = false;
 
     // The architecture that --arch or a descriptor in -e names; GPT-2 if neither does.
     const Preset& preset() const;

@@ -234,7 +234,8 @@ void resolve_optimizer(RunPlan& o) {
 
 RunPlan resolve(const TrainFlags& flags, RunData& data) {
     RunPlan plan{flags};
-    plan.ranks = {comm::place().rank, comm::place().count, flags.zero_stage > 0};
+    plan.ranks = {comm::place().rank, comm::place().count, flags.zero_stage > 0, /*interleaved=*/true,
+                  flags.bf16_gradients};
     // Each step reads only what those before it have resolved.
     resolve_fp8(plan);
     resolve_model(plan);

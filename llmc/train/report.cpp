@@ -41,6 +41,7 @@ std::string settings_table(const Run& run) {
     if (o.ranks.count > 1) {
         text("ranks", format("%d%s, over %s", o.ranks.count, o.ranks.sharded ? " with ZeRO-1" : "",
                              comm::description().c_str()));
+        if (o.ranks.bf16_gradients) text("gradients", "sent in bf16");
     }
     text("weights", run.resumed() ? format("step %d of %s", run.first_step(), o.out.c_str())
                                   : o.model + (o.shape.first_given.empty() ? "" : ", with shape flags"));

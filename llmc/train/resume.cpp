@@ -105,6 +105,8 @@ void follow_saved_run(RunPlan& o) {
         }
     }
     o.unless_given(o.fp8_scope, saved_setting(checkpoint, "--fp8-scope", "") == "all" ? Fp8Scope::All : Fp8Scope::Wide);
+    o.unless_given(o.bf16_gradients, saved_setting(checkpoint, "--bf16-gradients", "") == "1");
+    o.ranks.bf16_gradients = o.bf16_gradients;
     const int64_t row_on_each_rank = int64_t{o.T} * o.ranks.count;
     if (!o.inherited(o.B) || o.B == kAutoBatch) return;
     if (o.step_tokens <= 0 || o.step_tokens % row_on_each_rank != 0) return;

@@ -1,6 +1,7 @@
 // The gradient norm, clipping, AdamW and stochastic rounding.
 #include "dev/test/ops/harness.h"
 #include "llmc/ops.h"
+#include "llmc/ops/cast.h"
 
 namespace llmc::test {
 namespace {
@@ -42,10 +43,21 @@ void check_global_norm(const CountRow& row) {
 void check_round_weights(const CountRow& row) {
     const Tensor<float> master(uniform<float>(row.count));
     const Tensor<floatX> params(row.count);
-    round_weights(params.ptr(), master.ptr(), kRoundingSeed, row.count);
+    const int64_t first = row.count / 3;
+    round_weights(params.ptr(), master.ptr(), kRoundingSeed, row.count, first);
     expect_close("params", params, [&](int64_t i) {
-        return Expected{widen(round_stochastically<floatX>(master.host[i], kRoundingSeed, i)), 0};
+        return Expected{widen(round_stochastically<floatX>(master.host[i], kRoundingSeed, first + i)), 0};
     });
+}
+
+void check_casts(const CountRow& row) {
+    const Tensor<float> values(uniform<float>(row.count)), widened(row.count);
+    const Tensor<bf16> narrowed(row.count);
+    cast(narrowed.ptr(), values.ptr(), row.count);
+    cast(widened.ptr(), narrowed.ptr(), row.count);
+    const auto nearest = [&](int64_t i) { return Expected{widen(narrow<bf16>(values.host[i])), 0}; };
+    expect_close("narrowed", narrowed, nearest);
+    expect_close("widened", widened, nearest);
 }
 
 // clang-format off
@@ -55,6 +67,9 @@ const bool norms = add_rows("GlobalNorm", check_global_norm, {
 });
 const bool roundings = add_rows("RoundWeights", check_round_weights, {
     {Small, 1}, {Small, 7}, {Small, 4099}, {Misaligned, 1027}, {Large, 3000001},
+});
+const bool casts = add_rows("GradientCasts", check_casts, {
+    {Small, 1}, {Small, 4099}, {Small, 4100}, {Misaligned, 1028}, {Large, 3000000},
 });
 // clang-format on
 

@@ -5,7 +5,6 @@
 #include "llmc/formats/eval_file.h"
 #include "llmc/formats/llmc_header.h"
 #include "llmc/model/config.h"
-#include "llmc/model/update_plan.h"
 #include "llmc/store/checkpoint.h"
 #include "llmc/store/model_source.h"
 
@@ -15,6 +14,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr double kTolerance = 1e-5;
+constexpr double kBf16Tolerance = 1e-3;  // of the losses, with gradients in bf16
 // No tensor of this model divides by 3, and its head is not tied.
 const std::string kLlama =
     "--arch llama --layers 2 --channels 20 --heads 2 --kv-heads 1 --hidden 22 --tied-head 0 --qkv-bias 1 ";
@@ -114,6 +114,12 @@ TEST_F(SeveralRanks, TwoAndThreeMatchOneOverMpi) {
     cut("many", "cut");
     ASSERT_EQ(under_mpirun(3, "-z 1 -o cut -y 1").exit_code, 0);
     EXPECT_LE(largest_gap(weights("cut"), weights("one")), kTolerance);
+    for (const int stage : {0, 1}) {
+        const Outcome rounded = under_mpirun(3, format("-z %d --bf16-gradients -o rounded", stage));
+        ASSERT_EQ(rounded.exit_code, 0) << rounded.err;
+        EXPECT_LE(largest_gap(train_losses(rounded.out), train_losses(alone)), kBf16Tolerance);
+        EXPECT_GT(largest_gap(state("rounded"), state("one")), kTolerance);
+    }
 
     const Outcome failed = under_mpirun(2, "-x 1 -j absent.bin");
     EXPECT_NE(failed.exit_code, 0);
@@ -123,13 +129,28 @@ TEST_F(SeveralRanks, TwoAndThreeMatchOneOverMpi) {
     expect_failure(unconnected[0], "MPI sees 1 of the job's 2 ranks");
 }
 
-// Muon gives out whole matrices, and two of this model's are most of it.
-TEST_F(SeveralRanks, SomeMayOwnNothing) {
+// The sums have 8 bits, so the run must differ from fp32's, and not by much.
+TEST_F(SeveralRanks, Bf16GradientsStayCloseAndAResumedRunKeepsThem) {
+    const std::vector<double> exact = train_losses(train("-o one").out);
+    for (const char* flags : {"-z 0", "-z 1"}) {
+        SCOPED_TRACE(flags);
+        const std::string out = train_on(3, format("%s --bf16-gradients -o many", flags)).out;
+        EXPECT_HAS(out, "sent in bf16");
+        EXPECT_LE(largest_gap(train_losses(out), exact), kBf16Tolerance);
+        EXPECT_GT(largest_gap(state("many"), state("one")), kTolerance);
+        cut("many", "cut");
+        train_on(3, format("%s -o cut -y 1", flags));
+        expect_same_files("many", "cut", 3);
+    }
+    cut("many", "cut");
+    data = "", shape = "--threads 1";
+    train_on(3, "--resume cut");
+    expect_same_files("many", "cut", 3);
+}
+
+// Muon gives out whole matrices, and this model has four.
+TEST_F(SeveralRanks, SomeMayOwnNoMatrix) {
     shape = "--layers 1 --channels 16 --heads 1 --hidden 1024 --context 8 --vocab-size 66 --optimizer muon -v 0";
-    ModelConfig config = gpt2_config(8, 66, 1, 1, 16);
-    config.hidden = 1024;
-    const std::vector<int64_t> cuts = ownership_cuts(tensor_table(config), Optimizer::Muon, 6);
-    ASSERT_NE(std::adjacent_find(cuts.begin(), cuts.end()), cuts.end());
     const std::string alone = train("-o one").out;
     expect_match(train_on(6, "-z 1 -o many").out, alone, "many");
     cut("many", "cut");
@@ -219,6 +240,9 @@ TEST_F(SeveralRanks, Bf16SharesItsMasterWeightsAndTradesThemWithFp32) {
     cut("fp32", "cut");
     program = emulator_trainer();
     expect_near(train_losses(train_on(2, "-z 1 -o cut -y 1").out), {losses.begin() + 4, losses.end()}, 0.01);
+    cut("fp32", "whole");  // the weights that the masters are rounded to do not depend on the shards
+    train_on(2, "-z 0 -o whole -y 1");
+    EXPECT_TRUE(weights("cut") == weights("whole"));
 }
 
 TEST_F(SeveralRanks, DropoutExamplesHellaSwagAndSamplesMatchOne) {
