@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "llmc/ops/fp8.h"
+#include "llmc/model/fp8_network.h"
 
 namespace llmc {
 namespace {
@@ -14,11 +14,8 @@ float tidy(double value) {
     return static_cast<float>(std::round(value / unit) * unit);
 }
 
-bool gains_by_fp8(const RunPlan& o) {
-    const ModelConfig& config = o.config;
-    const bool fits = (config.channels | config.heads().qkv_width() | config.hidden | o.T) % 16 == 0;
-    return fits && config.channels >= 512 && config.channels <= 8192 && why_no_fp8().empty();
-}
+// The batch is not chosen yet, so a single sequence must suit FP8.
+bool gains_by_fp8(const RunPlan& o) { return o.config.channels >= 512 && Fp8Network::obstacle(o.config, o.T).empty(); }
 
 // A model learns its text by heart once it has about four block parameters for each token and sees each eight times.
 // There, on three prose texts of 1 to 11 MB, the loss was lowest with a dropout of 0.1, and with a weight decay that
@@ -26,7 +23,7 @@ bool gains_by_fp8(const RunPlan& o) {
 void choose_regularisation(RunPlan& o, int64_t data_tokens) {
     const auto tokens = static_cast<double>(data_tokens);
     const double steps_per_pass = tokens / static_cast<double>(o.step_tokens), passes = o.steps / steps_per_pass;
-    const double parameters = 12.0 * o.config.num_layers * o.config.channels * o.config.channels;
+    const double parameters = block_parameters(o.config.num_layers, o.config.channels);
     const double risk = o.overfit ? 0 : std::clamp((passes - 1) / 7 * std::sqrt(parameters / tokens / 4), 0.0, 1.0);
     const double rate = o.optimizer == Optimizer::Muon ? o.muon.peak : o.schedule.peak;
     const double decay = rate > 0 ? 1.3 * risk / (rate * steps_per_pass) : 0;
@@ -35,6 +32,8 @@ void choose_regularisation(RunPlan& o, int64_t data_tokens) {
 }
 
 }  // namespace
+
+double block_parameters(int layers, int channels) { return 12.0 * layers * channels * channels; }
 
 double modern_step_tokens(double run_tokens, double data_tokens) {
     // A text that is repeated does better with more steps than with larger ones, as measured on prose of 1 and 4 MB.

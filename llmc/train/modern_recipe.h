@@ -6,6 +6,9 @@
 
 namespace llmc {
 
+// Of the blocks' matrices at the usual widths: 4 C^2 for attention and 8 C^2 for the MLP, in each layer.
+double block_parameters(int layers, int channels);
+
 // In this order, once plan.config is known.
 
 // The optimizer, the initial weights, the data order, FP8 and the approximations.

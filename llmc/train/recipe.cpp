@@ -62,13 +62,13 @@ Size gpt2_size(double flops, int vocab_size, double train_tokens) {
 
 // Over a run, sampled softmax takes about a third of the head.
 double modern_flops_per_token(int layers, int channels, int vocab_size, int context) {
-    return 6.0 * channels * (layers * (12.0 * channels + context) + vocab_size / 3.0);
+    return 6 * (block_parameters(layers, channels) + channels * (1.0 * layers * context + vocab_size / 3.0));
 }
 
 Size modern_size(double flops, int vocab_size, double train_tokens) {
     Size chosen = kModernSizes[0];
     for (const Size& size : kModernSizes) {
-        const double parameters = 12.0 * size.layers * size.channels * size.channels;
+        const double parameters = block_parameters(size.layers, size.channels);
         const double tokens = flops / modern_flops_per_token(size.layers, size.channels, vocab_size, size.context);
         if (tokens >= kModernMinTokensPerParameter * parameters &&
             parameters <= kModernMaxParametersPerToken * train_tokens)
