@@ -111,6 +111,16 @@ $(BUILD)/tests/card-info: $(call objects,cuda-BF16,dev/test/cuda/card_info_test.
 	$(call link,$(TEST_LIBS))
 HOST_TESTS += $(if $(NVCC),$(BUILD)/tests/card-info)
 
+# ---- Every launch of real-size models against each card's limits, in a dry run of the emulator
+
+$(BUILD)/test/dev/test/launches/%.o: FILE_FLAGS += -Idev/test/emulator
+define launch_limits
+$(BUILD)/tests/launches-$1: $(call objects,test,$(wildcard dev/test/launches/*.cpp)) $(TEST_SUPPORT) $(call engine,emulator-$1)
+	$$(call link,$(TEST_LIBS))
+HOST_TESTS += $(BUILD)/tests/launches-$1
+endef
+$(foreach p,BF16 FP32,$(eval $(call launch_limits,$p)))
+
 # ---- The CPU norms, and the C interface of their library
 
 # AVX-512's 16 lanes, built from the baseline's registers so that any processor can test them.
@@ -172,14 +182,17 @@ $(eval $(call norm_gpu,norm-cuda-fallback,-DLLMC_FORCE_FALLBACK))
 # ---- Checks of what the compilers make. `make norm-toolkits THOROUGH=1` takes every architecture with every toolkit.
 
 NORM_COMPILE_CHECKS := python3 $(NORM_CUDA)/compile_checks.py
-.PHONY: norm-toolkits norm-machine-code
+.PHONY: norm-toolkits norm-machine-code disassembler
 ci-checks: norm-toolkits norm-machine-code
 
-norm-toolkits: | norm-machine-code # which fetches a tool that both use
-	@$(NORM_COMPILE_CHECKS) toolkits $(NVCC) $(if $(THOROUGH),--thorough)
+disassembler:
+	@$(NORM_COMPILE_CHECKS) fetch
+
+norm-toolkits: disassembler
+	@$(NORM_COMPILE_CHECKS) toolkits $(NVCC) $(if $(THOROUGH),--thorough,$(if $(filter 1,$(QUICK_NVCC)),--quick))
 
 # This builds the whole lab, of which CI can run only the norms, in norm-lab.
-norm-machine-code: $(BUILD)/library/cuda.o
+norm-machine-code: $(BUILD)/library/cuda.o disassembler
 	@$(NORM_COMPILE_CHECKS) family $<
 	@$(MAKE) -s -C dev/cuda
 	@$(NORM_COMPILE_CHECKS) lab dev/cuda

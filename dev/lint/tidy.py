@@ -3,6 +3,9 @@
 Most of clang-tidy's time goes on the standard headers, so the files of a folder are checked as one unit, with
 private names that they share renamed. Those that draw any complaint there are checked again apart, and only that
 verdict counts.
+
+clang-tidy 22 skips the standard headers, and takes little more than half the time. Where it is installed it looks
+first, and only a unit that it objects to goes on to `clang-tidy`, so that its newer rules fail nothing.
 """
 
 from __future__ import annotations
@@ -20,6 +23,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 EMULATOR = Path("dev/test/emulator")
+QUICK_TIDY = shutil.which("clang-tidy-22")
 COMPLAINT = re.compile(r"^(\S+?):\d+:\d+: (?:error|warning):", re.MULTILINE)
 # The name that a line at the margin defines: a type or alias, or else a function or variable.
 DEFINED = re.compile(
@@ -53,7 +57,7 @@ def flags_for(source: Path) -> tuple[str, ...]:
         flags += ["-std=c++20", f"-isystem{cache}/llmx/arrow/include"]
     elif needs_toolkit(source):
         flags += [*cuda_includes(), "-DENABLE_BF16"]
-    elif source.suffix == ".cu" or "cuda" in str(source) or EMULATOR in source.parents:
+    elif source.suffix == ".cu" or re.search("cuda|launches", str(source)) or EMULATOR in source.parents:
         flags += [f"-I{EMULATOR}", "-DENABLE_BF16"]
         if Path("dev/cuda") in source.parents:
             flags += ["-include", "dev/lint/runtime_declarations.h"]
@@ -68,9 +72,9 @@ def finds_headers(source: Path) -> bool:
     return subprocess.run(command, capture_output=True).returncode == 0
 
 
-def tidy(source: Path, flags: tuple[str, ...]) -> str:
+def tidy(source: Path, flags: tuple[str, ...], program: str = "clang-tidy") -> str:
     """What clang-tidy objects to, or an empty string."""
-    command = ["clang-tidy", "--quiet", "--config-file=.clang-tidy", str(source), "--", *flags]
+    command = [program, "--quiet", "--config-file=.clang-tidy", str(source), "--", *flags]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     return "" if result.returncode == 0 else result.stdout or f"{source}: clang-tidy failed\n{result.stderr}"
 
@@ -95,15 +99,19 @@ def joined(sources: list[Path]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def tidy_together(sources: list[Path], flags: tuple[str, ...]) -> str:
+def tidy_as_one(sources: list[Path], flags: tuple[str, ...], program: str = "clang-tidy") -> str:
     if len(sources) == 1:
-        return tidy(sources[0], flags)
+        return tidy(sources[0], flags, program)
     with tempfile.NamedTemporaryFile("w", suffix=".cpp") as unit:
         unit.write(joined(sources))
         unit.flush()
-        report = tidy(Path(unit.name), flags)
-    if not report:
-        return ""
+        return tidy(Path(unit.name), flags, program)
+
+
+def tidy_together(sources: list[Path], flags: tuple[str, ...]) -> str:
+    report = tidy_as_one(sources, flags)
+    if not report or len(sources) == 1:
+        return report
     blamed = {Path(os.path.relpath(path)) for path in COMPLAINT.findall(report)}
     # A complaint in a header may come from any of them. Compile errors also mute some checks for the whole unit.
     suspects = [source for source in sources if source in blamed]
@@ -111,6 +119,12 @@ def tidy_together(sources: list[Path], flags: tuple[str, ...]) -> str:
         suspects = sources[::2]
     others = [source for source in sources if source not in suspects]
     return tidy_together(suspects, flags) + tidy_together(others, flags)
+
+
+def tidy_unit(sources: list[Path], flags: tuple[str, ...]) -> str:
+    if QUICK_TIDY and not tidy_as_one(sources, flags, QUICK_TIDY):
+        return ""
+    return tidy_together(sources, flags)
 
 
 def main() -> None:
@@ -131,7 +145,7 @@ def main() -> None:
         units[source if alone else source.parent, flags_for(source)].append(source)
     with ThreadPoolExecutor(args.jobs) as pool:
         largest_first = sorted(units, key=lambda key: -len(units[key]))
-        report = "".join(pool.map(lambda key: tidy_together(units[key], key[1]), largest_first))
+        report = "".join(pool.map(lambda key: tidy_unit(units[key], key[1]), largest_first))
     print(report, end="")
     sys.exit(1 if report else 0)
 

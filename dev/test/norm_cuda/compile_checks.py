@@ -37,8 +37,12 @@ def conda_tools(name: str, program: str, *packages: str) -> Path:
     return CACHE / name / "bin"
 
 
+def disassembler_tools() -> Path:
+    return conda_tools("cuda-13-tools", "nvdisasm", "cuda-version=13.0", "cuda-cuobjdump", "cuda-nvdisasm")
+
+
 def cuobjdump(flag: str, binary: Path) -> str:
-    tools = conda_tools("cuda-13-tools", "nvdisasm", "cuda-version=13.0", "cuda-cuobjdump", "cuda-nvdisasm")
+    tools = disassembler_tools()
     return output_of(tools / "cuobjdump", flag, binary, env={**os.environ, "PATH": f"{tools}:{os.environ['PATH']}"})
 
 
@@ -73,8 +77,10 @@ def check_machine_code(binary: Path, packed: str, scalar: str | None = None) -> 
 
 def check_lab(folder: Path) -> None:
     """Kernel 8 is vectorised and kernel 6 is not, as their comments say. No program takes an unlisted number."""
+    # A whole program also holds the shipped norms, which take seven times as long to disassemble.
+    objects = folder / (ROOT / "build/lab-choice").read_text().strip() / "dev/cuda"
     for name in ("layernorm_forward", "rmsnorm_forward", "fused_residual_forward"):
-        check_machine_code(folder / name, rf"{name}_kernel8I.*bf16", rf"{name}_kernel6I.*bf16")
+        check_machine_code(objects / f"{name}.o", rf"{name}_kernel8I.*bf16", rf"{name}_kernel6I.*bf16")
     for source in sorted(folder.glob("*.cu")):
         if not re.search(r"run_lab|run_named_entry", text := source.read_text()):
             continue
@@ -84,17 +90,20 @@ def check_lab(folder: Path) -> None:
         expect("no_kernel(" in text, f"{source.name} calls no_kernel for a number that it does not know")
 
 
-def compile_with(nvcc: str | Path, architectures: list[str]) -> None:
+def compile_with(nvcc: str | Path, architectures: list[str], quick: bool) -> None:
     """The trainer's bf16 kernels. Each architecture must get the same ones, since the host chooses among them."""
     kernel_lists = set()
     with tempfile.TemporaryDirectory() as folder:
         for architecture in architectures:
             cubin = Path(folder) / "norms.cubin"
             flags = ["-std=c++17", "--expt-relaxed-constexpr", "-Werror", "all-warnings", "-DENABLE_BF16", "-cubin"]
+            flags += ["--Ofast-compile=max"] if quick else []
             output_of(
                 nvcc, *flags, f"-I{ROOT}", f"-arch=sm_{architecture}", ROOT / "llmc/cuda/layernorm.cu", "-o", cubin
             )
-            kernel_lists.add(frozenset(re.findall(r"Function (\S+):", cuobjdump("-res-usage", cubin))))
+            # Of the functions, only kernels have parameters in constant bank 0.
+            kernels = re.findall(r"Function (\S+):\n.*CONSTANT\[0\]", cuobjdump("-res-usage", cubin))
+            kernel_lists.add(frozenset(kernels))
     expect(len(kernel_lists) == 1 and all(kernel_lists), "every architecture has the same kernels")
     release = re.findall(r"release ([\d.]+)", output_of(nvcc, "--version"))[0]
     print(f"nvcc {release}: sm_{', sm_'.join(architectures)}")
@@ -171,19 +180,23 @@ def main() -> None:
     toolkits = checks.add_parser("toolkits")
     toolkits.add_argument("nvcc")
     toolkits.add_argument("--thorough", action="store_true", help="every architecture with every toolkit")
+    toolkits.add_argument("--quick", action="store_true", help="without optimising, which needs nvcc 12.9")
+    checks.add_parser("fetch", help="the disassembler, which the other checks may then use at the same time")
     checks.add_parser("family").add_argument("binary", type=Path)
     checks.add_parser("lab").add_argument("folder", type=Path, help="dev/cuda, with its programs built")
     options = parser.parse_args()
-    if options.check == "family":
+    if options.check == "fetch":
+        disassembler_tools()
+    elif options.check == "family":
         check_machine_code(options.binary, r"4norm\d+(forward|few_rows|backward)_kernel")
     elif options.check == "lab":
         check_lab(options.folder)
     else:
         plan = THOROUGH if options.thorough else QUICK
         compile_with_old_nvrtc(plan["11.8"])
-        compile_with(options.nvcc, plan["installed"])
+        compile_with(options.nvcc, plan["installed"], options.quick)
         cuda_12 = conda_tools("cuda-12", "nvcc", "cuda-version=12.9", "cuda-nvcc-impl", "cuda-cudart-dev")
-        compile_with(cuda_12 / "nvcc", plan["12"])
+        compile_with(cuda_12 / "nvcc", plan["12"], options.quick)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,12 @@ void forbid_while_recording() {
     if (emulator::recording) emulator::stop("a graph cannot hold an allocation, or a wait for the device");
 }
 
+// For a dry run: addresses that differ, with nothing behind them.
+void* unbacked(size_t bytes) {
+    static uintptr_t next = uintptr_t{1} << 44;
+    return reinterpret_cast<void*>(std::exchange(next, next + round_up(static_cast<int64_t>(bytes) + 1, 256)));
+}
+
 }  // namespace
 
 cudaStream_t cuda::stream() { return nullptr; }
@@ -22,6 +28,7 @@ bool cuda::tf32_allowed() { return options.tf32; }
 
 // Fresh NaNs of exactly that size each time, so that an op cannot lean on what the last one left.
 void* cuda::scratch(size_t bytes) {
+    if (emulator::dry_run) return unbacked(bytes);
     static std::shared_ptr<void> latest;
     void* memory = nullptr;
     check(cudaMalloc(&memory, bytes), "allocate scratch memory");
@@ -43,13 +50,16 @@ size_t used_bytes() { return 0; }
 
 void* allocate(size_t bytes) {
     forbid_while_recording();
+    if (emulator::dry_run) return unbacked(bytes);
     void* memory = nullptr;
     cuda::check(cudaMalloc(&memory, bytes), "allocate memory");
     zero(memory, bytes);
     return memory;
 }
 
-void release(void* memory) noexcept { cudaFree(memory); }
+void release(void* memory) noexcept {
+    if (!emulator::dry_run) cudaFree(memory);
+}
 void discard(const void*, size_t) {}
 void synchronize() { forbid_while_recording(); }
 
@@ -57,7 +67,10 @@ void upload(void* to, const void* host, size_t bytes) {
     synchronize();
     copy(to, host, bytes);
 }
-void download(void* host, const void* from, size_t bytes) { upload(host, from, bytes); }
+void download(void* host, const void* from, size_t bytes) {
+    if (emulator::dry_run) std::memset(host, 0, bytes);
+    upload(host, from, bytes);
+}
 void copy(void* to, const void* from, size_t bytes) {
     emulator::enqueue([=] { cudaMemcpy(to, from, bytes, cudaMemcpyDefault); });
 }
@@ -76,6 +89,7 @@ void Graph::run(const std::function<void()>& body) {
         return;
     }
     body();
+    if (emulator::dry_run) return;
     if (comm::place().count > 1) return;  // collectives here run on the host, and cannot be recorded
     recording_ = std::make_shared<Recording>();
     emulator::recording = &recording_->work;
