@@ -6,35 +6,16 @@ Flags that it does not know, such as --device or --weights, go to the server. It
 """
 
 import argparse
-import contextlib
-import re
 import statistics
-import subprocess
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import openai
 
-ROOT = Path(__file__).resolve().parents[2]
-KEY = "for-this-benchmark"
+from dev.bench.server import KEY, running_server
+
 SUBJECTS = ["The old lighthouse", "My neighbour's dog", "A new theory", "Our city council"]
 ENDINGS = ["is", "was never", "had, until last winter,", "will", "seems to", "and", "once", "could not explain why"]
-
-
-@contextlib.contextmanager
-def running_server(model: str, flags: list[str], launcher: tuple[str, ...] = ()) -> Iterator[tuple[str, int]]:
-    """Its address, up to /v1, and its process id. It calls the model "timed"."""
-    command = [*launcher, str(ROOT / "llmx"), "serve", "--model", model, "--name", "timed", "--port", "0", *flags]
-    with subprocess.Popen([*command, "--api-key", KEY], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
-        try:
-            found = re.search(r"http://\S+/v1", server.stdout.readline().decode() if server.stdout else "")
-            if not found:
-                raise SystemExit(f"error: the server did not start; try {' '.join(command)}")
-            yield found[0], server.pid
-        finally:
-            server.terminate()
 
 
 def prompts(count: int) -> list[str]:

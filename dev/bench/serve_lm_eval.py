@@ -14,7 +14,8 @@ import transformers
 from lm_eval.api.instance import Instance
 from lm_eval.models.openai_completions import LocalCompletionsAPI
 
-from dev.bench.serve import ENDINGS, KEY, SUBJECTS, running_server
+from dev.bench.serve import ENDINGS, SUBJECTS
+from dev.bench.server import KEY, running_server
 
 TOLERANCE = 1e-3
 QUESTIONS = ["Is the sea salty?", "Is 7 an even number? Answer yes or no.", "Where is the Louvre?", "¿Qué hora es?"]

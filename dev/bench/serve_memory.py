@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
-from dev.bench.serve import KEY, running_server
+from dev.bench.server import KEY, running_server
 
 CHOICES, LOGPROBS = 128, 20  # the server's limits
 

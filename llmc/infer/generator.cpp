@@ -46,12 +46,13 @@ void Generator::warm_up() {
 
 int64_t Generator::submit(Request request) {
     check_request(request, config_, plan_.capacity);
-    const auto kept = std::min<ptrdiff_t>(static_cast<ptrdiff_t>(request.prompt.size()), plan_.capacity);
-    std::vector<int> context(request.prompt.end() - kept, request.prompt.end());
+    std::vector<int> context = std::move(request.prompt);
+    const int kept = static_cast<int>(std::min<size_t>(context.size(), plan_.capacity));
+    context.erase(context.begin(), context.end() - kept);
     StopFilter stops(request.stop_strings);
     const SamplingRule rule = request.rule;
-    waiting_.push_back({submitted_, std::move(request), std::move(stops), Utf8Stream(), std::move(context), rule,
-                        static_cast<int>(kept) - 1});
+    waiting_.push_back(
+        {submitted_, std::move(request), std::move(stops), Utf8Stream(), std::move(context), rule, kept - 1});
     return submitted_++;
 }
 

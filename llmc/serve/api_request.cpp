@@ -11,6 +11,11 @@ namespace {
 
 constexpr int kBadRequest = 400;
 
+unsigned random_word() {
+    static std::random_device source;  // opening one takes tens of microseconds in a virtual machine
+    return source();
+}
+
 float number_within(const Json& value, double least, double most) {
     if (value.number() < least || value.number() > most) value.refuse(format("expected %g to %g", least, most));
     return static_cast<float>(value.number());
@@ -105,7 +110,7 @@ void read_fields(const std::string& body, const ServedModel& model, ApiRequest& 
         throw ApiError(413, format("the body has %zu bytes, and the most is %zu", body.size(), kMaxBodyBytes));
     }
     request.settings.stop_tokens = model.loaded.stop_tokens();
-    request.seed = std::random_device()();
+    request.seed = random_word();
     constexpr size_t kMaxLoggedBytes = 300;
     std::string field, ignored;
     try {
@@ -141,10 +146,7 @@ void check_sizes(const ApiRequest& request, int context) {
     }
 }
 
-std::string random_id(const char* prefix) {
-    std::random_device random;
-    return format("%s%08x%08x", prefix, random(), random());
-}
+std::string random_id(const char* prefix) { return format("%s%08x%08x", prefix, random_word(), random_word()); }
 
 Json finish_reason(Finish finish) {
     switch (finish) {

@@ -11,12 +11,15 @@
 #include <poll.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <csignal>
 #include <cstring>
+#include <deque>
 #include <utility>
 
 #include "llmc/base/error.h"
+#include "llmc/io/progress.h"
 
 namespace llmc {
 namespace {
@@ -24,6 +27,9 @@ namespace {
 constexpr int kSilentSeconds = 60, kMaxHeaderBytes = 16 << 10;
 // A flood of traffic holds generation up for no longer than this.
 constexpr timeval kLongestPoll{0, 20'000};
+// Parsing a long prompt takes about 0.1 ms for 1,000 ids. So that a crowd of them leaves no GPU idle, a poll handles
+// requests for this long, or for half as long as the caller was away, and keeps the rest for the next.
+constexpr double kHandlingSeconds = 0.002;
 
 template <class T>
 using Owned = std::unique_ptr<T, void (*)(T*)>;
@@ -86,6 +92,16 @@ std::string address_of(int descriptor) {
 
 // Out of descriptors, accept fails at once each time. The pause keeps that from taking a core.
 void pause_after_failed_accept(evconnlistener*, void*) { ::usleep(1000); }
+
+// An exception must neither cross libevent's frames nor end the server.
+template <class Work>
+void or_drop_request(Work work) {
+    try {
+        work();
+    } catch (const std::exception& error) {
+        std::fprintf(stderr, "dropped a request: %s\n", error.what());  // a notice would need memory
+    }
+}
 
 }  // namespace
 
@@ -193,6 +209,14 @@ struct HttpServer::State {
     Owned<event_base> base{event_base_new(), event_base_free};
     Owned<evhttp> http{nullptr, evhttp_free};
     Owned<event> interrupt{nullptr, event_free}, terminate{nullptr, event_free}, deadline{nullptr, event_free};
+    std::deque<std::unique_ptr<HttpExchange>> arrived;  // and not handled yet
+    Stopwatch away;                                     // since the last poll
+
+    void read_and_write() const {
+        event_add(deadline.get(), &kLongestPoll);
+        event_base_loop(base.get(), EVLOOP_NONBLOCK);
+        event_del(deadline.get());
+    }
 
     ~State() { ::close(unstarted_socket); }
 };
@@ -225,11 +249,8 @@ void HttpServer::start(Handler handler, size_t most_body_bytes) {
     evhttp_set_allowed_methods(http, EVHTTP_REQ_GET | EVHTTP_REQ_HEAD | EVHTTP_REQ_POST | EVHTTP_REQ_PUT |
                                          EVHTTP_REQ_DELETE | EVHTTP_REQ_OPTIONS | EVHTTP_REQ_PATCH);
     const auto handle = [](evhttp_request* request, void* state) {
-        try {
-            static_cast<State*>(state)->handler(std::make_unique<HttpExchange>(request));
-        } catch (const std::exception& error) {                             // which must not cross libevent's frames
-            std::fprintf(stderr, "dropped a request: %s\n", error.what());  // a notice would need memory
-        }
+        or_drop_request(
+            [&] { static_cast<State*>(state)->arrived.push_back(std::make_unique<HttpExchange>(request)); });
     };
     evhttp_set_gencb(http, handle, &s);
 
@@ -246,10 +267,16 @@ void HttpServer::start(Handler handler, size_t most_body_bytes) {
 
 bool HttpServer::poll(bool wait) {
     State& s = *state_;
-    if (wait) event_base_loop(s.base.get(), EVLOOP_ONCE);
-    event_add(s.deadline.get(), &kLongestPoll);
-    event_base_loop(s.base.get(), EVLOOP_NONBLOCK);
-    event_del(s.deadline.get());
+    const double allowed = std::max(kHandlingSeconds, s.away.seconds() / 2);
+    if (wait && s.arrived.empty()) event_base_loop(s.base.get(), EVLOOP_ONCE);
+    s.read_and_write();
+    const bool any_arrived = !s.arrived.empty();
+    for (const Stopwatch handling; !s.arrived.empty() && (s.stopping || handling.seconds() < allowed);) {
+        or_drop_request([&] { s.handler(std::move(s.arrived.front())); });
+        s.arrived.pop_front();
+    }
+    if (any_arrived) s.read_and_write();  // the answers that are ready at once
+    s.away = {};
     return !s.stopping;
 }
 

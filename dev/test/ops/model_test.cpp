@@ -1,4 +1,6 @@
 // The whole model on this back end: different ways to the same result must agree.
+#include <map>
+
 #include "dev/test/ops/harness.h"
 #include "llmc/gpt2.h"
 #include "llmc/model/adapter.h"
@@ -386,6 +388,41 @@ void check_decoding(const Row& row) {
     }
 }
 
+// As a server does it: prompts go into scattered pages a few tokens at a time, beside the sequences that are decoding.
+void check_paged_decoding(const Row& row) {
+    constexpr int kSteps = 2;
+    Problem problem(row);
+    const int B = row.B, T = row.T, V = row.V, prompt_end = T / 2;
+    DecoderPlan plan{B + 1, T, 0, B + T / 3, true};
+    plan.pages = B * plan.pages_per_slot();
+    Decoder decoder(problem.model, plan);
+    std::vector<int> text = problem.tokens;
+    std::vector<Sequence> sequences;
+    std::map<int, std::vector<float>> logits;  // by index into `text`
+    for (int b = 0; b < B; b++) {
+        std::vector<int> pages(plan.pages_per_slot());
+        for (int i = 0; i < plan.pages_per_slot(); i++) pages[i] = plan.pages - 1 - b - i * B;
+        decoder.set_pages(b, pages);
+        for (int begin = 0, end = 0; begin < prompt_end; begin = end) {
+            end = std::min(begin + decoder.prompt_room(B), prompt_end);
+            if (end == prompt_end) sequences.push_back({b, end, text[b * T + end], {1, 0, 1, 1337u + b}});
+            decoder.launch(sequences, kSteps, {{b, &text[b * T], begin, end}});
+            const std::vector<int> drawn = decoder.collect(sequences);
+            for (int i = 0; i < static_cast<int>(sequences.size()); i++) {
+                const int newest = sequences[i].slot * T + sequences[i].position;
+                std::copy_n(&drawn[i * kSteps], kSteps, &text[newest + 1 - kSteps]);
+                logits[newest - 1] = decoder.logits(i);
+            }
+        }
+    }
+    const std::vector<float> full = Runner(problem.model, {B, T}).logits(text.data());
+    expect(logits.size() > static_cast<size_t>(B), "a sequence was extended beside another's prompt");
+    for (const auto& [at, got] : logits) {
+        const double gap = relative_gap(got.data(), &full[int64_t{at} * V], V);
+        expect(gap < kAgreement, format("sequence %d's logits at %d agree, not differ by %g", at / T, at % T, gap));
+    }
+}
+
 // clang-format off
 const std::initializer_list<Row> kModels = {
     {Small, Gpt2, 2, 9, 2, 2, 32, 66},
@@ -441,6 +478,15 @@ const bool decoding_batches = add_rows("ModelDecoding", check_decoding, {
     {Large, Modern, 1, 700, 6, 6, 128, 4225},
     {Large, Gpt2, 1, 300, 12, 12, 64, 4225},
     {Large, Llama, 40, 64, 9, 3, 64, 1000},
+});
+const bool paged_decoding = add_rows("ModelPagedDecoding", check_paged_decoding, {
+    {Small, Speedrun, 3, 56, 2, 1, 16, 66},
+    {Small, Masked, 2, 60, 2, 1, 8, 9},
+    {Large, Alibi, 3, 200, 4, 2, 32, 66},
+    {Large, Gpt2, 10, 400, 4, 4, 64, 4225},
+    {Large, Llama, 20, 600, 8, 2, 64, 1000},
+    {Large, Speedrun, 10, 400, 4, 2, 128, 1000},
+    {Large, Masked, 10, 400, 4, 2, 64, 40},
 });
 // clang-format on
 

@@ -6,6 +6,7 @@ import random
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -127,13 +128,41 @@ def test_a_large_answer_takes_little_memory_and_shuts_nobody_out(model, tmp_path
     assert body.endswith(b"[DONE]\n\n") if stream else len(json.loads(body)["choices"]) == 128
 
 
-def test_the_slots_fit_a_cap_on_memory(model, tmp_path):
+def test_the_context_is_the_models_as_far_as_memory_goes(model, tmp_path):
+    def context():
+        return server.ask(path="/v1/models")[1]["data"][0]["max_model_len"]
+
     roomy = shutil.copytree(model, tmp_path / "roomy")
     edit_json(roomy / "config.json", max_position_embeddings=1 << 16)  # 32 MiB of cache for each slot
-    flags = ["--context", 1 << 16]
-    with Server(roomy, tmp_path / "log", *flags, launcher=["prlimit", f"--as={600 << 20}"]) as server:
-        assert 1 < server.ask(path="/health")[1]["slots"] < 16
+    with Server(roomy, tmp_path / "log", launcher=["prlimit", f"--as={600 << 20}"]) as server:
+        assert (context(), server.ask(path="/health")[1]["slots"]) == (1 << 16, 32)
         assert server.ask({"n": 16})[0] == 200
+        pages = int(re.search(rb"\nllmx_pages (\d+)", server.ask(path="/metrics")[1])[1])
+        assert 2 < pages * 32 / context() < 16
+        resident = re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())
+        assert int(resident[1]) < 64 << 10  # KiB, and so less than that cache
+    with Server(roomy, tmp_path / "log", "--cache-tokens", 90) as server:
+        assert context() == 96 and "context of 65536 tokens does not fit" in server.log.read_text()
+    assert "less than --context" in refusal("serve", "-m", roomy, "--port", 0, "--context", 99, "--cache-tokens", 90)
+
+
+def test_a_small_cache_and_budget_change_no_answer(model, server, tmp_path):
+    chooser = random.Random(1)
+    stem = chooser.choices(range(300), k=100)
+    bodies = [
+        {**LONG, "prompt": stem + [i] * i, "max_tokens": 100, "seed": i, "n": 2, "logprobs": 1, "echo": i == 3}
+        for i in range(8)
+    ]
+    with Server(model, tmp_path / "log", "--cache-tokens", 320, "--batch-tokens", 20) as small:
+        with small.paused():
+            sent = [small.send(body) for body in bodies]
+        answers = [answer_of(connection)[1] for connection in sent]
+        for connection in sent:
+            connection.close()
+        assert int(re.search(rb"\nllmx_preemptions_total (\d+)", small.ask(path="/metrics")[1])[1]) > 0
+    assert [answer["choices"] for answer in answers] == [server.ask(body)[1]["choices"] for body in bodies]
+    cached = [answer["usage"]["prompt_tokens_details"]["cached_tokens"] for answer in answers]
+    assert cached == [0, 96, 96, 0, 96, 96, 96, 96]  # a prompt that is scored is computed in full
 
 
 def test_a_request_that_runs_out_of_memory_fails_alone(model, tmp_path):

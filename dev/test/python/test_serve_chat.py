@@ -82,10 +82,10 @@ def both_ways(server, messages, **options):
     for chunk in chunks:
         state.handle_chunk(chunk)
     assert {chunk.object for chunk in chunks} == {"chat.completion.chunk"} and whole.object == "chat.completion"
-    assert chunks[0].choices[0].delta.role == "assistant" and (chunks[-1].choices, chunks[-1].usage) == (
-        [],
-        whole.usage,
-    )
+    assert chunks[0].choices[0].delta.role == "assistant" and chunks[-1].choices == []
+    counts = chunks[-1].usage.model_dump(exclude={"prompt_tokens_details"})
+    assert counts == whole.usage.model_dump(exclude={"prompt_tokens_details"})
+    assert chunks[-1].usage.prompt_tokens_details.cached_tokens == (whole.usage.prompt_tokens - 1) // 32 * 32
     merged = state.current_completion_snapshot.choices
     assert [gist(choice) for choice in merged] == [gist(choice) for choice in whole.choices]
     assert [choice.logprobs for choice in merged] == [choice.logprobs for choice in whole.choices]
@@ -246,7 +246,9 @@ def test_metrics_count_what_happened(server):
     server.ask({"messages": MESSAGES, "max_tokens": 5, "ignore_eos": True}, path=CHAT)
     grown = {name: value - after[name] for name, value in read().items()}
     assert (grown["llmx_generated_tokens_total",], grown["llmx_time_to_first_token_seconds_count",]) == (5, 1)
-    assert grown["llmx_prefill_tokens_total",] == usage["prompt_tokens"] - 1  # the last goes in with the first step
+    cached, read_anew = divmod(usage["prompt_tokens"] - 1, 32)  # the last goes in with the first step
+    assert (grown["llmx_cached_tokens_total",], grown["llmx_prefill_tokens_total",]) == (32 * cached, read_anew)
+    assert after["llmx_pages_in_use",] == 0 < cached <= after["llmx_pages_cached",] <= after["llmx_pages",]
 
 
 def test_only_named_origins_get_cors(model, tmp_path):
