@@ -37,7 +37,7 @@ def make_weights(vocabulary: int, layers: int, width: int, kv_width: int) -> dic
     torch.manual_seed(0)
 
     def matrix(rows: int, columns: int) -> torch.Tensor:
-        return (torch.randn(rows, columns, device=device) / columns**0.5).bfloat16().cpu()
+        return torch.randn(rows, columns, device=device).div(columns**0.5).bfloat16().cpu()
 
     weights = {"model.embed_tokens.weight": matrix(vocabulary, width)}
     weights["model.norm.weight"] = torch.ones(width).bfloat16()

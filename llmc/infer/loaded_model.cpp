@@ -36,7 +36,6 @@ void ModelFlags::declare(CommandLine& command_line) {
 
 DecoderPlan with_pages(const ModelConfig& config, WeightFormat format, DecoderPlan plan, int64_t tokens) {
     const bool on_gpu = device::info().backend != "cpu";
-    plan.padded = on_gpu;
     const auto with = [&](int64_t pages) {
         DecoderPlan sized = plan;
         sized.pages = static_cast<int>(pages);

@@ -54,6 +54,7 @@ class Paging : public testing::TestWithParam<Shape> {
         device::open({0, 1});
         model = std::make_unique<Model>(GetParam().config);
         load_weights(*model, random_weights(model->config, DType::FP32, 7));
+        model->pack(WeightFormat::Native);  // as the commands do; oneDNN's sums would depend on the rows
     }
 
     int below(int bound) { return static_cast<int>(random() % bound); }

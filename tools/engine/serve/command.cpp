@@ -47,7 +47,7 @@ bool parse(const std::vector<std::string>& arguments, Options& o) {
                   o.context, 0);
     flags.integer("--cache-tokens", "tokens in the KV cache, which all requests share; 0 chooses", o.cache_tokens, 0);
     flags.integer("--batch-tokens", "tokens in one pass, of prompts and completions; 0 chooses", o.batch_tokens, 0,
-                  65536);
+                  16384);
     if (!flags.parse(arguments)) return false;
 
     if (o.name.empty()) o.name = o.model.model;
@@ -68,6 +68,7 @@ DecoderPlan plan_for(const Options& o, const ModelConfig& config) {
     const bool on_gpu = device::info().backend != "cpu";
     DecoderPlan plan{o.batch > 0 ? o.batch : on_gpu ? 64 : 32, o.context > 0 ? o.context : config.max_seq_len};
     plan.pass_rows = o.batch_tokens > 0 ? o.batch_tokens : on_gpu ? kGpuBatchTokens : kCpuBatchTokens;
+    plan.padded = on_gpu;
     plan = with_pages(config, o.model.weights, plan, o.cache_tokens);
     // A context that was asked for is kept, and loading says so if it does not fit.
     plan.capacity = std::max(plan.capacity, o.context);
