@@ -9,6 +9,7 @@
 #include "llmc/io/progress.h"
 #include "llmc/model/config.h"
 #include "llmc/model/initial_weights.h"
+#include "llmc/train/step_profile.h"
 
 namespace llmc::bench {
 namespace {
@@ -46,11 +47,13 @@ class HeldSms {
 int run(const std::vector<std::string>& arguments) {
     std::string descriptor = "d12";
     int steps = 5;
+    bool profiles = false;
     BatchPlan plan{64, 1024, true};
     CommandLine flags("usage: held_sms [flags]");
     flags.text("-e --model", "DESCRIPTOR", "such as d12 or llama:d12", descriptor);
     flags.integer("-b --batch-size", "sequences of 1,024 tokens", plan.B, 1);
     flags.integer("-x --steps", "timed steps", steps, 1);
+    flags.toggle("--profile", "also time each op, in the first case and the last", profiles);
     if (!flags.parse(arguments)) return 0;
     device::open();
     Model model(config_from_descriptor(descriptor));
@@ -62,21 +65,27 @@ int run(const std::vector<std::string>& arguments) {
     double usual = 0;
     for (const bool shared : {false, true}) {
         device::share_processors(shared);
+        std::optional<StepProfile> profile;
+        if (profiles) profile.emplace();
         Runner runner(model, plan);
-        const auto time_steps = [&](int count) {
+        const auto time_steps = [&](int count, bool shown) {
             const Stopwatch watch;
-            for (int step = 0; step < count; step++)
-                runner.accumulate(tokens.data(), tokens.data() + 1, 0), runner.update({});
+            for (int step = 0; step < count; step++) {
+                runner.accumulate(tokens.data(), tokens.data() + 1, 0);
+                runner.update({});
+                if (profile) shown ? profile->end_step() : profile->discard();
+            }
             return watch.seconds() / count;
         };
-        time_steps(3);
+        time_steps(3, false);
         for (const int held : {0, cuda::device_limits().sm_count / 8}) {
             const HeldSms holder(held);
-            const double seconds = time_steps(steps);
+            const double seconds = time_steps(steps, (held > 0) == shared);
             if (usual == 0) usual = seconds;
             std::printf("%-22s %3d SMs held %8.2f ms a step %6.3f times the first\n",
                         shared ? "as beside NCCL" : "as on one GPU", held, 1e3 * seconds, seconds / usual);
         }
+        if (profile) std::fputs(profile->table().c_str(), stdout);
     }
     return 0;
 }

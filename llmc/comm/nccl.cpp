@@ -94,6 +94,7 @@ class NcclTransport final : public Transport {
     }
 
     void begin_reduce(const std::vector<Buffer>& buffers) override {
+        device::share_processors(true);
         as_one_launch(buffers, [&](const Buffer& buffer) {
             const ncclDataType_t type = buffer.dtype == DType::BF16 ? ncclBfloat16 : ncclFloat;
             const size_t width = size_of(buffer.dtype), count = buffer.bytes / width;
@@ -108,7 +109,10 @@ class NcclTransport final : public Transport {
         });
     }
 
-    void finish_reduce() override { order(own_, join_, ops_); }
+    void finish_reduce() override {
+        order(own_, join_, ops_);
+        device::share_processors(false);
+    }
 
     void all_gather(const std::vector<Buffer>& buffers) override {
         as_one_launch(buffers, [&](const Buffer& buffer) {

@@ -234,9 +234,6 @@ LLMC_DEVICE void consume(const Job<Epilogue>& job, Shared<Types>& shared, int wa
     RingCursor<kStages> cursor;
     for (;;) {
         int slot = cursor.wait_full(shared.ring), step = 0;
-        const int first_row =
-            __shfl_sync(kAllLanes, shared.corners[slot].x, 0);  // so the compiler knows that lanes agree
-        if (first_row < 0) break;
         Accumulator<kTileColumns> sums;  // (16,256) fp32 for this warp
         if constexpr (kFromBias) {
             if (job.bias) start_from_bias(sums, shared.bias);
@@ -244,6 +241,14 @@ LLMC_DEVICE void consume(const Job<Epilogue>& job, Shared<Types>& shared, int wa
         }
         start_step<Types, kFromBias>(sums, shared.stages[slot], warp / 4);
         if (kFromBias) arrive_as_warp(shared.bias_empty);
+        // Only now does it look which tile this is, so that the tensor cores need not wait for that. The shuffles tell
+        // the compiler that the lanes agree.
+        const int first_row = __shfl_sync(kAllLanes, shared.corners[slot].x, 0);
+        if (first_row < 0) {
+            wgmma_wait<0>();
+            sums.pin_all();
+            break;
+        }
         last.me.next = {first_row + kStripRows * warp, __shfl_sync(kAllLanes, shared.corners[slot].y, 0), job.M, job.N};
         // One step at a time frees its slot soonest, and the other warpgroup keeps the tensor cores busy meanwhile.
         const auto go_on_to = [&](int wanted) {
