@@ -28,8 +28,9 @@ int train_command(const std::vector<std::string>& arguments) {
     const int exit_code = train(chosen);
     if (exit_code != 0 || checkpoint_steps(flags->out).empty()) return exit_code;
     const bool chats = print_before_and_after(chosen);
+    const std::string weights = chosen.lora.quantised() ? " --weights " + saved_settings(chosen).at("--weights") : "";
     notice(chats ? "next: llmx chat --model %s" : "next: llmx generate --model %s --prompt 'The'",
-           shell_word(flags->out).c_str());
+           (shell_word(flags->out) + weights).c_str());
     return 0;
 }
 

@@ -9,6 +9,7 @@
 #include "dev/test/support/process.h"
 #include "llmc/model/config.h"
 #include "llmc/model/fp8_network.h"
+#include "llmc/model/initial_weights.h"
 
 namespace llmc::test {
 namespace {
@@ -145,6 +146,30 @@ TEST_F(Launches, OfPublishedModelsFit) {
                               llama("llama", 152064, 3584, 28, 4, 128, 18944, 8192)}) {
         qwen2.qkv_bias = true;
         expect_fit(qwen2, 8, 2048);
+    }
+}
+
+// A card's memory must also hold CUDA's context and the ops' scratch memory, for which this leaves 2 GiB.
+TEST_F(Launches, OfLoraOnLlama8BFitSmallCards) {
+    if (size_of(device::info().precision) != 2) GTEST_SKIP() << "quantised weights on a GPU need 16 bits";
+    ModelConfig config = llama("llama", 128256, 4096, 32, 8, 128, 14336, 2048);
+    config.tied_head = false;
+    for (const auto& [held_as, gibibytes] : {std::pair{WeightFormat::Native, 22}, {WeightFormat::Int4, 11}}) {
+        BatchPlan plan{1, 2048, true, 3};
+        plan.lora = {16, 32}, plan.lora.frozen_format = held_as;
+        config.num_layers = 32;
+        EXPECT_LE(memory_needed(config, plan), static_cast<size_t>(gibibytes - 2) << 30);
+        config.num_layers = 2;
+        Model model(config, plan.lora);
+        initialize_weights(model);
+        for (const auto& [name, limits] : all_cards()) {
+            emulator::limits = limits;
+            launched.clear();
+            plan.fp8 = Fp8Network::obstacle(config, plan.T).empty();
+            train(model, plan);
+            EXPECT_EQ(objections(), "") << name;
+            EXPECT_EQ(has_launched("products_kernel"), limits.arch >= 80) << name;
+        }
     }
 }
 
