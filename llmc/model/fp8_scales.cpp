@@ -11,7 +11,8 @@ namespace {
 
 // Massive activations come on a sequence's first tokens, so a batch's first rows show them.
 constexpr int64_t kMeasuredRows = 1024;
-// For other text, and for what training changes.
+// For other text, and for what training changes. With e4m3 simulated in PyTorch on SmolLM2-135M-Instruct, this and the
+// next two gave a KL divergence from fp32 of 0.023, against 0.045 with no scales.
 constexpr float kHeadroom = 4;
 // A scale brings the typical value to between 2^-3 and twice that. It goes no higher, to leave the most room above.
 // Values too small to be normal then add 3% to the variance of rounding, and at kLeastTypical about 45%.

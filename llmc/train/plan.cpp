@@ -247,8 +247,7 @@ RunPlan resolve(const TrainFlags& flags, RunData& data) {
     resolve_batch(plan);
     resolve_auto_batch(plan);
     // --text has done this already, and several ranks might not agree on it.
-    if (plan.lora.rank > 0 && !plan.checkpoint && plan.text.empty() && plan.ranks.count == 1)
-        fit_micro_batch(plan, device::free_bytes());
+    if (plan.lora.rank > 0 && plan.text.empty() && plan.ranks.count == 1) fit_micro_batch(plan, device::free_bytes());
     open_loaders(plan, data);  // and with them the number of steps
     resolve_optimizer(plan);
     if (plan.keep_best && (plan.out.empty() || !data.val)) {

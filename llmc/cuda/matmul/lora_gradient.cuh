@@ -273,7 +273,7 @@ inline Side plan_side(const LoraShape& shape, bool of_inputs, int64_t N, int sm_
         side.chunks = end_chunk;
     }
     side.N = N, side.padded_N = round_up(N, kStepRows);
-    // A band's sums are 64 bytes a column, so short bands would write as much as they read.
+    // A band's sums are 64 bytes a column, so short bands would write as much as they read. The limit is not tuned.
     constexpr int64_t kMinBandRows = 128;
     side.band_rows = std::max(kMinBandRows, round_up(ceil_div(N, std::max(1, 2 * sm_count / side.chunks)), kStepRows));
     side.bands = static_cast<int>(ceil_div(N, side.band_rows));
