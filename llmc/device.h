@@ -53,7 +53,7 @@ std::shared_ptr<char> allocate_staging(size_t bytes);
 
 // Whether kernels of another stream, which are NCCL's, may hold some SMs while the ops that follow run. A persistent
 // kernel that deals its work out beforehand would then take twice as long, since its last blocks start when its first
-// end. So while this is set, a GPU's GEMMs draw their tiles as they go, or else leave an eighth of the SMs alone.
+// end. So while this is set, a GPU's GEMMs draw their tiles as they go, or else leave some SMs alone.
 void share_processors(bool shared);
 
 // The cudaStream_t that the ops run on. Only the CUDA back end has it.

@@ -1,5 +1,5 @@
 // Where the fused decoder's time goes, and what its tuning constants are worth.
-// usage: fused_timeline SHAPE [ROWS [FIRST_POSITION]]
+// usage: fused_timeline SHAPE [ROWS [FIRST_POSITION [int8|int4]]]
 #include <chrono>
 #include <cstdio>
 
@@ -38,9 +38,9 @@ struct CycleStopwatch {
 // A model with caches of random values, and sequences that can be decoded again and again.
 class Bench {
   public:
-    Bench(const std::string& shape, int N, int first) : model_(bench::shape_named(shape)), first_(first) {
-        bench::randomise(model_);
-        const ModelConfig& config = model_.config;
+    Bench(const std::string& shape, int N, int first, WeightFormat weights)
+        : model_(bench::random_model(bench::shape_named(shape), weights)), first_(first) {
+        const ModelConfig& config = model_->config;
         const int capacity = first + kSteps;
         if (capacity > config.max_seq_len) fail("%d positions are more than the model's context", capacity);
         const int64_t cached = int64_t{N} * capacity * config.num_kv_heads * config.head_size;
@@ -55,7 +55,7 @@ class Bench {
         });
         for (const KvCache& cache : caches_) {
             for (floatX* to : {cache.keys, cache.values}) {
-                device::copy(to, model_.params.as<floatX>(), std::min(cached, model_.params.size()) * sizeof(floatX));
+                device::copy(to, model_->params.as<floatX>(), std::min(cached, model_->params.size()) * sizeof(floatX));
             }
         }
     }
@@ -63,7 +63,7 @@ class Bench {
     // The least of a few runs, in microseconds a step.
     template <class Stopwatch = NoStopwatch>
     double time(const FusedTuning& tuning, const SamplingRule& rule, Stopwatch stopwatch = {}) {
-        PersistentDecoder<Stopwatch> decoder(model_.network(), caches_, tuning, stopwatch);
+        PersistentDecoder<Stopwatch> decoder(model_->network(), caches_, tuning, stopwatch);
         double best = INFINITY;
         for (int repeat = 0; repeat < 2; repeat++) {
             for (int n = 0; n < rows_.N; n++) {
@@ -91,7 +91,7 @@ class Bench {
         for (int i = 0; i < kLaps; i++) all += static_cast<double>(cycles[i]);
         std::printf("%.1f us a step with the stopwatch. ns each time: wait, prepare, compute, finish\n", step);
         for (const int phase : {+kEmbed, +kQkv, +kAttention, +kAttProj, +kFc, +kFcProj, +kHead, +kSample}) {
-            const int times = phase < kHead || phase == kAttention ? model_.config.num_layers : 1;
+            const int times = phase < kHead || phase == kAttention ? model_->config.num_layers : 1;
             std::printf("  %-10s", names[phase]);
             for (const int block : {0, blocks * 3 / 4}) {
                 std::printf("   block %3d:", block);
@@ -104,7 +104,7 @@ class Bench {
     }
 
   private:
-    Model model_;
+    std::unique_ptr<Model> model_;
     int first_;
     Arena arena_;
     std::vector<KvCache> caches_;
@@ -114,11 +114,14 @@ class Bench {
 };
 
 int run(int argc, char** argv) {
-    if (argc < 2) fail("usage: fused_timeline SHAPE [ROWS [FIRST_POSITION]]");
+    if (argc < 2) fail("usage: fused_timeline SHAPE [ROWS [FIRST_POSITION [int8|int4]]]");
     device::open();
     const int N = argc > 2 ? static_cast<int>(parse_integer("ROWS", argv[2], 1, kFusedMaxRows)) : 1;
     const int first = argc > 3 ? static_cast<int>(parse_integer("FIRST_POSITION", argv[3], 0, 1 << 20)) : 32;
-    Bench bench(argv[1], N, first);
+    const WeightFormat weights = argc <= 4                                                     ? WeightFormat::Native
+                                 : parse_choice("the weights", argv[4], {"int8", "int4"}) == 0 ? WeightFormat::Int8
+                                                                                               : WeightFormat::Int4;
+    Bench bench(argv[1], N, first, weights);
     const SamplingRule greedy{0.0f};
     std::printf("== %s, %d rows, positions %d to %d\n", argv[1], N, first, first + kSteps);
     bench.print_timeline({});

@@ -27,13 +27,15 @@ bool is_skinny(const floatX* inp, const Linear& linear, int64_t N) {
     return N <= 3 * at_once || int64_t{linear.OC} * linear.C > 1 << 27;
 }
 
-// parts (splits,N,OC), for rows that one launch takes.
-void launch_gemm(float* parts, int splits, const floatX* inp, const Linear& linear, int N) {
+// parts (splits,N,OC), for rows that one launch takes. sm90_skinny::launch_gemm says when it takes `act`.
+void launch_gemm(float* parts, int splits, const floatX* inp, const Linear& linear, int N, floatX* act = nullptr,
+                 Activation activation = {}) {
     const dim3 grid(splits, static_cast<unsigned>(ceil_div(linear.OC, skinny::kTileOutputs)));
     const WeightRows next = rows_of(linear.next ? *linear.next : linear);
     const skinny::Job job = skinny::make_job(parts, inp, rows_of(linear),
                                              linear.next && aligned16(next.packets) ? &next : nullptr, N, grid);
-    in_16_bits([&](auto tag) { sm90_skinny::launch_gemm<decltype(tag)>(job, grid, stream()); });
+    if (sm90_skinny::supports(job.weights)) return sm90_skinny::launch_gemm(job, grid, act, activation, stream());
+    in_16_bits([&](auto tag) { skinny::launch_gemm<decltype(tag)>(job, grid, stream()); });
 }
 
 // Multiplies as many rows at a time as it can, and calls finish(their SplitSums, the first of them).
@@ -129,6 +131,11 @@ bool cuda::skinny_logits(float* out, const floatX* inp, const Linear& linear, in
 
 bool cuda::skinny_activation_forward(floatX* act, const floatX* inp, const Linear& up, Activation activation,
                                      int64_t N) {
+    const bool in_epilogue = is_gated(activation) && !up.bias && up.OC % 16 == 0 &&
+                             sm90_skinny::supports(rows_of(up)) &&
+                             skinny::choose_splits(rows_of(up), device_limits()) == 1;
+    if (in_epilogue && aligned16(act) && is_skinny(inp, up, N))
+        return launch_gemm(nullptr, 1, inp, up, static_cast<int>(N), act, activation), true;
     return aligned16(act) && multiply(inp, up, N, [&](auto sums, int64_t first) {
                with_activation(activation, [&](auto traits) {
                    using E = typename decltype(sums)::Element;

@@ -20,8 +20,9 @@ bool warming_up();
 
 // As device::share_processors has set it.
 bool sms_shared();
-// The SMs that a kernel with a static schedule may count on: all, or while they are shared, seven eighths.
-inline int reliable_sms(int sm_count) { return sms_shared() ? sm_count - sm_count / 8 : sm_count; }
+// The SMs that a kernel with a static schedule may count on. While they are shared, an eighth may be held, and a
+// cluster of two cannot use the odd SM that this may leave in each GPC.
+inline int reliable_sms(int sm_count) { return sms_shared() ? sm_count - sm_count * 3 / 16 : sm_count; }
 
 // Counters on the device for use within one kernel, which must leave them at zero again.
 inline constexpr int kCounters = 1 << 14;

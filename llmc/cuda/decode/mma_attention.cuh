@@ -36,6 +36,7 @@ struct Job {
     float* partials;     // (N, NH, max_splits) partial results
     unsigned* finished;  // (N, sets) counts splits
     int early_keys;      // of its first item, that a block prefetches into L2 while the kernels before it end
+    int ahead, split_keys;
 };
 
 // One block's work.
@@ -54,7 +55,7 @@ LLMC_DEVICE Item find_item(const Job<E>& job, int index) {
         const int row = min(first + lane_index(), job.rows.N - 1);
         const int position = job.rows.positions[row];
         const int first_key = job.heads.mask(job.rows.slots[row]).first_key(position), keys = position + 1 - first_key;
-        const int splits = first + lane_index() < job.rows.N ? min((keys - 1) / kKeysPerSplit + 1, kMaxSplits) : 0;
+        const int splits = first + lane_index() < job.rows.N ? min((keys - 1) / job.split_keys + 1, kMaxSplits) : 0;
         const Prefix<int> earlier = warp_prefix(splits);
         if (split >= earlier.total) {
             split -= earlier.total;
@@ -235,6 +236,11 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, blocks_per_sm(HS)) kernel(c
                         real && job.heads.alibi ? job.heads.alibi[head] : 0.0f);
         for (int first = (item.first_key / Softmax::kKeys + warp_index()) * Softmax::kKeys; first < item.end_key;
              first += kWarps * Softmax::kKeys) {
+            if (const int later = first + kWarps * Softmax::kKeys;
+                job.ahead && lane_index() == 0 && later + Softmax::kKeys <= item.end_key) {
+                constexpr int kBytes = Softmax::kKeys * HS * sizeof(E);
+                prefetch_l2(cache.key(later), kBytes), prefetch_l2(cache.value(later), kBytes);
+            }
             softmax.absorb(item, first, cache.key(first), cache.value(first), newest);
         }
         softmax.store(of_warps[0][warp_index()], kWarps * (HS + 2));
@@ -278,7 +284,9 @@ void run(E* out, const E* qkv, const KvCache& cache, const DecodeRows& rows, con
                      max_splits(cache),
                      static_cast<float*>(workspace),
                      counters,
-                     early_bytes / (2 * heads.HS * static_cast<int>(sizeof(E)))};
+                     early_bytes / (2 * heads.HS * static_cast<int>(sizeof(E))),
+                     std::getenv("K_AHEAD") != nullptr,
+                     std::getenv("K_SPLIT") ? std::atoi(std::getenv("K_SPLIT")) : kKeysPerSplit};
     launch(heads.HS == 64 ? kernel<E, 64> : kernel<E, 128>, {dim3(blocks), kWarps * kWarpSize, 0, stream, true}, job);
 }
 

@@ -378,7 +378,7 @@ enum class SplitStage { Summarise, Count, Gather, Draw };
 using SplitThreads = ThreadGroup<256>;
 
 template <SplitStage kStage>
-__global__ void __launch_bounds__(SplitThreads::kThreads)
+__global__ void __launch_bounds__(SplitThreads::kThreads, kStage == SplitStage::Summarise ? 6 : 1)
     split_sample_kernel(DecodeRows rows, const float* logits, int V, int Vp, int pieces, int piece_logits,
                         SplitSamplerState* states) {
     __shared__ SplitSamplerSpace space;
@@ -405,7 +405,7 @@ __global__ void __launch_bounds__(SplitThreads::kThreads)
     } else if constexpr (kStage == SplitStage::Gather) {
         if (is_filtered(rule, V)) filtered().gather(first, end);
     } else {
-        const int token = is_filtered(rule, V) ? filtered().draw(rule) : row.draw(rule);
+        const int token = is_filtered(rule, V) ? filtered().draw(rule) : warp_index() == 0 ? row.draw(rule) : 0;
         __syncthreads();
         if (threadIdx.x == 0) record_token(rows, n, rows.slots[n], rows.positions[n], token, rule);
     }

@@ -107,9 +107,13 @@ int launch_packed_backward(const NormBackward& a, const BackwardPlan& plan, cons
     // A persistent grid must be resident at once, and a cluster's SMs must share a GPC, so fewer may fit than planned.
     const int partials = cluster > 1 ? std::clamp(resident_clusters(kernel, how), 1, plan.partials) : plan.partials;
     how.grid = partials * cluster;
+    // A group prefetches rows of its own. With another's, an H200 loses up to a third of its speed.
+    const int step = partials * plan.block_rows;
+    const Prefetch prefetch{plan.prefetch.early,
+                            plan.prefetch.ahead > 0 ? std::max(1, plan.prefetch.ahead / step) * step : 0};
     const BackwardGrid grid = {
         a.layout.count(), 1.0f / static_cast<float>(a.C), cluster, plan.stages, static_cast<float*>(a.workspace), dinp8,
-        plan.prefetch,    a.layout.is_dense(a.C)};
+        prefetch,         a.layout.is_dense(a.C)};
     launch(kernel, how, a, grid);
     return partials;
 }

@@ -20,7 +20,7 @@ struct Limits {
     double bandwidth = 3.35e12;  // of memory, in bytes a second
 
     // What must be on its way at any time to keep memory busy (Little's law), at the latency of a loaded H100 or H200.
-    int64_t bytes_in_flight() const { return static_cast<int64_t>(bandwidth * 1.1e-6); }
+    int64_t bytes_in_flight() const { return static_cast<int64_t>(bandwidth * 1e-6); }
     // Whether memory outruns what an SM's instructions can do with it, as on an H200 and not on an H100.
     bool has_fast_memory() const { return bandwidth / sm_count > 30e9; }
 };
@@ -197,24 +197,27 @@ inline BackwardPlan plan_packed_backward(const NormBackward& a, const Limits& li
     const RowSplit split = plan.split = backward_split(a.C, a.dtype, limits);
     if (split.packs == 0) return plan;
     // Large blocks keep the partial sums few. A small batch gets smaller blocks, to reach every SM.
-    const bool in_pairs = split.packs == 2 && split.threads <= 256 && (!a.dresidual || split.threads > 128);
+    const bool in_pairs =
+        split.packs == 2 && (split.cluster > 1 ? split.threads <= 256 : split.threads <= 128 && !a.dresidual);
     const int resident = in_pairs ? 2 : 1, groups = std::max(1, resident * limits.sm_count / split.cluster);
     const int min_rows = min_block_rows(split, limits), warp_rows = std::max(1, limits.warp_size / split.threads);
     const int max_rows = split.cluster > 1 ? 1 : max_backward_threads(split.packs) / resident / split.threads;
     const int64_t wanted = round_up(ceil_div(a.layout.count(), groups), warp_rows);
     plan.block_rows = static_cast<int>(std::max<int64_t>(min_rows, std::min<int64_t>(wanted, max_rows)));
     plan.partials = static_cast<int>(std::min<int64_t>(groups, ceil_div(a.layout.count(), plan.block_rows)));
-    // One stage is being worked on, and the others are in flight. The driver keeps 1 KiB for each block.
+    // From norm_launch_sweep on an H200. A group waits for the thread that prefetches, which costs more than it gains
+    // in large clusters, and where a lone warp has a fifth of its packs empty.
+    const bool has_idle_lanes = split.packs == 3 && 5 * row_packs(a.C, a.dtype) < 4 * split.threads * split.packs;
+    const bool prefetches = limits.max_cluster > 1 && !has_idle_lanes && split.cluster <= 2;
+    plan.prefetch = plan_prefetch(a.C, a.dtype, a.dresidual ? 3 : 2, prefetches ? limits.bytes_in_flight() : 0);
+    // One stage is being worked on, and without prefetch the others must hold all that is in flight. The driver keeps
+    // 1 KiB of shared memory for each block.
     const auto stage = static_cast<int64_t>(stage_bytes(a, split, plan.block_rows));
     const auto spare = static_cast<int64_t>((limits.shared_bytes + 1024) / resident - 1024 -
                                             reduction_bytes(split, plan.block_rows, limits));
-    const int64_t stages = 1 + ceil_div(limits.bytes_in_flight(), stage * resident * limits.sm_count);
+    const int64_t stages =
+        1 + (prefetches ? 1 : ceil_div(limits.bytes_in_flight(), stage * resident * limits.sm_count));
     plan.stages = static_cast<int>(std::min({stages, spare / stage, int64_t{kMaxStages}}));
-    // From norm_launch_sweep on an H200. A group waits for the thread that prefetches, which costs more than it gains
-    // in the widest groups, and in a split that leaves a fifth of its packs empty.
-    const bool has_idle_threads = 5 * row_packs(a.C, a.dtype) < 4 * split.threads * split.cluster * split.packs;
-    const bool prefetches = limits.max_cluster > 1 && !has_idle_threads && split.threads * split.cluster <= 256;
-    plan.prefetch = plan_prefetch(a.C, a.dtype, a.dresidual ? 3 : 2, prefetches ? limits.bytes_in_flight() : 0);
     plan.packed = plan.stages > 0;
     return plan;
 }

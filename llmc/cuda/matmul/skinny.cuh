@@ -11,8 +11,8 @@
 // step publishes the stage that has landed and frees the last one.
 //
 // With programmatic dependent launch (PDL), a block starts as soon as the last GEMM has left its SM, while the small
-// kernels between the two still run. The weights do not depend on those. So it fills its ring with weights, and
-// prefetches more into L2, before it waits for the activations. A block takes over half of an SM's shared memory: two
+// kernels between the two still run. The weights do not depend on those. So it fills its ring with weights
+// before it waits for the activations. A block takes over half of an SM's shared memory: two
 // that started early on one SM would take twice as long as the rest.
 #pragma once
 
@@ -36,8 +36,8 @@ struct Job {
     const uint4* inp;  // (N,C)
     float* parts;      // (splits,N,OC)
     int N;
-    // What is prefetched into L2: so many runs of each row beyond the ring, and the start of the next matrix.
-    int early_runs;
+    int pause;  // nanoseconds that memory takes to bring every block a stage
+    // The start of the next matrix, to be prefetched into L2.
     const uint4* next;
     int next_packets;
 };
@@ -52,19 +52,6 @@ struct BlockShare {
           first_output(blockIdx.y * kTileOutputs),
           outputs(min(+kTileOutputs, weights.OC - first_output)) {}
 };
-
-// By `threads` threads of a block whose ring holds `in_ring` runs. It does nothing before Hopper.
-LLMC_DEVICE void prefetch_beyond_ring(const Job& job, const BlockShare& share, int in_ring, int thread, int threads) {
-    constexpr int kPiece = 256;  // packets
-    const int run = run_stride(job.weights.format), row_packets = job.weights.row_packets(),
-              first = (share.first_run + in_ring) * run;
-    const int end = min(min(share.first_run + in_ring + job.early_runs, share.end_run) * run, row_packets);
-    for (int row = thread; row < share.outputs && first < end; row += threads)
-        prefetch_l2(job.weights.packets + int64_t{share.first_output + row} * row_packets + first, 16 * (end - first));
-    const int blocks = gridDim.x * gridDim.y, block = blockIdx.y * gridDim.x + blockIdx.x;
-    for (int at = (thread * blocks + block) * kPiece; at < job.next_packets; at += threads * blocks * kPiece)
-        prefetch_l2(job.next + at, 16 * min(+kPiece, job.next_packets - at));
-}
 
 // cp.async.wait_group takes its count as an immediate.
 LLMC_DEVICE void await_oldest(int stages) {
@@ -121,7 +108,6 @@ __global__ void __launch_bounds__(kThreads, 2) gemm_kernel(const Job job, int st
 
     const int lead = stages - 1;  // the steps in flight
     for (int s = 0; s < lead && first_run + s < end_run; s++) fetch_weights(ring + s * kStage, first_run + s);
-    prefetch_beyond_ring(job, share, lead, thread, kThreads);
     pdl_wait();
     for (int s = 0; s < lead; s++) {
         if (first_run + s < end_run) fetch_inputs(ring + s * kStage, first_run + s);
@@ -222,12 +208,12 @@ inline bool shares_sms(dim3 grid) { return static_cast<int>(grid.x * grid.y) > d
 inline Job make_job(float* parts, const void* inp, const WeightRows& weights, const WeightRows* next, int N,
                     dim3 grid) {
     const DeviceLimits& limits = device_limits();
-    const int blocks = static_cast<int>(grid.x * grid.y), of_run = blocks * kTileOutputs * kRunPackets;
+    const double round = 16.0 * kTileOutputs * kRunPackets * grid.x * grid.y;
     Job job{weights,
             static_cast<const uint4*>(inp),
             parts,
             N,
-            limits.l2_bytes / 16 / 100 * knob("K_EARLY", 25) / of_run,
+            shares_sms(grid) ? 0 : static_cast<int>(round / limits.bandwidth * 1e7 * knob("K_PACE", 100)),
             nullptr,
             0};
     if (next && weights.runs() <= kMaxStages * static_cast<int>(grid.x)) {

@@ -354,7 +354,7 @@ inline bool tiles_well(const Gemm& p, int parts, int waves) {
 // storing a tile takes much of the time. While SMs are shared, its dynamic schedule counts for more than that.
 inline bool wins_without_epilogue(const Gemm& p) {
     return supports(p) && p.out_type == DType::BF16 &&
-           (p.is_fp8() || (tiles_well(p, 50, 8) && (p.K <= 2048 || sms_shared())));
+           (p.is_fp8() || (sms_shared() ? tiles_well(p, 50, 2) : tiles_well(p, 50, 8) && p.K <= 2048));
 }
 
 // cuBLASLt stalls to read a residual, which this kernel prefetches. On an H100 that pays even for tiles that fit worse,

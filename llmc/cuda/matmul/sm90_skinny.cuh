@@ -1,13 +1,15 @@
 // skinny.cuh's GEMM on Hopper, for bf16 weights. At 64 rows that kernel is bound by moving its operands through shared
 // memory and registers, at about the speed of an H100's memory, and so can never catch up after a pause.
 //
-// The tiles, the splits and the early start are the same. Here one thread loads by TMA into an mbarrier ring, and one
-// warpgroup multiplies by wgmma, straight from shared memory. The activations are always its 64 rows, since TMA fills
-// those that do not exist with zeros. A stage's `full` counts both operands, of which the weights may come much
-// earlier.
+// The tiles, the splits and the early start are the same. Here one thread loads the weights by TMA into an mbarrier
+// ring, another the activations, and one warpgroup multiplies by wgmma, straight from shared memory. The activations
+// are always its 64 rows, since TMA fills those that do not exist with zeros.
+//
+// Until the kernels ahead have ended, weights are asked for no faster than memory brings them. A burst would fill its
+// queues, and those kernels' few loads would wait behind it.
 #pragma once
 
-#include "llmc/cuda/matmul/skinny.cuh"
+#include "llmc/cuda/matmul/skinny_epilogues.cuh"
 #include "llmc/cuda/sm90/tiles.cuh"
 
 namespace llmc::cuda::sm90_skinny {
@@ -24,82 +26,138 @@ template <int kStages>
 struct Shared {
     Stage stages[kStages];
     RingBarriers<kStages> ring;
+    volatile bool started, ended;  // the kernels ahead have ended; this block has
 };
 
 struct Job {
     TensorMap weights, inputs;
     skinny::Job common;
+    // With `act` (N,H) set, the sum is not split, and a tile is 64 gates and their ups, which give 64 of its columns.
+    bf16* act;
+    Activation activation;
+    int stream_weights;
 };
 
+// A `full` barrier takes an arrival from each of these two.
 template <int kStages>
-__global__ void __launch_bounds__(2 * kWarpgroup) kernel(const __grid_constant__ Job job) {
-    auto& shared = aligned_shared<Shared<kStages>>();
-    const skinny::BlockShare share(job.common.weights);
-    const int steps = share.end_run - share.first_run;
-    pdl_launch_dependents();
-    if (threadIdx.x == 0) shared.ring.init(kWarpgroup / 32);
-    sync_cluster();  // of this block alone. It makes the barriers visible to TMA
+LLMC_DEVICE void load_weights(const Job& job, const skinny::BlockShare& share, Shared<kStages>& shared) {
     RingCursor<kStages> cursor;
-    if (warp_in_block() >= kWarpgroup / 32) {
-        const int thread = threadIdx.x - kWarpgroup, early = min(steps, kStages);
-        const auto load_weights = [&](int step) {
-            const int slot = cursor.wait_empty(shared.ring);
-            shared.ring.full[slot].arrive_expecting(sizeof(Stage));
-            shared.stages[slot].weights.tma_load(job.weights, 64 * (share.first_run + step), share.first_output, 0,
-                                                 shared.ring.full[slot]);
-        };
-        for (int step = 0; step < early && thread == 0; step++) load_weights(step);
-        if (thread >= 32) skinny::prefetch_beyond_ring(job.common, share, kStages, thread - 32, kWarpgroup - 32);
-        if (thread != 0) return;
-        pdl_wait();
-        for (int step = 0; step < steps; step++) {
-            if (step >= early) load_weights(step);
-            shared.stages[step % kStages].inputs.tma_load(job.inputs, 64 * (share.first_run + step), 0, 0,
-                                                          shared.ring.full[step % kStages]);
+    for (int run = share.first_run; run < share.end_run; run++) {
+        const int slot = cursor.wait_empty(shared.ring);
+        shared.ring.full[slot].arrive_expecting(sizeof(Stage::weights));
+        for (int half = 0; half < 2; half++) {
+            const int row =
+                job.act ? (share.first_output + half * job.common.weights.OC) / 2 : share.first_output + 64 * half;
+            if (job.stream_weights)
+                tma_stream_panel(&shared.stages[slot].weights.at[0][64 * half], job.weights, 64 * run, row,
+                                 shared.ring.full[slot]);
+            else
+                tma_load_panel(&shared.stages[slot].weights.at[0][64 * half], job.weights, 64 * run, row, 0,
+                               shared.ring.full[slot]);
         }
-        return;
+        if (!shared.started && job.common.pause > 0) __nanosleep(job.common.pause);
     }
+    constexpr int kPiece = sizeof(Stage::weights) / 16;
+    const int blocks = gridDim.x * gridDim.y, block = blockIdx.y * gridDim.x + blockIdx.x;
+    for (int at = block * kPiece; at < job.common.next_packets && !shared.ended; at += blocks * kPiece) {
+        prefetch_l2(job.common.next + at, 16 * min(kPiece, job.common.next_packets - at));
+        __nanosleep(job.common.pause);
+    }
+}
 
-    Accumulator<kTileOutputs> sums;
-    sums.pin_all();
-#pragma unroll 1
-    for (int step = 0; step < steps; step++) {
-        const int slot = cursor.wait_full(shared.ring);
-        wgmma_fence();
-        sums.start_adding_dots(shared.stages[slot].inputs, shared.stages[slot].weights);
-        wgmma_commit();
-        wgmma_wait<0>();
-        arrive_as_warp(shared.ring.empty[slot]);
-    }
-    sums.pin_all();
+template <int kStages>
+LLMC_DEVICE void load_inputs(const Job& job, const skinny::BlockShare& share, Shared<kStages>& shared) {
+    prefetch_tensor_map(job.inputs);
     pdl_wait();
-    const int N = job.common.N, OC = job.common.weights.OC;
-    float* const parts = job.common.parts + int64_t{blockIdx.x} * N * OC + share.first_output;
-    sums.each([&](int r, int c) {
-        const int row = 16 * warp_in_block() + sums.row(r);
-        if (c % 2 == 1 || row >= N || sums.column(c) >= share.outputs) return;
-        *reinterpret_cast<float2*>(parts + int64_t{row} * OC + sums.column(c)) = {sums(r, c), sums(r, c + 1)};
+    shared.started = true;
+    RingCursor<kStages> cursor;
+    for (int run = share.first_run; run < share.end_run; run++) {
+        const int slot = cursor.wait_empty(shared.ring);
+        shared.ring.full[slot].arrive_expecting(sizeof(Stage::inputs));
+        shared.stages[slot].inputs.tma_load(job.inputs, 64 * run, 0, 0, shared.ring.full[slot]);
+    }
+}
+
+// A lane has adjacent pairs of columns, and a gate's `up` is 16 of its own further on.
+LLMC_DEVICE void store(const Job& job, const skinny::BlockShare& share, Accumulator<kTileOutputs>& sums) {
+    const int N = job.common.N, OC = job.common.weights.OC, first_row = 16 * warp_in_block();
+    if (job.act == nullptr) {
+        float* const parts = job.common.parts + int64_t{blockIdx.x} * N * OC + share.first_output;
+        return sums.each([&](int r, int c) {
+            if (c % 2 == 1 || first_row + sums.row(r) >= N || sums.column(c) >= share.outputs) return;
+            *reinterpret_cast<float2*>(parts + int64_t{first_row + sums.row(r)} * OC + sums.column(c)) = {
+                sums(r, c), sums(r, c + 1)};
+        });
+    }
+    with_activation(job.activation, [&](auto traits) {
+        using F = ActivationFunctor<decltype(traits)::kind, bf16>;
+        if constexpr (F::gated) {
+            sums.each([&](int r, int c) {
+                if (c % 2 == 1 || c >= 16 || first_row + sums.row(r) >= N || 2 * sums.column(c) >= share.outputs)
+                    return;
+                const auto value = [&](int i) {
+                    return F::value(as_stored<bf16>(sums(r, i))) * as_stored<bf16>(sums(r, i + 16));
+                };
+                bf16* to = job.act + ((first_row + sums.row(r)) * OC + share.first_output) / 2 + sums.column(c);
+                *reinterpret_cast<uint32_t*>(to) = pack_bf16x2(value(c), value(c + 1));
+            });
+        }
     });
 }
 
 template <int kStages>
-void launch_with(const skinny::Job& job, dim3 grid, cudaStream_t stream) {
-    const WeightRows& weights = job.weights;
-    launch(
-        kernel<kStages>, {grid, 2 * kWarpgroup, kSharedBytes<Shared<kStages>>, stream, true},
-        Job{make_tensor_map(weights.packets, weights.C, weights.OC), make_tensor_map(job.inp, weights.C, job.N), job});
+__global__ void __launch_bounds__(kWarpgroup + 64) kernel(const __grid_constant__ Job job) {
+    auto& shared = aligned_shared<Shared<kStages>>();
+    const skinny::BlockShare share(job.common.weights);
+    pdl_launch_dependents();
+    if (threadIdx.x == 0) {
+        shared.ring.init(kWarpgroup / 32, 2);
+        shared.started = shared.ended = false;
+    }
+    sync_cluster();  // of this block alone. It makes the barriers visible to TMA
+    if (const int warp = warp_in_block(); warp >= kWarpgroup / 32) {
+        if (lane() == 0) warp == kWarpgroup / 32 ? load_weights(job, share, shared) : load_inputs(job, share, shared);
+        return;
+    }
+    pdl_wait();
+    RingCursor<kStages> cursor;
+    Accumulator<kTileOutputs> sums;
+    sums.pin_all();
+#pragma unroll 1
+    for (int run = share.first_run, previous = -1; run < share.end_run; run++) {
+        const int slot = cursor.wait_full(shared.ring);
+        wgmma_fence();
+        sums.start_adding_dots(shared.stages[slot].inputs, shared.stages[slot].weights);
+        wgmma_commit();
+        wgmma_wait<1>();
+        if (previous >= 0) arrive_as_warp(shared.ring.empty[previous]);
+        previous = slot;
+    }
+    shared.ended = true;
+    wgmma_wait<0>();
+    sums.pin_all();
+    store(job, share, sums);
 }
 
-// skinny::launch_gemm, by this kernel where it can.
+template <int kStages, class E>
+void launch_with(const skinny::Job& job, dim3 grid, E* act, Activation activation, cudaStream_t stream) {
+    const WeightRows& weights = job.weights;
+    launch(kernel<kStages>, {grid, kWarpgroup + 64, kSharedBytes<Shared<kStages>>, stream, true},
+           Job{make_tensor_map(weights.packets, weights.C, weights.OC), make_tensor_map(job.inp, weights.C, job.N), job,
+               act, activation, skinny::knob("K_STREAM", 1)});
+}
+
+inline bool supports(const WeightRows& weights) {
+    return dtype_of<floatX> == DType::BF16 && device_limits().arch == 90 && weights.format == WeightFormat::Native;
+}
+
+// Given `act`, which needs a gated activation and one split, it stores that in place of job.parts.
 template <class E>
-void launch_gemm(const skinny::Job& job, dim3 grid, cudaStream_t stream) {
+void launch_gemm([[maybe_unused]] const skinny::Job& job, [[maybe_unused]] dim3 grid, [[maybe_unused]] E* act,
+                 [[maybe_unused]] Activation activation, [[maybe_unused]] cudaStream_t stream) {
     if constexpr (dtype_of<E> == DType::BF16) {
-        if (device_limits().arch == 90 && job.weights.format == WeightFormat::Native &&
-            job.N > skinny::knob("K_TMA", 0)) {
-            return skinny::shares_sms(grid) ? launch_with<4>(job, grid, stream) : launch_with<7>(job, grid, stream);
-        }
+        (skinny::shares_sms(grid) ? launch_with<4, E> : launch_with<7, E>)(job, grid, act, activation, stream);
     }
-    skinny::launch_gemm<E>(job, grid, stream);
 }
 
 }  // namespace llmc::cuda::sm90_skinny

@@ -62,6 +62,21 @@ LLMC_DEVICE void tma_load_panel(void* shared, const TensorMap& map, int column, 
         : "memory");
 }
 
+// The same for data that is read once, which L2 is told to evict first.
+LLMC_DEVICE void tma_stream_panel(void* shared, const TensorMap& map, int column, int row, Mbarrier& full) {
+    LLMC_SM90A(
+        "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+        " cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4}], [%5], policy;}" ::"r"(shared_address(shared)),
+        "l"(&map), "r"(column), "r"(row), "r"(0), "r"(shared_address(&full))
+        : "memory");
+}
+
+// Fetches a tensor map, so that the first copy need not wait for it.
+LLMC_DEVICE void prefetch_tensor_map([[maybe_unused]] const TensorMap& map) {
+    LLMC_SM90A("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
 // TMA multicast: one read of L2 fills both blocks of a cluster of two, and counts towards each one's own barrier.
 LLMC_DEVICE void tma_multicast_panel(void* shared, const TensorMap& map, int column, int row, Mbarrier& full) {
     LLMC_SM90A(

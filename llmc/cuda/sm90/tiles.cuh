@@ -191,9 +191,9 @@ template <int kSlots>
 struct RingBarriers {
     Mbarrier full[kSlots], empty[kSlots];
 
-    LLMC_DEVICE void init(int consumer_warps) {
+    LLMC_DEVICE void init(int consumer_warps, int producers = 1) {
         for (int slot = 0; slot < kSlots; slot++) {
-            full[slot].init(1);
+            full[slot].init(producers);
             empty[slot].init(consumer_warps);
         }
     }

@@ -69,6 +69,12 @@ inline void tma_load_panel(void* shared, const TensorMap& map, int column, int r
     full.update(0, -kPanelBytes);
 }
 
+inline void tma_stream_panel(void* shared, const TensorMap& map, int column, int row, Mbarrier& full) {
+    tma_load_panel(shared, map, column, row, 0, full);
+}
+
+inline void prefetch_tensor_map(const TensorMap&) {}
+
 inline void tma_multicast_panel(void* shared, const TensorMap& map, int column, int row, Mbarrier& full) {
     for (int rank = 0; rank < 2; rank++) {
         copy_panel(shared, rank, map, column, row, 0);
