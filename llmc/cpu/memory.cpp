@@ -37,6 +37,9 @@ void* map_zeroed(size_t bytes) {
     void* region = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (region == MAP_FAILED) return nullptr;
     char* memory = static_cast<char*>(region) + -reinterpret_cast<uintptr_t>(region) % kHugePage;
+#ifdef MADV_HUGEPAGE
+    madvise(memory, bytes, MADV_HUGEPAGE);
+#endif
     const std::lock_guard lock(mappings().mutex);
     mappings().regions[memory] = {region, mapped};
     return memory;
@@ -44,9 +47,6 @@ void* map_zeroed(size_t bytes) {
 
 // The system would grant any amount and kill us later, so pages are claimed at once, where the next allocation sees it.
 void claim(char* memory, size_t bytes) {
-#ifdef MADV_HUGEPAGE
-    madvise(memory, bytes, MADV_HUGEPAGE);
-#endif
     cpu::parallel_chunks(bytes, kHugePage, [&](int64_t begin, int64_t end) {
         for (int64_t page = begin; page < end; page += 4096) memory[page] = 0;
     });

@@ -164,6 +164,14 @@ LLMC_INLINE float dot_product(const float* a, const float* b, int count) {
     return sum(total);
 }
 
+// The processor's own prefetching stops where a page of the KV cache ends. Not tuned: at a head size of 64 this is
+// 4 KB, about as far as a GEMM fetches its weights ahead.
+constexpr int kPrefetchPositions = 16;
+
+LLMC_INLINE void prefetch_row(const float* row, int count) {
+    for (int i = 0; i < count; i += kLineFloats) __builtin_prefetch(row + i);
+}
+
 // Turns dot products into probabilities, and the probabilities' gradients into those of the dot products.
 void softmax_backward(const QueryBlock block, Rows<float> dots, Rows<float> grads, const float* lse,
                       const float* expected, const Step step) {
@@ -301,6 +309,7 @@ void attend_cached(const CachedQueries& queries) {
     const Rows<float> spare = scratch.take(1, width), weights = scratch.take(1, count), result{queries.out, 0};
     const float scale = 1 / __builtin_sqrtf(static_cast<float>(HS)), slope = heads.alibi ? heads.alibi[queries.h] : 0;
     for (int t = 0; t < count; t++) {
+        prefetch_row(head.key(first + min(t + kPrefetchPositions, count - 1)), HS);
         weights.data[t] =
             dot_product(queries.query, head.key(first + t), HS) * scale + slope * static_cast<float>(t + 1 - count);
     }
@@ -310,6 +319,7 @@ void attend_cached(const CachedQueries& queries) {
     if (queries.cache.page_table) {  // the tile's sum, in its order, over rows that are not evenly spaced
         clear(spare, 1, static_cast<int>(width));
         for (int t = 0; t < in_place; t++) {
+            prefetch_row(head.value(first + min(t + kPrefetchPositions, count - 1)), HS);
             const float* value = head.value(first + t);
             const Vec weight = splat(weights.data[t]);
             for_each_vector(HS, [&](int64_t i, int n) {
