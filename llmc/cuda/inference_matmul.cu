@@ -23,7 +23,7 @@ bool is_skinny(const floatX* inp, const Linear& linear, int64_t N) {
     if (!has_16bit_mma() || !(linear.packed || linear.read_only) || linear.fp8.weight) return false;
     if ((linear.C | linear.OC) % 8 != 0 || !aligned16(inp, linear.bias, rows_of(linear).packets)) return false;
     const int at_once = skinny::max_rows(rows_of(linear).format, limits);
-    if (!linear.packed) return N <= at_once && skinny::knob("K_ON", 1);
+    if (!linear.packed) return N <= at_once;
     return N <= 3 * at_once || int64_t{linear.OC} * linear.C > 1 << 27;
 }
 

@@ -69,7 +69,7 @@ struct GemvShape {
 struct FusedTuning {
     // Of one block's weights. This many already keep memory busy. More would lengthen the memory system's queues, and
     // the activations that blocks are waiting for pass through the same queues.
-    int bytes_in_flight = (std::getenv("K_FLIGHT") ? std::atoi(std::getenv("K_FLIGHT")) : 48) << 10;
+    int bytes_in_flight = 48 << 10;
     int keys_per_split = 320;
     float cache_share = 0.35f;  // of L2, that holds part of the head's weights from one token to the next
 };

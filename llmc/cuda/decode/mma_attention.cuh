@@ -20,7 +20,14 @@
 
 namespace llmc::cuda::mma_decode {
 
-inline constexpr int kWarps = 4, kHeads = 8, kKeysPerSplit = 512, kMaxSplits = 32;
+inline constexpr int kWarps = 4, kHeads = 8;
+
+// A few long rows need many splits to fill the GPU, and many rows are fastest with few, since each item starts with a
+// wait for memory. So there are up to 8 splits of 512 keys, which then grow to 2,048 keys, and only then become more.
+LLMC_HOST_DEVICE int splits_of(int keys) {
+    const int short_ones = (keys - 1) / 512 + 1, long_ones = (keys - 1) / 2048 + 1;
+    return short_ones <= 8 ? short_ones : long_ones <= 8 ? 8 : long_ones <= 32 ? long_ones : 32;
+}
 LLMC_HOST_DEVICE constexpr int blocks_per_sm(int HS) { return HS == 64 ? 4 : 3; }  // that the registers allow
 
 template <class E>
@@ -36,7 +43,6 @@ struct Job {
     float* partials;     // (N, NH, max_splits) partial results
     unsigned* finished;  // (N, sets) counts splits
     int early_keys;      // of its first item, that a block prefetches into L2 while the kernels before it end
-    int ahead, split_keys;
 };
 
 // One block's work.
@@ -55,7 +61,7 @@ LLMC_DEVICE Item find_item(const Job<E>& job, int index) {
         const int row = min(first + lane_index(), job.rows.N - 1);
         const int position = job.rows.positions[row];
         const int first_key = job.heads.mask(job.rows.slots[row]).first_key(position), keys = position + 1 - first_key;
-        const int splits = first + lane_index() < job.rows.N ? min((keys - 1) / job.split_keys + 1, kMaxSplits) : 0;
+        const int splits = first + lane_index() < job.rows.N ? splits_of(keys) : 0;
         const Prefix<int> earlier = warp_prefix(splits);
         if (split >= earlier.total) {
             split -= earlier.total;
@@ -174,34 +180,58 @@ class WarpSoftmax {
     float row_max_ = AttentionMask::kInitialMax, sum_ = 0, out_[HS / 16][4] = {};
 };
 
-// Merges the warps' results for `count` heads from `first_head`, and the row's splits if this block ends the last.
+// An item's query heads, and where their results go.
+template <class E>
+struct HeadSet {
+    int kv_head, skipped, first, count;  // `skipped` heads of the group are in earlier sets
+    E* out;                              // (count,HS)
+    float* of_splits;                    // (count,max_splits) partial results
+
+    LLMC_DEVICE HeadSet(const Job<E>& job, const Item& item)
+        : kv_head(job.sets_per_group.quotient(item.set)),
+          skipped(job.sets_per_group.remainder(item.set) * kHeads),
+          first(kv_head * job.heads.group() + skipped),
+          count(min(+kHeads, job.heads.group() - skipped)),
+          out(job.out + (int64_t{item.row} * job.heads.NH + first) * job.heads.HS),
+          of_splits(job.partials +
+                    (int64_t{item.row} * job.heads.NH + first) * job.max_splits * job.shape.partial_floats()) {}
+};
+
 template <int HS, class E>
-LLMC_DEVICE void finish(const Job<E>& job, const Item& item, int first_head, int count, const float* of_warps) {
+LLMC_DEVICE void merge_warps(const Job<E>& job, const Item& item, const float* of_warps) {
     constexpr int kFloats = HS + 2;
-    E* const out = job.out + (int64_t{item.row} * job.heads.NH + first_head) * HS;
-    float* const of_splits = job.partials + (int64_t{item.row} * job.heads.NH + first_head) * job.max_splits * kFloats;
-    for (int i = threadIdx.x; i < count * HS; i += blockDim.x) {
+    const HeadSet<E> set(job, item);
+    for (int i = threadIdx.x; i < set.count * HS; i += blockDim.x) {
         const MergedColumn merged(of_warps + i / HS * kWarps * kFloats, kWarps, job.shape, i % HS);
         if (item.splits == 1) {
-            out[i] = merged.output();
+            set.out[i] = merged.output();
             continue;
         }
-        float* partial = of_splits + (i / HS * job.max_splits + item.split) * kFloats;
+        float* partial = set.of_splits + (i / HS * job.max_splits + item.split) * kFloats;
         partial[i % HS] = merged.weighted;
         if (i % HS == 0) partial[HS] = merged.row_max, partial[HS + 1] = merged.sum;
     }
-    if (item.splits == 1) return;
-    __syncthreads();
-    bool last = false;
-    if (threadIdx.x == 0) {
+}
+
+// Counts the block's splits as done, and merges the sets of which it has done the last. This comes after all its items,
+// because a fence takes microseconds on an SM that has loads in flight. Each warp takes items of its own.
+template <int HS, class E>
+LLMC_DEVICE void merge_splits(const Job<E>& job) {
+    __threadfence();
+    for (int index = blockIdx.x + warp_index() * gridDim.x;; index += kWarps * gridDim.x) {
+        const Item item = find_item(job, index);
+        if (item.row == job.rows.N) return;
+        const auto last = static_cast<unsigned>(item.splits - 1);
+        unsigned* const finished = job.finished + item.row * job.sets.divisor + item.set;
+        if (last == 0 || !__any_sync(kAllLanes, lane_index() == 0 && atomicInc(finished, last) == last)) continue;
         __threadfence();
-        last = atomicInc(job.finished + item.row * job.sets.divisor + item.set, item.splits - 1) + 1 ==
-               static_cast<unsigned>(item.splits);
-        __threadfence();
+        const HeadSet<E> set(job, item);
+#pragma unroll 4
+        for (int i = lane_index(); i < set.count * HS; i += kWarpSize)
+            set.out[i] =
+                MergedColumn(set.of_splits + i / HS * job.max_splits * (HS + 2), item.splits, job.shape, i % HS)
+                    .output();
     }
-    if (!__syncthreads_or(last)) return;
-    for (int i = threadIdx.x; i < count * HS; i += blockDim.x)
-        out[i] = MergedColumn(of_splits + i / HS * job.max_splits * kFloats, item.splits, job.shape, i % HS).output();
 }
 
 template <class E, int HS>
@@ -221,46 +251,39 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, blocks_per_sm(HS)) kernel(c
     }
     if (item.row == job.rows.N) return;  // the first block never does, so the grid still waits
     pdl_wait();
+    bool any_split = false;
     for (int index = blockIdx.x; item.row < job.rows.N; item = find_item(job, index += gridDim.x)) {
-        const int kv_head = job.sets_per_group.quotient(item.set),
-                  skipped = job.sets_per_group.remainder(item.set) * kHeads;
-        const int first_head = kv_head * job.heads.group() + skipped, count = min(+kHeads, job.heads.group() - skipped);
-        const KvView cache(job.cache, job.heads, job.rows.slots[item.row], kv_head);
+        const HeadSet<E> set(job, item);
+        any_split |= item.splits > 1;
+        const KvView cache(job.cache, job.heads, job.rows.slots[item.row], set.kv_head);
         const E* const token = job.qkv + int64_t{item.row} * job.heads.qkv_width();
-        const E* const key = token + (job.heads.NH + kv_head) * HS;
+        const E* const key = token + (job.heads.NH + set.kv_head) * HS;
         const NewestToken newest{key, key + job.heads.NKV * HS};
 
-        const bool real = lane_index() / 4 < count;
-        const int head = first_head + lane_index() / 4;
+        const bool real = lane_index() / 4 < set.count;
+        const int head = set.first + lane_index() / 4;
         Softmax softmax(real ? token + head * HS : nullptr, job.shape.scale,
                         real && job.heads.alibi ? job.heads.alibi[head] : 0.0f);
         for (int first = (item.first_key / Softmax::kKeys + warp_index()) * Softmax::kKeys; first < item.end_key;
              first += kWarps * Softmax::kKeys) {
-            if (const int later = first + kWarps * Softmax::kKeys;
-                job.ahead && lane_index() == 0 && later + Softmax::kKeys <= item.end_key) {
-                constexpr int kBytes = Softmax::kKeys * HS * sizeof(E);
-                prefetch_l2(cache.key(later), kBytes), prefetch_l2(cache.value(later), kBytes);
-            }
             softmax.absorb(item, first, cache.key(first), cache.value(first), newest);
         }
         softmax.store(of_warps[0][warp_index()], kWarps * (HS + 2));
-        if (const int c = 8 * threadIdx.x; c < HS && skipped == 0 && item.end_key > item.position) {
+        if (const int c = 8 * threadIdx.x; c < HS && set.skipped == 0 && item.end_key > item.position) {
             store128(cache.key(item.position, c), load128(newest.own_key + c));
             store128(cache.value(item.position, c), load128(newest.own_value + c));
         }
         __syncthreads();
-        finish<HS>(job, item, first_head, count, of_warps[0][0]);
+        merge_warps<HS>(job, item, of_warps[0][0]);
         __syncthreads();
     }
+    if (any_split) merge_splits<HS>(job);
 }
 
 inline int sets_per_group(const Heads& heads) { return static_cast<int>(ceil_div(heads.group(), kHeads)); }
-inline int max_splits(const KvCache& cache) {
-    return std::min<int>(ceil_div(cache.capacity, kKeysPerSplit), kMaxSplits);
-}
-
 inline size_t workspace_bytes(int N, const Heads& heads, const KvCache& cache) {
-    return max_splits(cache) == 1 ? 0 : sizeof(float) * N * heads.NH * max_splits(cache) * (heads.HS + 2);
+    return splits_of(cache.capacity) == 1 ? 0
+                                          : sizeof(float) * N * heads.NH * splits_of(cache.capacity) * (heads.HS + 2);
 }
 
 // `counters` is one zero for each set of each row, and is left so.
@@ -268,11 +291,9 @@ template <class E>
 void run(E* out, const E* qkv, const KvCache& cache, const DecodeRows& rows, const Heads& heads, void* workspace,
          unsigned* counters, cudaStream_t stream) {
     const int sets = heads.NKV * sets_per_group(heads);
-    const auto blocks = static_cast<int>(std::min<int64_t>(int64_t{rows.N} * sets * max_splits(cache),
+    const auto blocks = static_cast<int>(std::min<int64_t>(int64_t{rows.N} * sets * splits_of(cache.capacity),
                                                            blocks_per_sm(heads.HS) * device_limits().sm_count));
-    // Two fifths of L2.
-    const char* kv = std::getenv("K_KV");
-    const int early_bytes = device_limits().l2_bytes / 100 * (kv ? std::atoi(kv) : 40) / blocks;
+    const int early_keys = device_limits().l2_bytes * 2 / 5 / blocks / (2 * heads.HS * static_cast<int>(sizeof(E)));
     const Job<E> job{out,
                      qkv,
                      cache,
@@ -281,12 +302,10 @@ void run(E* out, const E* qkv, const KvCache& cache, const DecodeRows& rows, con
                      HeadShape(heads.HS),
                      FastDiv(sets_per_group(heads)),
                      FastDiv(sets),
-                     max_splits(cache),
+                     splits_of(cache.capacity),
                      static_cast<float*>(workspace),
                      counters,
-                     early_bytes / (2 * heads.HS * static_cast<int>(sizeof(E))),
-                     std::getenv("K_AHEAD") != nullptr,
-                     std::getenv("K_SPLIT") ? std::atoi(std::getenv("K_SPLIT")) : kKeysPerSplit};
+                     early_keys};
     launch(heads.HS == 64 ? kernel<E, 64> : kernel<E, 128>, {dim3(blocks), kWarps * kWarpSize, 0, stream, true}, job);
 }
 

@@ -206,17 +206,19 @@ inline BackwardPlan plan_packed_backward(const NormBackward& a, const Limits& li
     plan.block_rows = static_cast<int>(std::max<int64_t>(min_rows, std::min<int64_t>(wanted, max_rows)));
     plan.partials = static_cast<int>(std::min<int64_t>(groups, ceil_div(a.layout.count(), plan.block_rows)));
     // From norm_launch_sweep on an H200. A group waits for the thread that prefetches, which costs more than it gains
-    // in large clusters, and where a lone warp has a fifth of its packs empty.
-    const bool has_idle_lanes = split.packs == 3 && 5 * row_packs(a.C, a.dtype) < 4 * split.threads * split.packs;
+    // in large clusters, and where a call with a residual leaves a fifth of its packs empty.
+    const bool has_idle_lanes =
+        a.dresidual && 5 * row_packs(a.C, a.dtype) < 4 * split.threads * split.cluster * split.packs;
     const bool prefetches = limits.max_cluster > 1 && !has_idle_lanes && split.cluster <= 2;
     plan.prefetch = plan_prefetch(a.C, a.dtype, a.dresidual ? 3 : 2, prefetches ? limits.bytes_in_flight() : 0);
-    // One stage is being worked on, and without prefetch the others must hold all that is in flight. The driver keeps
-    // 1 KiB of shared memory for each block.
+    // One stage is being worked on, and the others hold what is in flight, unless the prefetch does that as well. The
+    // driver keeps 1 KiB of shared memory for each block.
     const auto stage = static_cast<int64_t>(stage_bytes(a, split, plan.block_rows));
     const auto spare = static_cast<int64_t>((limits.shared_bytes + 1024) / resident - 1024 -
                                             reduction_bytes(split, plan.block_rows, limits));
-    const int64_t stages =
-        1 + (prefetches ? 1 : ceil_div(limits.bytes_in_flight(), stage * resident * limits.sm_count));
+    const int64_t stages = 1 + (prefetches && (a.dresidual || split.cluster > 1)
+                                    ? 1
+                                    : ceil_div(limits.bytes_in_flight(), stage * resident * limits.sm_count));
     plan.stages = static_cast<int>(std::min({stages, spare / stage, int64_t{kMaxStages}}));
     plan.packed = plan.stages > 0;
     return plan;

@@ -36,6 +36,7 @@ struct Job {
     const uint4* inp;  // (N,C)
     float* parts;      // (splits,N,OC)
     int N;
+    // The rest is for Hopper's kernel.
     int pause;  // nanoseconds that memory takes to bring every block a stage
     // The start of the next matrix, to be prefetched into L2.
     const uint4* next;
@@ -179,11 +180,6 @@ __global__ void __launch_bounds__(kThreads, 2) gemm_kernel(const Job job, int st
 
 // ---- The launch
 
-inline int knob(const char* name, int usual) {
-    const char* v = std::getenv(name);
-    return v ? std::atoi(v) : usual;
-}
-
 // As many as give each SM one block, or two where one would leave a third of them idle.
 inline int choose_splits(const WeightRows& weights, const DeviceLimits& limits) {
     const auto tiles = static_cast<int>(ceil_div(weights.OC, kTileOutputs));
@@ -204,7 +200,8 @@ inline int max_rows(WeightFormat format, const DeviceLimits& limits) {
 // Whether there are more blocks than SMs. Each then takes under half of one.
 inline bool shares_sms(dim3 grid) { return static_cast<int>(grid.x * grid.y) > device_limits().sm_count; }
 
-// `next` may be null. A matrix that the rings can hold leaves the prefetch to it.
+// `next` may be null. Where the rings can hold all of this matrix, memory has time for up to two fifths of L2 of that
+// one.
 inline Job make_job(float* parts, const void* inp, const WeightRows& weights, const WeightRows* next, int N,
                     dim3 grid) {
     const DeviceLimits& limits = device_limits();
@@ -213,13 +210,13 @@ inline Job make_job(float* parts, const void* inp, const WeightRows& weights, co
             static_cast<const uint4*>(inp),
             parts,
             N,
-            shares_sms(grid) ? 0 : static_cast<int>(round / limits.bandwidth * 1e7 * knob("K_PACE", 100)),
+            shares_sms(grid) ? 0 : static_cast<int>(1e9 * round / limits.bandwidth),
             nullptr,
             0};
     if (next && weights.runs() <= kMaxStages * static_cast<int>(grid.x)) {
         job.next = next->packets;
-        job.next_packets = static_cast<int>(std::min<int64_t>(int64_t{next->OC} * next->row_packets(),
-                                                              limits.l2_bytes / 16 / 100 * knob("K_NEXT", 30)));
+        job.next_packets =
+            static_cast<int>(std::min<int64_t>(int64_t{next->OC} * next->row_packets(), limits.l2_bytes / 16 * 2 / 5));
     }
     return job;
 }

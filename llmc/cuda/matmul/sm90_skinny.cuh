@@ -6,7 +6,8 @@
 // are always its 64 rows, since TMA fills those that do not exist with zeros.
 //
 // Until the kernels ahead have ended, weights are asked for no faster than memory brings them. A burst would fill its
-// queues, and those kernels' few loads would wait behind it.
+// queues, and those kernels' few loads would wait behind it. On an H200, pacing and evicting the weights first each
+// gain 3 to 4% of a step.
 #pragma once
 
 #include "llmc/cuda/matmul/skinny_epilogues.cuh"
@@ -35,7 +36,6 @@ struct Job {
     // With `act` (N,H) set, the sum is not split, and a tile is 64 gates and their ups, which give 64 of its columns.
     bf16* act;
     Activation activation;
-    int stream_weights;
 };
 
 // A `full` barrier takes an arrival from each of these two.
@@ -48,12 +48,8 @@ LLMC_DEVICE void load_weights(const Job& job, const skinny::BlockShare& share, S
         for (int half = 0; half < 2; half++) {
             const int row =
                 job.act ? (share.first_output + half * job.common.weights.OC) / 2 : share.first_output + 64 * half;
-            if (job.stream_weights)
-                tma_stream_panel(&shared.stages[slot].weights.at[0][64 * half], job.weights, 64 * run, row,
-                                 shared.ring.full[slot]);
-            else
-                tma_load_panel(&shared.stages[slot].weights.at[0][64 * half], job.weights, 64 * run, row, 0,
-                               shared.ring.full[slot]);
+            tma_stream_panel(&shared.stages[slot].weights.at[0][64 * half], job.weights, 64 * run, row,
+                             shared.ring.full[slot]);
         }
         if (!shared.started && job.common.pause > 0) __nanosleep(job.common.pause);
     }
@@ -144,7 +140,7 @@ void launch_with(const skinny::Job& job, dim3 grid, E* act, Activation activatio
     const WeightRows& weights = job.weights;
     launch(kernel<kStages>, {grid, kWarpgroup + 64, kSharedBytes<Shared<kStages>>, stream, true},
            Job{make_tensor_map(weights.packets, weights.C, weights.OC), make_tensor_map(job.inp, weights.C, job.N), job,
-               act, activation, skinny::knob("K_STREAM", 1)});
+               act, activation});
 }
 
 inline bool supports(const WeightRows& weights) {
