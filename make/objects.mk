@@ -68,6 +68,7 @@ $(foreach v,cuda-BF16 cuda-FP32,$(eval $(call host_rule,$v,cpp,-O2 $(PIC) $(call
 # The emulator runs where it is built. Without -mfma each fmaf of a kernel is a call into libm, with the same result.
 EMULATOR_FLAGS := -Idev/test/emulator -O1 -fno-strict-aliasing -fsanitize=alignment -fsanitize-undefined-trap-on-error \
     $(if $(filter avx2,$(ISAS)),$(shell grep -qsw fma /proc/cpuinfo && echo -mfma))
+$(BUILD)/%/dev/test/emulator/fibers.o: FILE_FLAGS += -O2
 $(foreach v,emulator-BF16 emulator-FP32,$(call host_rules,$v,$(EMULATOR_FLAGS) $(call precision_flag,$v)))
 
 MODEL_SOURCES := train_gpt2.cu llmc/model/decoder.cpp
@@ -77,8 +78,14 @@ $(SERVICES): $(call objects,host,$(filter-out $(MODEL_SOURCES) %/mpi_world.cpp %
         $(wildcard $(SERVICE_FOLDERS:%=llmc/%/*.cpp))))
 	@rm -f $@; $(AR) rcs $@ $^
 
-# Rendering a prompt is nothing beside running it, so the template engine is built for a short compile.
-$(BUILD)/host/llmc/text/jinja/%.o: FILE_FLAGS += -Og
+# Code with no loop over weights, tokens or the bytes of a corpus is built for a short compile, which halves it. That is
+# flags, plans, logs and the hub, and the template engine, since rendering a prompt is nothing beside running it.
+COLD := llmc/text/jinja/% llmc/train/% llmc/watch/% tools/engine/serve/% $(addprefix tools/engine/,main train chat sampling_flags) \
+    $(filter-out %/tokenize,$(basename $(wildcard tools/front/*.cpp))) \
+    $(addprefix llmc/store/,hub hub_names http manifest model_source run_folder best_model export_hf) \
+    $(addprefix llmc/formats/,hf_config generation_config) $(addprefix llmc/model/,config config_fields shape_flags) \
+    $(addprefix llmc/comm/,launch rendezvous watchdog file_channel) $(addprefix llmc/io/,command_line output_check progress)
+$(foreach c,$(COLD),$(eval $(BUILD)/host/$c.o: FILE_FLAGS += -Og))
 
 $(BUILD)/host/llmc/watch/page.o: llmc/watch/page.html llmc/watch/page.js
 

@@ -103,8 +103,8 @@ check_bf16() {
     verdict alone "resumed on one rank, the losses are within $gap" within alone "$gap" 0.01
 }
 
-# Whether NCCL's own log of that run has a call whose type has that number: 7 is fp32, 9 is bf16, and 0 is bytes.
-called() { grep -Eqs "INFO $2: opCount .* count [0-9]{4,} datatype $3 " "$1".nccl.*; }
+# Whether NCCL's own log of that run has a large call whose type has that number: 7 is fp32, 9 is bf16, and 0 is bytes.
+called() { grep -Eqs "INFO $2: opCount .* count [0-9]{5,} datatype $3 " "$1".nccl.*; }
 logged() { NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=COLL NCCL_DEBUG_FILE=$1.nccl.%p two "$@"; }
 
 check_sums() {

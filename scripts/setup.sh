@@ -24,6 +24,7 @@ has_header() { "${CXX:-g++}" ${CPPFLAGS:-} -x c++ -E -include "$1" /dev/null; }
 has_libfuzzer() { compgen -G "$(clang++ -print-resource-dir)/lib/*/libclang_rt.fuzzer*"; }
 has_python_headers() { [[ -e $(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]]; }
 has_browser() { command -v chromium-headless-shell || command -v chromium || command -v google-chrome; }
+has_quick_tidy() { command -v clang-tidy-22 || ! apt-cache show clang-tidy-22; } # optional; dev/lint/tidy.py says why
 need_onednn() { [[ ${NO_ONEDNN:-} == 1 ]] || need libdnnl-dev has_header dnnl.h; }
 
 need_build_tools() {
@@ -119,6 +120,7 @@ for part in "$@"; do
         lint)
             need clang-format command -v clang-format
             need clang-tidy command -v clang-tidy
+            need clang-tidy-22 has_quick_tidy
             need git command -v git
             need libgtest-dev has_header gtest/gtest.h
             need libdnnl-dev has_header dnnl.h

@@ -29,6 +29,10 @@ COMPLAINT = re.compile(r"^(\S+?):\d+:\d+: (?:error|warning):", re.MULTILINE)
 DEFINED = re.compile(
     r"^(?:(?:struct|class|enum class|enum|using) (\w+) [:={]|\w[^(={;\n]* \**(\w+)(?:\(|\[| =|\{|;))", re.M
 )
+# A macro that renamed one of these would also rename its namesake in a header's type or namespace.
+QUALIFIED = re.compile(r"(?:::|\.|->)(\w+)")
+# These cannot share a unit with their neighbours: they define the same functions, or their headers' names clash.
+APART = re.compile(r".*/(without_nccl\.cpp|left_out\.cpp)|llmc/cuda/decode\.cu")
 INCLUDE = re.compile(r'^#include ["<].*', re.MULTILINE)
 
 
@@ -84,7 +88,8 @@ def private_names(text: str) -> set[str]:
     hidden = "".join(re.findall(r"^namespace \{$(.*?)^\}  // namespace$", text, re.M | re.S))
     names = {kind or value for kind, value in DEFINED.findall(hidden)}
     enumerators = re.findall(r"(?:^|,)\s*(\w+)", ",".join(re.findall(r"^enum \w+ [^{]*\{([^}]*)", hidden, re.M)))
-    return {*names, *enumerators, *re.findall(r"^int (main)\(", text, re.M)}
+    constants = re.findall(r", (\w+) = ", "".join(re.findall(r"^constexpr .*", hidden, re.M)))
+    return {*names, *enumerators, *constants, *re.findall(r"^int (main)\(", text, re.M)}
 
 
 def joined(sources: list[Path]) -> str:
@@ -93,9 +98,10 @@ def joined(sources: list[Path]) -> str:
     names = [private_names(text) for text in texts]
     shared = {name for name, count in Counter(name for own in names for name in own).items() if count > 1}
     lines = [line for text in texts for line in INCLUDE.findall(re.split(r"\n#(?:if|define)", text)[0])]
-    for number, (source, own) in enumerate(zip(sources, names, strict=True)):
-        lines += [f"#define {name} {name}_{number}" for name in own & shared]
-        lines += [f'#include "{source}"', *(f"#undef {name}" for name in own & shared)]
+    for number, (source, text, own) in enumerate(zip(sources, texts, names, strict=True)):
+        renamed = (own & shared) - set(QUALIFIED.findall(text))
+        lines += [f"#define {name} {name}_{number}" for name in renamed]
+        lines += [f'#include "{source}"', *(f"#undef {name}" for name in renamed)]
     return "\n".join(lines) + "\n"
 
 
@@ -112,6 +118,8 @@ def tidy_together(sources: list[Path], flags: tuple[str, ...]) -> str:
     report = tidy_as_one(sources, flags)
     if not report or len(sources) == 1:
         return report
+    if "[clang-diagnostic-error]" in report:
+        print(f"{sources[0].parent}: its files do not compile as one unit, which is slow", file=sys.stderr)
     blamed = {Path(os.path.relpath(path)) for path in COMPLAINT.findall(report)}
     # A complaint in a header may come from any of them. Compile errors also mute some checks for the whole unit.
     suspects = [source for source in sources if source in blamed]
@@ -141,7 +149,8 @@ def main() -> None:
         if source.name in ("mpi_world.cpp", "nccl.cpp") and not finds_headers(source):
             print(f"{source}: not checked, since its library is not here", file=sys.stderr)
             continue
-        alone = source.parent == Path()  # .clang-tidy reports on included files only in the source folders
+        # .clang-tidy reports on included files only in the source folders.
+        alone = source.parent == Path() or APART.fullmatch(str(source))
         units[source if alone else source.parent, flags_for(source)].append(source)
     with ThreadPoolExecutor(args.jobs) as pool:
         largest_first = sorted(units, key=lambda key: -len(units[key]))

@@ -137,11 +137,13 @@ dim3 unflatten(uint64_t index, dim3 size) {
 
 void start_fibers(const Grid& grid, uint64_t block_index, int threads) {
     while (static_cast<int>(block->fibers.size()) < threads) {
-        void* stack =
-            mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+        // Stacks that all ended at a page's end would share a few sets of the cache, and each switch would miss it.
+        const size_t stagger = block->fibers.size() * 576 % 4096;
+        void* stack = mmap(nullptr, kStackBytes + stagger, PROT_READ | PROT_WRITE,
+                           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
         if (stack == MAP_FAILED) stop("no memory for a fiber's stack");
         block->fibers.push_back(std::make_unique<Fiber>());
-        prepare(block->fibers.back()->context, static_cast<char*>(stack), fiber_main);
+        prepare(block->fibers.back()->context, static_cast<char*>(stack) + stagger, fiber_main);
     }
     for (int t = 0; t < threads; t++) {
         Fiber& f = *block->fibers[t];
