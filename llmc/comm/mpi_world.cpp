@@ -48,7 +48,6 @@ class MpiChannel final : public Channel {
     std::deque<std::string> sent_;  // MPI may read them at any later time
 };
 
-// NOLINTNEXTLINE(readability-non-const-parameter): the signature is MPI's
 void add_bf16(void* values, void* sums, int* count, MPI_Datatype*) { add_values(sums, values, *count, DType::BF16); }
 
 class HostTransport final : public Transport {
