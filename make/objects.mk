@@ -78,14 +78,8 @@ $(SERVICES): $(call objects,host,$(filter-out $(MODEL_SOURCES) %/mpi_world.cpp %
         $(wildcard $(SERVICE_FOLDERS:%=llmc/%/*.cpp))))
 	@rm -f $@; $(AR) rcs $@ $^
 
-# Code with no loop over weights, tokens or the bytes of a corpus is built for a short compile, which halves it. That is
-# flags, plans, logs and the hub, and the template engine, since rendering a prompt is nothing beside running it.
-COLD := llmc/text/jinja/% llmc/train/% llmc/watch/% tools/engine/serve/% $(addprefix tools/engine/,main train chat sampling_flags) \
-    $(filter-out %/tokenize,$(basename $(wildcard tools/front/*.cpp))) \
-    $(addprefix llmc/store/,hub hub_names http manifest model_source run_folder best_model export_hf) \
-    $(addprefix llmc/formats/,hf_config generation_config) $(addprefix llmc/model/,config config_fields shape_flags) \
-    $(addprefix llmc/comm/,launch rendezvous watchdog file_channel) $(addprefix llmc/io/,command_line output_check progress)
-$(foreach c,$(COLD),$(eval $(BUILD)/host/$c.o: FILE_FLAGS += -Og))
+# Rendering a prompt is nothing beside running it, so the template engine is built for a short compile.
+$(BUILD)/host/llmc/text/jinja/%.o: FILE_FLAGS += -Og
 
 $(BUILD)/host/llmc/watch/page.o: llmc/watch/page.html llmc/watch/page.js
 
