@@ -68,6 +68,7 @@ $(foreach v,cuda-BF16 cuda-FP32,$(eval $(call host_rule,$v,cpp,-O2 $(PIC) $(call
 # The emulator runs where it is built. Without -mfma each fmaf of a kernel is a call into libm, with the same result.
 EMULATOR_FLAGS := -Idev/test/emulator -O1 -fno-strict-aliasing -fsanitize=alignment -fsanitize-undefined-trap-on-error \
     $(if $(filter avx2,$(ISAS)),$(shell grep -qsw fma /proc/cpuinfo && echo -mfma))
+$(BUILD)/%/dev/test/emulator/fibers.o: FILE_FLAGS += -O2
 $(foreach v,emulator-BF16 emulator-FP32,$(call host_rules,$v,$(EMULATOR_FLAGS) $(call precision_flag,$v)))
 
 MODEL_SOURCES := train_gpt2.cu llmc/model/decoder.cpp
