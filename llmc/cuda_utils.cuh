@@ -19,12 +19,6 @@ LLMC_DEVICE float to_float(T x) {
     }
 }
 
-// For 16-bit T: two values in a word, `low` first.
-template <class T>
-LLMC_DEVICE uint32_t pack_pair(float low, float high) {
-    return dtype_of<T> == DType::BF16 ? pack_bf16x2(low, high) : pack_fp16x2(low, high);
-}
-
 template <class T>
 LLMC_DEVICE float2 unpack_pair(uint32_t word) {
     if constexpr (dtype_of<T> == DType::BF16) {

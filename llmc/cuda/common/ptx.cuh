@@ -25,6 +25,12 @@ LLMC_DEVICE uint32_t pack_fp16x2(float low, float high) {
     return word;
 }
 
+// For 16-bit E: two values in a word, `low` first.
+template <class E>
+LLMC_DEVICE uint32_t pack_pair(float low, float high) {
+    return dtype_of<E> == DType::BF16 ? pack_bf16x2(low, high) : pack_fp16x2(low, high);
+}
+
 LLMC_DEVICE float2 unpack_fp16x2(uint32_t word) {
     float2 pair;
     asm("{.reg .f16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"

@@ -1,6 +1,8 @@
-// Typed tiles for mma.sync, in bf16 or as TF32: operands in shared memory, results in a warp's registers. mma.cuh gives
-// the layout of the fragments.
+// Typed tiles for mma.sync, in bf16, fp16 or TF32: operands in shared memory, results in a warp's registers. mma.cuh
+// gives the layout of the fragments.
 #pragma once
+
+#include <type_traits>
 
 #include "llmc/cuda/common/mma.cuh"
 #include "llmc/cuda_utils.cuh"
@@ -110,8 +112,8 @@ struct WarpTile {
     }
 
     // += weights * b, such as P V. An accumulator's layout is that of a left operand, so the weights stay in registers.
-    template <int K>
-    LLMC_DEVICE void add_weighted(const WarpTile<kBands, K>& weights, const SharedTile<bf16, K, kColumns>& b) {
+    template <int K, class E, std::enable_if_t<sizeof(E) == 2, int> = 0>
+    LLMC_DEVICE void add_weighted(const WarpTile<kBands, K>& weights, const SharedTile<E, K, kColumns>& b) {
         const int lane = threadIdx.x % 32;
 #pragma unroll
         for (int k = 0; k < K; k += 16) {
@@ -119,13 +121,13 @@ struct WarpTile {
 #pragma unroll
             for (int i = 0; i < 4 * kBands; i++) {
                 const float* pair = &weights.at[i / 4][k / 8 + i % 4 / 2][i % 2 * 2];
-                x[i / 4][i % 4] = pack_bf16x2(pair[0], pair[1]);
+                x[i / 4][i % 4] = pack_pair<E>(pair[0], pair[1]);
             }
 #pragma unroll
             for (int n = 0; n < kColumns / 8; n += 2) {
                 load_matrices_transposed(y, &b.at[k + lane % 16][8 * n + lane / 16 * 8]);
-                multiply<bf16>(n, x, y[0], y[1]);
-                multiply<bf16>(n + 1, x, y[2], y[3]);
+                multiply<E>(n, x, y[0], y[1]);
+                multiply<E>(n + 1, x, y[2], y[3]);
             }
         }
     }
@@ -160,7 +162,7 @@ struct WarpTile {
             if constexpr (dtype_of<E> == DType::FP32) {
                 *reinterpret_cast<float2*>(pair) = {low, high};
             } else {
-                *reinterpret_cast<uint32_t*>(pair) = pack_bf16x2(low, high);
+                *reinterpret_cast<uint32_t*>(pair) = pack_pair<E>(low, high);
             }
         });
         __syncwarp();
@@ -182,7 +184,7 @@ struct WarpTile {
                 const uint32_t* a = x[band];
                 mma_tf32(at[band][n], {a[0] + kHalf, a[1] + kHalf, a[2] + kHalf, a[3] + kHalf}, y0 + kHalf, y1 + kHalf);
             } else {
-                mma_bf16(at[band][n], x[band], y0, y1);
+                mma_16bit<E>(at[band][n], x[band], y0, y1);
             }
         }
     }

@@ -31,6 +31,23 @@ inline void mma_bf16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_
     });
 }
 
+inline void mma_fp16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    emulate_mma(d, a, b0, b1, [](uint32_t x, uint32_t y) {
+        const float2 u = unpack_fp16x2(x), v = unpack_fp16x2(y);
+        return u.x * v.x + u.y * v.y;
+    });
+}
+
+template <class E>
+void mma_16bit(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    static_assert(sizeof(E) == 2);
+    if constexpr (dtype_of<E> == DType::BF16) {
+        mma_bf16(d, a, b0, b1);
+    } else {
+        mma_fp16(d, a, b0, b1);
+    }
+}
+
 inline void mma_tf32(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     emulate_mma(d, a, b0, b1,
                 [](uint32_t x, uint32_t y) { return __uint_as_float(x & ~0x1fffu) * __uint_as_float(y & ~0x1fffu); });

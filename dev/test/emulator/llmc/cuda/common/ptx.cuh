@@ -12,6 +12,10 @@ inline uint32_t pack_bf16x2(float low, float high) {
 inline uint32_t pack_fp16x2(float low, float high) {
     return narrow<fp16>(low).bits | uint32_t{narrow<fp16>(high).bits} << 16;
 }
+template <class E>
+uint32_t pack_pair(float low, float high) {
+    return dtype_of<E> == DType::BF16 ? pack_bf16x2(low, high) : pack_fp16x2(low, high);
+}
 inline float2 unpack_fp16x2(uint32_t word) {
     return {widen(fp16{static_cast<uint16_t>(word)}), widen(fp16{static_cast<uint16_t>(word >> 16)})};
 }
