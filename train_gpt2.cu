@@ -394,8 +394,8 @@ struct BatchBuffers {
     }
 };
 
-// bf16 has 8 bits of precision, so most updates are too small to change a weight. They are added to an fp32 copy, the
-// master weights, from which the bf16 ones are rounded.
+// bf16 has 8 bits of precision and fp16 has 11, so many updates are too small to change a weight. They are added to an
+// fp32 copy, the master weights, from which the 16-bit ones are rounded.
 bool has_master_weights(const BatchPlan& plan) {
     return plan.training && plan.master_weights && dtype_of<floatX> != DType::FP32;
 }
@@ -425,7 +425,7 @@ struct Runner::State : BatchBuffers {
     std::map<int64_t, device::Graph> loss_graphs, reference_graphs;  // by the rows that count
     // A micro-batch is three graphs, each recorded once for every combination of its function's arguments.
     std::map<std::tuple<bool, int>, device::Graph> forward_graphs;
-    std::map<std::tuple<bool, int, int64_t>, device::Graph> head_graphs;
+    std::map<std::tuple<bool, int, int64_t, float>, device::Graph> head_graphs;
     std::map<std::tuple<bool, bool, int>, device::Graph> backward_graphs;
 
     State(Model& trained, const BatchPlan& batches, const Model& compared)
@@ -440,6 +440,8 @@ struct Runner::State : BatchBuffers {
     float dloss() const {
         return 1.0f / (static_cast<float>(N) * plan.micro_batches * plan.ranks.count * plan.target_share);
     }
+    // What the backward pass starts from. In FP16 that is the loss scale, since gradients so small would underflow.
+    float scaled_dloss() const { return optimizer.loss_scale.value > 0 ? optimizer.loss_scale.value : dloss(); }
     Pass training_pass(int short_window = kNoWindow) const {
         const Saved saved = plan.recompute == 0 ? Saved::Derivative : Saved::Input;
         Pass pass{inputs, plan.B, plan.T, plan.dropout, dropout_seed, saved, short_window};
@@ -521,6 +523,7 @@ Runner::Runner(Model& model, const BatchPlan& plan, const Model* reference)
     if (plan.fp8) s.net = s.fp8.view(s.net, s.dloss());
     if (s.frozen) s.net = s.lora.view(model);
     if (!plan.training) return;
+    if (dtype_of<floatX> == DType::FP16) s.optimizer.loss_scale.value = plan.loss_scaling.initial;
     // Under ZeRO-1 a rank keeps the optimizer's state for its own shard of the parameters alone.
     const int64_t first = s.optimizer.first = s.exchange.first_owned(), owned = s.exchange.owned();
     s.grads = DeviceVector(DType::FP32, model.trained().size());
@@ -614,7 +617,7 @@ void Runner::State::loss_backward(bool accumulate, int sampled, int64_t rows) co
         preferences.compare(losses, rows, plan.dpo_beta);
     }
     head.backward({counted.gradient(acts.branch), grad(head_tensor(model.config)), losses, logits, lnf, targets,
-                   net.head, dloss(), rows, net.V, accumulate, net.logit_cap},
+                   net.head, scaled_dloss(), rows, net.V, accumulate, net.logit_cap},
                   sampled, preferences.weights);
     counted.scatter(acts.branch);  // (rows,C) -> (N,C)
     add_sum(&totals->loss, dpo ? preferences.pair_losses : losses, dloss(), rows);
@@ -730,7 +733,7 @@ void Runner::accumulate(const int* inputs, const int* targets, int micro_batch, 
     // A micro-batch is hundreds of kernels. A graph records them once, and then launches all with one call.
     s.forward_graphs[{adds, window}].run([&] { s.training_forward(adds, window); });
     const int sampled = s.head.load(s.targets, own.ids, own.rows, s.net.V, approximation.vocabulary_share, seed);
-    s.head_graphs[{adds, sampled, own.rows}].run([&] { s.loss_backward(adds, sampled, own.rows); });
+    s.head_graphs[{adds, sampled, own.rows, s.scaled_dloss()}].run([&] { s.loss_backward(adds, sampled, own.rows); });
     s.backward_graphs[{adds, reduce, window}].run([&] { s.backward(adds, reduce, window); });
     if (last) s.take_gradient_norm();
 }
@@ -743,6 +746,8 @@ void Runner::accumulate(const int* inputs, const int* targets, int micro_batch, 
 // each along its momentum made orthogonal.
 
 void Runner::State::take_gradient_norm() const {
+    if constexpr (dtype_of<floatX> == DType::FP16)
+        unscale_gradients(grads.as<float>(), dloss() / scaled_dloss(), grads.size());
     if (!plan.ranks.sharded) return global_norm(&totals->grad_norm, grads.as<float>(), grads.size());
     // Under ZeRO-1 a rank holds the sums of its own shard alone, so the norm is that of the shards' norms.
     const int64_t owned = exchange.owned();
@@ -786,6 +791,7 @@ StepTotals Runner::update(const UpdateRule& rule) {
         optimizer.rounding_rng_before_update = optimizer.rounding_rng;
         optimizer.rounding_rng = rng;
     }
+    optimizer.loss_scale = optimizer.loss_scale.after(result, s.plan.loss_scaling);
     return result;
 }
 
@@ -809,7 +815,9 @@ void judge(Run& run, StepResult& result) {
     const RunPlan& plan = run.plan;
     result.loss_z = run.losses.score(result.totals.loss);
     result.grad_z = run.grad_norms.score(result.totals.grad_norm);
-    if (!result.finite()) {
+    if (result.overflowed()) {
+        result.skipped_for = format("an overflow of FP16 at a loss scale of %g", result.loss_scale.value);
+    } else if (!result.finite()) {
         result.skipped_for = "a loss or gradient that is not finite";
     } else if (plan.skip_loss_z > 0 && result.loss_z > plan.skip_loss_z) {
         result.skipped_for = format("loss z-score of %f", result.loss_z);
@@ -834,6 +842,7 @@ StepResult train_step(Run& run, int step) {
     StepResult result;
     const UpdateRule rule = plan.rule_at(step);  // the learning rate warms up, and then decays
     result.rate = rule.learning_rate;
+    result.loss_scale = run.runner->optimizer().loss_scale;
     // The device waits for the host's verdict only when an outlier could be skipped.
     const bool may_skip = plan.skip_loss_z > 0 || plan.skip_grad_z > 0;
     result.totals = may_skip ? run.runner->totals() : run.runner->update(rule);
@@ -842,7 +851,7 @@ StepResult train_step(Run& run, int step) {
         result.totals.loss *= static_cast<float>(expected / comm::sum(shares));
     }
     judge(run, result);
-    if (may_skip && result.skipped_for.empty()) run.runner->update(rule);
+    if (may_skip && (result.skipped_for.empty() || result.overflowed())) run.runner->update(rule);
     result.seconds = static_cast<float>(watch.seconds());
     return result;
 }
@@ -890,7 +899,7 @@ int train_rank(const TrainFlags& flags) {
         checkpoints.before_step(step);
         const StepResult result = train_step(run, step);
         report.step(step, result);
-        checkpoints.after_step(step, result.finite());
+        checkpoints.after_step(step, result.finite() || result.overflowed());
     }
 
     const bool stopped = stop.made();

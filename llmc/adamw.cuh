@@ -93,6 +93,23 @@ inline void adamw_update(const OptimizerVectors& vectors, const std::vector<Para
     with_span_width<float>(run, edges, vectors.params, vectors.master, vectors.m, vectors.v, vectors.grads);
 }
 
+template <int W>
+__global__ void scale_in_place_kernel(float* values, float factor, int64_t count) {
+    const int64_t at = global_thread() * W;
+    if (at >= count) return;
+    Span<W> x = load_span<W>(values + at);
+#pragma unroll
+    for (int i = 0; i < W; i++) x[i] *= factor;
+    store_span(values + at, x);
+}
+
+inline void scale_in_place(float* values, float factor, int64_t count, cudaStream_t stream) {
+    const auto run = [&](auto W) {
+        launch(scale_in_place_kernel<W()>, thread_per_item(count / W(), stream), values, factor, count);
+    };
+    with_span_width<float>(run, count, values);
+}
+
 template <class E>
 __global__ void round_weights_kernel(E* params, const float* master, uint32_t seed, int64_t count) {
     const int64_t i = global_thread();

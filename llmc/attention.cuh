@@ -4,7 +4,7 @@
 //
 // This header picks the fastest of three sets of kernels in llmc/cuda/attention that can do the job:
 //   sm90   wgmma and TMA: Hopper, bf16, head sizes 64 and 128
-//   sm80   mma.sync: any GPU from the A100 on, bf16 or TF32, head sizes 32, 64, 80, 96 and 128
+//   sm80   mma.sync: fp16 from the T4 on, and bf16 or TF32 from the A100 on; head sizes 32, 64, 80, 96 and 128
 //   simt   no tensor cores: any GPU, head size and alignment. It is the shortest, and the one to read first.
 #pragma once
 

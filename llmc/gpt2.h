@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "llmc/ops/loss_scale.h"
 #include "llmc/ops/memory.h"
 #include "llmc/ops/types.h"
 
@@ -203,6 +204,7 @@ struct BatchPlan {
     bool packed = false;           // sequences hold several examples; see Runner
     // Above 0, the loss is DPO's, as ops/dpo.h has it. It needs `packed`, and target_share then counts pairs.
     float dpo_beta = 0;
+    LossScaleRule loss_scaling{};  // of an FP16 build
 };
 
 // Ways to make a training step cheaper that leave the model as it is. A run drops them before its end.
@@ -223,6 +225,7 @@ struct OptimizerState {
     DeviceVector m, v;    // Muon keeps its momentum in m, and leaves its part of v zero
     DeviceVector master;  // empty without master weights, and in FP32, where the weights are their own masters
     uint64_t rounding_rng = 13371337, rounding_rng_before_update = 13371337;
+    LossScale loss_scale{};
 };
 
 // inputs and targets are B * T ids. A negative target is left out of the loss, but counts in mean_loss's divisor. A
@@ -248,9 +251,10 @@ class Runner {
     // Waits for the step's loss and gradient norm. Only needed to decide whether to update at all.
     StepTotals totals();
     // Clips and applies the gradient, unless the loss or the norm is not finite. Waits, and returns both.
+    // An FP16 build adjusts its loss scale here, and so needs the call after an overflow too.
     StepTotals update(const UpdateRule& rule);
 
-    const DeviceVector& gradients() const;  // unclipped
+    const DeviceVector& gradients() const;  // unclipped; whole and unscaled after the last micro-batch
     OptimizerState& optimizer();
     // Sets the model's weights to the bits that the last update rounded the master weights to.
     void restore_weights_from_master();

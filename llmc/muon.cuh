@@ -12,6 +12,7 @@
 #pragma once
 
 #include <algorithm>
+#include <type_traits>
 
 #include "llmc/adamw.cuh"
 #include "llmc/cuda/common/gemm.h"
@@ -44,11 +45,14 @@ struct MuonBatch {
 };
 inline constexpr size_t kMuonWorkspace = MuonBatch::kMaxMatrices * MuonBatch::kMaxBlocks * sizeof(float);
 
+// Until it is normalised, X is as small as a gradient, and would underflow in fp16.
+using MuonDirection = std::conditional_t<sizeof(floatX) == 2, bf16, float>;
+
 // x = the Nesterov direction, and squares (matrix, block) = each block's share of its squared norm.
 template <int W>
 __global__ void __launch_bounds__(MuonBatch::kThreads)
-    muon_momentum_kernel(floatX* x, float* squares, OptimizerVectors vectors, const __grid_constant__ MuonBatch batch,
-                         const UpdateState* state, const StepTotals* totals) {
+    muon_momentum_kernel(MuonDirection* x, float* squares, OptimizerVectors vectors,
+                         const __grid_constant__ MuonBatch batch, const UpdateState* state, const StepTotals* totals) {
     if (!isfinite(totals->grad_norm) || !isfinite(totals->loss)) return;
     const float mu = state->rule.muon_momentum, share = (1.0f - mu) * state->rule.clipping(totals->grad_norm);
     float sum = 0.0f;
@@ -71,7 +75,7 @@ __global__ void __launch_bounds__(MuonBatch::kThreads)
 // Every block adds up its matrix's partial sums for itself. X becomes the iteration's type T in place.
 template <int W, class T>
 __global__ void __launch_bounds__(MuonBatch::kThreads)
-    muon_normalise_kernel(floatX* x, const float* squares, const __grid_constant__ MuonBatch batch) {
+    muon_normalise_kernel(MuonDirection* x, const float* squares, const __grid_constant__ MuonBatch batch) {
     static_assert(MuonBatch::kMaxBlocks <= MuonBatch::kThreads);
     const float sum = block_sum(threadIdx.x < gridDim.x ? squares[blockIdx.y * gridDim.x + threadIdx.x] : 0.0f);
     const float scale = 1.0f / fmaxf(sqrtf(sum), NewtonSchulz::kMinNorm);
@@ -158,6 +162,7 @@ void muon_update(const OptimizerVectors& vectors, const MatrixGroup& group, Muon
                  const UpdateState* state, const StepTotals* totals, void* workspace, cudaStream_t stream) {
     const MuonSpare sizes(group, iteration);
     T* const first = reinterpret_cast<T*>(spare);
+    auto* direction = reinterpret_cast<MuonDirection*>(spare);
     auto* squares = static_cast<float*>(workspace);
     const auto blocks = static_cast<unsigned>(std::min<int64_t>(MuonBatch::kMaxBlocks, ceil_div(group.size(), 8192)));
     const auto total = static_cast<int64_t>(group.offsets.size());
@@ -168,8 +173,8 @@ void muon_update(const OptimizerVectors& vectors, const MatrixGroup& group, Muon
         for (unsigned i = 0; i < count; i++) edges |= batch.offsets[i] = group.offsets[done + i];
         const Launch sweep{{blocks, count}, MuonBatch::kThreads, 0, stream};
         const auto run = [&](auto W) {
-            launch(muon_momentum_kernel<W()>, sweep, spare, squares, vectors, batch, state, totals);
-            launch(muon_normalise_kernel<W(), T>, sweep, spare, squares, batch);
+            launch(muon_momentum_kernel<W()>, sweep, direction, squares, vectors, batch, state, totals);
+            launch(muon_normalise_kernel<W(), T>, sweep, direction, squares, batch);
             const T* x =
                 orthogonalise(first, first + sizes.matrices, first + 2 * sizes.matrices, sizes.grams, group, iteration,
                               MuonGemms<T>{group.rows, group.cols, static_cast<int>(count), stream});

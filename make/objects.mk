@@ -1,12 +1,13 @@
 # How sources become objects. $(BUILD)/VARIANT/ mirrors the tree:
 #   host                     the services and tools, which do not depend on floatX
-#   model-BF16, model-FP32   the model, which depends on floatX but on no back end
+#   model-PRECISION          the model, which depends on floatX but on no back end
 #   cpu, cpu-ISA             the CPU back end; llmc/cpu/simd once per instruction set
-#   cuda-BF16, cuda-FP32     the CUDA back end
-#   emulator-BF16, -FP32     the same CUDA sources, built by the host compiler to run on the CPU
+#   cuda-PRECISION           the CUDA back end
+#   emulator-PRECISION       the same CUDA sources, built by the host compiler to run on the CPU
 
 objects = $(patsubst %,$(BUILD)/$1/%.o,$(basename $2))
-precision_flag = $(if $(findstring BF16,$1),-DENABLE_BF16)
+precision_of = $(or $(findstring BF16,$1),$(findstring FP16,$1),FP32)
+precision_flag = $(filter-out %FP32,-DENABLE_$(call precision_of,$1))
 SHOW := $(if $(filter 1,$(V)),,@)
 # The programs and the model library link the same objects. No other library may replace a function of ours, so calls
 # are still inlined, and in a program the linker makes the accesses to variables direct again.
@@ -24,6 +25,7 @@ $(eval $(call stamp,cuda-choice,$(CUDA)))
 $(BUILD)/cuda-flags: FORCE
 	@test -n '$(NVCC)' || { echo 'error: nvcc not found. Install the CUDA toolkit, or build train_gpt2 for the CPU' >&2; exit 1; }
 	@echo 'CUDA: $(ARCHS:%=sm_%) ($(ARCH_SOURCE)), $(PRECISION)$(if $(filter 1,$(QUICK_NVCC)),; QUICK_NVCC=1 leaves most kernels unoptimised)'
+	@$(if $(filter 75-FP32,$(ARCHS:%=%-$(PRECISION))),echo 'sm_75 uses its tensor cores only with PRECISION=FP16')
 	@mkdir -p $(@D); echo '$(NVCC) $(QUICK_NVCC_FLAGS) $(PIC)' | cmp -s - $@ || echo '$(NVCC) $(QUICK_NVCC_FLAGS) $(PIC)' > $@
 
 # Precompiled headers, one for each set of flags. ccache does not cache what is compiled with them, so it goes without.
@@ -56,19 +58,21 @@ $(SHOW)$(NVCC) $1 $(FILE_FLAGS) -MMD -MP -MF $(@:.o=.d) -c $< -o $@
 endef
 $(BUILD)/cuda-BF16/%.o: %.cu $(BUILD)/cuda-flags
 	$(call nvcc,$(QUICK_NVCC_FLAGS) $(PIC:%=-Xcompiler %) -DENABLE_BF16)
+$(BUILD)/cuda-FP16/%.o: %.cu $(BUILD)/cuda-flags
+	$(call nvcc,$(QUICK_NVCC_FLAGS) $(PIC:%=-Xcompiler %) -DENABLE_FP16)
 $(BUILD)/cuda-FP32/%.o: %.cu $(BUILD)/cuda-flags
 	$(call nvcc,$(QUICK_NVCC_FLAGS) $(PIC:%=-Xcompiler %))
 
 $(call host_rules,host,-O2 $(PIC),O2)
-$(foreach v,model-BF16 model-FP32,$(call host_rules,$v,-O2 $(PIC) $(call precision_flag,$v),O2))
+$(foreach v,$(PRECISIONS:%=model-%),$(call host_rules,$v,-O2 $(PIC) $(call precision_flag,$v),O2))
 $(call host_rules,cpu,-O2 -fPIC $(OPENMP))
 $(foreach i,$(ISAS),$(call host_rules,cpu-$i,-O3 -fPIC $(OPENMP) -DLLMC_ISA=$i $(ISA_FLAGS_$i)))
 CUDA_INCLUDES := $(addprefix -isystem ,$(filter-out /usr/include,$(wildcard $(CUDA_ROOT)/include $(CUDA_ROOT)/targets/*/include)))
-$(foreach v,cuda-BF16 cuda-FP32,$(eval $(call host_rule,$v,cpp,-O2 $(PIC) $(call precision_flag,$v) $(CUDA_INCLUDES),$(call pch_header,O2))))
+$(foreach v,$(PRECISIONS:%=cuda-%),$(eval $(call host_rule,$v,cpp,-O2 $(PIC) $(call precision_flag,$v) $(CUDA_INCLUDES),$(call pch_header,O2))))
 # The emulator runs where it is built. Without -mfma each fmaf of a kernel is a call into libm, with the same result.
 EMULATOR_FLAGS := -Idev/test/emulator -O1 -fno-strict-aliasing -fsanitize=alignment -fsanitize-undefined-trap-on-error \
     $(if $(filter avx2,$(ISAS)),$(shell grep -qsw fma /proc/cpuinfo && echo -mfma))
-$(foreach v,emulator-BF16 emulator-FP32,$(call host_rules,$v,$(EMULATOR_FLAGS) $(call precision_flag,$v)))
+$(foreach v,$(PRECISIONS:%=emulator-%),$(call host_rules,$v,$(EMULATOR_FLAGS) $(call precision_flag,$v)))
 
 MODEL_SOURCES := train_gpt2.cu llmc/model/decoder.cpp
 SERVICE_FOLDERS := io watch model formats text text/jinja data store infer train comm
@@ -93,8 +97,8 @@ EMULATOR_SOURCES := $(EMULATOR_OWN) $(foreach s,$(CUDA_SOURCES),$(if $(wildcard 
 
 backend_cpu := $(call objects,cpu,$(wildcard llmc/cpu/*.cpp)) \
     $(foreach i,$(ISAS),$(call objects,cpu-$i,$(wildcard llmc/cpu/simd/*.cpp)))
-$(foreach v,cuda-BF16 cuda-FP32,$(eval backend_$v := $(call objects,$v,$(CUDA_SOURCES))))
-$(foreach v,emulator-BF16 emulator-FP32,$(eval backend_$v := $(call objects,$v,$(EMULATOR_SOURCES))))
+$(foreach v,$(PRECISIONS:%=cuda-%),$(eval backend_$v := $(call objects,$v,$(CUDA_SOURCES))))
+$(foreach v,$(PRECISIONS:%=emulator-%),$(eval backend_$v := $(call objects,$v,$(EMULATOR_SOURCES))))
 
 # The CPU norms alone, for their library, tests and lab.
 NORM_CPU_COMMON := $(call objects,cpu,llmc/cpu/isa.cpp llmc/cpu/threads.cpp llmc/cpu/norm.cpp)
@@ -102,7 +106,7 @@ NORM_CPU_KERNELS := llmc/cpu/simd/norm_forward.cpp llmc/cpu/simd/norm_backward.c
 NORM_CPU := $(NORM_CPU_COMMON) $(foreach i,$(ISAS),$(call objects,cpu-$i,$(NORM_CPU_KERNELS)))
 
 # The model, a back end and the services. $(call engine,VARIANT)
-engine = $(call objects,model-$(if $(findstring BF16,$1),BF16,FP32),$(MODEL_SOURCES)) $(backend_$1) $(SERVICES)
+engine = $(call objects,model-$(call precision_of,$1),$(MODEL_SOURCES)) $(backend_$1) $(SERVICES)
 
 # $(call link,LIBRARIES)
 define link

@@ -27,13 +27,13 @@ endef
 $(foreach s,$(HOST_SUITES),$(eval $(call host_suite,$s)))
 
 # The one op suite, linked with each back end. Its objects depend on floatX alone, so back ends share them.
-$(foreach p,BF16 FP32,$(call host_rules,test-$p,-O1 $(call precision_flag,$p),O1))
+$(foreach p,$(PRECISIONS),$(call host_rules,test-$p,-O1 $(call precision_flag,$p),O1))
 define op_suite
 $(BUILD)/tests/ops-$1: $(call objects,test-$2,$(wildcard dev/test/ops/*.cpp)) $(TEST_SUPPORT) $(call engine,$1)
 	$$(call link,$3 $(TEST_LIBS))
 endef
 $(eval $(call op_suite,cpu,FP32,$$(CPU_LIBS)))
-$(foreach p,BF16 FP32,$(eval $(call op_suite,cuda-$p,$p,$$(CUDA_LIBS))) $(eval $(call op_suite,emulator-$p,$p)))
+$(foreach p,$(PRECISIONS),$(eval $(call op_suite,cuda-$p,$p,$$(CUDA_LIBS))) $(eval $(call op_suite,emulator-$p,$p)))
 
 # The op suite's attention reference is most of its running time on a GPU.
 $(BUILD)/test-%/dev/test/ops/attention_reference.o: FILE_FLAGS += -ftree-vectorize
@@ -44,8 +44,9 @@ GPU_TESTS += $(addprefix $(BUILD)/tests/,ops-cuda-BF16 ops-cuda-FP32)
 
 # ---- What dev/test/train runs besides the CPU programs
 
-# The BF16 CUDA trainer on the emulator, so that its checkpoints and ranks can be checked without a GPU.
-$(BUILD)/tests/train_gpt2-emulator-BF16: $(TRAINER) $(call engine,emulator-BF16)
+# The 16-bit CUDA trainers on the emulator, so that their checkpoints and ranks can be checked without a GPU.
+EMULATOR_TRAINERS := $(addprefix $(BUILD)/tests/train_gpt2-emulator-,BF16 FP16)
+$(EMULATOR_TRAINERS): $(BUILD)/tests/train_gpt2-%: $(TRAINER) $$(call engine,$$*)
 	$(call link)
 
 # The trainer of a build that found none of NCCL, MPI and oneDNN, on the CPU's ops.
@@ -58,14 +59,15 @@ $(BUILD)/test-shared/dev/test/train/preload/failing_files.o: FILE_FLAGS += -U_FO
 $(BUILD)/tests/failing_files.so: $(BUILD)/test-shared/dev/test/train/preload/failing_files.o
 	$(call link,-shared)
 
-$(BUILD)/tests/train: | $(addprefix $(BUILD)/tests/,train_gpt2-emulator-BF16 train_gpt2-alone failing_files.so)
+$(BUILD)/tests/train: | $(EMULATOR_TRAINERS) $(addprefix $(BUILD)/tests/,train_gpt2-alone failing_files.so)
 
 # ---- The reference test on the emulator, and its fixtures
 
-# test_gpt2cu's kernels, run on the CPU: the only BF16 training that a machine with no GPU can check.
-$(BUILD)/tests/test_gpt2-emulator-BF16: $(REFERENCE_TEST) $(call engine,emulator-BF16)
+# test_gpt2cu's kernels, run on the CPU: the only 16-bit training that a machine with no GPU can check.
+EMULATOR_REFERENCE_TESTS := $(addprefix $(BUILD)/tests/test_gpt2-emulator-,BF16 FP16)
+$(EMULATOR_REFERENCE_TESTS): $(BUILD)/tests/test_gpt2-%: $(REFERENCE_TEST) $$(call engine,$$*)
 	$(call link)
-HOST_TESTS += $(BUILD)/tests/test_gpt2-emulator-BF16
+HOST_TESTS += $(EMULATOR_REFERENCE_TESTS)
 
 FIXTURES := dev/reference/fixtures
 WRITE_FIXTURE := python3 -m dev.reference.write --device cpu --layers 2 --context 32 -b 2 -t 19 \
@@ -85,7 +87,7 @@ define decode_logits
 $(BUILD)/tests/decode_logits-$1-$2: $(BUILD)/test-$2/dev/test/decode_logits.o $(call engine,$1-$2)
 	$$(call link,$3)
 endef
-$(foreach p,BF16 FP32,$(eval $(call decode_logits,cuda,$p,$$(CUDA_LIBS))) $(eval $(call decode_logits,emulator,$p)))
+$(foreach p,$(PRECISIONS),$(eval $(call decode_logits,cuda,$p,$$(CUDA_LIBS))) $(eval $(call decode_logits,emulator,$p)))
 tests: $(BUILD)/tests/decode_logits-emulator-BF16 $(BUILD)/tests/decode_logits-emulator-FP32
 gpu-tests: $(BUILD)/tests/decode_logits-cuda-BF16 $(BUILD)/tests/decode_logits-cuda-FP32
 

@@ -54,10 +54,11 @@ PTX_ARCHS := $(filter-out 90,$(if $(filter-out $(MACHINE_ARCHS),$(ARCHS)),$(filt
 GENCODE := $(foreach a,$(MACHINE_ARCHS),-gencode arch=compute_$(call arch_target,$a),code=sm_$(call arch_target,$a)) \
     $(foreach a,$(sort $(firstword $(PTX_ARCHS)) $(lastword $(PTX_ARCHS))),-gencode arch=compute_$a,code=compute_$a)
 
-# sm_75 has no bf16 tensor cores.
+# sm_75's tensor cores take only fp16. Some models overflow that, so it is used when it is asked for.
+PRECISIONS := BF16 FP16 FP32
 PRECISION ?= $(if $(filter 75,$(ARCHS)),FP32,BF16)
-ifeq ($(filter BF16 FP32,$(PRECISION)),)
-  $(error PRECISION=$(PRECISION): choose BF16 or FP32. FP16 training would need loss scaling and has no model format)
+ifeq ($(filter $(PRECISIONS),$(PRECISION)),)
+  $(error PRECISION=$(PRECISION): choose BF16, FP16 or FP32)
 endif
 CUDA := cuda-$(PRECISION)
 

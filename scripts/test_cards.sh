@@ -23,7 +23,7 @@ for card in "${cards[@]}"; do
     [[ -v code[$card] ]] || die "there is no card '$card'; see scripts/test_cards.sh --help"
     arch=${code[$card]} precision=BF16
     ((arch <= own)) || die "this GPU is sm_$own, and cannot run the code of $card"
-    ((arch >= 80)) || precision=FP32
+    ((arch >= 80)) || precision=FP16
     folder=$BUILD/as-$arch variables=(GPU_COMPUTE_CAPABILITY="$arch" PRECISION=$precision)
     export LLMX_CARD=$card
     if [[ $card == ptx ]]; then

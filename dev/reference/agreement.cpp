@@ -53,6 +53,9 @@ Limits agreement_limits(DType precision, bool random_weights) {
     if (random_weights) {
         constexpr Gap kFp32{5e-5, 3e-5, 5e-4}, kBf16{0.03, 0.012, 0.2};
         if (precision == DType::FP32) return {{1e-5, 1e-5, 1e-4}, kFp32, kFp32, 3e-5, 2e-4};
+        // fp16 has three more bits than bf16, and a GPU's quick tanh is as coarse as its rounding.
+        constexpr Gap kFp16{kBf16.overall / 4, kBf16.scale / 4, kBf16.element / 4};
+        if (precision == DType::FP16) return {{0.005, 0.001, 0.03}, kFp16, kFp16, 0.0025, 0.005};
         return {{0.02, 0.004, 0.12}, kBf16, kBf16, 0.01, 0.02};
     }
     // Four times PyTorch's own distance from float64, on OpenAI's 124M.

@@ -8,6 +8,8 @@ namespace llmc {
 
 #ifdef ENABLE_BF16
 using floatX = bf16;
+#elif defined(ENABLE_FP16)
+using floatX = fp16;
 #else
 using floatX = float;
 #endif

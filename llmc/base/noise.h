@@ -24,11 +24,21 @@ LLMC_HOST_DEVICE uint32_t hash_noise(uint32_t seed, int64_t index) {
     return x ^ (x >> 16);
 }
 
-// Rounds away from zero with probability (the 16 dropped bits) / 65536, so that small updates survive on average.
+// Rounds away from zero with probability (the dropped bits) / (the last place), so that small updates survive on
+// average.
 template <class T>
 LLMC_HOST_DEVICE T round_stochastically(float x, uint32_t seed, int64_t index) {
     if constexpr (dtype_of<T> == DType::BF16) {
         return {static_cast<uint16_t>((bit_cast<uint32_t>(x) + (hash_noise(seed, index) & 0xffffu)) >> 16)};
+    } else if constexpr (dtype_of<T> == DType::FP16) {
+        const float magnitude = fabsf(x);
+        if (!(magnitude < 65504.0f)) return narrow<T>(x);
+        // A subnormal number has the last place of those from 2^-14 on, so it is rounded there, and then moved back.
+        const bool subnormal = magnitude < 0x1p-14f;
+        const uint32_t bits = bit_cast<uint32_t>(subnormal ? magnitude + 0x1p-14f : magnitude);
+        const uint32_t kept = (bits + (hash_noise(seed, index) & 0x1fffu)) >> 13, rebias = (subnormal ? 113 : 112)
+                                                                                           << 10;
+        return {static_cast<uint16_t>((bit_cast<uint32_t>(x) >> 16 & 0x8000u) | (kept - rebias))};
     } else {
         return narrow<T>(x);
     }

@@ -21,8 +21,9 @@ void note_kernels(const cuda::Attention<floatX>& job) {
         case cuda::AttentionKernels::Sm80: return note_kernel("attention", "mma.sync");
         case cuda::AttentionKernels::Simt: break;
     }
-    const char* why = cuda::device_limits().arch < 80 ? "its faster kernels need sm_80 or later"
-                                                      : "its faster kernels take heads of 32, 64, 80, 96 or 128";
+    const char* why = cuda::device_limits().arch < cuda::sm80_attention::kLeastArch<floatX>
+                          ? "its faster kernels need sm_80 or later, or a build with PRECISION=FP16"
+                          : "its faster kernels take heads of 32, 64, 80, 96 or 128";
     note_kernel("attention", "SIMT", best_kernels() == cuda::AttentionKernels::Simt ? nullptr : why);
 }
 

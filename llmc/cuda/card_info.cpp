@@ -27,8 +27,8 @@ double attribute(cudaDeviceAttr which) {
     return value;
 }
 
-// Dense bf16 with fp32 sums. Datasheet figures for the GPUs that llm.c lists, so that MFU compares with its own;
-// for the others, an estimate from the SMs and the clock.
+// Dense bf16 or fp16 with fp32 sums. Datasheet figures for the GPUs that llm.c lists, so that MFU compares with its
+// own; for the others, an estimate from the SMs and the clock.
 double peak_bf16_flops(const cudaDeviceProp& card) {
     // A MIG slice has its card's name, and a part of its SMs.
     const std::tuple<const char*, double, int> datasheet[] = {{"A100", 312, 108},        {"H100 PCIe", 756, 114},
@@ -77,7 +77,8 @@ class Nvml {
 
 // TF32 runs at half of bf16's rate. Before sm_80 there is neither, and an SM does 64 fp32 multiply-adds a clock.
 double peak_flops(const cudaDeviceProp& card) {
-    if (card.major < 8) return 1e3 * attribute(cudaDevAttrClockRate) * card.multiProcessorCount * 128;
+    if (card.major < 8 && dtype_of<floatX> != DType::FP16)
+        return 1e3 * attribute(cudaDevAttrClockRate) * card.multiProcessorCount * 128;
     return peak_bf16_flops(card) / (dtype_of<floatX> == DType::FP32 ? 2 : 1);
 }
 

@@ -7,7 +7,8 @@
 namespace llmc {
 
 std::string why_no_fp8() {
-    if (dtype_of<floatX> != DType::BF16) return "this build is in FP32, and FP8 goes with BF16";
+    if (dtype_of<floatX> != DType::BF16)
+        return format("this build is in %s, and FP8 goes with BF16", name_of(dtype_of<floatX>));
     const int arch = cuda::device_limits().arch;
     return arch >= 89 ? "" : format("FP8 needs sm_89 or later (an RTX 4090, an H100), and this runs as sm_%d", arch);
 }

@@ -4,6 +4,7 @@
 #include "llmc/cuda/common/runtime.h"
 #include "llmc/global_norm.cuh"
 #include "llmc/muon.cuh"
+#include "llmc/ops/loss_scale.h"
 #include "llmc/ops/profile.h"
 
 namespace llmc {
@@ -15,6 +16,11 @@ void classifier(floatX* logits, float* losses, const int* targets, float dloss, 
 
 void add_sum(float* total, const float* values, float scale, int64_t count) {
     cuda::add_sum(total, values, scale, count, cuda::stream());
+}
+
+void unscale_gradients(float* grads, float factor, int64_t count) {
+    profile::mark_pass<float>("unscaling gradients", 2 * count);
+    cuda::scale_in_place(grads, factor, count, cuda::stream());
 }
 
 void global_norm(float* norm, const float* grads, int64_t count) {

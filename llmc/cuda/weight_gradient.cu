@@ -63,7 +63,8 @@ struct WeightGradient {
     }
 
     template <class E>
-    void run(const E* dout, const E* inp, const std::conditional_t<sizeof(E) == 2, e5m2, void>* dout8) const {
+    void run(const E* dout, const E* inp,
+             const std::conditional_t<dtype_of<E> == DType::BF16, e5m2, void>* dout8) const {
         if constexpr (dtype_of<E> == DType::BF16) {
             if (dout8) return in_fp8(dout8, reinterpret_cast<const e4m3*>(inp));
             if (stream_k_in_bf16<stream_k::kSide>(dout, OC, inp, C, false)) return;

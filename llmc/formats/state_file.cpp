@@ -23,6 +23,8 @@ enum Slot {
     kShardPosition = 30,
     kBlocksTaken = 32,
     kRowsTaken = 34,
+    kLossScale = 36,
+    kLossScaleSteps = 37,
 };
 constexpr int64_t kPiece = 1 << 22;  // values staged on the host at a time
 
@@ -104,6 +106,10 @@ StateFileInfo inspect(const InputFile& file, const TensorTable& tensors) {
     info.loader.order = static_cast<DataOrder>(slot(kDataOrder, "data order", 0, static_cast<int>(last_order)));
     info.loader.rows_taken = header_uint64(header, kRowsTaken);
     if (info.rounding_rng == 0) fail("%s is damaged: its rounding generator is 0", file.path().c_str());
+    info.loss_scale = {bit_cast<float>(header[kLossScale]),
+                       slot(kLossScaleSteps, "loss scale's age", 0, INT32_MAX - 1)};
+    if (const float scale = info.loss_scale.value; scale != 0 && !(std::isfinite(scale) && scale >= LossScale::kLeast))
+        fail("%s is damaged: its loss scale is %g", file.path().c_str(), scale);
 
     // llm.c records no ZeRO stage, so only the layout tells.
     try {
@@ -182,6 +188,8 @@ void write_state_file(const std::string& path, const StateFileInfo& info,
     header[kDataOrder] = static_cast<int>(loader.order);
     header[kShuffles] = loader.shuffles;
     header[kStep] = info.step;
+    header[kLossScale] = bit_cast<int32_t>(info.loss_scale.value);
+    header[kLossScaleSteps] = info.loss_scale.steps_held;
     set_header_uint64(header, kRng, info.rounding_rng);
     set_header_uint64(header, kRngBeforeUpdate, info.rounding_rng_before_update);
     set_header_uint64(header, kShardPosition, loader.shard_position);

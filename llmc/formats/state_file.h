@@ -35,6 +35,7 @@ struct StateFileInfo {
     bool sharded = false, has_master_weights = false;
     uint64_t rounding_rng = 0, rounding_rng_before_update = 0;
     LoaderState loader;
+    LossScale loss_scale{};  // only an FP16 run has one
 
     int vectors() const { return has_master_weights ? 3 : 2; }  // m, v and the master weights
 };

@@ -6,6 +6,14 @@
 #include "llmc/base/error.h"
 
 namespace llmc {
+namespace {
+
+Weights held_by(const Model& model, const Weights& weights) {
+    const DType dtype = model.params.dtype();
+    return stored_as(requiring_range(weights, dtype, "this model needs a build in BF16 or FP32, or the CPU"), dtype);
+}
+
+}  // namespace
 
 Weights weights_of(const Model& model) {
     return {model.config, model.params.dtype(), [&model](TensorId id, int layer, float* values) {
@@ -16,20 +24,23 @@ Weights weights_of(const Model& model) {
 
 Weights stored_as(Weights weights, DType dtype) {
     weights.dtype = dtype;
-    if (!weights.has_adapter || dtype != DType::BF16) return weights;
-    weights.read = [read = weights.read, table = tensor_table(weights.config)](TensorId id, int layer, float* values) {
+    if (!weights.has_adapter || dtype == DType::FP32) return weights;
+    weights.read = [read = weights.read, table = tensor_table(weights.config), dtype](TensorId id, int layer,
+                                                                                      float* values) {
         read(id, layer, values);
         const int64_t size = table[id].is_block_matrix() ? table[id].layer_size() : 0;
         const uint32_t seed = merge_seed(id, layer);
         for (int64_t i = 0; i < size; i++) {
-            if (std::isfinite(values[i])) values[i] = widen(round_stochastically<bf16>(values[i], seed, i));
+            if (!std::isfinite(values[i])) continue;
+            values[i] = dtype == DType::BF16 ? widen(round_stochastically<bf16>(values[i], seed, i))
+                                             : widen(round_stochastically<fp16>(values[i], seed, i));
         }
     };
     return weights;
 }
 
 void load_weights(Model& model, const Weights& weights) {
-    for_each_layer(stored_as(weights, model.params.dtype()), [&](TensorId id, int layer, std::vector<float>& values) {
+    for_each_layer(held_by(model, weights), [&](TensorId id, int layer, std::vector<float>& values) {
         const TensorSpec& spec = model.tensors[id];
         model.params.write(spec.offset + layer * spec.layer_size(), values.data(), spec.layer_size());
     });
@@ -40,7 +51,7 @@ std::unique_ptr<Model> load_packed(const Weights& weights, WeightFormat format) 
     auto model = std::make_unique<Model>(weights.config, LoraConfig{},
                                          packs ? MatrixStorage::PackedOnly : MatrixStorage::InParams);
     const DType dtype = model->params.dtype();
-    const Weights stored = stored_as(weights, dtype);
+    const Weights stored = held_by(*model, weights);
     // The vocabulary's tensors are the largest, so they pass through while memory is emptiest.
     TensorTable table = tensor_table(weights.config);
     std::stable_partition(table.begin(), table.end(), [](auto& spec) { return spec.role == TensorRole::Vocabulary; });
@@ -89,6 +100,20 @@ Weights requiring_finite(Weights weights, const std::string& path) {
             "model again, or if its training diverged, use an earlier checkpoint",
             path.c_str(), table[id].name, table[id].layers > 1 ? format(" of layer %d", layer).c_str() : "",
             std::to_string(bad).c_str(), std::to_string(size).c_str());
+    };
+    return weights;
+}
+
+Weights requiring_range(Weights weights, DType dtype, const char* remedy) {
+    if (dtype != DType::FP16 || weights.dtype == DType::FP16) return weights;
+    weights.read = [read = weights.read, table = tensor_table(weights.config), remedy](TensorId id, int layer,
+                                                                                       float* values) {
+        read(id, layer, values);
+        constexpr float kRoundsToInfinity = 65520;
+        for (int64_t i = 0; i < table[id].layer_size(); i++) {
+            if (std::abs(values[i]) >= kRoundsToInfinity)
+                fail("fp16 cannot hold the value %g of %s; %s", values[i], table[id].name, remedy);
+        }
     };
     return weights;
 }

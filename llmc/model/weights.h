@@ -17,8 +17,8 @@ struct Weights {
     bool has_adapter = false;  // merged into the blocks' matrices
 };
 
-// The weights as they are to be stored in `dtype`. Much of an adapter's change to a bf16 weight is below half of its
-// last bit, so rounding to nearest would give back the base model. Merged matrices are therefore rounded
+// The weights as they are to be stored in `dtype`. Much of an adapter's change to a 16-bit weight is below half of
+// its last bit, so rounding to nearest would give back the base model. Merged matrices are therefore rounded
 // stochastically, with the seeds that training used. All others are left for whoever stores them to round.
 Weights stored_as(Weights weights, DType dtype);
 inline uint32_t merge_seed(TensorId id, int layer) { return hash_noise(id, layer); }
@@ -35,6 +35,8 @@ int64_t bytes_added_by_packing(const ModelConfig& config, WeightFormat format);
 
 // The same weights, but reading a NaN or an infinity is an Error that names `path` and the tensor.
 Weights requiring_finite(Weights weights, const std::string& path);
+// Likewise for a value that is too large for `dtype`, as only fp16 has. The Error ends with `remedy`, a literal.
+Weights requiring_range(Weights weights, DType dtype, const char* remedy);
 
 // Calls visit(id, layer, values) for each layer of each tensor, in the order of the flat parameter vector.
 void for_each_layer(const Weights& weights, const std::function<void(TensorId, int, std::vector<float>&)>& visit);

@@ -95,7 +95,9 @@ int inspect_state_files(const std::string& directory, int step, const TensorTabl
 
 FileDigest write_checkpoint_weights(const std::string& directory, int step, const Weights& weights) {
     if (beyond_model_file(weights.config).empty()) {
-        write_model_file(join_path(directory, llmc_model_name(step)), weights, weights.dtype);
+        // llm.c has no fp16 files, and fp32 holds those values exactly.
+        const DType dtype = weights.dtype == DType::FP16 ? DType::FP32 : weights.dtype;
+        write_model_file(join_path(directory, llmc_model_name(step)), weights, dtype);
         return digest(directory, llmc_model_name(step));
     }
     OutputFile file(join_path(directory, native_model_name(step)));
@@ -125,7 +127,8 @@ void commit_checkpoint(const std::string& directory, const Manifest& manifest) {
 void load_checkpoint(const std::string& directory, int step, Model& model, Runner& runner) {
     const DType stored = load_trained_weights(directory, step, model);
     const StateFileInfo first = inspect_state_file(join_path(directory, state_name(step, 0)), model.trained_tensors);
-    load_optimizer(optimizer_paths(directory, step, first), model, runner, stored != model.params.dtype());
+    const DType trained_in = first.loss_scale.value > 0 ? DType::FP16 : stored;
+    load_optimizer(optimizer_paths(directory, step, first), model, runner, trained_in != model.params.dtype());
 }
 
 void restore_loader(const std::string& directory, int step, const Model& model, int rank, Loader& loader) {

@@ -39,7 +39,8 @@ StateFileInfo describe_state(int step, Runner& runner, const LoaderState& loader
             with_master,
             optimizer.rounding_rng,
             optimizer.rounding_rng_before_update,
-            loader};
+            loader,
+            optimizer.loss_scale};
 }
 
 // A rank owns one long run of the parameters, but its file holds llm.c's part of every layer. So the ranks first put
@@ -69,6 +70,7 @@ void load_optimizer(const std::vector<std::string>& paths, Model& model, Runner&
     const StateFileInfo info = inspect_state_file(paths.front(), model.trained_tensors);
     optimizer.rounding_rng = info.rounding_rng;
     optimizer.rounding_rng_before_update = info.rounding_rng_before_update;
+    if (optimizer.loss_scale.value > 0 && info.loss_scale.value > 0) optimizer.loss_scale = info.loss_scale;
     const auto read = [&](Vector vector, DeviceVector& to, int64_t first) {
         for (const std::string& path : paths) {
             read_state_vector(path, model.trained_tensors, vector, {first, to.size()},

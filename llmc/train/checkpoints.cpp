@@ -10,6 +10,12 @@ namespace {
 // One such step may be a bad batch. This many in a row mean that the weights have diverged.
 constexpr int kMaxNonFiniteSteps = 10;
 
+const char* remedy() {
+    return device::info().precision == DType::FP16
+               ? "try a lower -l, or another PRECISION if this model's activations pass FP16's limit of 65,504"
+               : "try a lower -l";
+}
+
 bool saves_midway(const Run& run, int period) {
     return period > 0 && (run.first_step() / period + int64_t{1}) * period < run.plan.steps;
 }
@@ -34,7 +40,7 @@ void Checkpoints::after_step(int step, bool finite) {
     non_finite_steps_ = finite ? 0 : non_finite_steps_ + 1;
     if (non_finite_steps_ == kMaxNonFiniteSteps) {
         writer_.finish();
-        fail("the loss or gradient was not finite for %d steps in a row; try a lower -l", non_finite_steps_);
+        fail("the loss or gradient was not finite for %d steps in a row; %s", non_finite_steps_, remedy());
     }
     if (step == saved_step_ && finite) prune();
     writer_.poll();
@@ -52,7 +58,7 @@ void Checkpoints::require_sound_weights(int step) {
     const std::vector<int> zeros(int64_t{run_.plan.B} * run_.plan.T);
     if (std::isfinite(run_.runner->mean_loss(zeros.data(), zeros.data()))) return;
     writer_.finish();
-    fail("the loss is not finite after step %d, so these weights were not saved; try a lower -l", step);
+    fail("the loss is not finite after step %d, so these weights were not saved; %s", step, remedy());
 }
 
 void Checkpoints::save(int step) {

@@ -187,7 +187,7 @@ std::vector<Setting> declare_settings(CommandLine& line, TrainFlags& o) {
     flags.section("Memory and speed");
     flags.integer("-r --recompute", "in the backward pass: 0 nothing, 1 GELU, 2 norms too, 3 whole blocks", o.recompute,
                   0, 3);
-    flags.boolean("-w --master-weights", "keep fp32 weights beside bf16 ones", o.master_weights);
+    flags.boolean("-w --master-weights", "keep fp32 weights beside 16-bit ones", o.master_weights);
     flags.integer("-z --zero-stage", "1 (ZeRO-1): each rank keeps only its share of the optimizer", o.zero_stage, 0, 3);
     flags.toggle("--fp8", "multiply the large matrices in FP8, on a GPU that has it", o.fp8);
     flags
@@ -199,6 +199,9 @@ std::vector<Setting> declare_settings(CommandLine& line, TrainFlags& o) {
     flags.integer("--short-window", "what three layers in four see in the first steps; 0: all",
                   o.approximations.short_window, 0, 1 << 24);
     flags.boolean("-f --tf32", "allow TF32 GEMMs in an FP32 CUDA build", o.device.tf32);
+    flags.real("--initial-loss-scale", "in an FP16 build, of each target's loss; an overflow halves it",
+               o.loss_scaling.initial, LossScale::kLeast, 1e9);
+    flags.integer("--loss-scale-window", "steps without an overflow, after which it doubles", o.loss_scaling.window, 1);
 
     flags.section("Checkpoints and output");
     flags.integer("-n --checkpoint-every", "steps between checkpoints; left out, llmx train saves at the end",

@@ -82,6 +82,7 @@ struct TrainFlags {
     // Device
     int recompute = 1;
     bool master_weights = true;
+    LossScaleRule loss_scaling;
     bool fp8 = false;
     Fp8Scope fp8_scope = Fp8Scope::Wide;
     ApproximationSchedule approximations;

@@ -292,6 +292,7 @@ BatchPlan RunPlan::batch_plan() const {
     batch.training = true;
     batch.recompute = recompute;
     batch.master_weights = master_weights;
+    batch.loss_scaling = loss_scaling;
     batch.optimizer = optimizer;
     batch.ranks = ranks;
     batch.dropout = dropout;

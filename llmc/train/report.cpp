@@ -90,6 +90,8 @@ std::string settings_table(const Run& run) {
     }
     if (const int window = o.approximations.short_window; window > 0)
         text("short window", format("%d tokens at first, none at the end", window));
+    if (const float scale = run.runner->optimizer().loss_scale.value; scale > 0)
+        text("loss scale", format("%g; doubles after %d steps without overflow", scale, o.loss_scaling.window));
     if (o.fp8)
         text("FP8", o.fp8_scope == Fp8Scope::All ? "in all the blocks' matrices and the head"
                                                  : "in the blocks' wide matrices");

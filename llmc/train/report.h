@@ -17,7 +17,9 @@ struct StepResult {
     double loss_z = 0, grad_z = 0;
     float rate = 0, seconds = 0;
     std::string skipped_for;  // why there was no update; empty if there was one
+    LossScale loss_scale;     // that the step ran with
 
+    bool overflowed() const { return loss_scale.overflowed(totals); }
     bool finite() const { return std::isfinite(totals.loss) && std::isfinite(totals.grad_norm); }
 };
 

@@ -214,17 +214,6 @@ DType choose_dtype(const Options& o, DType stored) {
     return o.dtype.value_or(stored == DType::FP16 ? DType::FP32 : stored);
 }
 
-void refuse_overflow(Weights& weights) {
-    weights.read = [read = weights.read, table = tensor_table(weights.config)](TensorId id, int layer, float* values) {
-        read(id, layer, values);
-        for (int64_t i = 0; i < table[id].layer_size(); i++) {
-            if (std::isinf(widen(narrow<fp16>(values[i])))) {
-                fail("fp16 cannot hold the value %g of %s; choose --dtype bf16 or fp32", values[i], table[id].name);
-            }
-        }
-    };
-}
-
 void write_one_file(const Options& o, const ModelSource& source, const Tokenizer* tokenizer) {
     const Weights& weights = source.weights;
     if (const std::string beyond = beyond_model_file(weights.config); o.format == Format::Llmc && !beyond.empty()) {
@@ -275,8 +264,7 @@ int convert_command(const std::vector<std::string>& arguments) {
     const bool adapter_alone = o.format == Format::Peft && source.adapter;
     const DType dtype =
         choose_dtype(o, adapter_alone ? source.adapter->dtype : source.base_dtype.value_or(source.weights.dtype));
-    if (dtype == DType::FP16 && source.weights.dtype != DType::FP16) refuse_overflow(source.weights);
-    source.weights = stored_as(source.weights, dtype);
+    source.weights = stored_as(requiring_range(source.weights, dtype, "choose --dtype bf16 or fp32"), dtype);
     const std::optional<Tokenizer> tokenizer = choose_tokenizer(o, source);
     check_outputs(o, source, tokenizer ? &*tokenizer : nullptr);
     if (!o.tokenizer.empty()) source.hf_folder.clear();  // its files describe the other tokenizer

@@ -7,6 +7,9 @@ namespace {
 // Twice the largest error of one rounding is eight deviations of a sum of many.
 constexpr double kOperandSlack = 2 * kRound;
 
+// The same for a subnormal operand. One that the mask hides is exactly 0.
+double underflow(double operand) { return std::min(2 * kUnderflow, std::abs(operand)); }
+
 double dot(const double* a, const double* b, int count) {
     double lanes[4] = {};  // independent sums, for speed
     int i = 0;
@@ -49,7 +52,8 @@ Softmax::Softmax(const double* query, const HeadRows& keys, int position, double
 }
 
 void Softmax::blend(Blend& out, int64_t row, const HeadRows& values) const {
-    for (size_t j = 0; j < p.size(); j++) out.add(row, p[j], p[j] * (kOperandSlack + lse.slack), values, j);
+    for (size_t j = 0; j < p.size(); j++)
+        out.add(row, p[j], p[j] * (kOperandSlack + lse.slack) + underflow(p[j]), values, j);
 }
 
 void attend_backward(const HeadGradients& gradients, const Softmax& softmax, int t, const HeadRows& queries,
@@ -65,10 +69,10 @@ void attend_backward(const HeadGradients& gradients, const Softmax& softmax, int
     const double p_error = kOperandSlack + softmax.lse.slack;
     for (int j = 0; j <= t; j++) {
         const double dscore = scale * p[j] * (dp[j] - mean_dp);
-        const double error = 1.5 * p_error * std::abs(dscore) + scale * p[j] * dp_error;
+        const double error = 1.5 * p_error * std::abs(dscore) + scale * (p[j] * dp_error + underflow(dscore / scale));
         gradients.dquery.add(t, dscore, error, keys, j);
         gradients.dkeys.add(j, dscore, error, queries, t);
-        gradients.dvalues.add(j, p[j], p[j] * p_error, dout, t);
+        gradients.dvalues.add(j, p[j], p[j] * p_error + underflow(p[j]), dout, t);
     }
 }
 

@@ -195,7 +195,7 @@ struct Batch {
 };
 
 // Activations and logits are of order 1, and each has been rounded to floatX some tens of times on its way.
-constexpr double kSlack = kHalf ? 0.08 : 5e-5;
+constexpr double kSlack = kFp16 ? 0.02 : kHalf ? 0.08 : 5e-5;
 
 void check_fused(const Row& row) {
     Network network(row);

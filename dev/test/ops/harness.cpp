@@ -15,7 +15,7 @@ namespace {
 
 constexpr int kShiftNone = -1, kShiftAll = -2;
 constexpr size_t kGuardBytes = 256;
-constexpr char kPoison[2] = {'\xc1', '\xff'};  // NaN as bf16, and twice over as fp32
+constexpr char kPoison[2] = {'\xc1', '\xff'};  // NaN as bf16 and as fp16, and twice over as fp32
 
 // The state of the running case.
 int blocks_made = 0, shifted_block = kShiftNone;
@@ -48,7 +48,8 @@ BackEnd open_back_end() {
 
 bool can_ever_run(const CaseSpec& spec, BackEnd back_end) {
     if (spec.kind == Large && back_end != BackEnd::Gpu) return false;
-    return spec.need == AnyBackEnd || (back_end != BackEnd::Cpu && (spec.need != Fp8 || kHalf));
+    return spec.need == AnyBackEnd ||
+           (back_end != BackEnd::Cpu && (spec.need != Fp8 || dtype_of<floatX> == DType::BF16));
 }
 
 class Case : public testing::Test {
@@ -127,7 +128,7 @@ void compare(const char* bytes, DType dtype, int64_t offset, int64_t count, cons
     parallel_for(count, 1 << 10, [&](int64_t first, int64_t end) {
         for (int64_t i = first; i < end; i++) {
             const double got = dtype == DType::FP32 ? reinterpret_cast<const float*>(bytes)[i]
-                                                    : widen(reinterpret_cast<const bf16*>(bytes)[i]);
+                                                    : widen(reinterpret_cast<const floatX*>(bytes)[i]);
             const Expected want = reference(i);
             if (std::abs(got - want.value) <= want.slack || findings.count++ >= 4) continue;
             const std::lock_guard<std::mutex> lock(findings.mutex);

@@ -55,9 +55,10 @@ void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t
 
 // ---- Tolerances
 
-inline constexpr bool kHalf = sizeof(floatX) == 2;
-inline constexpr double kRoundFp32 = 0x1p-24;                  // the relative error of one rounding
-inline constexpr double kRound = kHalf ? 0x1p-8 : kRoundFp32;  // the same for floatX
+inline constexpr bool kHalf = sizeof(floatX) == 2, kFp16 = dtype_of<floatX> == DType::FP16;
+inline constexpr double kRoundFp32 = 0x1p-24;                                    // the relative error of one rounding
+inline constexpr double kRound = kFp16 ? 0x1p-11 : kHalf ? 0x1p-8 : kRoundFp32;  // the same for floatX
+inline constexpr double kUnderflow = kFp16 ? 0x1p-25 : 0;  // the absolute error of rounding a subnormal fp16
 
 struct Expected {
     double value, slack;
@@ -65,7 +66,7 @@ struct Expected {
 
 // What `exact` may be once it is stored as floatX.
 inline Expected rounded(Expected exact) {
-    return {exact.value, exact.slack + kRound * (std::abs(exact.value) + exact.slack) + 1e-37};
+    return {exact.value, exact.slack + kRound * (std::abs(exact.value) + exact.slack) + kUnderflow + 1e-37};
 }
 
 // A sum in double precision that knows how far an fp32 sum of the same terms may stray.

@@ -111,7 +111,7 @@ double relative_gap(const float* got, const float* want, int64_t count) {
 }
 
 // Between two right ways to compute a tensor that round at different places.
-constexpr double kAgreement = kHalf ? 0.03 : 2e-5;
+constexpr double kAgreement = kHalf ? 0.03 * (kRound / 0x1p-8) : 2e-5;
 
 void check_recompute(const Row& row) {
     Problem problem(row);

@@ -163,6 +163,7 @@ const bool rows = add_rows("Muon", check_muon, {
     {Small, "StateOfOneRank", {{8, 24, 2}}, true, {3, 0.5f}, 128},
     {Small, "StateFromAnOddPlace", {{8, 24, 1}}, true, {3, 0.5f}, 5},
     {Small, "ZeroGradient", {{8, 24, 1}}, true, {3, 0}, 0, 0},
+    {Small, "TinyGradient", {{8, 24, 1}}, true, {3, 1e-6f}, 0, 1e-7f},  // below all that fp16 holds
     {Small, "NanLoss", {{8, 24, 1}}, true, {NAN, 0.5f}},
     {Small, "InfiniteNorm", {{8, 24, 1}}, false, {3, INFINITY}},
     {Small, "Polar", {{16, 72, 2}, {72, 16, 2}, {24, 24, 1}, {3, 7, 1}}, true, {3, 0.5f}, 0, 1, kPolar},

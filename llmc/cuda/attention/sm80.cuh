@@ -1,4 +1,4 @@
-// Attention in the manner of FlashAttention-2, on mma.sync, for arch 80 and later.
+// Attention in the manner of FlashAttention-2, on mma.sync, for arch 80 and later, and in fp16 for arch 75 too.
 //
 // Tiles. Each warp holds 16 or 32 positions of one side, so no sum crosses warps. The other side streams past in shared
 // memory. scores.cuh shows how the dot products lie in a warp's registers, which they never leave: they become
@@ -13,7 +13,8 @@
 // no atomics. simt.cuh has the same mathematics in fewer lines.
 //
 // Pipeline. The stream is double-buffered by cp.async: while one tile is multiplied, the next is on its way. One
-// __syncthreads a tile both publishes the tile that has landed and frees the other buffer.
+// __syncthreads a tile both publishes the tile that has landed and frees the other buffer. Arch 75 has no cp.async, so
+// there a thread waits for its loads, while the SM's other blocks multiply.
 //
 // Shared memory is what limits these kernels, in its bandwidth and on most cards in its size. So what is held stays in
 // registers where it fits, and shares its shared memory with the stream.
@@ -53,11 +54,32 @@ struct Tilings<256, kRoomy> {
     using Queries = std::conditional_t<kRoomy, Tiling<4, 1, 64, 64, true>, Keys>;
 };
 
+// fp16 is for the T4. Its SM has 64 KB, and must hold two blocks or more to hide their loads, so each of these takes at
+// most half. They follow from that and from the registers, and have not been timed on a T4.
+template <int kBytes>
+struct TuringTilings {
+    using Forward = Tiling<4, 2, 32, 32, true>;
+    using Queries = Tiling<4, 1, 32, 32, true>;
+    using Keys = Queries;
+};
+template <>
+struct TuringTilings<256> {
+    using Forward = Tiling<4, 1, 16, 16, true>;
+    using Queries = Tiling<3, 1, 16, 16, true>;
+    using Keys = Queries;
+};
+
+// fp16 has no room for scores.cuh's scale of the probabilities. Its gradients have the loss scale instead.
+template <class E>
+inline constexpr float kScaleLog2 = dtype_of<E> == DType::FP16 ? 0.0f : kProbabilityScaleLog2;
+template <class E>
+inline constexpr float kUnscale = dtype_of<E> == DType::FP16 ? 1.0f : kProbabilityUnscale;
+
 // A streamed tile: keys and values, or queries and dout.
 template <class E, int HS, int kRows>
 struct Streamed {
     SharedTile<E, kRows, HS> first, second;
-    float lse_log2[kRows], delta[kRows];  // of queries; lse * log2(e) - kProbabilityScaleLog2
+    float lse_log2[kRows], delta[kRows];  // of queries; lse * log2(e) - kScaleLog2
 };
 
 // A block's kHeld held operands and its stream, and where they lie in shared memory.
@@ -203,7 +225,10 @@ template <class E>
 LLMC_DEVICE float delta_at(const Attention<E>& job, int b, int query, int h) {
     return query < job.T ? job.delta[job.row_at(b, query, h)] : 0.0f;
 }
-LLMC_DEVICE float to_lse_log2(float lse) { return fmaf(lse, kLog2E, -kProbabilityScaleLog2); }
+template <class E>
+LLMC_DEVICE float to_lse_log2(float lse) {
+    return fmaf(lse, kLog2E, -kScaleLog2<E>);
+}
 
 // For each step of keys: P = exp(Q K^T - lse), dP = dout V^T, dS = P * (dP - delta), and dQ += dS K.
 template <class E, int HS, class Tiles>
@@ -220,7 +245,7 @@ __global__ void __launch_bounds__(Tiles::kThreads) query_backward_kernel(Attenti
     float lse_log2[Scores::kOwnRows], delta[Scores::kOwnRows];
 #pragma unroll
     for (int r = 0; r < Scores::kOwnRows; r++) {
-        lse_log2[r] = to_lse_log2(lse_at(job, b, first_query + Scores::row(r), h));
+        lse_log2[r] = to_lse_log2<E>(lse_at(job, b, first_query + Scores::row(r), h));
         delta[r] = delta_at(job, b, first_query + Scores::row(r), h);
     }
     block.hold();
@@ -239,7 +264,7 @@ __global__ void __launch_bounds__(Tiles::kThreads) query_backward_kernel(Attenti
         dq.add_weighted(ds, keys);
     });
     block.store(0, dq, job.dqkv + job.query_at(b, first_query, h), job.heads.qkv_width(), job.T - first_query,
-                [&](int) { return job.scale * kProbabilityUnscale; });
+                [&](int) { return job.scale * kUnscale<E>; });
 }
 
 // dV += P^T dout and dK += dS^T Q. Scores are transposed here, with a key as a row, so that P^T and dS^T come out as
@@ -279,7 +304,7 @@ __global__ void __launch_bounds__(Tiles::kThreads) key_backward_kernel(Attention
     fetch(0, h, query);
     for (int slot = 0; h < end_head; slot ^= 1) {
         auto& tile = Memory::stream(slot);
-        if (loads_lse) tile.lse_log2[own_query] = to_lse_log2(statistic);
+        if (loads_lse) tile.lse_log2[own_query] = to_lse_log2<E>(statistic);
         if (loads_delta) tile.delta[own_query] = statistic;
         block.await_copies();
         const bool last_of_head = query + kQueries >= end_query;
@@ -311,20 +336,23 @@ __global__ void __launch_bounds__(Tiles::kThreads) key_backward_kernel(Attention
     }
     __syncthreads();
     block.store(0, dk, job.dqkv + job.key_at(b, first_key, kv), width, job.T - first_key,
-                [&](int) { return job.scale * kProbabilityUnscale; });
+                [&](int) { return job.scale * kUnscale<E>; });
     block.store(1, dv, job.dqkv + job.value_at(b, first_key, kv), width, job.T - first_key,
-                [](int) { return kProbabilityUnscale; });
+                [](int) { return kUnscale<E>; });
 }
 
-// The least that a GPU from arch 80 on gives a block.
-inline constexpr size_t kLeastSharedBytes = 99 << 10;
+template <class E>
+inline constexpr int kLeastArch = dtype_of<E> == DType::FP16 ? 75 : 80;
+// Half of a T4's SM, or else the least that a GPU from arch 80 on gives a block.
+template <class E>
+inline constexpr size_t kMostSharedBytes = (dtype_of<E> == DType::FP16 ? 32 : 99) << 10;
 
 // A block for each tile of rows of each of a sequence's `heads`.
 template <class E, int HS, class Tiles, int kHeld>
 void launch_over_tiles(void (*kernel)(Attention<E>, Schedule), const Attention<E>& job, int heads,
                        cudaStream_t stream) {
     constexpr size_t kBytes = Block<E, HS, Tiles, kHeld>::kSharedBytes;
-    static_assert(kBytes <= kLeastSharedBytes);
+    static_assert(kBytes <= kMostSharedBytes<E>);
     const Schedule schedule{heads, job.B * heads, static_cast<int>(ceil_div(job.T, Tiles::kRows))};
     launch(kernel, {static_cast<unsigned>(schedule.count()), Tiles::kThreads, kBytes, stream}, job, schedule);
 }
@@ -333,14 +361,15 @@ void launch_over_tiles(void (*kernel)(Attention<E>, Schedule), const Attention<E
 // a constant because it sizes the accumulators, which are in registers.
 template <class E, class Body>
 bool with_tilings(const Attention<E>& job, Body body) {
-    if (device_limits().arch < 80 || !aligned16(job.qkv, job.out, job.dout, job.dqkv)) return false;
+    if (device_limits().arch < kLeastArch<E> || !aligned16(job.qkv, job.out, job.dout, job.dqkv)) return false;
     const auto attempt = [&](auto HS) {
         constexpr int kBytes = HS() * sizeof(E), kClass = kBytes <= 128 ? 128 : kBytes <= 256 ? 256 : 512;
         if (job.heads.HS != HS()) return false;
-        if constexpr (sizeof(E) == 2 && kBytes == kClass) {  // the usual sizes, which are worth a second set of kernels
+        if constexpr (dtype_of<E> == DType::BF16 && kBytes == kClass) {  // the usual sizes are worth a second set
             if (device_limits().shared_per_sm >= 160 << 10) return body(HS, Tilings<kClass, true>{}), true;
         }
-        return body(HS, Tilings<kClass, false>{}), true;
+        using Tight = std::conditional_t<dtype_of<E> == DType::FP16, TuringTilings<kClass>, Tilings<kClass, false>>;
+        return body(HS, Tight{}), true;
     };
     using std::integral_constant;
     return attempt(integral_constant<int, 32>{}) || attempt(integral_constant<int, 64>{}) ||

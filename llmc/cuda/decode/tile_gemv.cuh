@@ -20,6 +20,7 @@ struct TileOperands {
 inline constexpr int kWarpgroupPackets = 4 * kWarpgroupWarps;  // of each row, that a warpgroup takes at once
 
 // Four sequences. `weights` and `words` are at this lane's first packet.
+template <class T>
 class QuadGemv {
   public:
     LLMC_DEVICE QuadGemv(const uint4* weights, const uint32_t* words) : weights_(weights), words_(words) {}
@@ -31,7 +32,7 @@ class QuadGemv {
         for (int i = 0; i < kCount; i++) {
             const uint4 w = inside ? weights_[i * kWarpgroupPackets] : uint4{};
             const uint32_t* x = words_ + 4 * i * kWarpgroupPackets;
-            mma_bf16(sums_[i % 2], {w.x, w.y, w.z, w.w}, inside ? x[0] : 0, inside ? x[2] : 0);
+            mma_16bit<T>(sums_[i % 2], {w.x, w.y, w.z, w.w}, inside ? x[0] : 0, inside ? x[2] : 0);
         }
         weights_ += kCount * kWarpgroupPackets, words_ += 4 * kCount * kWarpgroupPackets;
     }
@@ -52,18 +53,18 @@ LLMC_DEVICE void multiply_tile(float* sums, const TileOperands& tile) {
     const int row = g % 2 * 4 + g / 2, first = 4 * member + t;
     const uint4* weights = tile.weights + row_in_slot(row, tile.chunk_packets);
     const auto sum_at = [&](int n) -> float& { return sums[(n * kTileRows + row) * kWarpgroupWarps + member]; };
-    if constexpr (dtype_of<T> == DType::BF16) {
+    if constexpr (sizeof(T) == 2) {
 #pragma unroll 1
         for (int n = 0; n < tile.N; n += 4) {
             const uint4* input = tile.inputs + min(n + g / 2, tile.N - 1) * tile.input_stride;
-            QuadGemv gemv(weights + first, reinterpret_cast<const uint32_t*>(input + first) + g % 2);
+            QuadGemv<T> gemv(weights + first, reinterpret_cast<const uint32_t*>(input + first) + g % 2);
             // Long unrolled runs first: six are a whole row of 768 bf16 values.
             int left = tile.packets;
-            if (left >= 6 * kWarpgroupPackets) gemv.add<6>(), left -= 6 * kWarpgroupPackets;
+            if (left >= 6 * kWarpgroupPackets) gemv.template add<6>(), left -= 6 * kWarpgroupPackets;
 #pragma unroll 1
-            for (; left >= 2 * kWarpgroupPackets; left -= 2 * kWarpgroupPackets) gemv.add<2>();
+            for (; left >= 2 * kWarpgroupPackets; left -= 2 * kWarpgroupPackets) gemv.template add<2>();
 #pragma unroll 1
-            for (; left > 0; left -= kWarpgroupPackets) gemv.add<1>(first < left);
+            for (; left > 0; left -= kWarpgroupPackets) gemv.template add<1>(first < left);
             if (n + t < tile.N) sum_at(n + t) = gemv.sum();
         }
     } else {
