@@ -42,6 +42,12 @@ $(BUILD)/test-%/dev/test/ops/attention_reference.o: FILE_FLAGS += -ftree-vectori
 HOST_TESTS += $(addprefix $(BUILD)/tests/,$(HOST_SUITES) ops-cpu ops-emulator-BF16 ops-emulator-FP32)
 GPU_TESTS += $(addprefix $(BUILD)/tests/,ops-cuda-BF16 ops-cuda-FP32)
 
+# Of the FP16 suite, only the ops whose kernels differ from bf16's by more than the type. scripts/test_cards.sh runs all.
+FP16_OP_TESTS := harness attention_reference attention_test muon_test
+$(BUILD)/tests/ops-emulator-FP16-part: $(call objects,test-FP16,$(FP16_OP_TESTS:%=dev/test/ops/%)) $(call engine,emulator-FP16)
+	$(call link,$(TEST_LIBS))
+tests: $(BUILD)/tests/ops-emulator-FP16-part
+
 # ---- What dev/test/train runs besides the CPU programs
 
 # The 16-bit CUDA trainers on the emulator, so that their checkpoints and ranks can be checked without a GPU.
@@ -108,10 +114,12 @@ tests: $(BUILD)/tests/model-library python-model
 $(BUILD)/tests/mock_nvml.so: $(BUILD)/test-shared/dev/test/cuda/mock_nvml.o
 	$(call link,-shared -Xlinker -soname=libnvidia-ml.so.1)
 
-$(BUILD)/tests/card-info: $(call objects,cuda-BF16,dev/test/cuda/card_info_test.cpp llmc/cuda/card_info.cpp) \
-        | $(BUILD)/tests/mock_nvml.so
+CARD_INFO_TESTS := $(BUILD)/tests/card-info $(BUILD)/tests/card-info-FP16
+$(BUILD)/tests/card-info: $(BUILD)/cuda-BF16/llmc/cuda/card_info.o
+$(BUILD)/tests/card-info-FP16: $(BUILD)/cuda-FP16/llmc/cuda/card_info.o
+$(CARD_INFO_TESTS): $(BUILD)/cuda-BF16/dev/test/cuda/card_info_test.o | $(BUILD)/tests/mock_nvml.so
 	$(call link,$(TEST_LIBS))
-HOST_TESTS += $(if $(NVCC),$(BUILD)/tests/card-info)
+HOST_TESTS += $(if $(NVCC),$(CARD_INFO_TESTS))
 
 # ---- The CPU norms, and the C interface of their library
 
@@ -174,8 +182,11 @@ $(eval $(call norm_gpu,norm-cuda-fallback,-DLLMC_FORCE_FALLBACK))
 # ---- Checks of what the compilers make. `make norm-toolkits THOROUGH=1` takes every architecture with every toolkit.
 
 NORM_COMPILE_CHECKS := python3 $(NORM_CUDA)/compile_checks.py
-.PHONY: norm-toolkits norm-machine-code
-ci-checks: norm-toolkits norm-machine-code
+.PHONY: norm-toolkits norm-machine-code t4-machine-code
+ci-checks: norm-toolkits norm-machine-code t4-machine-code
+
+t4-machine-code: | norm-machine-code # which fetches a tool that both use
+	@$(NORM_COMPILE_CHECKS) t4 $(NVCC)
 
 norm-toolkits: | norm-machine-code # which fetches a tool that both use
 	@$(NORM_COMPILE_CHECKS) toolkits $(NVCC) $(if $(THOROUGH),--thorough)

@@ -39,8 +39,8 @@ gpu_programs=($(make -s list-gpu-tests) ./test_gpt2cu ./test_gpt2fp32cu)
 if can_use_gpu; then
     make_here tests gpu-tests >&2
 else
-    # One program needs the toolkit's headers. All else then goes as on a machine that has no toolkit.
-    has_nvcc && { make -s -j"$JOBS" "$BUILD/tests/card-info" >&2 || die "card-info did not build"; }
+    # One test needs the toolkit's headers. All else then goes as on a machine that has no toolkit.
+    has_nvcc && { make -s -j"$JOBS" "$BUILD"/tests/card-info{,-FP16} >&2 || die "card-info did not build"; }
     has_nvcc || skip card-info "needs the CUDA toolkit"
     export NVCC=
     make_here tests >&2
@@ -75,6 +75,7 @@ for card in a100 rtx4090; do
     start "ops-emulator-$card" env LLMX_CARD=$card "$BUILD/tests/ops-emulator-BF16" \
         --gtest_filter='Attention.*HS64*:Attention.*HS128*:Fused*:Classifier*:ModelDecoding*Speedrun*:ModelRecompute*Llama*'
 done
+start ops-emulator-t4 env LLMX_CARD=t4 "$BUILD/tests/ops-emulator-FP16-part" --gtest_filter='Attention.*:Muon.*'
 for program in "${gpu_programs[@]}"; do
     wait # one at a time, since some cases take gigabytes
     start "$(basename "$program")" "$program"

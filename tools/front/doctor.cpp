@@ -79,6 +79,11 @@ bool passes_self_test(const char* name, BackEnd back_end) {
     return true;
 }
 
+bool cuda_is_in_fp16() {
+    return obstacle_to_cuda().empty() &&
+           capture({program_path(BackEnd::kCuda), "--version"}).output.find(" in FP16,") != std::string::npos;
+}
+
 void print_machine(const Machine& machine) {
     std::printf("\nMachine\n  %d processors; %s of %s of memory available; %s free on this disk\n", machine.processors,
                 format_bytes(machine.available_memory).c_str(), format_bytes(machine.memory).c_str(),
@@ -105,7 +110,7 @@ int doctor_command(const std::vector<std::string>& arguments) {
     bool sound = passes_self_test("cpu", BackEnd::kCpu);
     if (obstacle_to_cuda().empty()) sound &= passes_self_test("cuda", BackEnd::kCuda);
 
-    const std::vector<std::string> advice = speed_advice(machine, cuda_built_for());
+    const std::vector<std::string> advice = speed_advice(machine, cuda_built_for(), cuda_is_in_fp16());
     std::puts(advice.empty() ? "\nNothing was found that would make it faster." : "\nTo go faster");
     for (const std::string& line : advice) std::printf("  %s\n", line.c_str());
     return sound ? 0 : 1;

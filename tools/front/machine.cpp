@@ -59,7 +59,8 @@ std::vector<Card> list_cards() {
     return cards;
 }
 
-void advise_on_cards(const Machine& machine, const std::vector<int>& built_for, std::vector<std::string>& advice) {
+void advise_on_cards(const Machine& machine, const std::vector<int>& built_for, bool in_fp16,
+                     std::vector<std::string>& advice) {
     if (machine.cards.empty()) {
         advice.emplace_back(machine.has_nvidia_hardware
                                 ? "There is an NVIDIA card, but nvidia-smi does not list it: install NVIDIA's driver."
@@ -75,6 +76,9 @@ void advise_on_cards(const Machine& machine, const std::vector<int>& built_for, 
         } else if (std::count(built_for.begin(), built_for.end(), card.capability) == 0) {
             advice.push_back(format("llmx has no code made for %s: %s.", name, rebuild.c_str()));
         }
+        // The GTX 16 series is sm_75 without tensor cores.
+        if (card.capability == 75 && !in_fp16 && card.name.find("GTX") == std::string::npos)
+            advice.push_back(format("%s uses its tensor cores only in a build with PRECISION=FP16.", name));
         if (card.used_mib > card.total_mib / 5) {
             advice.push_back(
                 format("Other programs hold %d of the %d MiB of %s.", card.used_mib, card.total_mib, name));
@@ -124,9 +128,10 @@ Machine inspect_machine() {
     return machine;
 }
 
-std::vector<std::string> speed_advice(const Machine& machine, const std::vector<int>& cuda_built_for) {
+std::vector<std::string> speed_advice(const Machine& machine, const std::vector<int>& cuda_built_for,
+                                      bool cuda_in_fp16) {
     std::vector<std::string> advice;
-    advise_on_cards(machine, cuda_built_for, advice);
+    advise_on_cards(machine, cuda_built_for, cuda_in_fp16, advice);
     advise_on_cpu(machine, advice);
     return advice;
 }

@@ -24,6 +24,7 @@ struct Machine {
 
 Machine inspect_machine();
 // `cuda_built_for` is the compute capabilities that llmx-cuda has code for; empty if there is no llmx-cuda.
-std::vector<std::string> speed_advice(const Machine& machine, const std::vector<int>& cuda_built_for);
+std::vector<std::string> speed_advice(const Machine& machine, const std::vector<int>& cuda_built_for,
+                                      bool cuda_in_fp16);
 
 }  // namespace llmc

@@ -8,6 +8,7 @@
 #include "llmc/base/noise.h"
 #include "llmc/base/rand.h"
 #include "llmc/base/rows.h"
+#include "llmc/ops/loss_scale.h"
 
 namespace llmc {
 namespace {
@@ -91,6 +92,43 @@ TEST(Noise, StochasticRoundingIsUnbiasedAndKeepsExactValues) {
     }
     EXPECT_NEAR(away, kDraws / 4.0, 4 * std::sqrt(kDraws * 3 / 16.0));
     EXPECT_NE(hash_noise(7, 5), hash_noise(7, 5 + (int64_t{1} << 32)));
+}
+
+TEST(Noise, StochasticRoundingToFp16IsUnbiasedOverItsWholeRange) {
+    constexpr int kDraws = 64;
+    for (const int sign : {0, 0x8000}) {
+        int64_t away[2] = {}, draws[2] = {};  // of normal numbers, and of subnormal ones
+        for (int bits = sign; bits < sign + 0x7bff; bits++) {
+            const fp16 near{static_cast<uint16_t>(bits)}, far{static_cast<uint16_t>(bits + 1)};
+            const float quarter_way = widen(near) + (widen(far) - widen(near)) / 4;
+            ASSERT_EQ(round_stochastically<fp16>(widen(near), 7, bits).bits, bits);
+            const bool subnormal = bits - sign < 0x400;
+            for (int i = 0; i < (subnormal ? kDraws : 2); i++) {
+                const int steps = round_stochastically<fp16>(quarter_way, 7, bits * kDraws + i).bits - bits;
+                ASSERT_TRUE(steps == 0 || steps == 1) << bits;
+                away[subnormal] += steps, draws[subnormal]++;
+            }
+        }
+        for (const int i : {0, 1}) EXPECT_NEAR(away[i], draws[i] / 4.0, 4 * std::sqrt(draws[i] * 3 / 16.0));
+    }
+    EXPECT_TRUE(std::isnan(widen(round_stochastically<fp16>(NAN, 7, 0))));
+    EXPECT_EQ(widen(round_stochastically<fp16>(-1e5f, 7, 0)), -INFINITY);
+}
+
+TEST(LossScale, StaysWithinItsBoundsAndBlamesOnlyGradients) {
+    const StepTotals good{3, 1}, overflow{3, INFINITY}, bad_loss{NAN, NAN};
+    const LossScaleRule rule{256, 2};
+    LossScale scale{rule.initial};
+    for (int step = 0; step < 100; step++) scale = scale.after(good, rule);
+    EXPECT_EQ(scale.value, 32768);
+    EXPECT_FALSE(scale.overflowed(bad_loss));
+    EXPECT_EQ(scale.after(bad_loss, rule).value, 32768);
+    EXPECT_EQ(scale.after(good, rule).after(overflow, rule).after(good, rule).value, 16384);  // the window starts anew
+    int halvings = 0;
+    for (; scale.overflowed(overflow) && halvings < 100; halvings++) scale = scale.after(overflow, rule);
+    EXPECT_EQ(halvings, 23);  // and from then on the run counts as diverging
+    EXPECT_FALSE(LossScale{}.overflowed(overflow));
+    EXPECT_EQ(LossScale{}.after(good, rule).steps_held, 0);
 }
 
 TEST(Rand, IsTheStandardMersenneTwister) {

@@ -56,9 +56,11 @@ TEST(CardInfo, TakesThePeakFromADatasheetOnlyForThatVeryCard) {
     EXPECT_DOUBLE_EQ(peak_tflops("NVIDIA GeForce RTX 3060", 8, 6, 28), 28 * 0.512);
 }
 
-TEST(CardInfo, GivesASliceItsShareAndAT4ItsRateWithoutTensorCores) {
+TEST(CardInfo, GivesASliceItsShareAndAT4ItsTensorCoresOnlyInFp16) {
     EXPECT_DOUBLE_EQ(peak_tflops("NVIDIA A100-SXM4-40GB MIG 1g.5gb", 8, 0, 14), 312.0 * 14 / 108);
-    EXPECT_DOUBLE_EQ(peak_tflops("Tesla T4", 7, 5, 40), 40 * 0.128);
+    // The mock's clock is 1 GHz. At a T4's 1.59, these are its datasheet's 65 and 8.1.
+    const bool in_fp16 = llmc::device::info().precision == llmc::DType::FP16;
+    EXPECT_DOUBLE_EQ(peak_tflops("Tesla T4", 7, 5, 40), 40 * (in_fp16 ? 1.024 : 0.128));
 }
 
 TEST(Cards, KernelsFollowTheCodeThatWasLoaded) {

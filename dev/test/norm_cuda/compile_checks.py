@@ -1,4 +1,4 @@
-"""Compiles the norm kernels with other toolkits and for other GPUs, and reads their machine code. Needs no GPU.
+"""Compiles kernels with other toolkits and for other GPUs, and reads their machine code. Needs no GPU.
 
 The tools come from conda-forge (through micromamba) and PyPI, and are kept in ~/.cache/llmx.
 """
@@ -100,6 +100,20 @@ def compile_with(nvcc: str | Path, architectures: list[str]) -> None:
     print(f"nvcc {release}: sm_{', sm_'.join(architectures)}")
 
 
+def check_t4_attention(nvcc: str) -> None:
+    """Each kernel multiplies on Turing's tensor cores, and has none of the traps that stand for later instructions."""
+    with tempfile.TemporaryDirectory() as folder:
+        cubin = Path(folder) / "attention.cubin"
+        flags = ["-std=c++17", "--expt-relaxed-constexpr", "-Werror", "all-warnings", "-DENABLE_FP16", "-cubin"]
+        output_of(nvcc, *flags, f"-I{ROOT}", "-arch=sm_75", ROOT / "dev/test/cuda/t4_attention.cu", "-o", cubin)
+        kernels = {name: code for name, code in machine_code(cubin).items() if "sm80_attention" in name}
+    expect(len(kernels) == 3, "attention has a forward kernel and two backward ones")
+    for name, code in kernels.items():
+        expect("HMMA.1688.F32" in code and "LDSM" in code, f"{name} has HMMA and LDSM")
+        expect(not re.search(r"\b(BPT|LDL|STL)\b", code), f"{name} is free of traps and spills")
+    print(f"attention for sm_75: {sum(code.count('HMMA') for code in kernels.values())} HMMA, no spills")
+
+
 # NVRTC compiles device code alone and has no standard library, so these stand for the headers that the kernels name.
 NVRTC_HEADERS = {
     "cmath": "#define INFINITY __int_as_float(0x7f800000)\n#define NAN __int_as_float(0x7fc00000)",
@@ -171,11 +185,14 @@ def main() -> None:
     toolkits = checks.add_parser("toolkits")
     toolkits.add_argument("nvcc")
     toolkits.add_argument("--thorough", action="store_true", help="every architecture with every toolkit")
+    checks.add_parser("t4").add_argument("nvcc")
     checks.add_parser("family").add_argument("binary", type=Path)
     checks.add_parser("lab").add_argument("folder", type=Path, help="dev/cuda, with its programs built")
     options = parser.parse_args()
     if options.check == "family":
         check_machine_code(options.binary, r"4norm\d+(forward|few_rows|backward)_kernel")
+    elif options.check == "t4":
+        check_t4_attention(options.nvcc)
     elif options.check == "lab":
         check_lab(options.folder)
     else:

@@ -247,9 +247,9 @@ void expect_column_sums(const char* what, const Tensor<float>& sums, const std::
         for (int64_t n = 0; n < period; n++) {
             const double value = widen(rows[n * C + c]), times = occurrences(n, period, N);
             sum.add(value, times);
-            squares += value * times * value * times;
+            squares += std::pow((kRound * std::abs(value) + kUnderflow) * times, 2);
         }
-        return Expected{sum.total, sum.in_fp32().slack + 3 * kRound * std::sqrt(squares)};
+        return Expected{sum.total, sum.in_fp32().slack + 3 * std::sqrt(squares)};
     });
 }
 

@@ -1,6 +1,7 @@
 // head_backward: the head's GEMM, the loss and both gradients as one op.
 #include "dev/test/ops/harness.h"
 #include "llmc/ops/fp8.h"
+#include "llmc/ops/loss_scale.h"
 
 namespace llmc::test {
 namespace {
@@ -29,7 +30,7 @@ std::vector<floatX> coarse(int64_t count, float step, int steps) {
 
 void check_head(const HeadRow& row) {
     const int64_t C = row.C, V = row.V, distinct = std::min(row.N, row.kind == Large ? 13 : row.N);
-    const float dloss = 1.0f / row.N;
+    const float dloss = kFp16 ? LossScaleRule{}.initial : 1.0f / row.N;
     const Tensor<floatX> inp(coarse(distinct * C, row.radius / 8, 1), row.N * C), weight(coarse(row.Vp * C, 1, 1));
     std::vector<int> ids = random_ids(distinct, row.V);
     ids[0] = row.V - 1;
@@ -80,7 +81,7 @@ void check_head(const HeadRow& row) {
     const auto add_term = [&](Gradient& to, int64_t n, int64_t v, double factor, double times) {
         const double probability = p[n * V + v], one_hot = v == ids[n], size = dloss * std::abs(factor) * times;
         to.sum.add(dloss * (probability - one_hot) * slopes[n * V + v] * factor, times);
-        to.slack += term_slack * (probability + one_hot) * size;
+        to.slack += term_slack * (probability + one_hot) * size + kUnderflow * std::abs(factor) * times;
         if (one_hot == 0) to.variance += std::pow(fp8_slack * probability * size, 2);
         if (row.fp8) to.slack += 0x1p-17 * size * (ids[n] < 0 ? 0 : p[n * V + ids[n]]);  // e5m2's smallest step
     };

@@ -261,24 +261,27 @@ Expected activated(const MlpRow& row, const Tensor<floatX>& pre, int64_t i) {
 // The derivative, by element i of `pre`, of the one activation that it feeds.
 Expected slope(const MlpRow& row, const Tensor<floatX>& pre, int64_t i) {
     const double x = pre.at(i);
-    if (row.activation == Relu2)
-        return {2 * std::max(x, 0.0), (kRound + 1e-6) * std::abs(x)};  // from the rounded square
+    if (row.activation == Relu2) {  // from the rounded square
+        const double subnormal = x > 0 ? 2 * std::min(kUnderflow / x, x) : 0;
+        return {2 * std::max(x, 0.0), (kRound + 1e-6) * std::abs(x) + subnormal};
+    }
     if (row.activation == Gelu) {
         const double s = logistic(gelu_gate(x)), gate_slope = std::sqrt(8 / M_PI) * (1 + 3 * 0.044715 * x * x);
         return {s + x * s * (1 - s) * gate_slope, 4 * kFunctionSlack};
     }
     if (i % row.pre_width() >= row.H) {
         const double gate = pre.at(i - row.H);
-        return {gate * logistic(gate), kFunctionSlack * std::abs(gate)};
+        return {gate * logistic(gate), kFunctionSlack * std::abs(gate) + kUnderflow};
     }
     const double s = logistic(x), up = pre.at(i + row.H);
-    return {up * (s + x * s * (1 - s)), 4 * kFunctionSlack * std::abs(up)};
+    return {up * (s + x * s * (1 - s)), 4 * kFunctionSlack * std::abs(up) + kUnderflow};
 }
 
 // Values over the whole bend of the activation, with some far beyond it.
 Tensor<floatX> random_pre(const MlpRow& row, int64_t distinct) {
     std::vector<floatX> values = uniform(distinct * row.pre_width(), 5);
-    const float extremes[] = {10, -10, 20, -20, 100, -100, 0, 1e4f, -1e4f};
+    constexpr float kFar = kFp16 ? 250 : 1e4f;  // floatX must hold its square
+    const float extremes[] = {10, -10, 20, -20, 100, -100, 0, kFar, -kFar};
     for (size_t k = 0; k < std::size(extremes) && 3 * k < values.size(); k++)
         values[3 * k] = narrow<floatX>(extremes[k]);
     return Tensor<floatX>(values, int64_t{row.N} * row.pre_width());

@@ -31,12 +31,14 @@ def test_the_command_and_the_python_package_have_one_version():
 def test_doctor_passes_and_advises(tmp_path):
     for name in ("llmx", "llmx-cpu"):
         shutil.copy(ROOT / name, tmp_path)
-    script(tmp_path / "nvidia-smi", "echo 'Mock 4090, 550.1, 8.9, 20000, 24564'; echo 'Mock 1080, 550.1, 6.1, 0, 8192'")
+    cards = ["4090, 550.1, 8.9, 20000, 24564", "1080, 550.1, 6.1, 0, 8192", "T4, 550.1, 7.5, 0, 15360"]
+    script(tmp_path / "nvidia-smi", "; ".join(f"echo 'Mock {card}'" for card in cards))
     (tmp_path / "scratch").mkdir()
     done = run(tmp_path / "llmx", "doctor", PATH=str(tmp_path), TMPDIR=str(tmp_path / "scratch"), LLMX_ISA="avx2")
     assert done.returncode == 0 and "cpu: ok" in done.stdout, done.stdout
     for advice in ("GPU_COMPUTE_CAPABILITY=89", "hold 20000 of the 24564 MiB", "needs sm_75", "LLMX_ISA is set"):
         assert advice in done.stdout
+    assert re.findall(r"(Mock \S+) .*PRECISION=FP16", done.stdout) == ["Mock T4"]
     assert not list((tmp_path / "scratch").iterdir())
 
 

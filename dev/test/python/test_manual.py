@@ -22,13 +22,13 @@ from chat_support import make_chat_folder, say
 from inference_support import ROOT, corpus, make_folder
 from tuning_support import write_rows
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "docs/colab.ipynb"]
 LAB_GUIDE = ROOT / "dev/cuda/README.md"
 SOURCE_PATH = r"(?:llmc|dev|tools|bindings|make|scripts)/[\w/.*-]*|\w+_gpt2\.cu"
 RUN = ["README", "installing", "training", "fine-tuning", "watching", "text", "generating", "serving", "models"]
-RUN += ["recipe", "chat", "data", "from-llmc", "library", "norm-library"]
+RUN += ["recipe", "chat", "data", "from-llmc", "library", "norm-library", "colab"]
 OURS = re.compile(r"(?:^|[\s(])(?:\./)?(llmx [a-z]+|train_gpt2\w*)((?: +(?:\"[^\"]*\"|'[^']*'|[^\s|;)]+))*)")
-NOT_RUN = r"(\w+=\S* +)*(make|sudo|pip|pytest|python|mpirun|srun|sbatch|tensorboard|scripts/\S+) "
+NOT_RUN = r"(\w+=\S* +)*(make|git|sudo|pip|pytest|python|mpirun|srun|sbatch|tensorboard|scripts/\S+) "
 # Later flags win, so these shrink whatever a page asks for.
 SHRINK = """#!/bin/bash
 [[ $0 == */llmx ]] || set -- train "$@"
@@ -42,10 +42,24 @@ exec "$REAL_LLMX" --device cpu "$@"
 """
 
 
+def text_of(page):
+    """As Markdown. A notebook's code is shell commands, but for its change of folder."""
+    if page.suffix != ".ipynb":
+        return page.read_text()
+    parts = []
+    for cell in json.loads(page.read_text())["cells"]:
+        lines = "".join(cell["source"]).splitlines()
+        if cell["cell_type"] == "code":
+            assert all(line.startswith(("!", "%cd ")) for line in lines), lines
+            lines = ["```sh", *(line[1:] for line in lines if line.startswith("!")), "```"]
+        parts.append("\n".join(lines))
+    return "\n\n".join(parts)
+
+
 def blocks(page):
     """(language, text) of each fenced block. An indented one counts as shell."""
     pattern = r"^```(\w*)\n(.*?)^```|(?<=\n\n)((?: {4}[^\n]*\n)+)"
-    return [(m[1], m[2]) if m[3] is None else ("sh", m[3]) for m in re.finditer(pattern, page.read_text(), re.S | re.M)]
+    return [(m[1], m[2]) if m[3] is None else ("sh", m[3]) for m in re.finditer(pattern, text_of(page), re.S | re.M)]
 
 
 def commands(text):
@@ -80,7 +94,7 @@ def commands_in_folders(page):
 
 @pytest.mark.parametrize("page", [*PAGES, LAB_GUIDE], ids=lambda page: "lab-guide" if page == LAB_GUIDE else page.stem)
 def test_what_a_page_names_exists(page):
-    for path in re.findall(rf"`({SOURCE_PATH})`", page.read_text()):
+    for path in re.findall(rf"`({SOURCE_PATH})`", text_of(page)):
         assert path == "dev/data/hellaswag" or any(ROOT.glob(path)), path  # the first is in llm.c's checkout
     for command, folder in commands_in_folders(page):
         for program, arguments in OURS.findall(command) if not command.startswith("make ") else []:
@@ -93,7 +107,7 @@ def test_what_a_page_names_exists(page):
         if (make := re.match(r"make ([^&;|]*)", command)) and "-C" not in make[1]:
             targets = {word for word in shlex.split(make[1]) if not re.match(r"-|\w+=", word)}
             assert targets <= make_targets(folder), command
-    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.S | re.M)
+    prose = re.sub(r"^```.*?^```", "", text_of(page), flags=re.S | re.M)
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         linked = page.parent / target if target else page
         assert linked.exists(), target
