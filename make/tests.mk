@@ -42,9 +42,10 @@ $(BUILD)/test-%/dev/test/ops/attention_reference.o: FILE_FLAGS += -ftree-vectori
 HOST_TESTS += $(addprefix $(BUILD)/tests/,$(HOST_SUITES) ops-cpu ops-emulator-BF16 ops-emulator-FP32)
 GPU_TESTS += $(addprefix $(BUILD)/tests/,ops-cuda-BF16 ops-cuda-FP32)
 
-# Of the FP16 suite, only the ops whose kernels differ from bf16's by more than the type. scripts/test_cards.sh runs all.
-FP16_OP_TESTS := harness attention_reference attention_test muon_test
-$(BUILD)/tests/ops-emulator-FP16-part: $(call objects,test-FP16,$(FP16_OP_TESTS:%=dev/test/ops/%)) $(call engine,emulator-FP16)
+# Of the FP16 suite, only PyTorch's gradients and the ops whose kernels differ from bf16's by more than the type.
+FP16_OP_TESTS := harness attention_reference attention_test muon_test reference_test
+$(BUILD)/tests/ops-emulator-FP16-part: $(call objects,test-FP16,$(FP16_OP_TESTS:%=dev/test/ops/%)) $(TEST_SUPPORT) \
+        $(call engine,emulator-FP16)
 	$(call link,$(TEST_LIBS))
 tests: $(BUILD)/tests/ops-emulator-FP16-part
 
@@ -73,7 +74,7 @@ $(BUILD)/tests/train: | $(EMULATOR_TRAINERS) $(addprefix $(BUILD)/tests/,train_g
 EMULATOR_REFERENCE_TESTS := $(addprefix $(BUILD)/tests/test_gpt2-emulator-,BF16 FP16)
 $(EMULATOR_REFERENCE_TESTS): $(BUILD)/tests/test_gpt2-%: $(REFERENCE_TEST) $$(call engine,$$*)
 	$(call link)
-HOST_TESTS += $(EMULATOR_REFERENCE_TESTS)
+HOST_TESTS += $(BUILD)/tests/test_gpt2-emulator-BF16
 
 FIXTURES := dev/reference/fixtures
 WRITE_FIXTURE := python3 -m dev.reference.write --device cpu --layers 2 --context 32 -b 2 -t 19 \

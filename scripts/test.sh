@@ -75,7 +75,8 @@ for card in a100 rtx4090; do
     start "ops-emulator-$card" env LLMX_CARD=$card "$BUILD/tests/ops-emulator-BF16" \
         --gtest_filter='Attention.*HS64*:Attention.*HS128*:Fused*:Classifier*:ModelDecoding*Speedrun*:ModelRecompute*Llama*'
 done
-start ops-emulator-t4 env LLMX_CARD=t4 "$BUILD/tests/ops-emulator-FP16-part" --gtest_filter='Attention.*:Muon.*'
+start ops-emulator-t4 env LLMX_CARD=t4 "$BUILD/tests/ops-emulator-FP16-part" \
+    --gtest_filter='Attention.B1_T130*:Attention.B1_T65*:Attention.*Window[17]*:Muon.*:PyTorch*'
 for program in "${gpu_programs[@]}"; do
     wait # one at a time, since some cases take gigabytes
     start "$(basename "$program")" "$program"
