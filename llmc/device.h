@@ -37,6 +37,7 @@ size_t used_bytes();      // everything this process holds on the device, the dr
 std::string telemetry();  // one line of load, clocks, power and temperature, as far as the device tells
 
 void* allocate(size_t bytes);  // zeroed, aligned to 256; throws when it does not fit
+void* reserve(size_t bytes);   // the same, but a CPU claims each page from the system only when it is first written
 void release(void* memory) noexcept;
 void discard(const void* memory, size_t bytes);         // its contents are no longer needed; a CPU gives the pages back
 void upload(void* to, const void* host, size_t bytes);  // `host` may be reused on return
@@ -49,6 +50,11 @@ void synchronize();
 
 // Host memory that `download` fills at full speed, which a GPU needs pinned. Null if it cannot be had.
 std::shared_ptr<char> allocate_staging(size_t bytes);
+
+// Whether kernels of another stream, which are NCCL's, may hold some SMs while the ops that follow run. A persistent
+// kernel that deals its work out beforehand would then take twice as long, since its last blocks start when its first
+// end. So while this is set, a GPU's GEMMs draw their tiles as they go, or else leave an eighth of the SMs alone.
+void share_processors(bool shared);
 
 // The cudaStream_t that the ops run on. Only the CUDA back end has it.
 void* native_stream();

@@ -5,31 +5,54 @@
 
 namespace llmc {
 
-// One layer's keys and values, each (slots, NKV, capacity, HS). A sequence lives in one slot. Back ends address it
-// through KvView.
+// One layer's keys and values. A sequence lives in one slot, and back ends address it through KvView. Without a page
+// table each of the two is (slots, NKV, capacity, HS). With one, each is (pages, NKV, kPagePositions, HS).
 struct KvCache {
     floatX *keys, *values;
-    int capacity;
+    int capacity;  // the most positions of one sequence
+    // (slots, pages_per_slot). Kernels may read any entry, so those not in use must name some page too.
+    const int* page_table = nullptr;
+
+    LLMC_HOST_DEVICE int pages_per_slot() const { return (capacity + kPagePositions - 1) / kPagePositions; }
 };
 
 // One key and value head of one sequence. It is the only code that knows where in a KvCache a position lies. Kernels
-// that take several positions at once also rely on their being adjacent, as (positions,HS).
+// that take several positions at once also rely on those of one page being adjacent, as (kPagePositions,HS).
 class KvView {
   public:
-    LLMC_HOST_DEVICE KvView(const KvCache& cache, const Heads& heads, int slot, int kv_head) : HS_(heads.HS) {
-        const int64_t start = (int64_t{slot} * heads.NKV + kv_head) * (int64_t{cache.capacity} * heads.HS);
-        keys_ = cache.keys + start, values_ = cache.values + start;
+    LLMC_HOST_DEVICE KvView(const KvCache& cache, const Heads& heads, int slot, int kv_head)
+        : pages_(cache.page_table ? cache.page_table + int64_t{slot} * cache.pages_per_slot() : nullptr),
+          HS_(heads.HS),
+          page_stride_(heads.NKV * kPagePositions) {
+        const int64_t first =
+            pages_ ? kv_head * kPagePositions : (int64_t{slot} * heads.NKV + kv_head) * cache.capacity;
+        keys_ = cache.keys + first * HS_, values_ = cache.values + first * HS_;
     }
 
-    // Element `column` of the HS at a position.
+    // Element `column` of the HS at a position, which must be below the capacity.
     LLMC_HOST_DEVICE floatX* key(int position, int column = 0) const { return keys_ + offset(position, column); }
     LLMC_HOST_DEVICE floatX* value(int position, int column = 0) const { return values_ + offset(position, column); }
 
   private:
-    LLMC_HOST_DEVICE int64_t offset(int position, int column) const { return int64_t{position} * HS_ + column; }
+    LLMC_HOST_DEVICE int64_t offset(int position, int column) const {
+        const unsigned at = position;
+        return (pages_ ? int64_t{pages_[at / kPagePositions]} * page_stride_ + at % kPagePositions : at) * HS_ + column;
+    }
 
     floatX *keys_, *values_;
-    int HS_;
+    const int* pages_;
+    int HS_, page_stride_;  // the second in positions
+};
+
+// A piece of a prompt: `rows` rows of a pass from `first_row`, which are the positions from `position` of a slot.
+struct PromptChunk {
+    static constexpr int kMaxRows = 128;
+    int first_row, rows, slot, position;
+};
+// An array on the device. A chunk may have no rows.
+struct PromptChunks {
+    const PromptChunk* chunks = nullptr;
+    int count = 0;
 };
 
 // The sequences being extended, as arrays of N on the device.
@@ -48,12 +71,23 @@ struct DecodeRows {
         DocumentSpan* own = documents + int64_t{slots[n]} * capacity + positions[n];
         own->first = positions[n] == 0 || tokens[n] == opener ? positions[n] : own[-1].first;
     }
+    // Element i of gather_drawn's result.
+    LLMC_HOST_DEVICE int drawn_lately(int i, int steps) const {
+        return drawn[int64_t{slots[i / steps]} * capacity + positions[i / steps] - steps + i % steps];
+    }
+};
+
+struct TableEntry {
+    int index, value;
 };
 
 // find_documents for each row's newest token, given the spans of the positions before it.
 void extend_documents(const DecodeRows& rows, int opener);
 // Stores the keys and values of qkv (T rows) at positions 0 to T - 1 of a slot.
 void cache_prompt(const KvCache& cache, int slot, const floatX* qkv, const Heads& heads, int T);
+// Stores the keys and values of all the chunks' rows. Each of those rows of out (N,NH,HS) then attends to the cache, up
+// to its own position, so a chunk sees earlier chunks of the same call. Other rows of `out` are left as they are.
+void attention_chunks(floatX* out, const floatX* qkv, const KvCache& cache, PromptChunks chunks, const Heads& heads);
 // Stores each row's key and value at its position; out (N,NH,HS) attends to that position and to those before it that
 // the mask allows. A row's result does not depend on the other rows.
 void attention_decode(floatX* out, const floatX* qkv, const KvCache& cache, const DecodeRows& rows, const Heads& heads);
@@ -62,6 +96,10 @@ void cap_logits(float* logits, float cap, int64_t count);
 // Draws each row's next token from the first V of logits (N,Vp), which are left as they are. Records it in `drawn`,
 // makes it the row's token, and advances the row's position and generator.
 void sample_next(const DecodeRows& rows, const float* logits, int V, int Vp);
+// out (N,steps) = the tokens that each row drew in its last `steps` steps, so that one small copy fetches them.
+void gather_drawn(int* out, const DecodeRows& rows, int steps);
+// table[index] = value for each of `count` entries. Those with the same index have the same value.
+void scatter_entries(int* table, const TableEntry* entries, int count);
 
 // ---- The whole step as one op
 
