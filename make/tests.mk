@@ -122,6 +122,16 @@ $(CARD_INFO_TESTS): $(BUILD)/cuda-BF16/dev/test/cuda/card_info_test.o | $(BUILD)
 	$(call link,$(TEST_LIBS))
 HOST_TESTS += $(if $(NVCC),$(CARD_INFO_TESTS))
 
+# ---- Every launch of real-size models against each card's limits, in a dry run of the emulator
+
+$(BUILD)/test/dev/test/launches/%.o: FILE_FLAGS += -Idev/test/emulator
+define launch_limits
+$(BUILD)/tests/launches-$1: $(call objects,test,$(wildcard dev/test/launches/*.cpp)) $(TEST_SUPPORT) $(call engine,emulator-$1)
+	$$(call link,$(TEST_LIBS))
+HOST_TESTS += $(BUILD)/tests/launches-$1
+endef
+$(foreach p,$(PRECISIONS),$(eval $(call launch_limits,$p)))
+
 # ---- The CPU norms, and the C interface of their library
 
 # AVX-512's 16 lanes, built from the baseline's registers so that any processor can test them.
@@ -183,17 +193,20 @@ $(eval $(call norm_gpu,norm-cuda-fallback,-DLLMC_FORCE_FALLBACK))
 # ---- Checks of what the compilers make. `make norm-toolkits THOROUGH=1` takes every architecture with every toolkit.
 
 NORM_COMPILE_CHECKS := python3 $(NORM_CUDA)/compile_checks.py
-.PHONY: norm-toolkits norm-machine-code t4-machine-code
+.PHONY: norm-toolkits norm-machine-code t4-machine-code disassembler
 ci-checks: norm-toolkits norm-machine-code t4-machine-code
 
-t4-machine-code: | norm-machine-code # which fetches a tool that both use
+t4-machine-code: disassembler
 	@$(NORM_COMPILE_CHECKS) t4 $(NVCC)
 
-norm-toolkits: | norm-machine-code # which fetches a tool that both use
-	@$(NORM_COMPILE_CHECKS) toolkits $(NVCC) $(if $(THOROUGH),--thorough)
+disassembler:
+	@$(NORM_COMPILE_CHECKS) fetch
+
+norm-toolkits: disassembler
+	@$(NORM_COMPILE_CHECKS) toolkits $(NVCC) $(if $(THOROUGH),--thorough,$(if $(filter 1,$(QUICK_NVCC)),--quick))
 
 # This builds the whole lab, of which CI can run only the norms, in norm-lab.
-norm-machine-code: $(BUILD)/library/cuda.o
+norm-machine-code: $(BUILD)/library/cuda.o disassembler
 	@$(NORM_COMPILE_CHECKS) family $<
 	@$(MAKE) -s -C dev/cuda
 	@$(NORM_COMPILE_CHECKS) lab dev/cuda

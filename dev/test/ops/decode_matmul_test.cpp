@@ -114,7 +114,7 @@ void check_few_rows(const Row& row) {
 }
 
 // clang-format off
-const bool few_rows = kHalf && add_rows("MatmulFewRows", check_few_rows, Ampere, {
+const bool few_rows = kHalf && add_rows("MatmulFewRows", check_few_rows, kFp16 ? CudaKernels : Ampere, {
     {Small, 1, 8, 24},
     {Small, 7, 904, 32},
     {Small, 12, 136, 272},
