@@ -38,6 +38,7 @@ Symbols read_symbols() {
 // A kernel's name says which instructions it takes. wgmma exists on 9.0 alone.
 bool runs_on(const std::string& name, int arch) {
     if (contains(name, "sm90")) return arch == 90;
+    if (contains(name, "sm80_attention") && contains(name, "fp16")) return arch >= 75;
     return arch >= 80 || !(contains(name, "sm80") || contains(name, "fused_decode"));
 }
 

@@ -37,7 +37,9 @@ struct Layer {
             squares += std::pow(widen(original[i]), 2), errors += std::pow(widen(original[i]) - weight.at(i), 2);
         }
         // Uniform values on a grid of n steps err by 1 / n of their deviation, and unpacking rounds them once more.
-        const double bound = r.weights == WeightFormat::Int4 ? 1.0 / 15 : std::hypot(1.0 / 254, kRound);
+        // That is a mean, from which a sample strays by 0.63 / sqrt(its size). bf16's coarse rounding covers this.
+        const double spread = kFp16 ? 4 * 0.63 / std::sqrt(static_cast<double>(weight.size())) : 0;
+        const double bound = r.weights == WeightFormat::Int4 ? 1.0 / 15 : std::hypot((1 + spread) / 254, kRound);
         expect(std::sqrt(errors / squares) < bound,
                format("quantising errs by %g, within %g", std::sqrt(errors / squares), bound));
     }
