@@ -130,6 +130,7 @@ const bool few_rows = kHalf && add_rows("MatmulFewRows", check_few_rows, kFp16 ?
     {Small, 70, 40, 24, WeightFormat::Int4},
     {Small, 200, 40, 24, WeightFormat::Int8},
     {Large, 64, 2048, 3072},
+    {Large, 34, 128, 16400},
     {Large, 9, 8192, 2048},
     {Large, 16, 256, 49152, WeightFormat::Int8},
     {Large, 63, 4096, 1024, WeightFormat::Int4},

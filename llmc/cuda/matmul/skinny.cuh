@@ -11,8 +11,8 @@
 // step publishes the stage that has landed and frees the last one.
 //
 // With programmatic dependent launch (PDL), a block starts as soon as the last GEMM has left its SM, while the small
-// kernels between the two still run. The weights do not depend on those. So it fills its ring with weights, and
-// prefetches more into L2, before it waits for the activations. A block takes over half of an SM's shared memory: two
+// kernels between the two still run. The weights do not depend on those. So it fills its ring with weights
+// before it waits for the activations. A block takes over half of an SM's shared memory: two
 // that started early on one SM would take twice as long as the rest.
 #pragma once
 
@@ -36,8 +36,9 @@ struct Job {
     const uint4* inp;  // (N,C)
     float* parts;      // (splits,N,OC)
     int N;
-    // What is prefetched into L2: so many runs of each row beyond the ring, and the start of the next matrix.
-    int early_runs;
+    // The rest is for Hopper's kernel.
+    int pause;  // nanoseconds that memory takes to bring every block a stage
+    // The start of the next matrix, to be prefetched into L2.
     const uint4* next;
     int next_packets;
 };
@@ -52,19 +53,6 @@ struct BlockShare {
           first_output(blockIdx.y * kTileOutputs),
           outputs(min(+kTileOutputs, weights.OC - first_output)) {}
 };
-
-// By `threads` threads of a block whose ring holds `in_ring` runs. It does nothing before Hopper.
-LLMC_DEVICE void prefetch_beyond_ring(const Job& job, const BlockShare& share, int in_ring, int thread, int threads) {
-    constexpr int kPiece = 256;  // packets
-    const int run = run_stride(job.weights.format), row_packets = job.weights.row_packets(),
-              first = (share.first_run + in_ring) * run;
-    const int end = min(min(share.first_run + in_ring + job.early_runs, share.end_run) * run, row_packets);
-    for (int row = thread; row < share.outputs && first < end; row += threads)
-        prefetch_l2(job.weights.packets + int64_t{share.first_output + row} * row_packets + first, 16 * (end - first));
-    const int blocks = gridDim.x * gridDim.y, block = blockIdx.y * gridDim.x + blockIdx.x;
-    for (int at = (thread * blocks + block) * kPiece; at < job.next_packets; at += threads * blocks * kPiece)
-        prefetch_l2(job.next + at, 16 * min(+kPiece, job.next_packets - at));
-}
 
 // cp.async.wait_group takes its count as an immediate.
 LLMC_DEVICE void await_oldest(int stages) {
@@ -121,7 +109,6 @@ __global__ void __launch_bounds__(kThreads, 2) gemm_kernel(const Job job, int st
 
     const int lead = stages - 1;  // the steps in flight
     for (int s = 0; s < lead && first_run + s < end_run; s++) fetch_weights(ring + s * kStage, first_run + s);
-    prefetch_beyond_ring(job, share, lead, thread, kThreads);
     pdl_wait();
     for (int s = 0; s < lead; s++) {
         if (first_run + s < end_run) fetch_inputs(ring + s * kStage, first_run + s);
@@ -193,11 +180,6 @@ __global__ void __launch_bounds__(kThreads, 2) gemm_kernel(const Job job, int st
 
 // ---- The launch
 
-inline int knob(const char* name, int usual) {
-    const char* v = std::getenv(name);
-    return v ? std::atoi(v) : usual;
-}
-
 // As many as give each SM one block, or two where one would leave a third of them idle.
 inline int choose_splits(const WeightRows& weights, const DeviceLimits& limits) {
     const auto tiles = static_cast<int>(ceil_div(weights.OC, kTileOutputs));
@@ -218,22 +200,23 @@ inline int max_rows(WeightFormat format, const DeviceLimits& limits) {
 // Whether there are more blocks than SMs. Each then takes under half of one.
 inline bool shares_sms(dim3 grid) { return static_cast<int>(grid.x * grid.y) > device_limits().sm_count; }
 
-// `next` may be null. A matrix that the rings can hold leaves the prefetch to it.
+// `next` may be null. Where the rings can hold all of this matrix, memory has time for up to two fifths of L2 of that
+// one.
 inline Job make_job(float* parts, const void* inp, const WeightRows& weights, const WeightRows* next, int N,
                     dim3 grid) {
     const DeviceLimits& limits = device_limits();
-    const int blocks = static_cast<int>(grid.x * grid.y), of_run = blocks * kTileOutputs * kRunPackets;
+    const double round = 16.0 * kTileOutputs * kRunPackets * grid.x * grid.y;
     Job job{weights,
             static_cast<const uint4*>(inp),
             parts,
             N,
-            limits.l2_bytes / 16 / 100 * knob("K_EARLY", 25) / of_run,
+            shares_sms(grid) ? 0 : static_cast<int>(1e9 * round / limits.bandwidth),
             nullptr,
             0};
     if (next && weights.runs() <= kMaxStages * static_cast<int>(grid.x)) {
         job.next = next->packets;
-        job.next_packets = static_cast<int>(std::min<int64_t>(int64_t{next->OC} * next->row_packets(),
-                                                              limits.l2_bytes / 16 / 100 * knob("K_NEXT", 30)));
+        job.next_packets =
+            static_cast<int>(std::min<int64_t>(int64_t{next->OC} * next->row_packets(), limits.l2_bytes / 16 * 2 / 5));
     }
     return job;
 }
