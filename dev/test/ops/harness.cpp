@@ -127,8 +127,8 @@ void compare(const char* bytes, DType dtype, int64_t offset, int64_t count, cons
              Findings& findings) {
     parallel_for(count, 1 << 10, [&](int64_t first, int64_t end) {
         for (int64_t i = first; i < end; i++) {
-            const double got = dtype == DType::FP32 ? reinterpret_cast<const float*>(bytes)[i]
-                                                    : widen(reinterpret_cast<const floatX*>(bytes)[i]);
+            const double got =
+                with_dtype(dtype, [&](auto tag) { return widen(reinterpret_cast<const decltype(tag)*>(bytes)[i]); });
             const Expected want = reference(i);
             if (std::abs(got - want.value) <= want.slack || findings.count++ >= 4) continue;
             const std::lock_guard<std::mutex> lock(findings.mutex);
