@@ -27,13 +27,13 @@ endef
 $(foreach s,$(HOST_SUITES),$(eval $(call host_suite,$s)))
 
 # The one op suite, linked with each back end. Its objects depend on floatX alone, so back ends share them.
-$(foreach p,BF16 FP32,$(call host_rules,test-$p,-O1 $(call precision_flag,$p),O1))
+$(foreach p,$(PRECISIONS),$(call host_rules,test-$p,-O1 $(call precision_flag,$p),O1))
 define op_suite
 $(BUILD)/tests/ops-$1: $(call objects,test-$2,$(wildcard dev/test/ops/*.cpp)) $(TEST_SUPPORT) $(call engine,$1)
 	$$(call link,$3 $(TEST_LIBS))
 endef
 $(eval $(call op_suite,cpu,FP32,$$(CPU_LIBS)))
-$(foreach p,BF16 FP32,$(eval $(call op_suite,cuda-$p,$p,$$(CUDA_LIBS))) $(eval $(call op_suite,emulator-$p,$p)))
+$(foreach p,$(PRECISIONS),$(eval $(call op_suite,cuda-$p,$p,$$(CUDA_LIBS))) $(eval $(call op_suite,emulator-$p,$p)))
 
 # The op suite's attention reference is most of its running time on a GPU.
 $(BUILD)/test-%/dev/test/ops/attention_reference.o: FILE_FLAGS += -ftree-vectorize
@@ -42,10 +42,18 @@ $(BUILD)/test-%/dev/test/ops/attention_reference.o: FILE_FLAGS += -ftree-vectori
 HOST_TESTS += $(addprefix $(BUILD)/tests/,$(HOST_SUITES) ops-cpu ops-emulator-BF16 ops-emulator-FP32)
 GPU_TESTS += $(addprefix $(BUILD)/tests/,ops-cuda-BF16 ops-cuda-FP32)
 
+# Of the FP16 suite, only PyTorch's gradients and the ops whose kernels differ from bf16's by more than the type.
+FP16_OP_TESTS := harness attention_reference attention_test muon_test reference_test
+$(BUILD)/tests/ops-emulator-FP16-part: $(call objects,test-FP16,$(FP16_OP_TESTS:%=dev/test/ops/%)) $(TEST_SUPPORT) \
+        $(call engine,emulator-FP16)
+	$(call link,$(TEST_LIBS))
+tests: $(BUILD)/tests/ops-emulator-FP16-part
+
 # ---- What dev/test/train runs besides the CPU programs
 
-# The BF16 CUDA trainer on the emulator, so that its checkpoints and ranks can be checked without a GPU.
-$(BUILD)/tests/train_gpt2-emulator-BF16: $(TRAINER) $(call engine,emulator-BF16)
+# The 16-bit CUDA trainers on the emulator, so that their checkpoints and ranks can be checked without a GPU.
+EMULATOR_TRAINERS := $(addprefix $(BUILD)/tests/train_gpt2-emulator-,BF16 FP16)
+$(EMULATOR_TRAINERS): $(BUILD)/tests/train_gpt2-%: $(TRAINER) $$(call engine,$$*)
 	$(call link)
 
 # The trainer of a build that found none of NCCL, MPI and oneDNN, on the CPU's ops.
@@ -58,12 +66,13 @@ $(BUILD)/test-shared/dev/test/train/preload/failing_files.o: FILE_FLAGS += -U_FO
 $(BUILD)/tests/failing_files.so: $(BUILD)/test-shared/dev/test/train/preload/failing_files.o
 	$(call link,-shared)
 
-$(BUILD)/tests/train: | $(addprefix $(BUILD)/tests/,train_gpt2-emulator-BF16 train_gpt2-alone failing_files.so)
+$(BUILD)/tests/train: | $(EMULATOR_TRAINERS) $(addprefix $(BUILD)/tests/,train_gpt2-alone failing_files.so)
 
 # ---- The reference test on the emulator, and its fixtures
 
-# test_gpt2cu's kernels, run on the CPU: the only BF16 training that a machine with no GPU can check.
-$(BUILD)/tests/test_gpt2-emulator-BF16: $(REFERENCE_TEST) $(call engine,emulator-BF16)
+# test_gpt2cu's kernels, run on the CPU: the only 16-bit training that a machine with no GPU can check.
+EMULATOR_REFERENCE_TESTS := $(addprefix $(BUILD)/tests/test_gpt2-emulator-,BF16 FP16)
+$(EMULATOR_REFERENCE_TESTS): $(BUILD)/tests/test_gpt2-%: $(REFERENCE_TEST) $$(call engine,$$*)
 	$(call link)
 HOST_TESTS += $(BUILD)/tests/test_gpt2-emulator-BF16
 
@@ -85,7 +94,7 @@ define decode_logits
 $(BUILD)/tests/decode_logits-$1-$2: $(BUILD)/test-$2/dev/test/decode_logits.o $(call engine,$1-$2)
 	$$(call link,$3)
 endef
-$(foreach p,BF16 FP32,$(eval $(call decode_logits,cuda,$p,$$(CUDA_LIBS))) $(eval $(call decode_logits,emulator,$p)))
+$(foreach p,$(PRECISIONS),$(eval $(call decode_logits,cuda,$p,$$(CUDA_LIBS))) $(eval $(call decode_logits,emulator,$p)))
 tests: $(BUILD)/tests/decode_logits-emulator-BF16 $(BUILD)/tests/decode_logits-emulator-FP32
 gpu-tests: $(BUILD)/tests/decode_logits-cuda-BF16 $(BUILD)/tests/decode_logits-cuda-FP32
 
@@ -106,10 +115,12 @@ tests: $(BUILD)/tests/model-library python-model
 $(BUILD)/tests/mock_nvml.so: $(BUILD)/test-shared/dev/test/cuda/mock_nvml.o
 	$(call link,-shared -Xlinker -soname=libnvidia-ml.so.1)
 
-$(BUILD)/tests/card-info: $(call objects,cuda-BF16,dev/test/cuda/card_info_test.cpp llmc/cuda/card_info.cpp) \
-        | $(BUILD)/tests/mock_nvml.so
+CARD_INFO_TESTS := $(BUILD)/tests/card-info $(BUILD)/tests/card-info-FP16
+$(BUILD)/tests/card-info: $(BUILD)/cuda-BF16/llmc/cuda/card_info.o
+$(BUILD)/tests/card-info-FP16: $(BUILD)/cuda-FP16/llmc/cuda/card_info.o
+$(CARD_INFO_TESTS): $(BUILD)/cuda-BF16/dev/test/cuda/card_info_test.o | $(BUILD)/tests/mock_nvml.so
 	$(call link,$(TEST_LIBS))
-HOST_TESTS += $(if $(NVCC),$(BUILD)/tests/card-info)
+HOST_TESTS += $(if $(NVCC),$(CARD_INFO_TESTS))
 
 # ---- Every launch of real-size models against each card's limits, in a dry run of the emulator
 
@@ -119,7 +130,7 @@ $(BUILD)/tests/launches-$1: $(call objects,test,$(wildcard dev/test/launches/*.c
 	$$(call link,$(TEST_LIBS))
 HOST_TESTS += $(BUILD)/tests/launches-$1
 endef
-$(foreach p,BF16 FP32,$(eval $(call launch_limits,$p)))
+$(foreach p,$(PRECISIONS),$(eval $(call launch_limits,$p)))
 
 # ---- The CPU norms, and the C interface of their library
 
@@ -182,8 +193,11 @@ $(eval $(call norm_gpu,norm-cuda-fallback,-DLLMC_FORCE_FALLBACK))
 # ---- Checks of what the compilers make. `make norm-toolkits THOROUGH=1` takes every architecture with every toolkit.
 
 NORM_COMPILE_CHECKS := python3 $(NORM_CUDA)/compile_checks.py
-.PHONY: norm-toolkits norm-machine-code disassembler
-ci-checks: norm-toolkits norm-machine-code
+.PHONY: norm-toolkits norm-machine-code t4-machine-code disassembler
+ci-checks: norm-toolkits norm-machine-code t4-machine-code
+
+t4-machine-code: disassembler
+	@$(NORM_COMPILE_CHECKS) t4 $(NVCC)
 
 disassembler:
 	@$(NORM_COMPILE_CHECKS) fetch

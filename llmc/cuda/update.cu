@@ -6,6 +6,7 @@
 #include "llmc/global_norm.cuh"
 #include "llmc/muon.cuh"
 #include "llmc/ops/cast.h"
+#include "llmc/ops/loss_scale.h"
 #include "llmc/ops/profile.h"
 
 namespace llmc {
@@ -27,6 +28,11 @@ void cast(float* out, const bf16* inp, int64_t count) {
 
 void add_sum(float* total, const float* values, float scale, int64_t count) {
     cuda::add_sum(total, values, scale, count, cuda::stream());
+}
+
+void unscale_gradients(float* grads, float factor, int64_t count) {
+    profile::mark_pass<float>("unscaling gradients", 2 * count);
+    cuda::scale_in_place(grads, factor, count, cuda::stream());
 }
 
 void global_norm(float* norm, const float* grads, int64_t count) {

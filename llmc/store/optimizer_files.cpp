@@ -39,7 +39,8 @@ StateFileInfo describe_state(int step, Runner& runner, const LoaderState& loader
             with_master,
             optimizer.rounding_rng,
             optimizer.rounding_rng_before_update,
-            loader};
+            loader,
+            optimizer.loss_scale};
 }
 
 // A rank's file holds llm.c's part of every layer, which is not always the part that it owns. So the ranks first put
@@ -70,6 +71,7 @@ void load_optimizer(const std::vector<std::string>& paths, Model& model, Runner&
     const StateFileInfo info = inspect_state_file(paths.front(), model.trained_tensors);
     optimizer.rounding_rng = info.rounding_rng;
     optimizer.rounding_rng_before_update = info.rounding_rng_before_update;
+    if (optimizer.loss_scale.value > 0 && info.loss_scale.value > 0) optimizer.loss_scale = info.loss_scale;
     const std::vector<UpdatePlan> own = plan_update(model.config, runner.plan());
     const auto read = [&](Vector vector, DeviceVector& to, const std::vector<UpdatePlan>& runs) {
         std::vector<ParamRun> wanted;

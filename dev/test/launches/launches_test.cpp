@@ -117,7 +117,8 @@ void expect_fit(ModelConfig config, int B, int T) {
         use_every_way(model, adapted, B, T);
         EXPECT_EQ(objections(), "");
         ASSERT_GT(launched.size(), 15u);
-        if (limits.arch >= 80 && (config.head_size == 64 || config.head_size == 128)) {
+        const bool has_tensor_cores = limits.arch >= 80 || device::info().precision == DType::FP16;
+        if (has_tensor_cores && (config.head_size == 64 || config.head_size == 128)) {
             EXPECT_FALSE(has_launched("simt_attention")) << "attention does without tensor cores";
         }
     }
