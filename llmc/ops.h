@@ -96,7 +96,7 @@ struct Linear {
 
 // Null if the back end reads `weight` as it is. Throws if it cannot hold that format.
 std::shared_ptr<const PackedMatrix> pack_matrix(const floatX* weight, int OC, int C, WeightFormat format);
-// weight (OC,C) = what a packed matrix stands for.
+// weight (OC,C) = what a packed matrix stands for. It must be aligned to 16 bytes.
 void unpack_matrix(floatX* weight, const PackedMatrix& packed);
 
 // out (N,OC) = inp (N,C) * weight^T + bias.

@@ -27,14 +27,14 @@ class PersistentDecoder : public FusedDecoder {
 
     int max_rows() const override { return static_cast<int>(plans_.size()); }
 
-    // More sequences leave less shared memory for the ring. With an A100's or an RTX 4090's limits on an H200, the
-    // ordinary ops win once it has fewer than six slots, or cannot hold all the bytes that should be in flight.
+    // Each sequence adds to the time that a block takes to receive its inputs, by their widths, while the ordinary ops
+    // pay for their kernels' starts whatever the rows. More sequences also leave less shared memory for the ring, and
+    // the ops win once it has fewer than six slots, or cannot hold all the bytes that should be in flight.
     int fastest_rows() const override {
+        if (const char* v = std::getenv("K_FUSED")) return std::min(max_rows(), std::atoi(v));
         const auto starves = [](const FusedPlan& plan) {
             return plan.slots < 6 || plan.workspace_at < FusedTuning{}.bytes_in_flight;
         };
-        if (const char* v = std::getenv("K_FUSED")) return std::min(max_rows(), std::atoi(v));
-        if (device_limits().arch == 90) return max_rows();
         return static_cast<int>(std::find_if(plans_.begin(), plans_.end(), starves) - plans_.begin());
     }
 
