@@ -58,7 +58,7 @@ bool multiply(const floatX* inp, const Linear& linear, int64_t N, Finish finish)
 }
 
 // A thread for every four of `columns` in each row.
-Launch over_columns(int columns, int rows) {
+[[maybe_unused]] Launch over_columns(int columns, int rows) {
     return {dim3(static_cast<unsigned>(ceil_div(columns, 4 * 128)), rows), 128, 0, stream(), true};
 }
 

@@ -15,6 +15,7 @@ import transformers
 from dev.test.python.llama_server import LLAMA_SERVER, llama_server
 
 ROOT = Path(__file__).resolve().parents[3]
+ENGINE = os.environ.get("LLMX_TEST_ENGINE", "llmx-cpu")
 END = "<|endoftext|>"
 LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
@@ -60,8 +61,8 @@ def llmc_fixtures():
     return folder
 
 
-def llmx(*arguments, fails=False, env=None, program="llmx-cpu", **options):
-    """The engine on the CPU, with no way to reach a hub unless `env` gives one."""
+def llmx(*arguments, fails=False, env=None, program=ENGINE, **options):
+    """The engine, with no way to reach a hub unless `env` gives one."""
     command = [ROOT / program, *map(str, arguments)]
     environment = {**os.environ, "HF_HUB_OFFLINE": "1"} if env is None else env
     done = subprocess.run(command, capture_output=True, env=environment, timeout=7200, **options)

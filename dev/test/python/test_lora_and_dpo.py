@@ -58,7 +58,7 @@ def prepare(tmp_path, shape, dpo=False):
 
 def train(folder, shard, out, *flags):
     """Each step takes all the examples, packed, in micro-batches of two rows."""
-    fixed = f"-a 1 -b 2 -t 256 -k constant -l {RATE} -s 0 -m -1 --threads 1 --adam-eps 1e-6".split()
+    fixed = f"-a 1 -b 2 -t 256 -k constant -l {RATE} -s 0 -m -1 --threads 1 -f 0 --adam-eps 1e-6".split()
     words = ["train", "-e", folder, "-j", shard, *fixed, *flags]
     tokens = re.search(r"train tokens +\| (\d+)", llmx(*words, "-x", 0, "-v", 0).stdout)[1]
     assert int(tokens) <= 4 * 256  # so that rows hold several
