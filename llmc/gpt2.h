@@ -302,6 +302,7 @@ struct DecoderPlan {
     // With pages: rounds a pass's rows up to a few sizes, so that warm_up can prepare them all. It is for a GPU, which
     // takes milliseconds to record a graph or to plan a GEMM of a new shape.
     bool padded = false;
+    int fused_rows = -1;  // the most sequences for a GPU's fused decoder; -1: as many as it is the faster way for
 
     int pages_per_slot() const { return (capacity + kPagePositions - 1) / kPagePositions; }
 };

@@ -9,14 +9,16 @@ namespace llmc::bench {
 namespace {
 
 struct Options {
-    int first = 32, steps = 256, steps_per_call = 256, repeats = 5;
+    int first = 32, steps = 256, steps_per_call = 256, repeats = 5, fused_rows = -1;
     SamplingRule rule;
     WeightFormat format = WeightFormat::Native;
 };
 
 // The median seconds of a step, after a first run that warms up, and all the device memory that was in use.
 std::pair<double, double> time_steps(const Model& model, int rows, const Options& options) {
-    Decoder decoder(model, {rows, options.first + options.steps});
+    DecoderPlan plan{rows, options.first + options.steps};
+    plan.fused_rows = options.fused_rows;
+    Decoder decoder(model, plan);
     std::vector<Sequence> prompted;
     for (int slot = 0; slot < rows; slot++) {
         SamplingRule rule = options.rule;
@@ -51,6 +53,7 @@ int run(const std::vector<std::string>& arguments) {
     flags.integer("--steps", "tokens decoded in each sequence", options.steps, 1);
     flags.integer("--steps-per-call", "tokens between returns to the host", options.steps_per_call, 1);
     flags.integer("--repeats", "timed runs", options.repeats, 1);
+    flags.integer("--fused-rows", "the most rows for the fused decoder; -1 chooses", options.fused_rows, -1);
     flags.real("--temperature", "0 is greedy", options.rule.temperature, 0, 100);
     flags.integer("--top-k", "0 keeps all", options.rule.top_k, 0);
     flags.real("--top-p", "1 keeps all", options.rule.top_p, 0, 1);

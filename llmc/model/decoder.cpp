@@ -156,7 +156,7 @@ struct Decoder::State : DecodeBuffers {
     std::vector<char> staged;                  // the host's copy of the buffers from `tokens` to `latest`
     std::vector<std::vector<int>> slot_pages;  // the host's copy of the page table, as far as it has been set
     std::vector<int> changed;                  // indices into the page table
-    int launched_steps = 0;
+    int fused_rows = 0, launched_steps = 0;
 
     State(const Model& model, const DecoderPlan& wanted) : DecodeBuffers{}, net(model.network()), plan(wanted) {
         make_read_only(net);
@@ -297,7 +297,7 @@ struct Decoder::State : DecodeBuffers {
 
     void run_steps(int sequences, int steps) {
         if (sequences == 0 || steps == 0) return;
-        if (fused && sequences <= fused->fastest_rows()) return fused->extend(rows(sequences), logits, steps);
+        if (sequences <= fused_rows) return fused->extend(rows(sequences), logits, steps);
         const int D = sizes.step_rows(sequences);
         for (int step = 0; step < steps; step++) step_graphs[D].run([&] { run_pass(D, D); });
     }
@@ -346,6 +346,9 @@ Decoder::Decoder(const Model& model, const DecoderPlan& plan) : state_(std::make
     const std::string beyond = beyond_fused_decoder(model.config);
     if (beyond.empty()) {
         s.fused = make_fused_decoder(s.net, s.caches);
+        if (s.fused)
+            s.fused_rows =
+                plan.fused_rows < 0 ? s.fused->fastest_rows() : std::min(plan.fused_rows, s.fused->max_rows());
     } else if (device::info().backend == "cuda") {
         notice("decoding without the fused decoder, which does not implement %s", beyond.c_str());
     }

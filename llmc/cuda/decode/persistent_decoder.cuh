@@ -31,11 +31,17 @@ class PersistentDecoder : public FusedDecoder {
     // pay for their kernels' starts whatever the rows. More sequences also leave less shared memory for the ring, and
     // the ops win once it has fewer than six slots, or cannot hold all the bytes that should be in flight.
     int fastest_rows() const override {
-        if (const char* v = std::getenv("K_FUSED")) return std::min(max_rows(), std::atoi(v));
+        // In nanoseconds for each layer, fitted to models from 124M to 8B on an H200. The ops are at their fastest only
+        // with Hopper's skinny GEMM.
+        int inputs = 0;
+        for (int id = 0; id < kGemvsPerLayer; id++) inputs += plans_[0].gemvs[id].packets * x128::size;
+        const bool by_wgmma = device_limits().arch == 90 && dtype_of<floatX> == DType::BF16 && !job_.row_scales;
+        const double of_row = 650 + 0.22 * inputs, of_starts = by_wgmma ? 10e3 : 22e3;
         const auto starves = [](const FusedPlan& plan) {
             return plan.slots < 6 || plan.workspace_at < FusedTuning{}.bytes_in_flight;
         };
-        return static_cast<int>(std::find_if(plans_.begin(), plans_.end(), starves) - plans_.begin());
+        const auto fed = static_cast<int>(std::find_if(plans_.begin(), plans_.end(), starves) - plans_.begin());
+        return std::min(fed, 1 + static_cast<int>(of_starts / of_row));
     }
 
     void extend(const DecodeRows& rows, float* logits, int steps) override {
