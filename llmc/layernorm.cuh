@@ -40,7 +40,7 @@ struct NormBackwardOptions {
     const floatX* dresidual = nullptr;  // (N,C), added to dinp: the gradient that bypasses the norm. It may be dinp
     float* dinp_sum = nullptr;          // (C) += dinp's column sums: the bias gradient of the layer that fed the norm
     Fp8Out<e5m2> dinp8 = {};            // bf16 only: (N,C), an FP8 copy of dinp
-    int sm_count = 0;  // the most SMs to count on, where other kernels may hold some; 0: all
+    int sm_count = 0;                   // the most SMs to count on, where other kernels may hold some; 0: all
 };
 
 // sum = inp + residual and out = norm(sum), all (N,C), in one kernel. A separate add would write `sum` only for the

@@ -21,9 +21,9 @@ struct Op {
 };
 
 constexpr Op kOps[] = {
-    {"layer", NormKind::Layer, false, false},    {"rms", NormKind::Rms, false, false},
-    {"add-layer", NormKind::Layer, false, true}, {"add-rms", NormKind::Rms, false, true},
-    {"backward", NormKind::Layer, true, false},  {"add-backward", NormKind::Layer, true, true},
+    {"layer", NormKind::Layer, false, false},     {"rms", NormKind::Rms, false, false},
+    {"add-layer", NormKind::Layer, false, true},  {"add-rms", NormKind::Rms, false, true},
+    {"backward", NormKind::Layer, true, false},   {"add-backward", NormKind::Layer, true, true},
     {"rms-backward", NormKind::Rms, true, false},
 };
 

@@ -207,7 +207,7 @@ bool cublas_gemm(const Gemm& p, bool tf32, cudaStream_t stream, Fingerprint fing
                                          static_cast<int>(p.a.fp8),
                                          p.unscale != nullptr,
                                          p.long_sums,
-p.sm_count,
+                                         p.sm_count,
                                          p.b.transposed,
                                          p.accumulate,
                                          tf32,

@@ -24,7 +24,7 @@ bool is_skinny(const floatX* inp, const Linear& linear, int64_t N) {
     if ((linear.C | linear.OC) % 8 != 0 || !aligned16(inp, linear.bias, rows_of(linear).packets)) return false;
     const int at_once = skinny::max_rows(rows_of(linear).format, limits);
     if (!linear.packed) return N <= at_once;
-    return N <= 3 * at_once || int64_t{linear.OC} * linear.C > 1 << 27;
+    return N <= std::max(3 * at_once, +skinny::kMaxRows) || int64_t{linear.OC} * linear.C > 1 << 27;
 }
 
 // parts (splits,N,OC), for rows that one launch takes. sm90_skinny::launch_gemm says when it takes `act`.
@@ -77,8 +77,10 @@ std::shared_ptr<const PackedMatrix> pack_matrix(const floatX* weight, int OC, in
         return nullptr;
     if (format == WeightFormat::BF16)
         fail("this CUDA build holds weights as %s; bf16 weights need --device cpu", name_of(dtype_of<floatX>));
-    if (sizeof(floatX) != 2)
-        fail("quantised weights on a GPU need a build with PRECISION=BF16 or FP16, and this is FP32");
+    if (!has_16bit_mma()) {
+        fail("quantised weights on a GPU need a build with PRECISION=BF16, or on a T4 with PRECISION=FP16; this is %s",
+             name_of(dtype_of<floatX>));
+    }
     if (C % 8 != 0) fail("quantised weights on a GPU need widths that are multiples of 8, not %d; use --device cpu", C);
     auto packed = std::make_shared<PackedMatrix>();
     WeightRows& rows = packed->rows = {nullptr, nullptr, format, OC, C};

@@ -33,8 +33,9 @@ void layernorm_backward(floatX* dinp, float* dweight, float* dbias, float* dinp_
                         int C, Fp8Out<e5m2> dinp8) {
     profile::mark_pass("norm backward", (dresidual ? 4 : 3) * N * C);
     void* scratch = cuda::scratch(cuda::layernorm_backward_scratch(N, C));
-    cuda::layernorm_backward(dinp, dweight, dbias, scratch, dout, inp, norm.weight, stats.mean, stats.rstd, N, C,
-                             cuda::stream(), {norm.spec.kind, dresidual, dinp_sum, dinp8, cuda::reliable_sms(cuda::device_limits().sm_count)});
+    cuda::layernorm_backward(
+        dinp, dweight, dbias, scratch, dout, inp, norm.weight, stats.mean, stats.rstd, N, C, cuda::stream(),
+        {norm.spec.kind, dresidual, dinp_sum, dinp8, cuda::reliable_sms(cuda::device_limits().sm_count)});
 }
 
 }  // namespace llmc

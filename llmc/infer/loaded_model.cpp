@@ -46,7 +46,8 @@ DecoderPlan with_pages(const ModelConfig& config, WeightFormat format, DecoderPl
 
     const auto added = bytes_added_by_packing(config, format), free = static_cast<int64_t>(device::free_bytes());
     const auto needed = [&](int64_t pages) { return static_cast<int64_t>(memory_needed(config, with(pages))) + added; };
-    const int64_t spare = free - needed(1), limit = free - (on_gpu ? spare / 10 : spare / 2);
+    constexpr int64_t kUncounted = 256 << 20;  // a GPU's workspaces, graphs and kernels
+    const int64_t spare = free - needed(1), limit = free - (on_gpu ? std::max(spare / 10, kUncounted) : spare / 2);
     int64_t fits = 1, too_many = std::min<int64_t>(int64_t{plan.slots} * plan.pages_per_slot(), INT32_MAX - 1) + 1;
     while (too_many - fits > 1) {
         const int64_t middle = (fits + too_many) / 2;

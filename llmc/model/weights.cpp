@@ -84,6 +84,9 @@ int64_t bytes_added_by_packing(const ModelConfig& config, WeightFormat format) {
     const TensorTable table = tensor_table(config);
     // The head is as large as the embeddings, which stay as they are.
     double bytes = static_cast<double>(table[WTE].size()) * bytes_per_weight(head_format(format), native);
+    // A GPU unpacks one matrix at a time for a prompt.
+    if (device::info().backend == "cuda")
+        bytes += static_cast<double>(std::max(table[QKVW].layer_size(), table[FCW].layer_size())) * native;
     for (const TensorSpec& spec : table) {
         if (spec.is_packed()) bytes -= static_cast<double>(spec.size()) * native;
         if (spec.is_block_matrix()) bytes += static_cast<double>(spec.size()) * bytes_per_weight(format, native);

@@ -170,7 +170,7 @@ void follow_model(const Options& o, const LoadedModel& model, std::vector<Prompt
     }
 }
 
-// No more cache than the rows can fill, and unless --batch says otherwise no more slots than fit.
+// No more cache than the rows can fill, and for several rows no more pages than fit.
 DecoderPlan plan_for(const std::vector<PromptRow>& rows, const ModelConfig& config, WeightFormat weights, int batch) {
     int64_t positions = 0;
     for (const PromptRow& row : rows) positions = std::max(positions, positions_wanted(row.request));

@@ -129,7 +129,8 @@ Int atomicAdd(Int* address, Int value) {  // integers only: sums of floats would
 }
 inline unsigned atomicInc(unsigned* address, unsigned last) {
     unsigned old = __atomic_load_n(address, __ATOMIC_SEQ_CST);
-    while (!__atomic_compare_exchange_n(address, &old, old >= last ? 0 : old + 1, true, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) {
+    while (!__atomic_compare_exchange_n(address, &old, old >= last ? 0 : old + 1, true, __ATOMIC_SEQ_CST,
+                                        __ATOMIC_SEQ_CST)) {
     }
     return old;
 }

@@ -47,8 +47,12 @@ inline DeviceLimits as_named_card(const DeviceLimits& real) {
         if (std::strcmp(name, known) != 0) continue;
         // Of what we use, later GPUs have all of Hopper's instructions but wgmma, so Hopper's code can play theirs.
         const int arch = real.arch == 90 && card.arch > 90 ? card.arch : std::min(real.arch, card.arch);
-        return {std::min(real.sm_count, card.sm_count), std::min(real.shared_per_block, card.shared_per_block),
-                std::min(real.shared_per_sm, card.shared_per_sm), std::min(real.l2_bytes, card.l2_bytes), arch, real.bandwidth};
+        return {std::min(real.sm_count, card.sm_count),
+                std::min(real.shared_per_block, card.shared_per_block),
+                std::min(real.shared_per_sm, card.shared_per_sm),
+                std::min(real.l2_bytes, card.l2_bytes),
+                arch,
+                real.bandwidth};
     }
     fail("LLMX_CARD is '%s', and must be one of:%s", name, names.c_str());
 }

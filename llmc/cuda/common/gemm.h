@@ -36,7 +36,7 @@ struct Gemm {
     AlphaBeta alpha_beta{};          // with `accumulate`, only its alpha
     const float* unscale = nullptr;  // FP8 only: a further scale, on the device and aligned to 16
     bool long_sums = false;          // FP8 only: keep all of fp32's bits, though the result is bf16
-    int sm_count = 0;  // that cuBLASLt should plan for; 0: all
+    int sm_count = 0;                // that cuBLASLt should plan for; 0: all
 
     // Whether each row of the operands and the result starts on a multiple of 16 bytes, in a 16-bit type.
     bool has_packed_rows() const {

@@ -2,14 +2,12 @@
 // block, which takes tens of microseconds for each pass over it. The logits are cut into pieces of up to 512, a warp's
 // work, and the blocks wait for each other after each of these stages:
 //
-//   summarise   each piece's largest logit and its sum of exponentials. Without top-k or top-p, that is enough to draw
-//   count       top-p alone: a histogram of probability over 2,048 bins of logits, which shows the bin where p is
-//   reached gather      the few tokens whose fate is open: those of that bin, or for top-k those above the k-th of the
-//   pieces'
-//               maxima. Tokens above them are certainly kept, and only their probability is summed
+//   summarise   each piece's largest logit and sum of exponentials. Without top-k or top-p, that is enough to draw
+//   count       for top-p alone: a histogram of probability over 2,048 bins of logits, to find the bin that reaches p
+//   gather      the few tokens whose fate is open: those of that bin, or for top-k those from the k-th of the pieces'
+//               maxima up. Tokens above them are certainly kept, and only their probability is summed
 //   draw        ranks the gathered tokens, and so finds the least logit that is kept. One coin then picks a piece by
-//   its
-//               probability, and what is left of the coin a token within it
+//               its probability, and what is left of the coin a token within it
 //
 // Probabilities are added as integers, so no result depends on the order of the atomics. If too many tokens are open,
 // as when all logits are equal, one block goes back to llmc/sampler.cuh.
