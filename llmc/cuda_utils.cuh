@@ -44,11 +44,6 @@ LLMC_DEVICE float as_stored(float x) {
     return to_float(from_float<T>(x));
 }
 
-// Whether this GPU's tensor cores multiply floatX, as a 16-bit type.
-inline bool has_16bit_mma() {
-    return dtype_of<floatX> == DType::FP16 || (dtype_of<floatX> == DType::BF16 && device_limits().arch >= 80);
-}
-
 // ---- Vectorised access
 
 // 16 bytes of T, which move in one instruction: eight bf16 or four floats. A memory-bound kernel needs such wide

@@ -9,6 +9,11 @@
 
 namespace llmc::cuda {
 
+// Whether this GPU's tensor cores multiply floatX, as a 16-bit type.
+inline bool has_16bit_mma() {
+    return dtype_of<floatX> == DType::FP16 || (dtype_of<floatX> == DType::BF16 && device_limits().arch >= 80);
+}
+
 // Rows are padded to an odd number of packets, which spreads any eight of them over all the banks.
 template <class E, int kRows, int kColumns>
 struct SharedTile {
