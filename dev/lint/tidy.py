@@ -32,7 +32,7 @@ DEFINED = re.compile(
 # A macro that renamed one of these would also rename its namesake in a header's type or namespace.
 QUALIFIED = re.compile(r"(?:::|\.|->)(\w+)")
 # These cannot share a unit with their neighbours: they define the same functions, or their headers' names clash.
-APART = re.compile(r".*/(without_nccl\.cpp|left_out\.cpp)|llmc/cuda/decode\.cu")
+APART = re.compile(r".*/(without_nccl\.cpp|left_out\.cpp)|llmc/cuda/(decode|fused_decoder|inference_matmul)\.cu")
 INCLUDE = re.compile(r'^#include ["<].*', re.MULTILINE)
 
 
@@ -63,7 +63,7 @@ def flags_for(source: Path) -> tuple[str, ...]:
         flags += [*cuda_includes(), "-DENABLE_BF16"]
     elif source.suffix == ".cu" or re.search("cuda|launches", str(source)) or EMULATOR in source.parents:
         flags += [f"-I{EMULATOR}", "-DENABLE_BF16"]
-        if Path("dev/cuda") in source.parents:
+        if {Path("dev/cuda"), Path("dev/bench")} & set(source.parents):
             flags += ["-include", "dev/lint/runtime_declarations.h"]
     elif "simd" in str(source):
         x86 = platform.machine() == "x86_64"

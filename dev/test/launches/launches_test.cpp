@@ -152,14 +152,15 @@ TEST_F(Launches, OfPublishedModelsFit) {
 
 // A card's memory must also hold CUDA's context and the ops' scratch memory, for which this leaves 2 GiB.
 TEST_F(Launches, OfLoraOnLlama8BFitSmallCards) {
-    if (size_of(device::info().precision) != 2) GTEST_SKIP() << "quantised weights on a GPU need 16 bits";
     ModelConfig config = llama("llama", 128256, 4096, 32, 8, 128, 14336, 2048);
     config.tied_head = false;
     for (const auto& [held_as, gibibytes] : {std::pair{WeightFormat::Native, 22}, {WeightFormat::Int4, 11}}) {
+        const bool in_16_bits = size_of(device::info().precision) == 2;
+        if (!in_16_bits && held_as != WeightFormat::Native) continue;  // FP32 has no quantised weights
         BatchPlan plan{1, 2048, true, 3};
         plan.lora = {16, 32}, plan.lora.frozen_format = held_as;
         config.num_layers = 32;
-        EXPECT_LE(memory_needed(config, plan), static_cast<size_t>(gibibytes - 2) << 30);
+        EXPECT_LE(memory_needed(config, plan), static_cast<size_t>(gibibytes - 2) << (in_16_bits ? 30 : 31));
         config.num_layers = 2;
         Model model(config, plan.lora);
         initialize_weights(model);
@@ -169,7 +170,7 @@ TEST_F(Launches, OfLoraOnLlama8BFitSmallCards) {
             plan.fp8 = Fp8Network::obstacle(config, plan.T).empty();
             train(model, plan);
             EXPECT_EQ(objections(), "") << name;
-            EXPECT_EQ(has_launched("products_kernel"), limits.arch >= 80) << name;
+            EXPECT_EQ(has_launched("products_kernel"), in_16_bits && limits.arch >= 80) << name;
         }
     }
 }

@@ -48,6 +48,7 @@ BackEnd open_back_end() {
 
 bool can_ever_run(const CaseSpec& spec, BackEnd back_end) {
     if (spec.kind == Large && back_end != BackEnd::Gpu) return false;
+    if (spec.need == Quantised) return back_end == BackEnd::Cpu || kHalf;
     return spec.need == AnyBackEnd ||
            (back_end != BackEnd::Cpu && (spec.need != Fp8 || dtype_of<floatX> == DType::BF16));
 }

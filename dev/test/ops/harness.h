@@ -28,6 +28,7 @@ enum Need {
     CudaKernels,  // on a GPU or on the emulator
     Ampere,       // the same. A GPU before sm_80 skips these.
     Fp8,          // the same, in BF16. A GPU before sm_89 skips these.
+    Quantised,    // int8 and int4 weights: the CPU, or CUDA kernels in 16 bits
 };
 
 void add_case(const char* suite, const std::string& name, Kind kind, std::function<void()> body,

@@ -77,20 +77,22 @@ void expect_forward(const Layer& layer, double quantisation_slack = 0) {
 // While SMs are shared, Hopper's GEMM draws its tiles from a counter, which each launch must leave at zero.
 void check_dynamic_tiles(const Row& row) {
     const Layer layer(row.kind, row.N, row.C, row.OC, row.bias);
-    const Tensor<floatX> inp = layer.random_rows(row.C), pre(int64_t{row.N} * row.OC), act(pre.size());
+    const Tensor<floatX> dout = layer.random_rows(row.OC), saved = layer.random_rows(row.C), pre(saved.size()),
+                         spare(saved.size());
     const auto run = [&] {
-        matmul_activation_forward(act.ptr(), pre.ptr(), inp.ptr(), layer.linear(), Activation::Gelu, row.N);
+        device::copy(pre.ptr(), saved.ptr(), saved.bytes());
+        matmul_activation_backward(pre.ptr(), nullptr, spare.ptr(), dout.ptr(), layer.linear(), Activation::Gelu,
+                                   row.N);
     };
     run();
-    const std::string alone = act.download();
+    const std::string alone = pre.download();
     device::share_processors(true);
-    device::zero(act.ptr(), act.bytes());
-    run_twice({&act}, run);
+    run_twice({&pre}, run);
     device::share_processors(false);
-    expect(act.download() == alone, "the schedule changes no bit");
+    expect(pre.download() == alone, "the schedule changes no bit");
 }
 const bool dynamic_tiles = kHalf && add_rows("MatmulDynamicTiles", check_dynamic_tiles, CudaKernels,
-                                             {{Small, 1030, 256, 8}, {Large, 40000, 768, 1032}});
+                                             {{Small, 1030, 8, 256}, {Large, 40000, 1024, 768}});
 
 void check_forward(const Row& row) { expect_forward(Layer(row.kind, row.N, row.C, row.OC, row.bias)); }
 

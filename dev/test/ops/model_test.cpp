@@ -591,7 +591,7 @@ const std::initializer_list<Row> kTunedModels = {
     {Large, Masked, 4, 400, 4, 2, 64, 40},
 };
 const bool lora = add_rows("ModelLora", check_lora, kTunedModels);
-const bool quantised_lora = add_rows("ModelQuantisedLora", check_quantised_lora, {
+const bool quantised_lora = add_rows("ModelQuantisedLora", check_quantised_lora, Quantised, {
     {Small, Llama, 2, 16, 2, 1, 16, 66},
     {Large, Gpt2, 4, 256, 4, 4, 64, 4225},
     {Large, Llama, 8, 512, 4, 1, 128, 1000},

@@ -82,7 +82,7 @@ def compile_in(folder, *words):
         ([VALUE, TRAITS, CASE], ["llmc/model/config_fields.cpp"], "not handled in switch"),
         ([VALUE, TRAITS, CASE], ["-DLLMC_ISA=portable", "llmc/cpu/simd/elementwise.cpp"], "Planted"),
         ([VALUE, TRAITS, CASE], [*EMULATOR, "-xc++", "llmc/cuda/mlp.cu"], "Planted"),
-        ([VALUE, TRAITS, CASE], [*EMULATOR, "-xc++", "llmc/cuda/decode.cu"], "Planted"),
+        ([VALUE, TRAITS, CASE], [*EMULATOR, "-xc++", "llmc/cuda/fused_decoder.cu"], "Planted"),
     ],
     ids=["table", "dispatch", "flags and files", "cpu", "cuda", "fused decoder"],
 )

@@ -38,10 +38,11 @@ class PersistentDecoder : public FusedDecoder {
         const bool by_wgmma = device_limits().arch == 90 && dtype_of<floatX> == DType::BF16 && !job_.row_scales;
         const double of_row = 650 + 0.22 * inputs, of_starts = by_wgmma ? 10e3 : 22e3;
         const auto starves = [](const FusedPlan& plan) {
-            return plan.slots < 6 || plan.workspace_at < FusedTuning{}.bytes_in_flight;
+            return plan.slots < 6 || (plan.slots < kMaxSlots && plan.workspace_at < FusedTuning{}.bytes_in_flight);
         };
         const auto fed = static_cast<int>(std::find_if(plans_.begin(), plans_.end(), starves) - plans_.begin());
-        return std::min(fed, 1 + static_cast<int>(of_starts / of_row));
+        constexpr int kOnePass = 4;  // the sequences that one mma.sync takes. A fifth doubles the multiplying
+        return std::min({fed, 1 + static_cast<int>(of_starts / of_row), by_wgmma ? kOnePass : kFusedMaxRows});
     }
 
     void extend(const DecodeRows& rows, float* logits, int steps) override {

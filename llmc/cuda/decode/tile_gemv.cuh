@@ -97,32 +97,36 @@ LLMC_DEVICE void multiply_quantised_tile(float* sums, const TileOperands& tile, 
     } else {
         const int g = lane_index() / 4, t = lane_index() % 4, member = warp_index() % kWarpgroupWarps;
         const int row = g % 2 * 4 + g / 2, own = member % 2 * 4 + t;  // its packet of every second run
-        const int end = tile.packets - member % 2 * 4;
         const int skipped = kRun == kRunPackets ? done : done / kRun * kRunPackets;
+        // This loop is bound by its instructions, so turns that lie wholly within both rows go in batches, unchecked.
+        const int batches =
+            min(tile.packets / (2 * kRun * kBatch), (width - skipped * kParts) / (kWarpgroupPackets * kParts * kBatch));
         const uint4* const weights = tile.weights + row_in_slot(row, tile.chunk_packets);
 #pragma unroll 1
         for (int n = 0; n < tile.N; n += 4) {
             const uint4* input = tile.inputs + min(n + g / 2, tile.N - 1) * tile.input_stride;
             int at = (skipped + 4 * member) * kParts + 4 * (g % 2) + t;
             float dots[2][4] = {};
-#pragma unroll 1
-            for (int first = member / 2 * kRun; first < end; first += 2 * kRun * kBatch) {
-                // Without a branch, so that the loads overlap. Beyond the end, a packet is read again and meets zeros.
+            const uint4* run = weights + member / 2 * kRun;
+            const auto add = [&](auto checked) {
+                const uint4 packet = run[own];
+                const auto scale = Format::scale_of(run, own);
 #pragma unroll
-                for (int i = 0; i < kBatch; i++, at += kWarpgroupPackets * kParts) {
-                    const bool inside = first + 2 * kRun * i < end;
-                    const uint4* run = weights + first + (inside ? 2 * kRun * i : 0);
-                    const uint4 packet = run[own];
-                    const auto scale = Format::scale_of(run, own);
-#pragma unroll
-                    for (int j = 0; j < kParts; j += 2) {
-                        const uint4 even = Format::part(packet, j, scale), odd = Format::part(packet, j + 1, scale);
-                        const uint4 x = inside && at + 4 * j < width ? input[at + 4 * j] : uint4{};
-                        mma_16bit<E>(dots[0], {even.x, odd.x, even.y, odd.y}, x.x, x.y);
-                        mma_16bit<E>(dots[1], {even.z, odd.z, even.w, odd.w}, x.z, x.w);
-                    }
+                for (int j = 0; j < kParts; j += 2) {
+                    const uint4 even = Format::part(packet, j, scale), odd = Format::part(packet, j + 1, scale);
+                    const uint4 x = !checked() || at + 4 * j < width ? input[at + 4 * j] : uint4{};
+                    mma_16bit<E>(dots[0], {even.x, odd.x, even.y, odd.y}, x.x, x.y);
+                    mma_16bit<E>(dots[1], {even.z, odd.z, even.w, odd.w}, x.z, x.w);
                 }
+                run += 2 * kRun, at += kWarpgroupPackets * kParts;
+            };
+#pragma unroll 1
+            for (int batch = 0; batch < batches; batch++) {
+#pragma unroll
+                for (int i = 0; i < kBatch; i++) add(std::false_type{});
             }
+#pragma unroll 1
+            while (run - weights + member % 2 * 4 < tile.packets) add(std::true_type{});
             if (n + t < tile.N)
                 sums[((n + t) * kTileRows + row) * kWarpgroupWarps + member] =
                     (dots[0][0] + dots[0][3]) + (dots[1][0] + dots[1][3]);

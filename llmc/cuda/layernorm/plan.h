@@ -92,7 +92,7 @@ inline RowSplit backward_split(int64_t C, DType dtype, const Limits& limits) {
     const int64_t packs = row_packs(C, dtype);
     if (packs <= 64) return spread(packs, 1, 1, limits.warp_size);
     if (packs <= 96) return spread(packs, 3, 1, limits.warp_size);
-    for (const int threads : {256, 512}) {
+    for (const int threads : {8 * limits.warp_size, 512}) {
         for (int cluster = 1; cluster <= limits.max_cluster; cluster *= 2) {
             if (packs <= 2 * threads * cluster) return spread(packs, 2, cluster, limits.warp_size);
         }

@@ -12,9 +12,10 @@
 // block. Its `empty` takes an arrival from each consumer warp of both blocks, since a multicast overwrites the stage in
 // both. The bias has one buffer, which lands with a tile's first stage and has an `empty` barrier of its own.
 //
-// Schedule. The producer picks the tiles, and tells the consumers with each one's first stage. As a rule a cluster
-// takes every so-manyth pair. While NCCL may hold some SMs, clusters draw their pairs from a counter instead, so that
-// one which starts late finds nothing left. A tile has the same bits whoever computes it.
+// Schedule. As a rule it is static: a cluster takes every so-manyth pair of tiles. During the backward pass NCCL may
+// hold some SMs, and the schedule is then dynamic: clusters draw their pairs from a counter, so that one which starts
+// late finds nothing left, and the producer tells the consumers with each tile's first stage. A tile has the same bits
+// whoever computes it. That costs 1% on an H200, and so is a kernel of its own.
 //
 // Epilogue. A finished tile is rounded to bf16 and stays in 64 more registers, and the next tile starts at once. While
 // a step of that one is in the tensor cores, the warp does a sixteenth of the old tile's epilogue. So the tensor cores
@@ -37,6 +38,7 @@ template <class A, bool kTransposed = false>
 struct OperandTypes {
     using Left = A;
     static constexpr bool kFp8 = sizeof(A) == 1, kTransposedB = kTransposed;
+    static constexpr bool kOfGradient = kTransposed || std::is_same_v<A, e5m2>;
 };
 
 // The order of the tiles, also called rasterisation or a swizzle. They go down a band of rows and then across, so that
@@ -58,7 +60,7 @@ struct Job {
     TensorMap a, b;
     int M, N, steps;  // steps of K
     TileOrder order;
-    unsigned* counter;  // null: a static schedule
+    unsigned* counter;  // of a dynamic schedule
     const bf16* bias;
     const float* unscale;  // FP8: the result is multiplied by *unscale * scale, which bf16 must hold
     float scale;
@@ -87,9 +89,9 @@ inline constexpr bool kStartsFromBias = Epilogue::kBiased && !Types::kFp8 && !Ty
 
 // The pair of tiles that this cluster takes at its turn. The ring keeps the two producers within kStages steps of each
 // other, so with that many in a tile, two buffers are enough.
-template <class Types, class Epilogue>
+template <bool kDynamic, class Types, class Epilogue>
 LLMC_DEVICE int next_pair(const Job<Epilogue>& job, Shared<Types>& shared, int turn) {
-    if (job.counter == nullptr) return static_cast<int>(blockIdx.x / 2 + gridDim.x / 2 * turn);
+    if (!kDynamic) return static_cast<int>(blockIdx.x / 2 + gridDim.x / 2 * turn);
     if (blockIdx.x % 2 == 1) {
         dsmem_wait(&shared.drawn_full[turn % 2], 1, turn / 2);
         return __float_as_int(shared.drawn[turn % 2].x);
@@ -101,10 +103,10 @@ LLMC_DEVICE int next_pair(const Job<Epilogue>& job, Shared<Types>& shared, int t
 }
 
 // The producer thread. In each step it loads both halves of this block's `a`, and two of the four panels of `b`.
-template <class Types, class Epilogue>
+template <bool kDynamic, class Types, class Epilogue>
 LLMC_DEVICE void produce(const Job<Epilogue>& job, Shared<Types>& shared) {
     RingCursor<kStages> cursor;
-    for (int turn = 0, n = 0; (n = next_pair(job, shared, turn)) < job.order.count(); turn++) {
+    for (int turn = 0, n = 0; (n = next_pair<kDynamic>(job, shared, turn)) < job.order.count(); turn++) {
         const int2 corner = job.order.corner(n);
         for (int k = 0; k < job.steps * 64; k += 64) {
             const int slot = cursor.wait_empty(shared.ring);
@@ -112,7 +114,7 @@ LLMC_DEVICE void produce(const Job<Epilogue>& job, Shared<Types>& shared) {
             Mbarrier& full = shared.ring.full[slot];
             const bool with_bias = kStartsFromBias<Types, Epilogue> && k == 0 && job.bias;
             const int bias_bytes = with_bias ? 2 * min(+kTileColumns, job.N - corner.y) : 0;
-            if (k == 0) shared.corners[slot] = corner;
+            if (kDynamic && k == 0) shared.corners[slot] = corner;
             // The whole stage counts here, including the half of `b` that the other block sends.
             full.arrive_expecting(sizeof stage + bias_bytes);
 #pragma unroll
@@ -130,6 +132,7 @@ LLMC_DEVICE void produce(const Job<Epilogue>& job, Shared<Types>& shared) {
             tma_load_bytes(shared.bias, job.bias + corner.y, bias_bytes, full);
         }
     }
+    if (!kDynamic) return;
     const int slot = cursor.wait_empty(shared.ring);
     shared.corners[slot] = {-1, 0};
     shared.ring.full[slot].arrive();
@@ -225,14 +228,14 @@ struct HeldStrip {
 
 // A consumer warp. `last` starts as a strip below the matrix, whose stores are all masked, so that the first tile needs
 // no code of its own.
-template <class Types, class Epilogue>
+template <bool kDynamic, class Types, class Epilogue>
 LLMC_DEVICE void consume(const Job<Epilogue>& job, Shared<Types>& shared, int warp) {
     constexpr bool kFromBias = kStartsFromBias<Types, Epilogue>;
     const Strip below{job.M, 0, job.M, job.N};
     HeldStrip<Types, Epilogue> last{job, {shared.warp_stages[warp], below, below}};
     if (Types::kFp8) last.scale = pack_bf16x2(*job.unscale * job.scale, *job.unscale * job.scale);
     RingCursor<kStages> cursor;
-    for (;;) {
+    for (int n = blockIdx.x / 2; kDynamic || n < job.order.count(); n += gridDim.x / 2) {
         int slot = cursor.wait_full(shared.ring), step = 0;
         Accumulator<kTileColumns> sums;  // (16,256) fp32 for this warp
         if constexpr (kFromBias) {
@@ -241,15 +244,17 @@ LLMC_DEVICE void consume(const Job<Epilogue>& job, Shared<Types>& shared, int wa
         }
         start_step<Types, kFromBias>(sums, shared.stages[slot], warp / 4);
         if (kFromBias) arrive_as_warp(shared.bias_empty);
-        // Only now does it look which tile this is, so that the tensor cores need not wait for that. The shuffles tell
+        // Only now does it look which tile this is, so that the tensor cores need not wait for that. The shuffle tells
         // the compiler that the lanes agree.
-        const int first_row = __shfl_sync(kAllLanes, shared.corners[slot].x, 0);
-        if (first_row < 0) {
+        const auto told = [&](int value) { return __shfl_sync(kAllLanes, value, 0); };
+        const int2 corner =
+            kDynamic ? int2{told(shared.corners[slot].x), told(shared.corners[slot].y)} : job.order.corner(n);
+        if (kDynamic && corner.x < 0) {
             wgmma_wait<0>();
             sums.pin_all();
             break;
         }
-        last.me.next = {first_row + kStripRows * warp, __shfl_sync(kAllLanes, shared.corners[slot].y, 0), job.M, job.N};
+        last.me.next = {corner.x + kStripRows * warp, corner.y, job.M, job.N};
         // One step at a time frees its slot soonest, and the other warpgroup keeps the tensor cores busy meanwhile.
         const auto go_on_to = [&](int wanted) {
 #pragma unroll 1
@@ -282,13 +287,13 @@ LLMC_DEVICE void consume(const Job<Epilogue>& job, Shared<Types>& shared, int wa
     wait_for_copies<0>();
 }
 
-template <class Types, class Epilogue>
+template <class Types, class Epilogue, bool kDynamic>
 __global__ void __launch_bounds__(3 * kWarpgroup, 1) kernel(const __grid_constant__ Job<Epilogue> job) {
     auto& shared = aligned_shared<Shared<Types>>();
     if (threadIdx.x == 0) {
         shared.ring.init(2 * kConsumerWarps);
         shared.bias_empty.init(kConsumerWarps);
-        for (ClusterBarrier& barrier : shared.drawn_full) init_cluster_barrier(&barrier);
+        for (int i = 0; kDynamic && i < 2; i++) init_cluster_barrier(&shared.drawn_full[i]);
     }
     sync_cluster();
     pdl_wait();
@@ -297,12 +302,12 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) kernel(const __grid_constan
     const int warp = warp_in_block() - 4;
     if (warp < 0) {
         shrink_registers<40>();
-        if (threadIdx.x == 0) produce(job, shared);
+        if (threadIdx.x == 0) produce<kDynamic>(job, shared);
         __syncwarp();
         sync_cluster();
     } else {
         grow_registers<232>();
-        consume(job, shared, warp);
+        consume<kDynamic>(job, shared, warp);
         sync_cluster();
     }
 }
@@ -334,13 +339,16 @@ void run_gemm(const Gemm& p, const Epilogue& epilogue, cudaStream_t stream) {
         static_cast<int>(p.N),
         static_cast<int>(ceil_div(pairs, 64)),
         {static_cast<int>(ceil_div(p.M, 2 * kTileRows)), static_cast<int>(ceil_div(p.N, kTileColumns)), choose_band(p)},
-        sms_shared() && pairs >= 64 * kStages ? counters() : nullptr,
+        counters(),
         static_cast<const bf16*>(p.bias),
         p.unscale,
         p.alpha_beta.alpha,
         epilogue};
-    const auto blocks = static_cast<unsigned>(2 * std::min(job.order.count(), device_limits().sm_count / 2));
-    launch(kernel<Types, Epilogue>, {blocks, 3 * kWarpgroup, kSharedBytes<Shared<Types>>, stream, true, 2}, job);
+    const bool dynamic = Types::kOfGradient && sms_shared() && job.steps >= kStages;
+    const int sms = dynamic ? device_limits().sm_count : reliable_sms(device_limits().sm_count);
+    const auto blocks = static_cast<unsigned>(2 * std::min(job.order.count(), sms / 2));
+    launch(dynamic ? kernel<Types, Epilogue, Types::kOfGradient> : kernel<Types, Epilogue, false>,
+           {blocks, 3 * kWarpgroup, kSharedBytes<Shared<Types>>, stream, true, 2}, job);
 }
 
 // Whether the tiles overhang the result by at most one part in `parts`, and fill the GPU at least `waves` times.
