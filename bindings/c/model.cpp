@@ -92,8 +92,8 @@ class Session {
   public:
     Session(const char* name, const llmx_load_options& options) : loaded_(flags_for(name, options)) {
         if (options.chat_template) template_.emplace(loaded_.tokenizer(), options.chat_template);
-        const DecoderPlan plan = plan_for(loaded_.config(), options.context);
-        const Model& model = loaded_.load(memory_needed(loaded_.config(), plan), "Give a smaller context");
+        DecoderPlan plan = plan_for(loaded_.config(), options.context);
+        const Model& model = loaded_.load(plan, "Give a smaller context");
         generator_.emplace(model, loaded_.tokenizer(), plan);
     }
 

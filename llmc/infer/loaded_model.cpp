@@ -34,6 +34,18 @@ void ModelFlags::declare(CommandLine& command_line) {
     command_line.integer("--threads", "CPU threads; 0 is one per core", threads, 0, 4096);
 }
 
+constexpr int64_t kUncounted = 256 << 20;  // a GPU's workspaces, graphs and kernels
+
+DecoderPlan with_pass_that_fits(const ModelConfig& config, WeightFormat format, DecoderPlan plan, int64_t free) {
+    const auto needed = [&] {
+        return static_cast<int64_t>(memory_needed(config, plan)) +
+               bytes_added_by_packing(config, format, plan.pass_rows);
+    };
+    while (plan.pass_rows > kMostRowsPacked && needed() + kUncounted > free)
+        plan.pass_rows = std::max(plan.pass_rows / 2, kMostRowsPacked);
+    return plan;
+}
+
 DecoderPlan with_pages(const ModelConfig& config, WeightFormat format, DecoderPlan plan, int64_t tokens) {
     const bool on_gpu = device::info().backend != "cpu";
     const auto with = [&](int64_t pages) {
@@ -44,9 +56,9 @@ DecoderPlan with_pages(const ModelConfig& config, WeightFormat format, DecoderPl
     };
     if (tokens > 0) return with(ceil_div(tokens, kPagePositions));
 
-    const auto added = bytes_added_by_packing(config, format), free = static_cast<int64_t>(device::free_bytes());
+    const auto added = bytes_added_by_packing(config, format, plan.pass_rows),
+               free = static_cast<int64_t>(device::free_bytes());
     const auto needed = [&](int64_t pages) { return static_cast<int64_t>(memory_needed(config, with(pages))) + added; };
-    constexpr int64_t kUncounted = 256 << 20;  // a GPU's workspaces, graphs and kernels
     const int64_t spare = free - needed(1), limit = free - (on_gpu ? std::max(spare / 10, kUncounted) : spare / 2);
     int64_t fits = 1, too_many = std::min<int64_t>(int64_t{plan.slots} * plan.pages_per_slot(), INT32_MAX - 1) + 1;
     while (too_many - fits > 1) {
@@ -104,8 +116,14 @@ OutputCheck LoadedModel::output_check(const std::vector<std::string>& inputs) co
     return check;
 }
 
-Model& LoadedModel::load(size_t bytes_needed, const char* advice) {
-    bytes_needed += bytes_added_by_packing(config(), format_);
+Model& LoadedModel::load(DecoderPlan& plan, const char* advice) {
+    if (plan.pages == 0)
+        plan = with_pass_that_fits(config(), format_, plan, static_cast<int64_t>(device::free_bytes()));
+    return load(memory_needed(config(), plan), advice, plan.pass_rows);
+}
+
+Model& LoadedModel::load(size_t bytes_needed, const char* advice, int pass_rows) {
+    bytes_needed += bytes_added_by_packing(config(), format_, pass_rows);
     if (const size_t free = device::free_bytes(); bytes_needed > free) {
         fail("this needs %s of memory, and %s has %s free. %s", format_bytes(bytes_needed).c_str(),
              device::info().name.c_str(), format_bytes(free).c_str(), advice);

@@ -33,6 +33,9 @@ struct ModelFlags {
 // The plan with a paged cache of so many tokens. For 0, that is what its slots can fill, as far as the free memory
 // goes: all but a tenth on a GPU, and half on a CPU. The capacity is lowered to what the pages hold.
 DecoderPlan with_pages(const ModelConfig& config, WeightFormat format, DecoderPlan plan, int64_t tokens = 0);
+// The plan with the largest pass that fits in `free` bytes, or else with a small one. Smaller passes read prompts more
+// slowly.
+DecoderPlan with_pass_that_fits(const ModelConfig& config, WeightFormat format, DecoderPlan plan, int64_t free);
 
 // Construction opens the files and the device, so that a caller can check its input before the slow `load`.
 class LoadedModel {
@@ -57,7 +60,9 @@ class LoadedModel {
     OutputCheck output_check(const std::vector<std::string>& inputs) const;
 
     // `bytes_needed` is memory_needed for the caller's plan. If the device has less, the Error ends with `advice`.
-    Model& load(size_t bytes_needed, const char* advice);
+    Model& load(size_t bytes_needed, const char* advice, int pass_rows = INT32_MAX);
+    // The same for a Decoder. A plan without pages first gets smaller passes, if it fits only so.
+    Model& load(DecoderPlan& plan, const char* advice);
 
   private:
     const WeightFormat format_;

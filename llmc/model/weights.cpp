@@ -78,14 +78,13 @@ std::unique_ptr<Model> load_packed(const Weights& weights, WeightFormat format) 
     return model;
 }
 
-int64_t bytes_added_by_packing(const ModelConfig& config, WeightFormat format) {
+int64_t bytes_added_by_packing(const ModelConfig& config, WeightFormat format, int pass_rows) {
     if (!Model::packs(format)) return 0;
     const auto native = static_cast<double>(size_of(device::info().precision));
     const TensorTable table = tensor_table(config);
     // The head is as large as the embeddings, which stay as they are.
     double bytes = static_cast<double>(table[WTE].size()) * bytes_per_weight(head_format(format), native);
-    // A GPU unpacks one matrix at a time for a prompt.
-    if (device::info().backend == "cuda")
+    if (pass_rows > kMostRowsPacked && device::info().backend == "cuda")
         bytes += static_cast<double>(std::max(table[QKVW].layer_size(), table[FCW].layer_size())) * native;
     for (const TensorSpec& spec : table) {
         if (spec.is_packed()) bytes -= static_cast<double>(spec.size()) * native;

@@ -31,7 +31,9 @@ void load_weights(Model& model, const Weights& weights);
 // are read, so the model never has to fit at its full size.
 std::unique_ptr<Model> load_packed(const Weights& weights, WeightFormat format);
 // The bytes that such a model takes beyond those that memory_needed counts. It is negative for a narrow format.
-int64_t bytes_added_by_packing(const ModelConfig& config, WeightFormat format);
+// For a pass of more than kMostRowsPacked rows, a GPU may unpack one matrix at a time.
+inline constexpr int kMostRowsPacked = 64;
+int64_t bytes_added_by_packing(const ModelConfig& config, WeightFormat format, int pass_rows = INT32_MAX);
 
 // The same weights, but reading a NaN or an infinity is an Error that names `path` and the tensor.
 Weights requiring_finite(Weights weights, const std::string& path);

@@ -224,8 +224,9 @@ int chat_command(const std::vector<std::string>& arguments) {
     if (o.context > config.max_seq_len) fail("--context %d is more than the model's %d", o.context, config.max_seq_len);
     if (o.context == 0) o.context = std::min(config.max_seq_len, kUsualChatContext);
     const Request settings = settings_for(flags, o.request, loaded);
-    const DecoderPlan plan{1, o.context};
-    Generator generator(loaded.load(memory_needed(config, plan), "Lower --context"), loaded.tokenizer(), plan);
+    DecoderPlan plan{1, o.context};
+    const Model& model = loaded.load(plan, "Lower --context");
+    Generator generator(model, loaded.tokenizer(), plan);
     if (device::info().backend != "cpu") generator.warm_up();
     Chat chat(o, chat_template, settings, generator);
     if (o.messages.empty()) {

@@ -245,8 +245,8 @@ int generate_command(const std::vector<std::string>& arguments) {
         if (logits) logits->append(update.logits.data(), static_cast<int64_t>(update.tokens.size()));
     };
 
-    const DecoderPlan plan = plan_for(rows, config, o.model.weights, o.batch);
-    const Model& model = loaded.load(memory_needed(config, plan), "Lower --batch or --max-tokens");
+    DecoderPlan plan = plan_for(rows, config, o.model.weights, o.batch);
+    const Model& model = loaded.load(plan, "Lower --batch or --max-tokens");
     Generator generator(model, loaded.tokenizer(), plan);
     if (device::info().backend != "cpu") generator.warm_up();
     for (const PromptRow& row : rows) generator.submit(row.request);

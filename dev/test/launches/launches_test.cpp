@@ -7,9 +7,11 @@
 
 #include "dev/test/launches/limits.h"
 #include "dev/test/support/process.h"
+#include "llmc/infer/loaded_model.h"
 #include "llmc/model/config.h"
 #include "llmc/model/fp8_network.h"
 #include "llmc/model/initial_weights.h"
+#include "llmc/model/weights.h"
 
 namespace llmc::test {
 namespace {
@@ -148,6 +150,22 @@ TEST_F(Launches, OfPublishedModelsFit) {
         qwen2.qkv_bias = true;
         expect_fit(qwen2, 8, 2048);
     }
+}
+
+// CUDA's context takes about 0.6 GiB of the 7.
+TEST_F(Launches, OfDecodingLlama8BInInt4ShrinkToFitSevenGibibytes) {
+    ModelConfig config = llama("llama", 128256, 4096, 32, 8, 128, 14336, 8192);
+    config.num_layers = 32, config.tied_head = false;
+    const bool in_16_bits = size_of(device::info().precision) == 2;
+    const WeightFormat held_as = in_16_bits ? WeightFormat::Int4 : WeightFormat::Native;
+    const auto fitted = [&](int64_t free) { return with_pass_that_fits(config, held_as, {1, 8192}, free); };
+    const int64_t free = int64_t{6550} << 20;
+    const DecoderPlan plan = fitted(free);
+    EXPECT_EQ(fitted(int64_t{80} << 30).pass_rows, DecoderPlan{}.pass_rows);
+    EXPECT_EQ(plan.pass_rows, kMostRowsPacked);
+    const int64_t needed =
+        static_cast<int64_t>(memory_needed(config, plan)) + bytes_added_by_packing(config, held_as, plan.pass_rows);
+    EXPECT_EQ(needed <= free, in_16_bits) << needed;
 }
 
 // A card's memory must also hold CUDA's context and the ops' scratch memory, for which this leaves 2 GiB.

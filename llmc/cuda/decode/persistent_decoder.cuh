@@ -28,21 +28,22 @@ class PersistentDecoder : public FusedDecoder {
     int max_rows() const override { return static_cast<int>(plans_.size()); }
 
     // Each sequence adds to the time that a block takes to receive its inputs, by their widths, while the ordinary ops
-    // pay for their kernels' starts whatever the rows. More sequences also leave less shared memory for the ring, and
-    // the ops win once it has fewer than six slots, or cannot hold all the bytes that should be in flight.
+    // pay for their kernels' starts whatever the rows. More sequences also leave less shared memory for the ring. The
+    // constants are fitted to GPT-2 124M and Llama 1B on an H200, as itself, as an A100 and as an RTX 4090.
     int fastest_rows() const override {
-        // In nanoseconds for each layer, fitted to models from 124M to 8B on an H200. The ops are at their fastest only
-        // with Hopper's skinny GEMM.
+        constexpr int kLeastSlots = 4, kOnePass = 4;  // an mma.sync takes four sequences, so a fifth needs another
         int inputs = 0;
         for (int id = 0; id < kGemvsPerLayer; id++) inputs += plans_[0].gemvs[id].packets * x128::size;
+        // The ops are at their fastest only with Hopper's skinny GEMM. Times are nanoseconds for each layer.
         const bool by_wgmma = device_limits().arch == 90 && dtype_of<floatX> == DType::BF16 && !job_.row_scales;
         const double of_row = 650 + 0.22 * inputs, of_starts = by_wgmma ? 10e3 : 22e3;
-        const auto starves = [](const FusedPlan& plan) {
-            return plan.slots < 6 || (plan.slots < kMaxSlots && plan.workspace_at < FusedTuning{}.bytes_in_flight);
+        const auto wins = [&](int rows) {
+            if (plans_[rows - 1].slots < kLeastSlots || (by_wgmma && rows > kOnePass)) return false;
+            return of_row * (rows - 1) * (rows > kOnePass ? 1.6 : 1) <= of_starts;
         };
-        const auto fed = static_cast<int>(std::find_if(plans_.begin(), plans_.end(), starves) - plans_.begin());
-        constexpr int kOnePass = 4;  // the sequences that one mma.sync takes. A fifth doubles the multiplying
-        return std::min({fed, 1 + static_cast<int>(of_starts / of_row), by_wgmma ? kOnePass : kFusedMaxRows});
+        int rows = 0;
+        while (rows < max_rows() && wins(rows + 1)) rows++;
+        return rows;
     }
 
     void extend(const DecodeRows& rows, float* logits, int steps) override {

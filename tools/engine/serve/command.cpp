@@ -97,7 +97,8 @@ int serve_command(const std::vector<std::string>& arguments) {
         served.why_no_chat = error.what();
         if (!loaded.tokenizer().config().chat_templates.empty()) notice("serving without chat: %s", error.what());
     }
-    Model& model = loaded.load(memory_needed(config, plan), "Lower --batch, --context or --cache-tokens");
+    Model& model =
+        loaded.load(memory_needed(config, plan), "Lower --batch, --context or --cache-tokens", plan.pass_rows);
     Scheduler scheduler(served, model, plan, o.queue);
 
     // Up to this size a body is read, so that its refusal can be in JSON.
