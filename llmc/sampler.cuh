@@ -1,5 +1,5 @@
 // Top-k, top-p and temperature sampling without a sort, as SamplingRule describes. One thread group draws a row's
-// token.
+// token. llmc/cuda/decode/split_sampler.cuh is faster, and comes back to this for the rows that it cannot take.
 //
 // Both filters come down to a threshold, the least logit that is kept, and a radix select finds it. The logits are
 // mapped to unsigned keys in the same order, and three passes settle the threshold's key 11 bits at a time, from the

@@ -1,4 +1,5 @@
 // Decoding attention as a kernel of its own: split-KV, as in Flash-Decoding, for one new token in each row.
+// It needs no tensor cores, and serves the types and head sizes that mma_attention.cuh does not.
 //
 // A few rows and heads would leave most SMs idle, so a sequence's keys are cut into splits of up to 320, or into 16
 // splits if there are more. A block takes one split of one key head. Its warps serve all the query heads of that head's

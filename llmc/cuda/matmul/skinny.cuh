@@ -11,9 +11,9 @@
 // step publishes the stage that has landed and frees the last one.
 //
 // With programmatic dependent launch (PDL), a block starts as soon as the last GEMM has left its SM, while the small
-// kernels between the two still run. The weights do not depend on those. So it fills its ring with weights
-// before it waits for the activations. A block takes over half of an SM's shared memory: two
-// that started early on one SM would take twice as long as the rest.
+// kernels between the two still run. The weights do not depend on those, so it fills its ring with them before it waits
+// for the activations. Where there is an SM for each block, a block takes over half of its shared memory: two that
+// started early on one SM would take twice as long as the rest.
 #pragma once
 
 #include "llmc/cuda/common/mma.cuh"

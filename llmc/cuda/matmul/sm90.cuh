@@ -12,7 +12,7 @@
 // block. Its `empty` takes an arrival from each consumer warp of both blocks, since a multicast overwrites the stage in
 // both. The bias has one buffer, which lands with a tile's first stage and has an `empty` barrier of its own.
 //
-// Schedule. As a rule it is static: a cluster takes every so-manyth pair of tiles. During the backward pass NCCL may
+// Schedule. As a rule it is static: the clusters take pairs of tiles round-robin. During the backward pass NCCL may
 // hold some SMs, and the schedule is then dynamic: clusters draw their pairs from a counter, so that one which starts
 // late finds nothing left, and the producer tells the consumers with each tile's first stage. A tile has the same bits
 // whoever computes it. That costs 1% on an H200, and so is a kernel of its own.
