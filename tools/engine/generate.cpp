@@ -201,6 +201,8 @@ void stream_one(Generator& generator, bool ids, const KeepLogits& keep_logits) {
         keep_logits(update);
         if (update.finish == Finish::ContextFull) {
             std::fputs("stopped because the model's context is full; --slide goes on past it\n", stderr);
+        } else if (update.finish == Finish::EndOfText && terminal) {  // a model of short paragraphs may stop at once
+            std::fputs("stopped because the model ended its text; --ignore-eot goes on past that\n", stderr);
         }
     }
 }
