@@ -73,10 +73,14 @@ bool multiply_into(Out* out, const floatX* inp, const Linear& linear, int64_t N)
 }  // namespace
 
 std::shared_ptr<const PackedMatrix> pack_matrix(const floatX* weight, int OC, int C, WeightFormat format) {
-    if (format == WeightFormat::Native || (format == WeightFormat::BF16 && dtype_of<floatX> == DType::BF16))
-        return nullptr;
-    if (format == WeightFormat::BF16)
-        fail("this CUDA build holds weights as %s; bf16 weights need --device cpu", name_of(dtype_of<floatX>));
+    switch (format) {
+        case WeightFormat::Native: return nullptr;
+        case WeightFormat::BF16:
+            if (dtype_of<floatX> == DType::BF16) return nullptr;
+            fail("this CUDA build holds weights as %s; bf16 weights need --device cpu", name_of(dtype_of<floatX>));
+        case WeightFormat::Int8:
+        case WeightFormat::Int4: break;
+    }
     if (!has_16bit_mma()) {
         fail("quantised weights on a GPU need a build with PRECISION=BF16, or on a T4 with PRECISION=FP16; this is %s",
              name_of(dtype_of<floatX>));
