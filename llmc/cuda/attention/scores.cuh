@@ -109,6 +109,32 @@ struct OnlineSoftmax {
 #pragma unroll
         for (int r = 0; r < kRows; r++) sum[r] = fmaf(sum[r], rescale[r], sums[r][0] + sums[r][1]);
     }
+
+    // The same with FlashAttention-4's conditional rescaling, which it does to `out` itself. Any value near a row's
+    // maximum serves to keep the weights in range, so a row keeps its old one until a weight would pass 2^8. Few tiles
+    // but the first then need the shuffles, or a multiplication of all of `out`.
+    template <class Scores, class Out>
+    LLMC_DEVICE void absorb_lazily(Scores& s, float scale, Out& out) {
+        float maxima[kRows][2];
+#pragma unroll
+        for (int r = 0; r < kRows; r++) maxima[r][0] = maxima[r][1] = row_max[r];
+        Scores::each([&](int r, int c) { maxima[r][c % 2] = fmaxf(maxima[r][c % 2], s(r, c)); });
+        const auto outgrows = [&](int r, float top) { return (top - row_max[r]) * scale > 8.0f; };
+        bool grown = false;
+#pragma unroll
+        for (int r = 0; r < kRows; r++) grown |= outgrows(r, maxima[r][0] = fmaxf(maxima[r][0], maxima[r][1]));
+        if (__any_sync(kAllLanes, grown)) {
+#pragma unroll
+            for (int r = 0; r < kRows; r++) {
+                const float top = warp_reduce<Scores::kLanesPerRow>(maxima[r][0], Max{});
+                const float new_max = outgrows(r, top) ? top : row_max[r];
+                sum[r] *= rescale[r] = exp2_approx((row_max[r] - new_max) * scale);
+                row_max[r] = new_max;
+            }
+            out.each([&](int r, int c) { out(r, c) *= rescale[r]; });
+        }
+        Scores::each([&](int r, int c) { sum[r] += s(r, c) = exp2_approx(fmaf(s(r, c), scale, -row_max[r] * scale)); });
+    }
 };
 
 }  // namespace llmc::cuda

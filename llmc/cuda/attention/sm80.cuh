@@ -50,7 +50,7 @@ struct Tilings<128, kRoomy> {
 template <bool kRoomy>
 struct Tilings<256, kRoomy> {
     using Keys = Tiling<4, 1, 32, 32, true>;
-    using Forward = std::conditional_t<kRoomy, Tiling<4, 2, 32, 32, false>, Keys>;
+    using Forward = Tiling<4, 2, 32, 32, !kRoomy>;
     using Queries = std::conditional_t<kRoomy, Tiling<4, 1, 64, 64, true>, Keys>;
 };
 
@@ -198,8 +198,7 @@ __global__ void __launch_bounds__(Tiles::kThreads) forward_kernel(Attention<E> j
         p.add_dots(block.held(0), keys);  // Q K^T
         add_alibi<RowsAre::Queries>(p, slope, ahead);
         apply_mask<RowsAre::Queries>(p, job.heads.mask(b), -INFINITY, ahead + Tiles::kStep > 0, first_query, ahead);
-        softmax.absorb(p, job.scale_log2());
-        out.each([&](int r, int c) { out(r, c) *= softmax.rescale[r]; });
+        softmax.absorb_lazily(p, job.scale_log2(), out);
         out.add_weighted(p, values);  // += P V
     });
 

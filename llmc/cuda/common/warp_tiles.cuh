@@ -20,18 +20,21 @@ struct SharedTile {
     static constexpr int kPacket = Packed128<E>::size, kStride = kColumns + kPacket;
     alignas(16) E at[kRows][kStride];
 
-    // Starts the block's copy of `rows` rows that are `stride` apart. The rest become zeros.
+    // Starts the block's copy of `rows` rows that are `stride` apart. The rest become zeros, and their addresses are
+    // not used.
     template <int kThreads>
     LLMC_DEVICE void fetch(const E* from, int stride, int rows) {
         constexpr int kPerRow = kColumns / kPacket, kPackets = kRows * kPerRow;
 #pragma unroll
         for (int first = 0; first < kPackets; first += kThreads) {
-            // Where the threads cover whole rows, a thread keeps its column, and the compiler should know that.
+            // Where the threads cover whole rows, a thread keeps its column and moves down by a constant. The compiler
+            // should know that, since an address then takes it one instruction.
             const unsigned packet = kThreads % kPerRow == 0 ? threadIdx.x : first + threadIdx.x;
-            const int row = packet / kPerRow + (kThreads % kPerRow == 0 ? first / kPerRow : 0);
-            const int column = packet % kPerRow * kPacket;
-            if (first + kThreads > kPackets && row >= kRows) return;
-            copy16_async(&at[row][column], from + (row < rows ? row * stride + column : 0), row < rows);
+            const int row = packet / kPerRow, column = packet % kPerRow * kPacket;
+            const int down = kThreads % kPerRow == 0 ? first / kPerRow : 0;
+            if (first + kThreads > kPackets && row + down >= kRows) return;
+            copy16_async(&at[row + down][column], from + (row * stride + column) + int64_t{stride} * down,
+                         down < rows - row);
         }
     }
 

@@ -89,8 +89,7 @@ __global__ void __launch_bounds__(Tiles<HS>::kThreads) mma_kernel(const Job<E> j
         p.add_dots(block.held(0), Block::stream(slot).first);  // Q K^T
         add_alibi<RowsAre::Queries>(p, slope, ahead);
         apply_mask<RowsAre::Queries>(p, mask, -INFINITY, ahead + kPagePositions > 0, first_query, ahead);
-        softmax.absorb(p, job.shape.scale);
-        out.each([&](int r, int c) { out(r, c) *= softmax.rescale[r]; });
+        softmax.absorb_lazily(p, job.shape.scale, out);
         out.add_weighted(p, Block::stream(slot).second);  // += P V
     }
     __syncthreads();
