@@ -86,7 +86,8 @@ void matmul_activation_forward(floatX* act, floatX* pre, const floatX* inp, cons
     const Linear plain = cuda::unpacked(up);
     with_activation(activation, [&](auto traits) {
         using F = cuda::ActivationFunctor<decltype(traits)::kind, floatX>;
-        if (fused_forward<F>(cuda::forward_gemm(pre, inp, plain, N), act, saved, up.fp8.act_scale)) return;
+        floatX* const kept = F::gated && up.read_only ? nullptr : pre;
+        if (fused_forward<F>(cuda::forward_gemm(kept, inp, plain, N), act, saved, up.fp8.act_scale)) return;
         matmul_forward(pre, inp, plain, N);
         const bool saves_derivatives = saved == Saved::Derivative && !F::invertible;
         auto* derivatives = saves_derivatives ? reinterpret_cast<cuda::DerivativeOf<floatX>*>(pre) : nullptr;

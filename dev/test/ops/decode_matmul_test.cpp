@@ -115,7 +115,22 @@ void check_few_rows(const Row& row) {
     expect(alone.download() == logits.download().substr(0, alone.bytes()), "a row alone gives the same bits");
 }
 
+// A long prompt takes the GEMMs of training, but need not keep the activation's input.
+void check_many_rows(const Row& row) {
+    const Layer layer(row);
+    Linear trained = layer.linear;
+    trained.read_only = false;
+    const Tensor<floatX> pre(int64_t{row.N} * row.OC), act(pre.size() / 2), want(act.size());
+    matmul_activation_forward(act.ptr(), pre.ptr(), layer.inp.ptr(), layer.linear, Activation::SwiGlu, row.N);
+    matmul_activation_forward(want.ptr(), pre.ptr(), layer.inp.ptr(), trained, Activation::SwiGlu, row.N);
+    expect(act.download() == want.download(), "the activation has the bits that training gives it");
+}
+
 // clang-format off
+const bool many_rows = kHalf && add_rows("MatmulManyRows", check_many_rows, kFp16 ? CudaKernels : Ampere, {
+    {Small, 130, 24, 272},
+    {Large, 1090, 256, 4112},
+});
 const bool few_rows = kHalf && add_rows("MatmulFewRows", check_few_rows, kFp16 ? CudaKernels : Ampere, {
     {Small, 1, 8, 24},
     {Small, 7, 904, 32},

@@ -27,7 +27,7 @@ template <class F, class Act>
 struct GatedForward : EpilogueBase {
     static constexpr bool kBiased = false, kInterleavesHalves = true;
     static constexpr int kPiecesAhead = 2 * kPanelPieces;
-    bf16* pre;
+    bf16* pre;  // null: no backward pass follows, and two thirds of the stores are spared
     Act* act;
     Saved saved;
     float act_scale = 1.0f;
@@ -53,7 +53,7 @@ struct GatedForward : EpilogueBase {
 #pragma unroll
         for (int j = 0; j < 4; j++) {
             bf16* const to = half + int64_t{hidden.first_row + WarpStage::row(j)} * me.held.N;
-            store128_if<true>(hidden.has(panel / 2, j), to, me.stages[0].packet(j));
+            store128_if<true>(pre && hidden.has(panel / 2, j), to, me.stages[0].packet(j));
         }
         if (panel % 2 == 1) store_outputs(act, me.stages[1], hidden, panel / 2);
     }
@@ -129,7 +129,7 @@ struct GatedBackward : EpilogueBase {
     }
 };
 
-// The GEMM's `out` is `pre`. `act` is e4m3 if the GEMM is in FP8.
+// The GEMM's `out` is `pre`, or null. `act` is e4m3 if the GEMM is in FP8.
 template <class F, class E>
 void run_with_gate(const Gemm& p, E* act, Saved saved, cudaStream_t stream, float act_scale = 1.0f) {
     E* pre = static_cast<E*>(p.out);
