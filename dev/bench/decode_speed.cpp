@@ -3,6 +3,7 @@
 #include <cstdio>
 
 #include "dev/bench/random_model.h"
+#include "llmc/infer/loaded_model.h"
 #include "llmc/io/command_line.h"
 
 namespace llmc::bench {
@@ -15,9 +16,8 @@ struct Options {
 };
 
 // The median seconds of a step, after a first run that warms up, and all the device memory that was in use.
-std::pair<double, double> time_steps(const Model& model, int rows, const Options& options) {
-    DecoderPlan plan{rows, options.first + options.steps};
-    plan.fused_rows = options.fused_rows;
+std::pair<double, double> time_steps(const Model& model, const DecoderPlan& plan, const Options& options) {
+    const int rows = plan.slots;
     Decoder decoder(model, plan);
     std::vector<Sequence> prompted;
     for (int slot = 0; slot < rows; slot++) {
@@ -68,10 +68,13 @@ int run(const std::vector<std::string>& arguments) {
     for (const std::string& name : cases) {
         const size_t times = name.find('x');
         const int64_t rows = times == std::string::npos ? 1 : parse_integer(name, name.substr(times + 1), 1, 65536);
-        const std::unique_ptr<Model> model = random_model(shape_named(name.substr(0, times)), options.format);
-        const auto [seconds, memory] = time_steps(*model, static_cast<int>(rows), options);
-        const double bytes = weight_bytes_per_step(model->config, options.format) +
-                             rows * cache_bytes_per_position(model->config) * (options.first + options.steps / 2.0);
+        const ModelConfig config = shape_named(name.substr(0, times));
+        DecoderPlan plan{static_cast<int>(rows), options.first + options.steps};
+        plan.fused_rows = options.fused_rows;
+        plan = with_pass_that_fits(config, options.format, plan, static_cast<int64_t>(device::free_bytes()));
+        const auto [seconds, memory] = time_steps(*random_model(config, options.format), plan, options);
+        const double bytes = weight_bytes_per_step(config, options.format) +
+                             rows * cache_bytes_per_position(config) * (options.first + options.steps / 2.0);
         std::printf("%-16s %9.0f tok/s %9.1f us/step %7.0f GB/s of weights and cache %6.2f GiB\n", name.c_str(),
                     static_cast<double>(rows) / seconds, seconds * 1e6, bytes / seconds / 1e9, memory / 0x1p30);
         std::fflush(stdout);

@@ -84,6 +84,8 @@ Gemm input_gradient_gemm(float* dinp, const float* dout, const Linear& linear, i
 
 }  // namespace
 
+Packing packing() { return {true, true, false}; }
+
 std::shared_ptr<const PackedMatrix> pack_matrix(const floatX* weight, int OC, int C, WeightFormat format) {
     return std::make_shared<const PackedMatrix>(weight, OC, C, format);
 }

@@ -72,6 +72,8 @@ bool multiply_into(Out* out, const floatX* inp, const Linear& linear, int64_t N)
 
 }  // namespace
 
+Packing packing() { return {has_16bit_mma(), false, true}; }
+
 std::shared_ptr<const PackedMatrix> pack_matrix(const floatX* weight, int OC, int C, WeightFormat format) {
     switch (format) {
         case WeightFormat::Native: return nullptr;

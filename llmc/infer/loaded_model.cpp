@@ -15,6 +15,12 @@ ModelSource open_on_device(const ModelFlags& flags) {
     return open_model(flags.model);
 }
 
+constexpr int64_t kUncounted = 256 << 20;  // a GPU's workspaces, graphs and kernels
+
+int64_t bytes_for(const ModelConfig& config, WeightFormat format, const DecoderPlan& plan) {
+    return static_cast<int64_t>(memory_needed(config, plan)) + bytes_added_by_packing(config, format, plan.pass_rows);
+}
+
 }  // namespace
 
 std::vector<std::pair<std::string, WeightFormat>> weight_formats() {
@@ -34,14 +40,8 @@ void ModelFlags::declare(CommandLine& command_line) {
     command_line.integer("--threads", "CPU threads; 0 is one per core", threads, 0, 4096);
 }
 
-constexpr int64_t kUncounted = 256 << 20;  // a GPU's workspaces, graphs and kernels
-
 DecoderPlan with_pass_that_fits(const ModelConfig& config, WeightFormat format, DecoderPlan plan, int64_t free) {
-    const auto needed = [&] {
-        return static_cast<int64_t>(memory_needed(config, plan)) +
-               bytes_added_by_packing(config, format, plan.pass_rows);
-    };
-    while (plan.pass_rows > kMostRowsPacked && needed() + kUncounted > free)
+    while (plan.pass_rows > kMostRowsPacked && bytes_for(config, format, plan) + kUncounted > free)
         plan.pass_rows = std::max(plan.pass_rows / 2, kMostRowsPacked);
     return plan;
 }
@@ -56,9 +56,8 @@ DecoderPlan with_pages(const ModelConfig& config, WeightFormat format, DecoderPl
     };
     if (tokens > 0) return with(ceil_div(tokens, kPagePositions));
 
-    const auto added = bytes_added_by_packing(config, format, plan.pass_rows),
-               free = static_cast<int64_t>(device::free_bytes());
-    const auto needed = [&](int64_t pages) { return static_cast<int64_t>(memory_needed(config, with(pages))) + added; };
+    const auto free = static_cast<int64_t>(device::free_bytes());
+    const auto needed = [&](int64_t pages) { return bytes_for(config, format, with(pages)); };
     const int64_t spare = free - needed(1), limit = free - (on_gpu ? std::max(spare / 10, kUncounted) : spare / 2);
     int64_t fits = 1, too_many = std::min<int64_t>(int64_t{plan.slots} * plan.pages_per_slot(), INT32_MAX - 1) + 1;
     while (too_many - fits > 1) {

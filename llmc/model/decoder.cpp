@@ -28,7 +28,7 @@ void Model::pack(WeightFormat format) {
     }
     // GPT-2's final LayerNorm has a few huge outputs, which multiply the head's errors: with a GPU's one scale for each
     // row they cost 8% in perplexity. The CPU standardises each column first. A tied head is in `params` anyway.
-    const bool too_coarse = config.norm.kind == NormKind::Layer && device::info().backend == "cuda";
+    const bool too_coarse = config.norm.kind == NormKind::Layer && !packing().standardises_columns;
     if (!too_coarse || !config.tied_head) pack_one(network_->head, head_format(format));
 }
 

@@ -13,6 +13,16 @@ Weights held_by(const Model& model, const Weights& weights) {
     return stored_as(requiring_range(weights, dtype, "this model needs a build in BF16 or FP32, or the CPU"), dtype);
 }
 
+// One layer of a tensor goes into the model's `params`, or is packed in `format` if they leave it out.
+void write_layer(Model& model, WeightFormat format, TensorId id, int layer, const std::vector<float>& values) {
+    const TensorSpec& spec = model.tensors[id];
+    const int64_t size = spec.layer_size();
+    if (spec.layers > 0) return model.params.write(spec.offset + layer * size, values.data(), size);
+    DeviceVector matrix(model.params.dtype(), size);
+    matrix.write(0, values.data(), size);
+    model.pack(format, id, layer, matrix);
+}
+
 }  // namespace
 
 Weights weights_of(const Model& model) {
@@ -41,37 +51,22 @@ Weights stored_as(Weights weights, DType dtype) {
 
 void load_weights(Model& model, const Weights& weights) {
     for_each_layer(held_by(model, weights), [&](TensorId id, int layer, std::vector<float>& values) {
-        const TensorSpec& spec = model.tensors[id];
-        if (spec.layers > 0)
-            return model.params.write(spec.offset + layer * spec.layer_size(), values.data(), spec.layer_size());
-        DeviceVector matrix(model.params.dtype(), spec.layer_size());
-        matrix.write(0, values.data(), matrix.size());
-        model.pack(model.lora.frozen_format, id, layer, matrix);
+        write_layer(model, model.lora.frozen_format, id, layer, values);
     });
 }
 
 std::unique_ptr<Model> load_packed(const Weights& weights, WeightFormat format) {
-    const bool packs = Model::packs(format);
     auto model = std::make_unique<Model>(weights.config, LoraConfig{},
-                                         packs ? MatrixStorage::PackedOnly : MatrixStorage::InParams);
-    const DType dtype = model->params.dtype();
+                                         Model::packs(format) ? MatrixStorage::PackedOnly : MatrixStorage::InParams);
     const Weights stored = held_by(*model, weights);
     // The vocabulary's tensors are the largest, so they pass through while memory is emptiest.
     TensorTable table = tensor_table(weights.config);
     std::stable_partition(table.begin(), table.end(), [](auto& spec) { return spec.role == TensorRole::Vocabulary; });
     for (const TensorSpec& spec : table) {
-        if (spec.layers == 0) continue;
-        const int64_t size = spec.layer_size();
-        std::vector<float> values(size);
-        DeviceVector matrix(dtype, packs && spec.is_packed() ? size : 0);
+        std::vector<float> values(spec.layers > 0 ? spec.layer_size() : 0);
         for (int layer = 0; layer < spec.layers; layer++) {
             stored.read(spec.id, layer, values.data());
-            if (matrix.empty()) {
-                model->params.write(model->tensors[spec.id].offset + layer * size, values.data(), size);
-            } else {
-                matrix.write(0, values.data(), size);
-                model->pack(format, spec.id, layer, matrix);
-            }
+            write_layer(*model, format, spec.id, layer, values);
         }
     }
     model->pack(format);  // a tied head
@@ -84,7 +79,7 @@ int64_t bytes_added_by_packing(const ModelConfig& config, WeightFormat format, i
     const TensorTable table = tensor_table(config);
     // The head is as large as the embeddings, which stay as they are.
     double bytes = static_cast<double>(table[WTE].size()) * bytes_per_weight(head_format(format), native);
-    if (pass_rows > kMostRowsPacked && device::info().backend == "cuda")
+    if (pass_rows > kMostRowsPacked && packing().unpacks)
         bytes += static_cast<double>(std::max(table[QKVW].layer_size(), table[FCW].layer_size())) * native;
     for (const TensorSpec& spec : table) {
         if (spec.is_packed()) bytes -= static_cast<double>(spec.size()) * native;

@@ -54,6 +54,14 @@ inline constexpr float kQkGain = 1.203125f;  // the usual 1.2, as bf16 holds it,
 // How matrices are held for inference. Native is floatX.
 enum class WeightFormat { Native, BF16, Int8, Int4 };
 
+// What the back end's pack_matrix does. Call device::open first.
+struct Packing {
+    bool quantises;             // it has Int8 and Int4
+    bool standardises_columns;  // before it quantises, so that a few huge inputs do no harm
+    bool unpacks;               // a GEMM with many rows first unpacks its whole matrix
+};
+Packing packing();
+
 // The head's errors go straight into the logits, so it keeps at least 8 bits.
 constexpr WeightFormat head_format(WeightFormat format) {
     return format == WeightFormat::Int4 ? WeightFormat::Int8 : format;

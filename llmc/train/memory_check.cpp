@@ -78,9 +78,7 @@ void check_memory(const RunPlan& plan, size_t free_bytes) {
         for (const auto& [held_as, flag] : {std::pair{WeightFormat::Native, ""},
                                             {WeightFormat::Int8, "--weights int8 "},
                                             {WeightFormat::Int4, "--weights int4 "}}) {
-            if (held_as != WeightFormat::Native && device::info().backend == "cuda" &&
-                device::info().precision == DType::FP32)
-                continue;
+            if (held_as != WeightFormat::Native && !packing().quantises) continue;
             tuned.lora.frozen_format = held_as;
             const std::string flags = flags_that_fit(tuned);
             if (flags.empty()) continue;

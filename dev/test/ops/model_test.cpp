@@ -259,17 +259,22 @@ void check_fp8_scales(const Row& row) {
     expect(gradients(true, true, 2) == got, "the activation is scaled alike when it is computed again");
 }
 
+// The problem's model with a random adapter.
+struct Adapted : Model {
+    explicit Adapted(const Problem& problem) : Model(problem.model.config, {8, 12}) {
+        params.write(0, problem.weights.data(), params.size());
+        adapter.write(0, uniform<float>(adapter.size(), 0.08f).data(), adapter.size());
+    }
+};
+
 // Block 0 has a scale, and block 1 keeps its QKV and attention's projection in floatX.
 void check_fp8_lora(const Row& row) {
     Problem problem(row);
-    const LoraConfig lora{8, 12};
-    Model adapted(problem.model.config, lora);
-    adapted.params.write(0, problem.weights.data(), adapted.params.size());
-    adapted.adapter.write(0, uniform<float>(adapted.adapter.size(), 0.08f).data(), adapted.adapter.size());
+    Adapted adapted(problem);
     std::vector<float> evaluated;
     const auto gradients = [&](bool fp8, int recompute) {
         BatchPlan plan = problem.plan(recompute, 2);
-        plan.lora = lora, plan.fp8 = fp8, plan.fp8_scope = Fp8Scope::All;
+        plan.lora = adapted.lora, plan.fp8 = fp8, plan.fp8_scope = Fp8Scope::All;
         Runner runner(adapted, plan);
         runner.set_fp8_scales({{true, true, 4}, {false, false, 1}});
         for (int step = 0; step < (row.kind == Large ? 2 : 1); step++) problem.accumulate(runner);
@@ -351,14 +356,11 @@ void check_short_window(const Row& row) {
 // With W + scale * B A as the weights of an ordinary model, dA = scale * B^T dW and dB = scale * dW A^T.
 void check_lora(const Row& row) {
     Problem problem(row);
-    const LoraConfig lora{8, 12};
-    Model adapted(problem.model.config, lora);
-    adapted.params.write(0, problem.weights.data(), adapted.params.size());
-    adapted.adapter.write(0, uniform<float>(adapted.adapter.size(), 0.08f).data(), adapted.adapter.size());
+    Adapted adapted(problem);
     const std::vector<float> frozen = adapted.params.read();
     const auto gradients = [&](int recompute) {
         BatchPlan plan = problem.plan(recompute, 2);
-        plan.lora = lora;
+        plan.lora = adapted.lora;
         Runner runner(adapted, plan);
         for (int step = 0; step < (row.kind == Large ? 2 : 1); step++) problem.accumulate(runner);
         runner.with_adapter_merged([&] { load_weights(problem.model, weights_of(adapted)); });
