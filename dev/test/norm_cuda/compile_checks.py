@@ -145,7 +145,7 @@ NVRTC_KERNELS = [
     "forward_kernel<llmc::bf16, 3>",
     "forward_kernel<llmc::fp16, 2>",
     "few_rows_kernel<float, 2>",
-    "backward_kernel<llmc::bf16, 2, llmc::cuda::norm::BackwardForm::Any>",
+    "backward_kernel<llmc::bf16, 2, llmc::cuda::norm::BackwardForm::Any, false>",
     "column_sums_kernel<llmc::fp16>",
     "general_forward_kernel<llmc::bf16>",
     "gradient_means_kernel<float>",

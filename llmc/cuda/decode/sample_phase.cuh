@@ -67,7 +67,7 @@ LLMC_DEVICE void sample_filtered(const FusedJob& job, SequenceStates& states, in
             if (held != row) filtered = {split_row(job, states, row), rule, step % 2, space};
             held = row, any = true;
             if (stage == 0) {
-                filtered.count(job.sampler_states[row].bins, first, end);
+                filtered.count(first, end);
             } else if (stage == 1) {
                 if (blockIdx.x == 0 && Workers::rank() == 0) job.sampler_states[row].open_count[1 - step % 2] = 0;
                 filtered.gather(first, end);

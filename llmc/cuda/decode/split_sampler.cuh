@@ -225,14 +225,24 @@ class FilteredRow : public SplitRow {
                                      0.1f - __log2f(__fdividef((1 - rule.top_p) * mass, static_cast<float>(V_))));
     }
 
-    // Adds to `bins`, which are the row's or the block's own.
-    LLMC_DEVICE void count(uint32_t* bins, int first, int end) const {
+    // The block makes a histogram of its own, so that a warp's additions to the row's are adjacent, and go to L2 as
+    // one.
+    LLMC_DEVICE void count(int first, int end) const {
+        uint32_t* const bins = space_->whole_row.bins;
+        for (int bin = Threads::rank(); bin < kSplitBins; bin += Threads::kThreads) bins[bin] = 0;
+        Threads::sync();
         const int end_id = min(end * piece_logits_, V_);
         for_each_logit<Threads::kThreads>(logits_, min(first * piece_logits_, end_id), end_id, Threads::rank(),
                                           [&](int, float logit) {
                                               if (bin_of(logit) < kSplitBins)
                                                   atomicAdd(&bins[bin_of(logit)], units(logit));
                                           });
+        Threads::sync();
+#pragma unroll
+        for (int i = 0; i < kSplitBins; i += Threads::kThreads) {
+            if (const uint32_t own = bins[i + Threads::rank()]; own > 0)
+                atomicAdd(&state_->bins[i + Threads::rank()], own);
+        }
     }
 
     LLMC_DEVICE void gather(int first, int end) const {
@@ -391,15 +401,7 @@ __global__ void __launch_bounds__(SplitThreads::kThreads, kStage == SplitStage::
             row.summarise(piece), row.clear_bins(piece);
         if (blockIdx.y == 0 && threadIdx.x == 0) states[n].open_count[0] = 0;
     } else if constexpr (kStage == SplitStage::Count) {
-        if (!needs_histogram(rule, V)) return;
-        uint32_t* const bins = space.whole_row.bins;
-        for (int bin = threadIdx.x; bin < kSplitBins; bin += blockDim.x) bins[bin] = 0;
-        __syncthreads();
-        filtered().count(bins, first, end);
-        __syncthreads();
-        for (int bin = threadIdx.x; bin < kSplitBins; bin += blockDim.x) {
-            if (bins[bin] > 0) atomicAdd(&states[n].bins[bin], bins[bin]);
-        }
+        if (needs_histogram(rule, V)) filtered().count(first, end);
     } else if constexpr (kStage == SplitStage::Gather) {
         if (is_filtered(rule, V)) filtered().gather(first, end);
     } else {

@@ -3,8 +3,7 @@
 // hold their sums in registers, and so needs no atomics.
 //
 // Tile      One or two blocks for each SM, of (threads of a row, rows). A RowGroup takes every `step`-th row, and each
-// thread
-//           holds kPacks packs of it. At C = 768 in bf16 a block is (32, 8), with 3 packs a lane.
+//           thread holds kPacks packs of it. At C = 768 in bf16 a block is (32, 8), with 3 packs a lane.
 // Pipeline  Those registers leave too few warps to hide memory's latency, so each thread copies its next rows into a
 //           ring of stages in shared memory, with 128-bit cp.async. For each row: wait for the oldest stage, add to the
 //           column sums, reduce along the row, store dinp, and refill the stage. On Hopper, rows beyond the ring are
@@ -20,6 +19,10 @@
 
 namespace llmc::cuda::norm {
 
+// On a card with fast memory the kernel is bound by its instructions, so it is compiled for what a call needs. The
+// first two have a dense inp and no dinp_sum. Plain also has no dresidual, and Rms has no mean and no dbias.
+enum class BackwardForm { Plain, Rms, Any };
+
 struct BackwardGrid {
     int64_t rows;         // N
     float inverse_width;  // 1 / C
@@ -32,8 +35,10 @@ struct BackwardGrid {
 
 // A thread's view of the ring, which is (stages, tensors, kPacks, threads) packs. Threads come last, so that a warp's
 // accesses are free of bank conflicts.
-template <class T, int kPacks, bool kPlain>
+template <class T, int kPacks, BackwardForm kForm>
 class RowRing {
+    static constexpr bool kPlain = kForm == BackwardForm::Plain, kAny = kForm == BackwardForm::Any;
+
   public:
     enum Tensor { kInp, kDout, kDresidual };
 
@@ -48,8 +53,8 @@ class RowRing {
     LLMC_DEVICE void refill(const NormBackward& a, const BackwardGrid& grid, const Columns<T, kPacks>& columns,
                             int64_t row, int64_t dense) {
         if (row < grid.rows) {
-            const T* inp = static_cast<const T*>(a.inp) +
-                           (kPlain || grid.dense_inp ? dense : a.layout.offset(row) + columns.first);
+            const T* inp =
+                static_cast<const T*>(a.inp) + (!kAny || grid.dense_inp ? dense : a.layout.offset(row) + columns.first);
             columns.each([&](int k, int at) {
                 copy16_async(slot(kInp, k), inp + at);
                 copy16_async(slot(kDout, k), static_cast<const T*>(a.dout) + dense + at);
@@ -130,16 +135,14 @@ LLMC_DEVICE void store_partial(float* partial, const Floats<Packed128<T>::size> 
     }
 }
 
-// On a card with fast memory the kernel is bound by its instructions, so it is compiled for what a call needs. Plain
-// has a dense inp, and no dresidual or dinp_sum. With Fp8, a 16-bit dinp is also copied to dinp8.
-enum class BackwardForm { Plain, Any, Fp8 };
-
-template <class T, int kPacks, BackwardForm kForm>
+// With kFp8, a 16-bit dinp is also copied to dinp8.
+template <class T, int kPacks, BackwardForm kForm, bool kFp8>
 __global__ void __launch_bounds__(max_backward_threads(kPacks), 1)
     backward_kernel(const NormBackward a, const BackwardGrid grid) {
     constexpr int kPack = Packed128<T>::size;
-    constexpr bool kPlain = kForm == BackwardForm::Plain, kFp8 = kForm == BackwardForm::Fp8;
-    using Ring = RowRing<T, kPacks, kPlain>;
+    constexpr bool kPlain = kForm == BackwardForm::Plain, kRms = kForm == BackwardForm::Rms;
+    constexpr bool kAny = kForm == BackwardForm::Any;
+    using Ring = RowRing<T, kPacks, kForm>;
 
     // Until pdl_wait the inputs may not be written yet, so this part only prepares and prefetches.
     pdl_launch_dependents();
@@ -153,14 +156,15 @@ __global__ void __launch_bounds__(max_backward_threads(kPacks), 1)
     int64_t row = group.block() * blockDim.y + threadIdx.y;
     const auto prefetch_row = [&](int64_t wanted) {
         const int bytes = columns.width * sizeof(T);
-        prefetch_l2(static_cast<const T*>(a.inp) + (kPlain || grid.dense_inp ? wanted * a.C : a.layout.offset(wanted)),
+        prefetch_l2(static_cast<const T*>(a.inp) + (!kAny || grid.dense_inp ? wanted * a.C : a.layout.offset(wanted)),
                     bytes);
         prefetch_l2(static_cast<const T*>(a.dout) + wanted * a.C, bytes);
         if (!kPlain && a.dresidual) prefetch_l2(static_cast<const T*>(a.dresidual) + wanted * a.C, bytes);
     };
+    // The others wait for the thread that prefetches. If any warp has fewer packs, the last has, and so time to spare.
+    const bool prefetches = group.thread_rank() == group.size() - 1;
 #pragma unroll 1
-    for (int64_t early = row; group.thread_rank() == 0 && early < grid.prefetch.early && early < grid.rows;
-         early += step)
+    for (int64_t early = row; prefetches && early < grid.prefetch.early && early < grid.rows; early += step)
         prefetch_row(early);
     pdl_wait();
 
@@ -184,7 +188,8 @@ __global__ void __launch_bounds__(max_backward_threads(kPacks), 1)
     // The whole block loops while its first group has a row, so that every thread reaches every barrier.
     for (; row - threadIdx.y < grid.rows; row += step, dense += stride) {
         const bool is_real = row < grid.rows;
-        const Statistics statistics = queue.pop();
+        Statistics statistics = queue.pop();
+        if (kRms) statistics.mean = 0;  // as a constant, which removes what is done with it
         if (queue.empty()) queue.load(a, row + step, step, grid.rows);
         ring.await_oldest();
 
@@ -201,11 +206,12 @@ __global__ void __launch_bounds__(max_backward_threads(kPacks), 1)
                     normal[k][i] = statistics.normalize(x[i]);
                     means.add(g[k][i], normal[k][i]);
                     dweight[k][i] = fmaf(dy[i], normal[k][i], dweight[k][i]);
-                    dbias[k][i] += dy[i];
+                    if (!kRms) dbias[k][i] += dy[i];
                 }
             });
         }
-        means.finish(a.kind, grid.inverse_width, group);
+        if (kRms) means.g = 0;
+        means.finish(kRms ? NormKind::Rms : a.kind, grid.inverse_width, group);
 
         // dinp = rstd * scale * (g - mean(g) - x^ * mean(g * x^)) + dresidual.
         if (is_real) {
@@ -213,7 +219,7 @@ __global__ void __launch_bounds__(max_backward_threads(kPacks), 1)
             const float factor = statistics.rstd * a.scale;
             columns.each([&](int k, int at) {
                 Floats<kPack> dx = !kPlain && a.dresidual ? ring.oldest(Ring::kDresidual, k) : filled<kPack>(0);
-                if (!kPlain) g[k] = times_weight(ring.oldest(Ring::kDout, k), k);  // dinp_sum has taken its registers
+                if (kAny) g[k] = times_weight(ring.oldest(Ring::kDout, k), k);  // dinp_sum has taken its registers
 #pragma unroll
                 for (int i = 0; i < kPack; i++) dx[i] = means.dinp(g[k][i], normal[k][i], factor, dx[i]);
                 const Packed128<T> rounded = pack_of<T>(dx);
@@ -222,7 +228,7 @@ __global__ void __launch_bounds__(max_backward_threads(kPacks), 1)
                 dx = floats_of(rounded);  // the FP8 copy and dinp_sum are of the values as stored
                 if constexpr (kFp8) store_fp8x8(grid.dinp8, dense + at, dx);
 #pragma unroll
-                for (int i = 0; i < kPack; i++) dinp_sum[k][i] += dx[i];
+                for (int i = 0; kAny && i < kPack; i++) dinp_sum[k][i] += dx[i];
             });
         }
 
@@ -230,15 +236,15 @@ __global__ void __launch_bounds__(max_backward_threads(kPacks), 1)
         ring.refill(a, grid, columns, row + grid.stages * step, dense + grid.stages * stride);
         if (grid.prefetch.ahead == 0) continue;
         const int64_t far = row + grid.stages * step + grid.prefetch.ahead;
-        if (group.thread_rank() == 0 && far < grid.rows) prefetch_row(far);
+        if (prefetches && far < grid.rows) prefetch_row(far);
     }
 
     // This block's (kColumnSums, C) partial sums.
     float* partial = grid.partials + group.block() * kColumnSums * a.C;
     float* shared = static_cast<float*>(ring_memory);
     if (a.dweight) store_partial(partial, dweight, columns, shared);
-    if (a.dbias) store_partial(partial + a.C, dbias, columns, shared);
-    if (!kPlain && a.dinp_sum) store_partial(partial + 2 * a.C, dinp_sum, columns, shared);
+    if (!kRms && a.dbias) store_partial(partial + a.C, dbias, columns, shared);
+    if (kAny && a.dinp_sum) store_partial(partial + 2 * a.C, dinp_sum, columns, shared);
 }
 
 }  // namespace llmc::cuda::norm

@@ -84,15 +84,21 @@ void launch_forward(const NormForward& a, const ForwardPlan& plan, const Limits&
            plan.split.threads, 1.0f / static_cast<float>(a.C));
 }
 
+template <class T, bool kFp8, int kPacks>
+auto backward_form_for(const NormBackward& a) {
+    const bool simple = !a.dinp_sum && a.layout.is_dense(a.C);
+    if (simple && a.kind == NormKind::Rms && !a.dbias) return backward_kernel<T, kPacks, BackwardForm::Rms, kFp8>;
+    constexpr BackwardForm kPlain = kFp8 ? BackwardForm::Any : BackwardForm::Plain;
+    return simple && !a.dresidual ? backward_kernel<T, kPacks, kPlain, kFp8>
+                                  : backward_kernel<T, kPacks, BackwardForm::Any, kFp8>;
+}
+
 template <class T, bool kFp8>
 auto backward_kernel_for(const NormBackward& a, const BackwardPlan& plan) {
-    constexpr BackwardForm kAny = kFp8 ? BackwardForm::Fp8 : BackwardForm::Any,
-                           kPlain = kFp8 ? kAny : BackwardForm::Plain;
-    const bool plain = !a.dresidual && !a.dinp_sum && a.layout.is_dense(a.C);
     switch (plan.split.packs) {
-        case 1: return backward_kernel<T, 1, kAny>;
-        case 2: return plain ? backward_kernel<T, 2, kPlain> : backward_kernel<T, 2, kAny>;
-        default: return plain ? backward_kernel<T, 3, kPlain> : backward_kernel<T, 3, kAny>;
+        case 1: return backward_kernel<T, 1, BackwardForm::Any, kFp8>;
+        case 2: return backward_form_for<T, kFp8, 2>(a);
+        default: return backward_form_for<T, kFp8, 3>(a);
     }
 }
 
