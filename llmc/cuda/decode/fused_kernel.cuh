@@ -2,9 +2,9 @@
 // sequences. At that size every matrix multiplication is a GEMV, and a kernel for each would spend most of its time
 // starting and draining. It is a second forward pass: `fusable`, in fused_plan.cuh, says which networks it takes.
 //
-// Roles. The launch is cooperative and persistent, with one block on each SM. A block is warp-specialised: one warp
-// loads weights, or four without TMA, and 256 workers compute. Each block owns a run of every matrix's outputs, and so
-// of its weight rows.
+// Roles. The launch is cooperative and persistent, with one block on each SM. A block is warp-specialised: one or two
+// warps load weights, or four without TMA, and 256 workers compute. Each block owns a run of every matrix's outputs,
+// and so of its weight rows.
 //
 // Phases. A layer is five, and a step ends with the head's GEMV and sampling:
 //
@@ -34,8 +34,11 @@ __global__ void __launch_bounds__(kFusedMaxThreads, 1)
     __shared__ SequenceStates states;
     barriers.init();
     // The last warps only load weights. From here on the workers use named barriers, which leave them out.
-    if (has_bulk_copies() && warp_index() > Workers::kWarps) return;
-    if (warp_index() >= Workers::kWarps) return RingLoader(job, barriers).run();
+    if (warp_index() >= Workers::kWarps) {
+        if (kGeneral && has_bulk_copies() && job.plan.bulk_loaders == 2) return RingLoader<2>(job, barriers).run();
+        if (!has_bulk_copies() || warp_index() == Workers::kWarps) RingLoader<1>(job, barriers).run();
+        return;
+    }
 
     RingReader ring(barriers);
     uint32_t tag = 0;  // counts the phases

@@ -20,9 +20,6 @@ using Workers = ThreadGroup<256>;
 // Without TMA, each of the SM's four schedulers gets a loading warp. Registers are shared out among the schedulers, so
 // these leave a thread as many as one loading warp does.
 inline constexpr int kAsyncLoaders = 4 * kWarpSize, kFusedMaxThreads = Workers::kThreads + kAsyncLoaders;
-inline int fused_threads(const DeviceLimits& limits) {
-    return limits.arch >= 90 ? Workers::kThreads + kWarpSize : kFusedMaxThreads;
-}
 inline constexpr int kFusedMaxRows = 8, kTileRows = 8;  // the most sequences, and a slot's weight rows
 inline constexpr int kWarpgroupWarps = 4, kWarpgroups = Workers::kWarps / kWarpgroupWarps;
 inline constexpr int kMaxSlots = 32, kMaxChunkPackets = 144;  // 2 KiB, and int4's scales
@@ -78,16 +75,22 @@ struct FusedPlan {
     GemvShape gemvs[kGemvIds];
     int row_bits;  // log2 of the workers that look after each sequence
     int chunk_packets, slot_packets;
-    int slots, slots_in_flight;
+    int slots, slots_in_flight;  // multiples of bulk_loaders, so that each of those waits only for its own slots
+    int bulk_loaders;            // the loading warps, with TMA
     int keys_per_split, max_splits;
     int block_pieces, piece_logits;                      // how a block's logits are summed up for sampling
     float kept_share;                                    // of the head's slots that do not fit in the ring
     int workspace_at, sums_at, stream_at, shared_bytes;  // byte offsets in shared memory, which starts with the ring
+
+    int threads(const DeviceLimits& limits) const {
+        return limits.arch >= 90 ? Workers::kThreads + bulk_loaders * kWarpSize : kFusedMaxThreads;
+    }
 };
 
-// A round has about kRoundChunks slots, and no more outputs than a sequence has `threads` to finish them.
+// A round has no more outputs than a sequence has `threads` to finish them. Its sums take shared memory from the ring,
+// so it has about 24 slots. Quantised slots keep the workers so busy that a lone sequence gains from fewer rounds.
 inline GemvShape shape_gemv(const Linear& linear, GemvEpilogue epilogue, int chunk_packets, int blocks, int threads) {
-    constexpr int kRoundChunks = 24;
+    const int round_chunks = linear.packed && threads == Workers::kThreads ? 64 : 24;
     const bool gated = epilogue == GemvEpilogue::ActivateGated;
     const int packets = linear.C / x128::size, outputs = gated ? linear.OC / 2 : linear.OC, tile_bits = gated ? 2 : 3;
     const WeightRows rows = rows_of(linear);
@@ -100,7 +103,7 @@ inline GemvShape shape_gemv(const Linear& linear, GemvEpilogue epilogue, int chu
             outputs,
             static_cast<int>(ceil_div(outputs, blocks)),
             tile_bits,
-            std::clamp(kRoundChunks / chunks, 1, threads / kTileRows) << tile_bits,
+            std::clamp(round_chunks / chunks, 1, threads / kTileRows) << tile_bits,
             FastDiv(chunks)};
 }
 
@@ -210,7 +213,12 @@ inline std::optional<FusedPlan> plan_fused(const NetworkWeights& net, int N, con
     const int room = limits.shared_per_block - kStaticShared - workspace - sums - stream;
     plan.slots = std::min(room / slot_bytes, kMaxSlots) / kWarpgroups * kWarpgroups;
     if (plan.slots <= 0) return std::nullopt;
-    plan.slots_in_flight = std::clamp((tuning.bytes_in_flight + slot_bytes / 2) / slot_bytes, 1, plan.slots);
+    // A loading warp shares its scheduler with two workers. On an H200, those that widen quantised weights leave it too
+    // little time to keep memory busy.
+    plan.bulk_loaders = limits.arch >= 90 && block.qkv.packed ? 2 : 1;
+    static_assert(kWarpgroups % 2 == 0);
+    const int in_flight = std::clamp((tuning.bytes_in_flight + slot_bytes / 2) / slot_bytes, 1, plan.slots);
+    plan.slots_in_flight = static_cast<int>(round_up(in_flight, plan.bulk_loaders));
     plan.workspace_at = plan.slots * slot_bytes;
     const float beyond_ring =
         static_cast<float>(block_logits) * plan.gemvs[kHead].row_packets * kPacket - plan.workspace_at;

@@ -72,24 +72,28 @@ class GemvPhase {
 
     // Multiplies the round's slots by the input. Slot s is chunk s % chunks of tile s / chunks.
     LLMC_DEVICE void multiply(RingReader& ring, int outputs) const {
-        const FusedPlan& plan = job_.plan;
-        const int tiles = ((outputs - 1) >> shape_.tile_bits) + 1;
-        ring.read(plan, tiles * shape_.chunks.divisor, [&](int slot, const uint4* weights) {
-            const int done = shape_.chunks.remainder(slot) * plan.chunk_packets;
-            const TileOperands tile{weights,
-                                    input_.row(0),
-                                    plan.chunk_packets,
-                                    shape_.input_stride,
-                                    min(plan.chunk_packets, shape_.row_packets - done),
-                                    job_.rows.N};
-            if constexpr (kQuantised && sizeof(floatX) == 2) {
-                with_format(shape_.format, [&](auto format) {
-                    multiply_quantised_tile<floatX, decltype(format)::value>(sums_of(slot), tile, done, shape_.packets);
+        const FastDiv chunks = shape_.chunks;
+        const int slots = (((outputs - 1) >> shape_.tile_bits) + 1) * chunks.divisor;
+        const TileLane lane(input_.row(0), shape_, job_.plan.chunk_packets, job_.rows.N);
+        float* const sums = sums_of(0);
+        const auto in_format = [&](auto format) {
+            const auto own_sums = [&](int slot) { return sums + slot * lane.N * kTileRows * kWarpgroupWarps; };
+            if constexpr (format() == WeightFormat::Native) {
+                ring.read(job_.plan, slots, [&](int slot, const uint4* weights) {
+                    multiply_tile<floatX>(own_sums(slot), weights, chunks.remainder(slot), lane);
                 });
             } else {
-                multiply_tile<floatX>(sums_of(slot), tile, done);
+                const QuantisedTiles<floatX, format()> tiles(lane, shape_);
+                ring.read(job_.plan, slots, [&](int slot, const uint4* weights) {
+                    tiles.multiply(own_sums(slot), weights, chunks.remainder(slot));
+                });
             }
-        });
+        };
+        if constexpr (kQuantised && sizeof(floatX) == 2) {
+            with_format(shape_.format, in_format);
+        } else {
+            in_format(std::integral_constant<WeightFormat, WeightFormat::Native>{});
+        }
     }
 
     // The dot product of the round's weight row `index` with this worker's sequence: the sum over its chunks and their

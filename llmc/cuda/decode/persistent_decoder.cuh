@@ -52,7 +52,7 @@ class PersistentDecoder : public FusedDecoder {
         job_.plan = plans_[rows.N - 1];
         job_.rows = rows;
         job_.logits = logits;
-        Launch how{dim3(device_limits().sm_count), dim3(fused_threads(device_limits())),
+        Launch how{dim3(device_limits().sm_count), dim3(job_.plan.threads(device_limits())),
                    static_cast<size_t>(job_.plan.shared_bytes), stream()};
         how.cooperative = true;
         for (int done = 0; done < steps; done += kStepsPerLaunch) {

@@ -72,7 +72,7 @@ struct PolledMbarrier {
     }
 };
 
-// With TMA one warp loads the weights. cp.async moves only 16 bytes an instruction, which takes several.
+// With TMA a warp loads a whole slot. cp.async moves only 16 bytes an instruction, which takes several.
 LLMC_DEVICE bool has_bulk_copies() { return LLMC_HAS_HOPPER; }
 
 // A run of 16-byte packets on its way to shared memory.

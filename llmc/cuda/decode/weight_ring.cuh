@@ -29,14 +29,20 @@ struct RingCursor {
         slot += by;
         if (slot >= slots) slot -= slots, parity ^= 1;
     }
-    LLMC_DEVICE uint4* data(const FusedPlan& plan) const { return dynamic_shared<uint4>() + slot * plan.slot_packets; }
+    LLMC_DEVICE uint4* data(int slot_packets) const { return dynamic_shared<uint4>() + slot * slot_packets; }
 };
 
-// The producer. Each loading warp walks through the GEMVs in the order that the workers will.
+// The producer. Each loading warp walks through the GEMVs in the order that the workers will. With TMA, kTurns of
+// them take the slots in turn. That is a constant because every instruction here delays the next copy.
+template <int kTurns>
 class RingLoader {
   public:
     LLMC_DEVICE RingLoader(const FusedJob& job, RingBarriers& barriers)
-        : job_(job), barriers_(barriers), oldest_{job.plan.slots - job.plan.slots_in_flight, 1} {}
+        : job_(job),
+          barriers_(barriers),
+          turn_(warp_index() % kTurns),
+          next_{turn_, 0},
+          oldest_{job.plan.slots - job.plan.slots_in_flight + turn_, 1} {}
 
     LLMC_DEVICE void run() {
         for (int step = 0; step < job_.steps; step++) {
@@ -76,7 +82,10 @@ class RingLoader {
                 const int packets = min(chunk, shape.row_packets - done);
                 const bool keep = (credit += kept_share) >= 1.0f;
                 if (keep) credit -= 1.0f;
-                const CopyRun run{next_.data(job_.plan) + row_in_slot(row, chunk), source + done, own_rows * packets};
+                if (kTurns > 1 && turn_-- > 0) continue;
+                turn_ = kTurns - 1;
+                const CopyRun run{next_.data(job_.plan.slot_packets) + row_in_slot(row, chunk), source + done,
+                                  own_rows * packets};
                 fill_slot(run, ((rows - 1) >> run_bits) + 1, rows * packets, keep);
             }
             source += shape.row_packets << shape.tile_bits;
@@ -93,12 +102,13 @@ class RingLoader {
         } else {
             copy_shared_run_async<kLanesPerRow, kMaxChunkPackets>(own, keep, barriers_.full[next_.slot]);
         }
-        next_.advance(1, job_.plan.slots);
-        oldest_.advance(1, job_.plan.slots);
+        next_.advance(kTurns, job_.plan.slots);
+        oldest_.advance(kTurns, job_.plan.slots);
     }
 
     const FusedJob& job_;
     RingBarriers& barriers_;
+    int turn_;                  // the slots that come before its next one
     RingCursor next_, oldest_;  // oldest_ is slots_in_flight behind
 };
 
@@ -112,12 +122,13 @@ class RingReader {
     // Calls use(index, data) on those of the next `count` slots that fall to this warpgroup.
     template <class Use>
     LLMC_DEVICE void read(const FusedPlan& plan, int count, Use use) {
+        const int slots = plan.slots, slot_packets = plan.slot_packets;
         for (; turn_ < count; turn_ += kWarpgroups) {
             spin_until([&] { return barriers_.full[next_.slot].completed(next_.parity); });
-            use(turn_, next_.data(plan));
+            use(turn_, next_.data(slot_packets));
             __syncwarp();
             if (lane_index() == 0) barriers_.empty[next_.slot].arrive();
-            next_.advance(kWarpgroups, plan.slots);
+            next_.advance(kWarpgroups, slots);
         }
         turn_ -= count;
     }
