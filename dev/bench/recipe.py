@@ -49,6 +49,7 @@ class Outcome:
     loss: float
     seconds: float  # of every step, with the first, which chooses kernels and records graphs
     tokens: int
+    steady_speed: float  # tokens a second without that step
 
 
 def train(corpus: Path, flags: str, batch: int = 64) -> Outcome:
@@ -61,7 +62,9 @@ def train(corpus: Path, flags: str, batch: int = 64) -> Outcome:
     steps = [float(ms) for ms in re.findall(r"^step .*\| ([\d.]+) ms", done.stdout, re.M)]
     step_tokens = int(given[1]) if (given := re.search(r"-d (\d+)", flags)) else batch * SEQ_LEN
     loss = float(re.findall(r"^val loss (\S+)", done.stdout, re.M)[-1])
-    outcome = Outcome(loss, sum(steps) / 1000, len(steps) * step_tokens)
+    outcome = Outcome(
+        loss, sum(steps) / 1000, len(steps) * step_tokens, 1000 * step_tokens / statistics.mean(steps[1:])
+    )
     print(flags, outcome, file=sys.stderr)
     return outcome
 
@@ -78,8 +81,11 @@ def quality(corpus: Path) -> str:
 
 def speed(corpus: Path) -> str:
     runs = {flags: train(corpus, flags) for flags in SPEED}
-    rows = [[f"`{flags}`", f"{run.tokens / run.seconds / 1000:,.0f}k"] for flags, run in runs.items()]
-    return markdown(["Flags", "tok/s"], rows)
+    rows = [
+        [f"`{flags}`", *(f"{rate / 1000:,.0f}k" for rate in (run.tokens / run.seconds, run.steady_speed))]
+        for flags, run in runs.items()
+    ]
+    return markdown(["Flags", "tok/s", "After the first step"], rows)
 
 
 def levers(corpus: Path) -> str:
