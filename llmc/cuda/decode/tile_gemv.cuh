@@ -128,25 +128,27 @@ class QuantisedTiles {
             const uint4* input = lane_.input_from(n) + first_input_;
             int at = skipped, run = first_run_;
             float dots[2][4] = {};
-            const auto add = [&](auto checked) {
-                const uint4 packet = weights[run + own_];
-                const auto scale = Format::scale_of(weights + run, own_);
+            const auto add = [&](int turn, auto checked) {
+                const uint4* const own_run = weights + run + turn * 2 * kRun;
+                const uint4 packet = own_run[own_];
+                const auto scale = Format::scale_of(own_run, own_);
 #pragma unroll
                 for (int j = 0; j < kParts; j += 2) {
                     const uint4 even = Format::part(packet, j, scale), odd = Format::part(packet, j + 1, scale);
-                    const uint4 x = !checked() || first_input_ + at + 4 * j < width_ ? input[at + 4 * j] : uint4{};
+                    const int index = at + turn * kTurnInputs + 4 * j;
+                    const uint4 x = !checked() || first_input_ + index < width_ ? input[index] : uint4{};
                     mma_16bit<E>(dots[0], {even.x, odd.x, even.y, odd.y}, x.x, x.y);
                     mma_16bit<E>(dots[1], {even.z, odd.z, even.w, odd.w}, x.z, x.w);
                 }
-                run += 2 * kRun, at += kTurnInputs;
             };
 #pragma unroll 1
-            while (at <= batched_end) {
+            for (; at <= batched_end; at += kBatchInputs, run += kBatch * 2 * kRun) {
 #pragma unroll
-                for (int i = 0; i < kBatch; i++) add(std::false_type{});
+                for (int i = 0; i < kBatch; i++) add(i, std::false_type{});
             }
 #pragma unroll 1
-            while (run + lane_.member % 2 * 4 < lane_.packets_in(chunk)) add(std::true_type{});
+            for (; run + lane_.member % 2 * 4 < lane_.packets_in(chunk); at += kTurnInputs, run += 2 * kRun)
+                add(0, std::true_type{});
             if (n + lane_.t < lane_.N)
                 lane_.sum_of(sums, n + lane_.t) = (dots[0][0] + dots[0][3]) + (dots[1][0] + dots[1][3]);
         } while ((n += 4) < lane_.N);
