@@ -13,12 +13,14 @@ Weights held_by(const Model& model, const Weights& weights) {
     return stored_as(requiring_range(weights, dtype, "this model needs a build in BF16 or FP32, or the CPU"), dtype);
 }
 
-// One layer of a tensor goes into the model's `params`, or is packed in `format` if they leave it out.
-void write_layer(Model& model, WeightFormat format, TensorId id, int layer, const std::vector<float>& values) {
+// One layer of a tensor goes into the model's `params`, or is packed in `format` if they leave it out. It then passes
+// through `matrix`, which starts empty and may serve all of the tensor's layers.
+void write_layer(Model& model, WeightFormat format, TensorId id, int layer, const std::vector<float>& values,
+                 DeviceVector& matrix) {
     const TensorSpec& spec = model.tensors[id];
     const int64_t size = spec.layer_size();
     if (spec.layers > 0) return model.params.write(spec.offset + layer * size, values.data(), size);
-    DeviceVector matrix(model.params.dtype(), size);
+    if (matrix.empty()) matrix = DeviceVector(model.params.dtype(), size);
     matrix.write(0, values.data(), size);
     model.pack(format, id, layer, matrix);
 }
@@ -51,7 +53,8 @@ Weights stored_as(Weights weights, DType dtype) {
 
 void load_weights(Model& model, const Weights& weights) {
     for_each_layer(held_by(model, weights), [&](TensorId id, int layer, std::vector<float>& values) {
-        write_layer(model, model.lora.frozen_format, id, layer, values);
+        DeviceVector matrix;
+        write_layer(model, model.lora.frozen_format, id, layer, values, matrix);
     });
 }
 
@@ -64,9 +67,10 @@ std::unique_ptr<Model> load_packed(const Weights& weights, WeightFormat format) 
     std::stable_partition(table.begin(), table.end(), [](auto& spec) { return spec.role == TensorRole::Vocabulary; });
     for (const TensorSpec& spec : table) {
         std::vector<float> values(spec.layers > 0 ? spec.layer_size() : 0);
+        DeviceVector matrix;
         for (int layer = 0; layer < spec.layers; layer++) {
             stored.read(spec.id, layer, values.data());
-            write_layer(*model, format, spec.id, layer, values);
+            write_layer(*model, format, spec.id, layer, values, matrix);
         }
     }
     model->pack(format);  // a tied head
