@@ -1,10 +1,10 @@
 // The fused classifier: softmax, cross entropy and their gradient in one kernel, in place on the logits.
 //
 // The logits are a step's largest tensor, so the aim is one read and one write of them. A persistent block takes a row
-// at a time, and makes three passes over it: for its maximum, for its sum of exponentials, and for the gradient. Where
-// the row fits in shared memory, all three read it there. A thread starts the cp.async of a packet of the next row as
-// soon as it has written that packet's gradient, so the loads overlap the stores. On Hopper, training mostly does
-// without this kernel (llmc/cuda/matmul/sm90_softmax.cuh).
+// at a time, and makes three passes over it: for its maximum, for its sum of exponentials, and for the gradient. Rows
+// come into shared memory by cp.async. A row that also fits in registers moves on there, so that the next one loads
+// during all three passes. A longer one stays, and a packet of the next is fetched as each packet's gradient is
+// written. On Hopper, training mostly does without this kernel (llmc/cuda/matmul/sm90_softmax.cuh).
 #pragma once
 
 #include "llmc/cuda/common/spans.cuh"
@@ -26,20 +26,45 @@ struct Classification {
     }
 };
 
-// A thread only ever reads the packets that it fetched itself, so the staged row needs no barrier.
-template <int W, bool kStaged, class E>
-__global__ void __launch_bounds__(1024) classifier_kernel(Classification<E> job) {
+// Where the three passes read a row.
+enum class RowPlace { Global, Shared, Registers };
+
+// In registers, a thread's packets take 52 of the 128 that each of 512 threads may have. That holds GPT-2's row.
+inline constexpr int kClassifierPackets = 13, kMaxHoldingThreads = 512;
+
+// A thread only ever reads the packets that it fetched itself, so shared memory needs no barrier.
+template <int W, RowPlace kPlace, class E>
+__global__ void __launch_bounds__(kPlace == RowPlace::Registers ? kMaxHoldingThreads : 1024, 1)
+    classifier_kernel(Classification<E> job) {
     E* staged = dynamic_shared<E>();
-    const int first = threadIdx.x * W, stride = blockDim.x * W;
-    const auto fetch = [&](int64_t n, int column) {
-        if (kStaged && n < job.N) copy16_async(staged + column, job.logits + n * job.Vp + column);
+    // Calls visit(k, column) for this thread's packets that start below `end`. k is a constant where it is needed.
+    const auto each_packet = [first = static_cast<int>(threadIdx.x) * W](int end, auto visit) {
+        if constexpr (kPlace == RowPlace::Registers) {
+#pragma unroll
+            for (int k = 0; k < kClassifierPackets; k++) {
+                if (const int column = first + k * static_cast<int>(blockDim.x) * W; column < end) visit(k, column);
+            }
+        } else {
+            for (int column = first; column < end; column += blockDim.x * W) visit(0, column);
+        }
     };
-    for (int column = first; column < job.Vp; column += stride) fetch(blockIdx.x, column);
+    const auto fetch = [&](int64_t n, int column) {
+        if (kPlace != RowPlace::Global && n < job.N) copy16_async(staged + column, job.logits + n * job.Vp + column);
+    };
+    each_packet(job.Vp, [&](int, int column) { fetch(blockIdx.x, column); });
+    int next_target = job.targets[blockIdx.x];
 
     for (int64_t n = blockIdx.x; n < job.N; n += gridDim.x) {
         E* row = job.logits + n * job.Vp;
-        const auto read = [&](int column) {
-            Span<W> x = load_span<W>((kStaged ? staged : row) + column);
+        Packed128<E> held[kClassifierPackets] = {};
+        const auto read = [&](int k, int column) {
+            Span<W> x;
+            if constexpr (kPlace == RowPlace::Registers) {
+#pragma unroll
+                for (int i = 0; i < W; i++) x[i] = held[k][i];
+            } else {
+                x = load_span<W>((kPlace == RowPlace::Shared ? staged : row) + column);
+            }
             if (job.cap > 0) {
 #pragma unroll
                 for (int i = 0; i < W; i++) x[i] = job.capped(x[i]);
@@ -50,36 +75,44 @@ __global__ void __launch_bounds__(1024) classifier_kernel(Classification<E> job)
             }
             return x;
         };
-        // The target's logit is read now, before the gradient overwrites it.
-        const int target = job.targets[n];
-        float target_logit = threadIdx.x == 0 && target >= 0 ? to_float(row[target]) : 0.0f;
-        if (job.cap > 0) target_logit = job.capped(target_logit);
+        // The target's logit is read now, before the gradient overwrites it. The target was read a row ago, so that
+        // neither load is waited for here.
+        const int target = next_target;
+        if (n + gridDim.x < job.N) next_target = job.targets[n + gridDim.x];
+        const E target_logit = threadIdx.x == 0 && target >= 0 ? row[target] : E{};
         commit_copies();
         wait_for_copies<0>();
+        if constexpr (kPlace == RowPlace::Registers) {
+            each_packet(job.Vp, [&](int k, int column) { held[k] = load128(staged + column); });
+            each_packet(job.Vp, [&](int, int column) { fetch(n + gridDim.x, column); });
+        }
 
         float row_max = -INFINITY;
-        for (int column = first; column < job.V; column += stride) {
-            const Span<W> x = read(column);
+        each_packet(job.V, [&](int k, int column) {
+            const Span<W> x = read(k, column);
 #pragma unroll
             for (int i = 0; i < W; i++) row_max = fmaxf(row_max, x[i]);
-        }
+        });
         row_max = block_max(row_max);
 
         // The maximum is subtracted so that no exponential overflows.
         float sum = 0.0f;
-        for (int column = first; column < job.V; column += stride) {
-            const Span<W> x = read(column);
+        each_packet(job.V, [&](int k, int column) {
+            const Span<W> x = read(k, column);
 #pragma unroll
             for (int i = 0; i < W; i++) sum += exp2_approx((x[i] - row_max) * kLog2E);
-        }
+        });
         sum = block_sum(sum);
-        if (threadIdx.x == 0) job.losses[n] = target >= 0 ? (row_max - target_logit) + logf(sum) : 0.0f;
+        if (threadIdx.x == 0) {
+            const float logit = job.cap > 0 ? job.capped(to_float(target_logit)) : to_float(target_logit);
+            job.losses[n] = target >= 0 ? (row_max - logit) + logf(sum) : 0.0f;
+        }
 
         // dlogits = dloss * (softmax - one-hot). The padding reads as -infinity, and so gets zeros.
         const float scale = target >= 0 ? job.dloss / sum : 0.0f;
-        for (int column = first; column < job.Vp; column += stride) {
+        each_packet(job.Vp, [&](int k, int column) {
             if (job.dloss != 0.0f) {
-                const Span<W> logits = read(column);
+                const Span<W> logits = read(k, column);
                 Span<W> x;
 #pragma unroll
                 for (int i = 0; i < W; i++) x[i] = exp2_approx((logits[i] - row_max) * kLog2E) * scale;
@@ -96,36 +129,36 @@ __global__ void __launch_bounds__(1024) classifier_kernel(Classification<E> job)
                 }
                 store_span(row + column, x);
             }
-            fetch(n + gridDim.x, column);
-        }
+            if (kPlace == RowPlace::Shared) fetch(n + gridDim.x, column);
+        });
     }
 }
 
-// About twelve packets a thread, which leaves room for a second block on an SM at GPT-2's vocabulary.
 inline int classifier_threads(int64_t row_bytes) {
-    return static_cast<int>(std::min<int64_t>(1024, round_up(ceil_div(row_bytes, 16 * 13), 128)));
+    return static_cast<int>(std::min<int64_t>(1024, round_up(ceil_div(row_bytes, 16 * kClassifierPackets), 128)));
 }
 
-template <int W, bool kStaged, class E>
+template <int W, RowPlace kPlace, class E>
 void launch_classifier(const Classification<E>& job, int threads, cudaStream_t stream) {
-    const auto kernel = classifier_kernel<W, kStaged, E>;
-    const size_t shared = kStaged ? job.Vp * sizeof(E) : 0;
+    const auto kernel = classifier_kernel<W, kPlace, E>;
+    const size_t shared = kPlace == RowPlace::Global ? 0 : job.Vp * sizeof(E);
     const int64_t resident = int64_t{resident_blocks(kernel, threads, shared)} * device_limits().sm_count;
     launch(kernel, {static_cast<unsigned>(std::min(job.N, resident)), static_cast<unsigned>(threads), shared, stream},
            job);
 }
 
-// Takes the first that can do the job: unaligned rows, rows too long for shared memory, or the staged kernel.
+// Takes the first that can do the job: unaligned rows, rows too long for shared memory, for registers, or any other.
 template <class E>
 void classifier(const Classification<E>& job, cudaStream_t stream) {
     const int64_t row_bytes = int64_t{job.Vp} * sizeof(E);
     const int threads = classifier_threads(row_bytes);
     constexpr int W = Packed128<E>::size;
-    if (job.Vp % W != 0 || !aligned16(job.logits)) return launch_classifier<1, false>(job, threads, stream);
+    if (job.Vp % W != 0 || !aligned16(job.logits)) return launch_classifier<1, RowPlace::Global>(job, threads, stream);
     constexpr int kStaticShared = 512;  // the reductions'; GPT-2's row then just fits in 99 KB
     if (row_bytes + kStaticShared > device_limits().shared_per_block)
-        return launch_classifier<W, false>(job, threads, stream);
-    launch_classifier<W, true>(job, threads, stream);
+        return launch_classifier<W, RowPlace::Global>(job, threads, stream);
+    if (threads > kMaxHoldingThreads) return launch_classifier<W, RowPlace::Shared>(job, threads, stream);
+    launch_classifier<W, RowPlace::Registers>(job, threads, stream);
 }
 
 }  // namespace llmc::cuda

@@ -21,17 +21,20 @@ class ClassifierProblem : public Problem {
         cuda::check(cudaMemcpy(targets_.get(), targets.data(), N_ * sizeof(int), cudaMemcpyDefault), "upload targets");
     }
 
-    bool supports(int variant, int) const override {
+    bool supports(int variant, int block) const override {
+        if (variant == 4 && block < cuda::classifier_threads(Vp_ * sizeof(E))) return false;
         return variant < 3 || Vp_ * sizeof(E) + 1024 <= static_cast<size_t>(cuda::device_limits().shared_per_block);
     }
 
     void run(int variant, int block, int set, cudaStream_t stream) override {
+        using cuda::RowPlace;
         constexpr int W = cuda::Packed128<E>::size;
         const cuda::Classification<E> job{
             logits_.at<E>(set), losses_.at<float>(set), targets_.get(), kDloss, N_, V_, Vp_};
-        if (variant == 1) return cuda::launch_classifier<1, false>(job, block, stream);
-        if (variant == 2) return cuda::launch_classifier<W, false>(job, block, stream);
-        if (variant == 3) return cuda::launch_classifier<W, true>(job, block, stream);
+        if (variant == 1) return cuda::launch_classifier<1, RowPlace::Global>(job, block, stream);
+        if (variant == 2) return cuda::launch_classifier<W, RowPlace::Global>(job, block, stream);
+        if (variant == 3) return cuda::launch_classifier<W, RowPlace::Shared>(job, block, stream);
+        if (variant == 4) return cuda::launch_classifier<W, RowPlace::Registers>(job, block, stream);
         no_kernel(variant);
     }
 
@@ -86,7 +89,8 @@ int main(int argc, char** argv) {
          {{4096, 50257}},
          {{1, "a block to a row, which it reads three times", {256, 512, 1024}},
           {2, "128-bit loads and stores", {256, 512, 1024}},
-          {3, "the row waits in shared memory: one read and one write. The shipped kernel", {256, 512, 1024}}},
+          {3, "the row waits in shared memory: one read and one write", {256, 512, 1024}},
+          {4, "the row moves on to registers, and the next one loads meanwhile. The shipped kernel", {256, 512}}},
          [](const lab::Shape& s, DType type) { return 2.0 * s[0] * round_up(s[1], 128) * size_of(type); },
          lab::make_problem<lab::ClassifierProblem>},
         argc, argv);

@@ -11,6 +11,12 @@ namespace {
 
 namespace sm90_gemm = cuda::sm90_gemm;
 
+// A derivative is saved only where Hopper's epilogues can use it. A pass of its own has time to compute one again, and
+// would be slowed by writing it.
+Saved worth_saving(Saved asked) {
+    return dtype_of<floatX> == DType::BF16 && cuda::device_limits().arch == 90 ? asked : Saved::Input;
+}
+
 // These two are templates so that only a bf16 build compiles the kernels. One that returns false has done nothing.
 template <class F, class E>
 bool fused_forward([[maybe_unused]] const cuda::Gemm& gemm, [[maybe_unused]] E* act, [[maybe_unused]] Saved saved,
@@ -84,6 +90,7 @@ void matmul_activation_forward(floatX* act, floatX* pre, const floatX* inp, cons
                                int64_t N, Saved saved) {
     if (up.read_only && cuda::skinny_activation_forward(act, inp, up, activation, N)) return;
     const Linear plain = cuda::unpacked(up);
+    saved = worth_saving(saved);
     with_activation(activation, [&](auto traits) {
         using F = cuda::ActivationFunctor<decltype(traits)::kind, floatX>;
         floatX* const kept = F::gated && up.read_only ? nullptr : pre;
@@ -98,6 +105,7 @@ void matmul_activation_forward(floatX* act, floatX* pre, const floatX* inp, cons
 
 void matmul_activation_backward(floatX* pre, float* dbias, floatX* spare, const floatX* dout, const Linear& down,
                                 Activation activation, int64_t N, Fp8Out<e5m2> dpre8, Saved saved) {
+    saved = worth_saving(saved);
     with_activation(activation, [&](auto traits) {
         using F = cuda::ActivationFunctor<decltype(traits)::kind, floatX>;
         const Backward<floatX> backward{pre, spare, dpre8, dbias, saved};

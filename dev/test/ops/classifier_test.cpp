@@ -88,6 +88,8 @@ const bool classifiers = add_rows("Classifier", check_classifier, {
     {Small, 9, 50257, 50304},
     {Small, 3, 50257, 50304, 0},
     {Small, 4, 50257, 50257},
+    {Small, 9, 53248, 53248},  // the longest 16-bit row that registers hold
+    {Small, 9, 53249, 53376},
     {Small, 4, 128256, 128256},
     {Misaligned, 4, 321, 384},
     {Large, 1024, 50257, 50304},
