@@ -55,7 +55,7 @@ LLMC_DEVICE void advance(const FusedJob& job, SequenceStates& states, int row, i
 LLMC_DEVICE void sample_filtered(const FusedJob& job, SequenceStates& states, int step, GridBarrier& barrier) {
     auto& space = *shared_at<SplitSamplerSpace>(job.plan.workspace_at);
     const int first = static_cast<int>(blockIdx.x) * job.plan.block_pieces, end = first + job.plan.block_pieces;
-    FilteredRow<Workers> filtered{};
+    FilteredRow<Workers, Workers::kThreads> filtered{};
     int held = -1;
 #pragma unroll 1
     for (int stage = 0; stage < 3; stage++) {
@@ -64,13 +64,13 @@ LLMC_DEVICE void sample_filtered(const FusedJob& job, SequenceStates& states, in
         for (int row = 0; row < job.rows.N; row++) {
             SamplingRule rule = states.rule(row);
             if (!(stage == 0 ? needs_histogram(rule, job.V) : is_filtered(rule, job.V))) continue;
-            if (held != row) filtered = {split_row(job, states, row), rule, step % 2, space};
+            if (held != row) filtered = {split_row(job, states, row), rule, first, end, step % 2, space};
             held = row, any = true;
             if (stage == 0) {
-                filtered.count(first, end);
+                filtered.count();
             } else if (stage == 1) {
                 if (blockIdx.x == 0 && Workers::rank() == 0) job.sampler_states[row].open_count[1 - step % 2] = 0;
-                filtered.gather(first, end);
+                filtered.gather();
             } else {
                 const int token = filtered.draw(rule);
                 Workers::sync();

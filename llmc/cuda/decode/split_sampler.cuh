@@ -76,7 +76,7 @@ struct alignas(16) LogitSummary {
 
 struct OpenToken {
     float logit;
-    int id;
+    int piece;
 };
 
 inline constexpr int kSplitBins = SamplerSpace::kBins, kMaxOpen = 512;
@@ -84,7 +84,7 @@ inline constexpr int kSplitBins = SamplerSpace::kBins, kMaxOpen = 512;
 // What the blocks share about one row, in global memory.
 struct SplitSamplerState {
     LogitSummary summaries[kMaxRun];
-    uint32_t bins[kSplitBins];  // cleared while summarising
+    alignas(16) uint32_t bins[kSplitBins];  // cleared while summarising
     uint32_t certain[kMaxRun];  // each piece's probability that is certainly kept
     OpenToken open[kMaxOpen];
     // The fused decoder's steps take turns with these, so that one can be cleared while slow blocks still read the
@@ -99,6 +99,10 @@ union SplitSamplerSpace {
         alignas(16) float logits[kMaxOpen];  // or the pieces' maxima
         alignas(16) uint32_t units[kMaxOpen];
         uint32_t kept[kMaxRun];
+        struct {
+            int index;
+            uint32_t rest;
+        } chosen;
     } ranking;
 };
 
@@ -147,7 +151,7 @@ class SplitRow {
     LLMC_DEVICE int draw(SamplingRule& rule) const {
         float masses[WarpRun::kOwn] = {};
         const LogitSummary best = read_summaries(masses);
-        return rule.temperature == 0.0f ? best.likeliest : pick(masses, best, -INFINITY, random_coin(rule.rng));
+        return rule.temperature == 0.0f ? best.likeliest : pick(masses, best, random_coin(rule.rng));
     }
 
   protected:
@@ -176,14 +180,14 @@ class SplitRow {
         return best;
     }
 
-    // `weights` comes as the pieces' masses, of their logits from `least` up.
-    LLMC_DEVICE int pick(float (&weights)[WarpRun::kOwn], const LogitSummary& best, float least, float coin) const {
+    // `weights` comes as the pieces' masses.
+    LLMC_DEVICE int pick(float (&weights)[WarpRun::kOwn], const LogitSummary& best, float coin) const {
         float rest = 0.0f;
         const int piece = WarpRun(pieces_).find(
             weights, [&](float total) { return coin * total; }, rest);
         if (piece < 0) return best.likeliest;
         const WarpRun tokens = load(piece, weights);
-        tokens.each([&](int i, int) { weights[i] = weights[i] >= least ? weight(weights[i], best.top) : 0.0f; });
+        tokens.each([&](int i, int) { weights[i] = weight(weights[i], best.top); });
         const int index = tokens.find(
             weights, [rest](float) { return rest; }, rest);
         return index < 0 ? best.likeliest : piece * piece_logits_ + index;
@@ -202,23 +206,37 @@ class SplitRow {
     float scale_;
 };
 
-// The stages of top-k and top-p, once the row is summarised. Every thread of the group calls each, and a block is
-// responsible for the pieces from `first` up to `end`.
-template <class Threads>
+// The stages of top-k and top-p, once the row is summarised. Every thread of the group calls each. A block is
+// responsible for the pieces from `first` up to `end`, and kPieceThreads of its threads share each of those.
+//
+// The fused decoder runs this once a step, so its time goes to trips to L2 and to fetching instructions, of which the
+// rest of a step nearly fills the cache. So a thread has only two items wherever it can, which keeps the code short.
+template <class Threads, int kPieceThreads>
 class FilteredRow : public SplitRow {
   public:
     FilteredRow() = default;
-    LLMC_DEVICE FilteredRow(const SplitRow& row, const SamplingRule& rule, int turn, SplitSamplerSpace& space)
+    LLMC_DEVICE FilteredRow(const SplitRow& row, const SamplingRule& rule, int first, int end, int turn,
+                            SplitSamplerSpace& space)
         : SplitRow(row),
+          first_(first),
+          end_(end),
           top_k_(rule.top_k),
           top_p_(rule.top_p),
           by_count_(has_top_k(rule, V_)),
           open_count_(state_->open_count + turn),
-          space_(&space) {
-        float masses[WarpRun::kOwn] = {}, mass = 0;
-        best_ = read_summaries(masses);
-        WarpRun(pieces_).each([&](int i, int) { mass += masses[i]; });
-        mass = warp_sum(mass);
+          space_(&space),
+          first_logits_(own_logits(first + Threads::rank() / kPieceThreads)) {
+        LogitSummary own[kOwn];
+        float top = -INFINITY, mass = 0;
+#pragma unroll
+        for (int i = 0; i < kOwn; i++) {
+            own[i] = own_item(i) < pieces_ ? state_->summaries[own_item(i)] : LogitSummary{-INFINITY, 0.0f, 0};
+            top = fmaxf(top, own[i].top);
+        }
+        top_ = from_ordered_key(largest(ordered_key(top)));
+#pragma unroll
+        for (const LogitSummary& summary : own) mass += summary.mass * weight(summary.top, top_);
+        mass = Threads::reduce(mass, Sum{});
         to_units_ = __fdividef(kAllUnits, mass);
         // Tokens that each have under (1 - p) / V of the probability cannot be needed, so the bins end there.
         bins_per_logit_ = __fdividef(kSplitBins * scale_,
@@ -227,16 +245,17 @@ class FilteredRow : public SplitRow {
 
     // The block makes a histogram of its own, so that a warp's additions to the row's are adjacent, and go to L2 as
     // one.
-    LLMC_DEVICE void count(int first, int end) const {
+    LLMC_DEVICE void count() const {
         uint32_t* const bins = space_->whole_row.bins;
-        for (int bin = Threads::rank(); bin < kSplitBins; bin += Threads::kThreads) bins[bin] = 0;
+#pragma unroll
+        for (int i = 0; i < kSplitBins; i += Threads::kThreads) bins[i + Threads::rank()] = 0;
         Threads::sync();
-        const int end_id = min(end * piece_logits_, V_);
-        for_each_logit<Threads::kThreads>(logits_, min(first * piece_logits_, end_id), end_id, Threads::rank(),
-                                          [&](int, float logit) {
-                                              if (bin_of(logit) < kSplitBins)
-                                                  atomicAdd(&bins[bin_of(logit)], units(logit));
-                                          });
+        each_piece([&](int, const PieceLogits& own) {
+#pragma unroll
+            for (const float logit : own.x) {
+                if (bin_of(logit) < kSplitBins) atomicAdd(&bins[bin_of(logit)], units(logit));
+            }
+        });
         Threads::sync();
 #pragma unroll
         for (int i = 0; i < kSplitBins; i += Threads::kThreads) {
@@ -245,37 +264,44 @@ class FilteredRow : public SplitRow {
         }
     }
 
-    LLMC_DEVICE void gather(int first, int end) const {
+    LLMC_DEVICE void gather() const {
+        uint32_t* const sums = space_->ranking.kept;
+#pragma unroll
+        for (int i = 0; i < kOwn; i++) sums[own_item(i)] = 0;  // either of the next two has a barrier
         const float bound = by_count_ ? kth_maximum() : 0;
         const int open_bin = by_count_ ? 0 : deciding_bin();
-        for (int piece = first + warp_index(); piece < end; piece += Threads::kWarps) {
-            float x[WarpRun::kOwn] = {};
+        each_piece([&](int piece, const PieceLogits& own) {
             uint32_t certain = 0, open = 0;  // the second has a bit for each of x
-            const WarpRun run = load(piece, x);
-            run.each([&](int i, int) {
-                const int bin = by_count_ ? x[i] < bound || x[i] != x[i] : bin_of(x[i]);
-                certain += bin < open_bin ? units(x[i]) : 0;
+#pragma unroll
+            for (int i = 0; i < PieceLogits::kSize; i++) {
+                const int bin = by_count_ ? !(own.x[i] >= bound && own.x[i] > -INFINITY) : bin_of(own.x[i]);
+                certain += bin < open_bin ? units(own.x[i]) : 0;
                 open |= uint32_t{bin == open_bin} << i;
-            });
+            }
             uint32_t at = open ? atomicAdd(open_count_, static_cast<uint32_t>(__popc(open))) : 0;
-            run.each([&](int i, int index) {
-                if (open >> i & 1 && at < kMaxOpen) state_->open[at++] = {x[i], piece * piece_logits_ + index};
-            });
             certain = warp_reduce(certain, Sum{});
-            if (lane_index() == 0) state_->certain[piece] = certain;
-        }
+            if (lane_index() == 0) atomicAdd(sums + piece, certain);
+#pragma unroll
+            for (int i = 0; i < PieceLogits::kSize; i++) {
+                if (open >> i & 1 && at < kMaxOpen) state_->open[at++] = {own.x[i], piece};
+            }
+        });
+        Threads::sync();
+#pragma unroll 1
+        for (int piece = first_ + Threads::rank(); piece < end_; piece += Threads::kThreads)
+            state_->certain[piece] = sums[piece];
+        Threads::sync();
     }
 
     // Every thread gets the token, and moves `rule`'s generator on.
     LLMC_DEVICE int draw(SamplingRule& rule) const {
-        constexpr int kOwn = kMaxOpen / Threads::kThreads;
         auto& ranking = space_->ranking;
         const auto count = static_cast<int>(*open_count_);
         OpenToken own[kOwn];
         uint32_t certain = 0;
 #pragma unroll
         for (int i = 0; i < kOwn; i++) {
-            const int at = i * Threads::kThreads + Threads::rank();
+            const int at = own_item(i);
             own[i] = state_->open[at];
             const uint32_t of_piece = at < pieces_ ? state_->certain[at] : 0;
             certain += ranking.kept[at] = of_piece;
@@ -283,16 +309,76 @@ class FilteredRow : public SplitRow {
             ranking.units[at] = units(own[i].logit);
         }
         certain = Threads::reduce(certain, Sum{});
-        if (count == 0 || count > kMaxOpen) return Sampler<Threads>(logits_, V_, space_->whole_row).draw(rule);
+        if (count > 0 && count <= kMaxOpen) {
+            SamplingRule moved = rule;
+            const int token = pick_kept(keep_open(own, count, certain), random_coin(moved.rng));
+            if (token >= 0) return rule.rng = moved.rng, token;
+        }
+        return Sampler<Threads>(logits_, V_, space_->whole_row).draw(rule);
+    }
 
-        // A token is kept if fewer than k are likelier, and those have less than p of the probability.
+  private:
+    static_assert(kMaxOpen == kMaxRun && kMaxOpen % Threads::kThreads == 0);
+    static constexpr int kOwn = kMaxRun / Threads::kThreads;
+    static constexpr float kAllUnits = 0x1p31f;  // what the probabilities add up to
+    struct Above {
+        int count;
+        uint32_t units;
+    };
+    struct PieceLogits {
+        static constexpr int kSize = kMaxRun / kPieceThreads;
+        float x[kSize];
+    };
+
+    // Of kMaxRun pieces, open tokens, or logits of a piece.
+    static LLMC_DEVICE int own_item(int i) { return i * Threads::kThreads + Threads::rank(); }
+    static LLMC_DEVICE uint32_t largest(uint32_t key) {
+        return Threads::reduce(key, [](uint32_t a, uint32_t b) { return max(a, b); });
+    }
+
+    LLMC_DEVICE float logit_at(int piece, int index) const {
+        const int id = piece * piece_logits_ + index;
+        return index < piece_logits_ && id < V_ ? logits_[id] : -INFINITY;
+    }
+    LLMC_DEVICE PieceLogits own_logits(int piece) const {
+        PieceLogits own;
+#pragma unroll
+        for (int i = 0; i < PieceLogits::kSize; i++)
+            own.x[i] = piece < end_ ? logit_at(piece, i * kPieceThreads + Threads::rank() % kPieceThreads) : -INFINITY;
+        return own;
+    }
+    // Calls visit(piece, this thread's logits of it) for the block's pieces.
+    template <class Visit>
+    LLMC_DEVICE void each_piece(Visit visit) const {
+        PieceLogits own = first_logits_;
+#pragma unroll 1
+        for (int piece = first_ + Threads::rank() / kPieceThreads; piece < end_;) {
+            const int next = piece + Threads::kThreads / kPieceThreads;
+            const PieceLogits ahead = own_logits(next);
+            visit(piece, own);
+            own = ahead, piece = next;
+        }
+    }
+
+    LLMC_DEVICE uint32_t units(float logit) const {
+        return static_cast<uint32_t>(fminf(fmaf(weight(logit, top_), to_units_, 0.5f), kAllUnits));
+    }
+    LLMC_DEVICE uint32_t goal_of(float total) const { return max(1u, static_cast<uint32_t>(ceilf(top_p_ * total))); }
+    // The likeliest tokens are in bin 0. Those too unlikely for any, and NaN, get kSplitBins.
+    LLMC_DEVICE int bin_of(float logit) const {
+        return static_cast<int>(fminf(__fmul_rn(top_ - logit, bins_per_logit_), kSplitBins));
+    }
+
+    // Adds the open tokens that are kept to their pieces, and returns the least logit among them. A token is kept if
+    // fewer than k are likelier, and those have less than p of the probability.
+    LLMC_DEVICE float keep_open(OpenToken (&own)[kOwn], int count, uint32_t certain) const {
         Above above[kOwn] = {};
         uint32_t within_k = 0;
 #pragma unroll
         for (int i = 0; i < kOwn; i++) {
             if (own[i].logit > -INFINITY) above[i] = rank_among(own[i].logit, count);
             if (by_count_ && above[i].count >= top_k_) own[i].logit = -INFINITY;
-            within_k += units(own[i].logit);
+            if (own[i].logit > -INFINITY) within_k += space_->ranking.units[own_item(i)];
         }
         const uint32_t goal =
             top_p_ >= 1 ? ~0u : goal_of(by_count_ ? static_cast<float>(Threads::reduce(within_k, Sum{})) : kAllUnits);
@@ -300,37 +386,49 @@ class FilteredRow : public SplitRow {
 #pragma unroll
         for (int i = 0; i < kOwn; i++) {
             if (own[i].logit == -INFINITY || certain + above[i].units >= goal) continue;
-            atomicAdd(&ranking.kept[own[i].id / piece_logits_], units(own[i].logit));
+            atomicAdd(&space_->ranking.kept[own[i].piece], space_->ranking.units[own_item(i)]);
             key = max(key, ~ordered_key(own[i].logit));
         }
-        const float least = from_ordered_key(~Threads::reduce(key, [](uint32_t a, uint32_t b) { return max(a, b); }));
-        float masses[WarpRun::kOwn] = {};
-        WarpRun(pieces_).each(
-            [&](int i, int piece) { masses[i] = __fdividef(static_cast<float>(ranking.kept[piece]), to_units_); });
-        return pick(masses, best_, least, random_coin(rule.rng));
+        return from_ordered_key(~largest(key));
     }
 
-  private:
-    static_assert(kMaxOpen == kMaxRun && kMaxOpen % Threads::kThreads == 0);
-    static constexpr float kAllUnits = 0x1p31f;  // what the probabilities add up to
-    struct Above {
-        int count;
-        uint32_t units;
-    };
-
-    LLMC_DEVICE uint32_t units(float logit) const {
-        return static_cast<uint32_t>(fminf(fmaf(weight(logit, best_.top), to_units_, 0.5f), kAllUnits));
-    }
-    LLMC_DEVICE uint32_t goal_of(float total) const { return max(1u, static_cast<uint32_t>(ceilf(top_p_ * total))); }
-    // The likeliest tokens are in bin 0. Those too unlikely for any, and NaN, get kSplitBins.
-    LLMC_DEVICE int bin_of(float logit) const {
-        return static_cast<int>(fminf(__fmul_rn(best_.top - logit, bins_per_logit_), kSplitBins));
+    // The coin picks a piece, and what is left of it a token there. A thread has adjacent items, so that ranks are in
+    // the order of the ids. -1 if nothing has any probability.
+    LLMC_DEVICE int pick_kept(float least, float coin) const {
+        auto& chosen = space_->ranking.chosen;
+        const int first = kOwn * Threads::rank();
+        uint32_t amounts[kOwn], target = 0;
+#pragma unroll
+        for (int i = 0; i < kOwn; i++) amounts[i] = space_->ranking.kept[first + i];
+#pragma unroll 1
+        for (int piece = -1;;) {
+            uint32_t own = 0;
+#pragma unroll
+            for (const uint32_t amount : amounts) own += amount;
+            Prefix<uint32_t> earlier = Threads::prefix(own);
+            if (piece < 0) target = __umulhi(static_cast<uint32_t>(coin * 0x1p32f), earlier.total);
+            if (target >= earlier.total) return -1;
+#pragma unroll
+            for (int i = 0; i < kOwn; i++) {
+                if (target >= earlier.before && target - earlier.before < amounts[i])
+                    chosen = {first + i, target - earlier.before};
+                earlier.before += amounts[i];
+            }
+            Threads::sync();
+            if (piece >= 0) return piece * piece_logits_ + chosen.index;
+            piece = chosen.index, target = chosen.rest;
+#pragma unroll
+            for (int i = 0; i < kOwn; i++) {
+                const float logit = logit_at(piece, first + i);
+                amounts[i] = logit >= least ? units(logit) : 0;
+            }
+        }
     }
 
     // What lies above a logit among the first `count` of the ranking, which is padded with -infinity.
     LLMC_DEVICE Above rank_among(float logit, int count) const {
         Above above{};
-#pragma unroll 2
+#pragma unroll 1
         for (int first = 0; first < count; first += 4) {
             const f128 others = load128(space_->ranking.logits + first),
                        amounts = load128(reinterpret_cast<const float*>(space_->ranking.units + first));
@@ -348,36 +446,36 @@ class FilteredRow : public SplitRow {
             space_->ranking.logits[at] = at < pieces_ ? state_->summaries[at].top : -INFINITY;
         Threads::sync();
         float negated = top_k_ > pieces_ ? INFINITY : -INFINITY;
+#pragma unroll 1
         for (int at = Threads::rank(); at < pieces_; at += Threads::kThreads) {
             const float top = space_->ranking.logits[at];
             if (rank_among(top, pieces_).count < top_k_) negated = fmaxf(negated, -top);
         }
-        return -from_ordered_key(
-            Threads::reduce(ordered_key(negated), [](uint32_t a, uint32_t b) { return max(a, b); }));
+        return -from_ordered_key(largest(ordered_key(negated)));
     }
 
     // The last bin that has any probability, and less than p of it above.
     LLMC_DEVICE int deciding_bin() const {
-        constexpr int kOwn = kSplitBins / Threads::kThreads;
-        uint32_t bins[kOwn], own = 0, last = 0;
+        constexpr int kOwnBins = kSplitBins / Threads::kThreads;
+        uint32_t bins[kOwnBins], own = 0, last = 0;
 #pragma unroll
-        for (int i = 0; i < kOwn; i++) own += bins[i] = state_->bins[Threads::rank() * kOwn + i];
+        for (int i = 0; i < kOwnBins; i++) own += bins[i] = state_->bins[Threads::rank() * kOwnBins + i];
         uint32_t above = Threads::prefix(own).before;
 #pragma unroll
-        for (int i = 0; i < kOwn; i++) {
-            if (bins[i] > 0 && above < goal_of(kAllUnits)) last = Threads::rank() * kOwn + i;
+        for (int i = 0; i < kOwnBins; i++) {
+            if (bins[i] > 0 && above < goal_of(kAllUnits)) last = Threads::rank() * kOwnBins + i;
             above += bins[i];
         }
-        return static_cast<int>(Threads::reduce(last, [](uint32_t a, uint32_t b) { return max(a, b); }));
+        return static_cast<int>(largest(last));
     }
 
-    int top_k_;
+    int first_, end_, top_k_;
     float top_p_;
     bool by_count_;
     uint32_t* open_count_;
     SplitSamplerSpace* space_;
-    LogitSummary best_;
-    float to_units_, bins_per_logit_;
+    PieceLogits first_logits_;  // of its first piece, which are loaded beside the summaries
+    float top_, to_units_, bins_per_logit_;
 };
 
 // ---- sample_next as a kernel for each stage. The grid is (rows, blocks that share a row's pieces).
@@ -395,15 +493,15 @@ __global__ void __launch_bounds__(SplitThreads::kThreads, kStage == SplitStage::
     const int n = blockIdx.x, first = pieces * blockIdx.y / gridDim.y, end = pieces * (blockIdx.y + 1) / gridDim.y;
     SamplingRule rule = rows.rules[n];
     const SplitRow row(logits + int64_t{n} * Vp, V, pieces, piece_logits, states[n], rule.temperature);
-    const auto filtered = [&] { return FilteredRow<SplitThreads>(row, rule, 0, space); };
+    const auto filtered = [&] { return FilteredRow<SplitThreads, kWarpSize>(row, rule, first, kStage == SplitStage::Draw ? first : end, 0, space); };
     if constexpr (kStage == SplitStage::Summarise) {
         for (int piece = first + warp_index(); piece < end; piece += SplitThreads::kWarps)
             row.summarise(piece), row.clear_bins(piece);
         if (blockIdx.y == 0 && threadIdx.x == 0) states[n].open_count[0] = 0;
     } else if constexpr (kStage == SplitStage::Count) {
-        if (needs_histogram(rule, V)) filtered().count(first, end);
+        if (needs_histogram(rule, V)) filtered().count();
     } else if constexpr (kStage == SplitStage::Gather) {
-        if (is_filtered(rule, V)) filtered().gather(first, end);
+        if (is_filtered(rule, V)) filtered().gather();
     } else {
         const int token = is_filtered(rule, V) ? filtered().draw(rule) : warp_index() == 0 ? row.draw(rule) : 0;
         __syncthreads();
