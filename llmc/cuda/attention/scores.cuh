@@ -94,13 +94,11 @@ struct OnlineSoftmax {
     // their own, which halves the chains of dependent instructions.
     template <class Scores>
     LLMC_DEVICE void absorb(Scores& s, float scale) {
-        float maxima[kRows][2], sums[kRows][2] = {}, shift[kRows];
-#pragma unroll
-        for (int r = 0; r < kRows; r++) maxima[r][0] = maxima[r][1] = row_max[r];
-        Scores::each([&](int r, int c) { maxima[r][c % 2] = fmaxf(maxima[r][c % 2], s(r, c)); });
+        float maxima[kRows], sums[kRows][2] = {}, shift[kRows];
+        find_own_maxima(maxima, s);
 #pragma unroll
         for (int r = 0; r < kRows; r++) {
-            const float new_max = warp_reduce<Scores::kLanesPerRow>(fmaxf(maxima[r][0], maxima[r][1]), Max{});
+            const float new_max = warp_reduce<Scores::kLanesPerRow>(maxima[r], Max{});
             rescale[r] = exp2_approx((row_max[r] - new_max) * scale);
             shift[r] = -new_max * scale;
             row_max[r] = new_max;
@@ -115,18 +113,16 @@ struct OnlineSoftmax {
     // but the first then need the shuffles, or a multiplication of all of `out`.
     template <class Scores, class Out>
     LLMC_DEVICE void absorb_lazily(Scores& s, float scale, Out& out) {
-        float maxima[kRows][2];
-#pragma unroll
-        for (int r = 0; r < kRows; r++) maxima[r][0] = maxima[r][1] = row_max[r];
-        Scores::each([&](int r, int c) { maxima[r][c % 2] = fmaxf(maxima[r][c % 2], s(r, c)); });
+        float maxima[kRows];
+        find_own_maxima(maxima, s);
         const auto outgrows = [&](int r, float top) { return (top - row_max[r]) * scale > 8.0f; };
         bool grown = false;
 #pragma unroll
-        for (int r = 0; r < kRows; r++) grown |= outgrows(r, maxima[r][0] = fmaxf(maxima[r][0], maxima[r][1]));
+        for (int r = 0; r < kRows; r++) grown |= outgrows(r, maxima[r]);
         if (__any_sync(kAllLanes, grown)) {
 #pragma unroll
             for (int r = 0; r < kRows; r++) {
-                const float top = warp_reduce<Scores::kLanesPerRow>(maxima[r][0], Max{});
+                const float top = warp_reduce<Scores::kLanesPerRow>(maxima[r], Max{});
                 const float new_max = outgrows(r, top) ? top : row_max[r];
                 sum[r] *= rescale[r] = exp2_approx((row_max[r] - new_max) * scale);
                 row_max[r] = new_max;
@@ -134,6 +130,18 @@ struct OnlineSoftmax {
             out.each([&](int r, int c) { out(r, c) *= rescale[r]; });
         }
         Scores::each([&](int r, int c) { sum[r] += s(r, c) = exp2_approx(fmaf(s(r, c), scale, -row_max[r] * scale)); });
+    }
+
+  private:
+    // The larger of each row's maximum so far, and this lane's scores in it.
+    template <class Scores>
+    LLMC_DEVICE void find_own_maxima(float (&maxima)[kRows], Scores& s) const {
+        float halves[kRows][2];
+#pragma unroll
+        for (int r = 0; r < kRows; r++) halves[r][0] = halves[r][1] = row_max[r];
+        Scores::each([&](int r, int c) { halves[r][c % 2] = fmaxf(halves[r][c % 2], s(r, c)); });
+#pragma unroll
+        for (int r = 0; r < kRows; r++) maxima[r] = fmaxf(halves[r][0], halves[r][1]);
     }
 };
 
