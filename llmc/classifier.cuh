@@ -30,19 +30,21 @@ struct Classification {
 enum class RowPlace { Global, Shared, Registers };
 
 // In registers, a thread's packets take 52 of the 128 that each of 512 threads may have. That holds GPT-2's row.
-inline constexpr int kClassifierPackets = 13, kMaxHoldingThreads = 512;
+// The loops are then unrolled, and would be too long with the code for a cap.
+inline constexpr int kClassifierPackets = 13, kHoldingThreads = 512;
 
 // A thread only ever reads the packets that it fetched itself, so shared memory needs no barrier.
 template <int W, RowPlace kPlace, class E>
-__global__ void __launch_bounds__(kPlace == RowPlace::Registers ? kMaxHoldingThreads : 1024, 1)
+__global__ void __launch_bounds__(kPlace == RowPlace::Registers ? kHoldingThreads : 1024, 1)
     classifier_kernel(Classification<E> job) {
     E* staged = dynamic_shared<E>();
+    const bool caps = kPlace != RowPlace::Registers && job.cap > 0;
     // Calls visit(k, column) for this thread's packets that start below `end`. k is a constant where it is needed.
     const auto each_packet = [first = static_cast<int>(threadIdx.x) * W](int end, auto visit) {
         if constexpr (kPlace == RowPlace::Registers) {
 #pragma unroll
             for (int k = 0; k < kClassifierPackets; k++) {
-                if (const int column = first + k * static_cast<int>(blockDim.x) * W; column < end) visit(k, column);
+                if (const int column = first + k * kHoldingThreads * W; column < end) visit(k, column);
             }
         } else {
             for (int column = first; column < end; column += blockDim.x * W) visit(0, column);
@@ -57,21 +59,25 @@ __global__ void __launch_bounds__(kPlace == RowPlace::Registers ? kMaxHoldingThr
     for (int64_t n = blockIdx.x; n < job.N; n += gridDim.x) {
         E* row = job.logits + n * job.Vp;
         Packed128<E> held[kClassifierPackets] = {};
-        const auto read = [&](int k, int column) {
-            Span<W> x;
-            if constexpr (kPlace == RowPlace::Registers) {
-#pragma unroll
-                for (int i = 0; i < W; i++) x[i] = held[k][i];
-            } else {
-                x = load_span<W>((kPlace == RowPlace::Shared ? staged : row) + column);
-            }
-            if (job.cap > 0) {
+        const auto load = [&](int column) {
+            Span<W> x = load_span<W>((kPlace == RowPlace::Global ? row : staged) + column);
+            if (caps) {
 #pragma unroll
                 for (int i = 0; i < W; i++) x[i] = job.capped(x[i]);
             }
             if (column + W > job.V) {
 #pragma unroll
                 for (int i = 0; i < W; i++) x[i] = column + i < job.V ? x[i] : -INFINITY;
+            }
+            return x;
+        };
+        const auto read = [&](int k, int column) {
+            Span<W> x;
+            if constexpr (kPlace == RowPlace::Registers) {
+#pragma unroll
+                for (int i = 0; i < W; i++) x[i] = held[k][i];
+            } else {
+                x = load(column);
             }
             return x;
         };
@@ -83,8 +89,10 @@ __global__ void __launch_bounds__(kPlace == RowPlace::Registers ? kMaxHoldingThr
         commit_copies();
         wait_for_copies<0>();
         if constexpr (kPlace == RowPlace::Registers) {
-            each_packet(job.Vp, [&](int k, int column) { held[k] = load128(staged + column); });
-            each_packet(job.Vp, [&](int, int column) { fetch(n + gridDim.x, column); });
+            each_packet(job.Vp, [&](int k, int column) {
+                if (column + W > job.V) store_span(staged + column, load(column));  // masks the padding
+                held[k] = load128(staged + column);
+            });
         }
 
         float row_max = -INFINITY;
@@ -95,16 +103,18 @@ __global__ void __launch_bounds__(kPlace == RowPlace::Registers ? kMaxHoldingThr
         });
         row_max = block_max(row_max);
 
-        // The maximum is subtracted so that no exponential overflows.
+        // The maximum is subtracted so that no exponential overflows. The next row is fetched a packet at a time, since
+        // a burst of copies would stall the warps until most of them had landed.
         float sum = 0.0f;
-        each_packet(job.V, [&](int k, int column) {
+        each_packet(job.Vp, [&](int k, int column) {
+            if (kPlace == RowPlace::Registers) fetch(n + gridDim.x, column);
             const Span<W> x = read(k, column);
 #pragma unroll
             for (int i = 0; i < W; i++) sum += exp2_approx((x[i] - row_max) * kLog2E);
         });
         sum = block_sum(sum);
         if (threadIdx.x == 0) {
-            const float logit = job.cap > 0 ? job.capped(to_float(target_logit)) : to_float(target_logit);
+            const float logit = caps ? job.capped(to_float(target_logit)) : to_float(target_logit);
             job.losses[n] = target >= 0 ? (row_max - logit) + logf(sum) : 0.0f;
         }
 
@@ -120,7 +130,7 @@ __global__ void __launch_bounds__(kPlace == RowPlace::Registers ? kMaxHoldingThr
 #pragma unroll
                     for (int i = 0; i < W; i++) x[i] -= column + i == target ? job.dloss : 0.0f;
                 }
-                if (job.cap > 0) {  // its derivative is 1 - tanh^2
+                if (caps) {  // its derivative is 1 - tanh^2
 #pragma unroll
                     for (int i = 0; i < W; i++) {
                         const float tanh = fmaxf(__fdividef(logits[i], job.cap), -1.0f);
@@ -147,7 +157,8 @@ void launch_classifier(const Classification<E>& job, int threads, cudaStream_t s
            job);
 }
 
-// Takes the first that can do the job: unaligned rows, rows too long for shared memory, for registers, or any other.
+// Takes the first that can do the job: unaligned rows, rows too long for shared memory, those that registers do not
+// take, or the rest. Shorter rows need no registers, since an SM has several blocks that can take turns with memory.
 template <class E>
 void classifier(const Classification<E>& job, cudaStream_t stream) {
     const int64_t row_bytes = int64_t{job.Vp} * sizeof(E);
@@ -157,7 +168,7 @@ void classifier(const Classification<E>& job, cudaStream_t stream) {
     constexpr int kStaticShared = 512;  // the reductions'; GPT-2's row then just fits in 99 KB
     if (row_bytes + kStaticShared > device_limits().shared_per_block)
         return launch_classifier<W, RowPlace::Global>(job, threads, stream);
-    if (threads > kMaxHoldingThreads) return launch_classifier<W, RowPlace::Shared>(job, threads, stream);
+    if (threads != kHoldingThreads || job.cap > 0) return launch_classifier<W, RowPlace::Shared>(job, threads, stream);
     launch_classifier<W, RowPlace::Registers>(job, threads, stream);
 }
 

@@ -90,7 +90,7 @@ int main(int argc, char** argv) {
          {{1, "a block to a row, which it reads three times", {256, 512, 1024}},
           {2, "128-bit loads and stores", {256, 512, 1024}},
           {3, "the row waits in shared memory: one read and one write", {256, 512, 1024}},
-          {4, "the row moves on to registers, and the next one loads meanwhile. The shipped kernel", {256, 512}}},
+          {4, "the row moves on to registers, and the next one loads meanwhile. The shipped kernel", {512}}},
          [](const lab::Shape& s, DType type) { return 2.0 * s[0] * round_up(s[1], 128) * size_of(type); },
          lab::make_problem<lab::ClassifierProblem>},
         argc, argv);

@@ -134,6 +134,7 @@ void make_read_only(NetworkWeights& net) {
     order.push_back(&net.head);
     for (size_t i = 0; i < order.size(); i++)
         order[i]->read_only = true, order[i]->next = order[(i + 1) % order.size()];
+    for (BlockWeights& block : net.blocks) block.qkv.next = nullptr;  // the keys and values are read first
 }
 
 }  // namespace

@@ -63,7 +63,8 @@ struct PromptChunks {
 };
 
 // The sequences being extended, as arrays of N on the device. Within a pass no op before sample_next writes the
-// positions or the slots, so a kernel may read those before the ops ahead of it have ended.
+// positions or the slots, so a kernel may read those before the ops ahead of it have ended. It may read the cache's
+// earlier positions then too, so an op that writes any lets no later kernel start until it has.
 struct DecodeRows {
     int N;
     int* tokens;

@@ -61,4 +61,26 @@ LLMC_DEVICE void prefetch_l2([[maybe_unused]] const void* global, [[maybe_unused
 }
 LLMC_DEVICE void prefetch_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
+// What createpolicy gives for a fraction of 1, from Hopper on. As constants they take no registers.
+inline constexpr uint64_t kEvictFirst = 0x12F0000000000000, kEvictLast = 0x14F0000000000000;
+
+// A pair for data that is prefetched megabytes ahead and then read once. L2 is told to evict it last until that read,
+// and first after it. Without the hints, lines that have been read or written push out lines that are still awaited.
+// Before Hopper they are no prefetch and a plain copy16_async.
+LLMC_DEVICE void prefetch_l2_evict_last([[maybe_unused]] const void* global, [[maybe_unused]] int bytes) {
+#if LLMC_HAS_HOPPER
+    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(global), "r"(bytes),
+                 "l"(kEvictLast));
+#endif
+}
+LLMC_DEVICE void copy16_async_evict_first(void* shared, const void* global) {
+#if LLMC_HAS_HOPPER
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+                 "l"(global), "l"(kEvictFirst)
+                 : "memory");
+#else
+    copy16_async(shared, global);
+#endif
+}
+
 }  // namespace llmc::cuda

@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kDecodeMaxWarps* kWarpSize) attention_decode_k
             op.out[(row * op.heads.NH + head) * HS + c] = merged.output();
         } else {
             float* partial = op.partials_of(row, head) + split * floats;
-            partial[c] = merged.weighted;
+            partial[c] = merged.weighted[0];
             if (c == 0) partial[HS] = merged.row_max, partial[HS + 1] = merged.sum;
         }
     }

@@ -152,7 +152,7 @@ class AttentionTask {
         if (last_)
             return job_.inputs[kAttProj].send((row_ * job_.heads.NH + head_) * HS_ + column, merged.output(), tag);
         const LLBuffer<float> buffer = split_buffer(split_);
-        buffer.send(column, merged.weighted, tag);
+        buffer.send(column, merged.weighted[0], tag);
         if (column < 2) buffer.send(HS_ + column, column == 0 ? merged.row_max : merged.sum, tag);
     }
 

@@ -59,8 +59,8 @@ __global__ void __launch_bounds__(Tiles<HS>::kThreads) mma_kernel(const Job<E> j
     using Scores = WarpTile<Tiling::kBands, kPagePositions>;
     using Block = Memory<E, HS>;
     static_assert(Tiling::kRows == PromptChunk::kMaxRows);
-    pdl_launch_dependents();
     pdl_wait();
+    pdl_launch_dependents();  // only now, since attention_decode reads the cache early, and store_kernel writes it
     const PromptChunk chunk = job.chunks[gridDim.y - 1 - blockIdx.y];
     if (chunk.rows == 0) return;
     const int head = blockIdx.x, end = chunk.position + chunk.rows, first_query = chunk.position + Block::warp_row();

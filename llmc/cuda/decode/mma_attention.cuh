@@ -4,10 +4,11 @@
 // work item is one split of the keys of one such set of heads. A block's four warps take its keys in turn, 8 KiB at a
 // time, each with an online softmax of its own.
 //
-// Pipeline. There is none but occupancy: 12 or 16 warps on an SM each have their 8 KiB in flight, straight into
+// Pipeline. It is mostly occupancy: 12 or 16 warps on an SM each have their 8 KiB in flight, straight into
 // registers. That needs no shared memory, because the order of columns within a head is free. A lane's 16 bytes of a
 // key go in as they are. The values are multiplied as out^T = V^T P^T: the scores' accumulator is already laid out as
-// that right operand, and byte permutations turn two rows of V into the left one.
+// that right operand, and byte permutations turn two rows of V into the left one. With programmatic dependent launch
+// (PDL), a warp's first tile is loaded while the kernels that make its query still run.
 //
 // Barriers. The warps' results are merged through shared memory. Where a row has several splits, the block that
 // finishes last merges them, in their order, so a result depends neither on timing nor on the other rows.
@@ -42,7 +43,7 @@ struct Job {
     int max_splits;
     float* partials;     // (N, NH, max_splits) partial results
     unsigned* finished;  // (N, sets) counts splits
-    int early_keys;      // of its first item, that a block prefetches into L2 while the kernels before it end
+    int early_keys;      // of its first item, that a block loads or prefetches while the kernels before it end
 };
 
 // One block's work.
@@ -50,6 +51,17 @@ struct Item {
     int row, set, split, splits;
     int position, first_key, end_key;
 };
+
+// By a whole warp.
+template <class E>
+LLMC_DEVICE int count_items(const Job<E>& job) {
+    int splits = 0;
+    for (int row = lane_index(); row < job.rows.N; row += kWarpSize) {
+        const int position = job.rows.positions[row];
+        splits += splits_of(position + 1 - job.heads.mask(job.rows.slots[row]).first_key(position));
+    }
+    return warp_reduce(splits, Sum{}) * job.sets.divisor;
+}
 
 // Items are numbered by row, then split, then set. Rows differ in their splits, so every warp counts through them. Past
 // the last item, `row` is N.
@@ -91,22 +103,43 @@ class WarpSoftmax {
         for (int i = 0; i < HS / 32; i++) query_[i] = query ? as_bits(load128(query + 32 * i + 8 * t())) : uint4{};
     }
 
-    // Takes the tile at `first`. Its keys and values start at `keys` and `values`, but the newest token's are in qkv.
-    LLMC_DEVICE void absorb(const Item& item, int first, const E* keys, const E* values, NewestToken newest) {
-        const auto load = [&](const E* tile, const E* own, int key, int column) {
-            const E* from = first + key == item.position ? own : tile + key * HS;
-            return seen(item, first + key) ? load16_once(from + column) : uint4{};
-        };
-        uint4 k[kKeys / 8][HS / 32], v[kKeys / 4][HS / 64];
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            k[i / (HS / 32)][i % (HS / 32)] =
-                load(keys, newest.own_key, i / (HS / 32) * 8 + g(), i % (HS / 32) * 32 + 8 * t());
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            v[i / (HS / 64)][i % (HS / 64)] =
-                load(values, newest.own_value, own_key(i / (HS / 64)), i % (HS / 64) * 64 + 8 * g());
+    // Whether the item has all of the tile at `first`, and the cache does too. Such a tile needs no tests.
+    static LLMC_DEVICE bool is_whole(const Item& item, int first) {
+        return first >= item.first_key && first + kKeys <= min(item.end_key, item.position);
+    }
 
+    // A lane's share of a tile's keys and values, which start at `keys` and `values`.
+    struct Tile {
+        uint4 k[kKeys / 8][HS / 32], v[kKeys / 4][HS / 64];
+
+        LLMC_DEVICE void load_whole(const E* keys, const E* values) {
+            load(keys, values, {},
+                 [](const E* tile, const E*, int key, int column) { return load16_once(tile + key * HS + column); });
+        }
+        // The newest token's key and value are in qkv.
+        LLMC_DEVICE void load_edge(const Item& item, int first, const E* keys, const E* values, NewestToken newest) {
+            load(keys, values, newest, [&](const E* tile, const E* own, int key, int column) {
+                const E* from = first + key == item.position ? own : tile + key * HS;
+                return seen(item, first + key) ? load16_once(from + column) : uint4{};
+            });
+        }
+
+      private:
+        template <class Load>
+        LLMC_DEVICE void load(const E* keys, const E* values, NewestToken newest, Load load16) {
+#pragma unroll
+            for (int i = 0; i < 8; i++)
+                k[i / (HS / 32)][i % (HS / 32)] =
+                    load16(keys, newest.own_key, i / (HS / 32) * 8 + g(), i % (HS / 32) * 32 + 8 * t());
+#pragma unroll
+            for (int i = 0; i < 8; i++)
+                v[i / (HS / 64)][i % (HS / 64)] =
+                    load16(values, newest.own_value, own_key(i / (HS / 64)), i % (HS / 64) * 64 + 8 * g());
+        }
+    };
+
+    LLMC_DEVICE void absorb(const Item& item, int first, const Tile& tile) {
+        const auto& k = tile.k;
         float p[kKeys / 4], row_max = row_max_;  // of the keys at own_key
 #pragma unroll
         for (int n = 0; n < kKeys / 8; n++) {
@@ -128,7 +161,7 @@ class WarpSoftmax {
 #pragma unroll
         for (float& weight : p) sum_ += weight = exp2_approx(weight - row_max_);
 #pragma unroll
-        for (int i = 0; i < kKeys / 4; i += 4) add_values(p + i, v + i);
+        for (int i = 0; i < kKeys / 4; i += 4) add_values(p + i, tile.v + i);
     }
 
     // Writes (kHeads) partial results, as warp_attention.cuh lays them out, `stride` floats apart.
@@ -208,7 +241,7 @@ LLMC_DEVICE void merge_warps(const Job<E>& job, const Item& item, const float* o
             continue;
         }
         float* partial = set.of_splits + (i / HS * job.max_splits + item.split) * kFloats;
-        partial[i % HS] = merged.weighted;
+        partial[i % HS] = merged.weighted[0];
         if (i % HS == 0) partial[HS] = merged.row_max, partial[HS + 1] = merged.sum;
     }
 }
@@ -226,57 +259,89 @@ LLMC_DEVICE void merge_splits(const Job<E>& job) {
         if (last == 0 || !__any_sync(kAllLanes, lane_index() == 0 && atomicInc(finished, last) == last)) continue;
         __threadfence();
         const HeadSet<E> set(job, item);
-#pragma unroll 4
-        for (int i = lane_index(); i < set.count * HS; i += kWarpSize)
-            set.out[i] =
-                MergedColumn(set.of_splits + i / HS * job.max_splits * (HS + 2), item.splits, job.shape, i % HS)
-                    .output();
+        // Nothing else runs by now, so each trip to L2 counts. A lane takes 8 columns, of a head that HS / 8 share.
+        constexpr int kLanes = HS / 8;
+#pragma unroll 1
+        for (int head = lane_index() / kLanes; head < set.count; head += kWarpSize / kLanes) {
+            const int column = lane_index() % kLanes;
+            const MergedColumns<8, 8> merged(set.of_splits + head * job.max_splits * (HS + 2), item.splits, job.shape,
+                                             column, kLanes);
+#pragma unroll
+            for (int i = 0; i < 8; i++) set.out[head * HS + column + i * kLanes] = merged.output(i);
+        }
     }
+}
+
+// Returns whether the item is one of several splits. A block's first item starts before the kernels ahead have ended.
+template <int HS, bool kFirst, class E>
+LLMC_DEVICE bool attend(const Job<E>& job, int index, float (&of_warps)[kHeads][kWarps][HS + 2]) {
+    using Softmax = WarpSoftmax<E, HS>;
+    constexpr int kRound = kWarps * Softmax::kKeys;
+    const Item item = find_item(job, index);
+    const HeadSet<E> set(job, item);
+    const KvView cache(job.cache, job.heads, job.rows.slots[item.row], set.kv_head);
+    const auto values_of = [&](const E* keys) {
+        return job.cache.values + (keys - job.cache.keys);
+    };  // saves registers
+    const auto prefetch = [&](int at) {
+        const int bytes = min(+Softmax::kKeys, item.end_key - at) * HS * static_cast<int>(sizeof(E));
+        if (lane_index() > 0 || bytes <= 0) return;
+        const E* const keys = cache.key(at);
+        prefetch_l2(keys, bytes), prefetch_l2(values_of(keys), bytes);
+    };
+    int first = (item.first_key / Softmax::kKeys + warp_index()) * Softmax::kKeys;
+    typename Softmax::Tile tile{};
+    bool loaded = kFirst && Softmax::is_whole(item, first);
+    if constexpr (kFirst) {
+        if (loaded) tile.load_whole(cache.key(first), values_of(cache.key(first)));
+        const int end = min(item.end_key, item.first_key + job.early_keys);
+#pragma unroll 1
+        for (int at = first + loaded * kRound; at < end; at += kRound) prefetch(at);
+        pdl_wait();
+    }
+
+    const E* const token = job.qkv + int64_t{item.row} * job.heads.qkv_width();
+    const E* const key = token + (job.heads.NH + set.kv_head) * HS;
+    const NewestToken newest{key, key + job.heads.NKV * HS};
+    const bool real = lane_index() / 4 < set.count;
+    const int head = set.first + lane_index() / 4;
+    Softmax softmax(real ? token + head * HS : nullptr, job.shape.scale,
+                    real && job.heads.alibi ? job.heads.alibi[head] : 0.0f);
+    // The last warp, which has the fewest tiles, caches the newest token. Half of its lanes take the value.
+    if (const int c = lane_index() / 2 * 8;
+        warp_index() == kWarps - 1 && c < HS && set.skipped == 0 && item.end_key > item.position) {
+        const bool is_value = lane_index() % 2 == 1;
+        E* const to = cache.key(item.position, c);
+        store128(is_value ? values_of(to) : to, load128((is_value ? newest.own_value : newest.own_key) + c));
+    }
+#pragma unroll 1
+    for (; first < item.end_key; first += kRound, loaded = false) {
+        const E* const keys = cache.key(first);
+        if (!Softmax::is_whole(item, first)) {
+            tile.load_edge(item, first, keys, values_of(keys), newest);
+        } else if (!loaded) {
+            tile.load_whole(keys, values_of(keys));
+        }
+        if (HS == 128) prefetch(first + kRound);  // its fewer warps need this: 5% of a step on an H100
+        softmax.absorb(item, first, tile);
+    }
+    softmax.store(of_warps[0][warp_index()], kWarps * (HS + 2));
+    __syncthreads();
+    merge_warps<HS>(job, item, of_warps[0][0]);
+    __syncthreads();
+    return item.splits > 1;
 }
 
 template <class E, int HS>
 __global__ void __launch_bounds__(kWarps* kWarpSize, blocks_per_sm(HS)) kernel(const __grid_constant__ Job<E> job) {
-    using Softmax = WarpSoftmax<E, HS>;
     __shared__ float of_warps[kHeads][kWarps][HS + 2];
     pdl_launch_dependents();
     if (job.heads.documents.spans) pdl_wait();  // an op of this pass writes them
-    Item item = find_item(job, blockIdx.x);
-    if (warp_index() == 0) {
-        const int first = (item.first_key / kPagePositions + lane_index()) * kPagePositions;
-        if (first < min(item.end_key, item.first_key + job.early_keys)) {
-            const KvView cache(job.cache, job.heads, job.rows.slots[item.row], job.sets_per_group.quotient(item.set));
-            const int bytes = min(+kPagePositions, item.end_key - first) * HS * static_cast<int>(sizeof(E));
-            prefetch_l2(cache.key(first), bytes), prefetch_l2(cache.value(first), bytes);
-        }
-    }
-    if (item.row == job.rows.N) return;  // the first block never does, so the grid still waits
-    pdl_wait();
-    bool any_split = false;
-    for (int index = blockIdx.x; item.row < job.rows.N; item = find_item(job, index += gridDim.x)) {
-        const HeadSet<E> set(job, item);
-        any_split |= item.splits > 1;
-        const KvView cache(job.cache, job.heads, job.rows.slots[item.row], set.kv_head);
-        const E* const token = job.qkv + int64_t{item.row} * job.heads.qkv_width();
-        const E* const key = token + (job.heads.NH + set.kv_head) * HS;
-        const NewestToken newest{key, key + job.heads.NKV * HS};
-
-        const bool real = lane_index() / 4 < set.count;
-        const int head = set.first + lane_index() / 4;
-        Softmax softmax(real ? token + head * HS : nullptr, job.shape.scale,
-                        real && job.heads.alibi ? job.heads.alibi[head] : 0.0f);
-        for (int first = (item.first_key / Softmax::kKeys + warp_index()) * Softmax::kKeys; first < item.end_key;
-             first += kWarps * Softmax::kKeys) {
-            softmax.absorb(item, first, cache.key(first), cache.value(first), newest);
-        }
-        softmax.store(of_warps[0][warp_index()], kWarps * (HS + 2));
-        if (const int c = 8 * threadIdx.x; c < HS && set.skipped == 0 && item.end_key > item.position) {
-            store128(cache.key(item.position, c), load128(newest.own_key + c));
-            store128(cache.value(item.position, c), load128(newest.own_value + c));
-        }
-        __syncthreads();
-        merge_warps<HS>(job, item, of_warps[0][0]);
-        __syncthreads();
-    }
+    const int items = count_items(job);
+    int index = blockIdx.x;
+    if (index >= items) return;  // the first block never does, so the grid still waits
+    bool any_split = attend<HS, true>(job, index, of_warps);
+    while ((index += gridDim.x) < items) any_split |= attend<HS, false>(job, index, of_warps);
     if (any_split) merge_splits<HS>(job);
 }
 

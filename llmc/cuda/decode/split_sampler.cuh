@@ -32,7 +32,8 @@ class WarpRun {
     LLMC_DEVICE void each(Visit visit) const {
 #pragma unroll
         for (int i = 0; i < kOwn; i++) {
-            if (i == 6 && most_ <= 6) return;  // as for the summaries of an H100's blocks
+            // As for the summaries of an H100's blocks, and for the pieces of Llama 3's vocabulary.
+            if ((i == 6 || i == 8) && most_ <= i) return;
             if (i < own_) visit(i, first_ + i);
         }
     }
@@ -85,7 +86,7 @@ inline constexpr int kSplitBins = SamplerSpace::kBins, kMaxOpen = 512;
 struct SplitSamplerState {
     LogitSummary summaries[kMaxRun];
     alignas(16) uint32_t bins[kSplitBins];  // cleared while summarising
-    uint32_t certain[kMaxRun];  // each piece's probability that is certainly kept
+    uint32_t certain[kMaxRun];              // each piece's probability that is certainly kept
     OpenToken open[kMaxOpen];
     // The fused decoder's steps take turns with these, so that one can be cleared while slow blocks still read the
     // other.
@@ -493,7 +494,10 @@ __global__ void __launch_bounds__(SplitThreads::kThreads, kStage == SplitStage::
     const int n = blockIdx.x, first = pieces * blockIdx.y / gridDim.y, end = pieces * (blockIdx.y + 1) / gridDim.y;
     SamplingRule rule = rows.rules[n];
     const SplitRow row(logits + int64_t{n} * Vp, V, pieces, piece_logits, states[n], rule.temperature);
-    const auto filtered = [&] { return FilteredRow<SplitThreads, kWarpSize>(row, rule, first, kStage == SplitStage::Draw ? first : end, 0, space); };
+    const auto filtered = [&] {
+        return FilteredRow<SplitThreads, kWarpSize>(row, rule, first, kStage == SplitStage::Draw ? first : end, 0,
+                                                    space);
+    };
     if constexpr (kStage == SplitStage::Summarise) {
         for (int piece = first + warp_index(); piece < end; piece += SplitThreads::kWarps)
             row.summarise(piece), row.clear_bins(piece);

@@ -200,24 +200,28 @@ class WarpAttention {
     float row_max_ = -FLT_MAX, sum_ = 0.0f, weighted_[kLaneColumns] = {};
 };
 
-// One column of several partial results taken together: each is rescaled to the largest of their maxima, and added.
-struct MergedColumn {
-    float row_max = -FLT_MAX, sum = 0.0f, weighted = 0.0f;
+// Columns of several partial results taken together: each is rescaled to the largest of their maxima, and added. The
+// columns are `step` apart, and the loads of kInFlight partial results are issued at once.
+template <int kColumns, int kInFlight>
+struct MergedColumns {
+    float row_max = -FLT_MAX, sum = 0.0f, weighted[kColumns] = {};
 
-    LLMC_DEVICE MergedColumn(const float* partials, int count, const HeadShape& shape, int column) {
+    LLMC_DEVICE MergedColumns(const float* partials, int count, const HeadShape& shape, int column, int step = 0) {
         const int stride = shape.partial_floats();
-#pragma unroll 4
+#pragma unroll kInFlight
         for (int p = 0; p < count; p++) row_max = fmaxf(row_max, partials[p * stride + shape.HS]);
-#pragma unroll 4
+#pragma unroll kInFlight
         for (int p = 0; p < count; p++) {
             const float* partial = partials + p * stride;
             const float factor = exp2_approx(partial[shape.HS] - row_max);
             sum = fmaf(factor, partial[shape.HS + 1], sum);
-            weighted = fmaf(factor, partial[column], weighted);
+#pragma unroll
+            for (int i = 0; i < kColumns; i++) weighted[i] = fmaf(factor, partial[column + i * step], weighted[i]);
         }
     }
 
-    LLMC_DEVICE floatX output() const { return from_float<floatX>(__fdividef(weighted, sum)); }
+    LLMC_DEVICE floatX output(int i = 0) const { return from_float<floatX>(__fdividef(weighted[i], sum)); }
 };
+using MergedColumn = MergedColumns<1, 4>;
 
 }  // namespace llmc::cuda

@@ -56,12 +56,12 @@ class RowRing {
             const T* inp =
                 static_cast<const T*>(a.inp) + (!kAny || grid.dense_inp ? dense : a.layout.offset(row) + columns.first);
             columns.each([&](int k, int at) {
-                copy16_async(slot(kInp, k), inp + at);
-                copy16_async(slot(kDout, k), static_cast<const T*>(a.dout) + dense + at);
+                copy16_async_evict_first(slot(kInp, k), inp + at);
+                copy16_async_evict_first(slot(kDout, k), static_cast<const T*>(a.dout) + dense + at);
             });
             if (!kPlain && a.dresidual) {
                 const T* dresidual = static_cast<const T*>(a.dresidual) + dense;
-                columns.each([&](int k, int at) { copy16_async(slot(kDresidual, k), dresidual + at); });
+                columns.each([&](int k, int at) { copy16_async_evict_first(slot(kDresidual, k), dresidual + at); });
             }
         }
         commit_copies();  // even an empty group, since await_oldest counts groups
@@ -156,10 +156,10 @@ __global__ void __launch_bounds__(max_backward_threads(kPacks), 1)
     int64_t row = group.block() * blockDim.y + threadIdx.y;
     const auto prefetch_row = [&](int64_t wanted) {
         const int bytes = columns.width * sizeof(T);
-        prefetch_l2(static_cast<const T*>(a.inp) + (!kAny || grid.dense_inp ? wanted * a.C : a.layout.offset(wanted)),
-                    bytes);
-        prefetch_l2(static_cast<const T*>(a.dout) + wanted * a.C, bytes);
-        if (!kPlain && a.dresidual) prefetch_l2(static_cast<const T*>(a.dresidual) + wanted * a.C, bytes);
+        prefetch_l2_evict_last(
+            static_cast<const T*>(a.inp) + (!kAny || grid.dense_inp ? wanted * a.C : a.layout.offset(wanted)), bytes);
+        prefetch_l2_evict_last(static_cast<const T*>(a.dout) + wanted * a.C, bytes);
+        if (!kPlain && a.dresidual) prefetch_l2_evict_last(static_cast<const T*>(a.dresidual) + wanted * a.C, bytes);
     };
     // The others wait for the thread that prefetches. If any warp has fewer packs, the last has, and so time to spare.
     const bool prefetches = group.thread_rank() == group.size() - 1;

@@ -86,13 +86,14 @@ inline RowSplit forward_split(int64_t C, DType dtype, const Limits& limits) {
     return {kMaxThreads, 1, 0};
 }
 
-// Likewise. A thread has fewer packs here, since each also costs it the registers of three column sums. Blocks of 256
-// threads come first, because an SM holds two of them, and one works while the other waits at its barrier.
+// Likewise. A thread has fewer packs here, since each also costs it the registers of three column sums. With fast
+// memory blocks of 256 threads come first, because an SM holds two of them, and one works while the other waits at its
+// barrier.
 inline RowSplit backward_split(int64_t C, DType dtype, const Limits& limits) {
     const int64_t packs = row_packs(C, dtype);
     if (packs <= 64) return spread(packs, 1, 1, limits.warp_size);
     if (packs <= 96) return spread(packs, 3, 1, limits.warp_size);
-    for (const int threads : {8 * limits.warp_size, 512}) {
+    for (const int threads : {limits.has_fast_memory() ? 8 * limits.warp_size : 512, 512}) {
         for (int cluster = 1; cluster <= limits.max_cluster; cluster *= 2) {
             if (packs <= 2 * threads * cluster) return spread(packs, 2, cluster, limits.warp_size);
         }
@@ -205,20 +206,20 @@ inline BackwardPlan plan_packed_backward(const NormBackward& a, const Limits& li
     const int64_t wanted = round_up(ceil_div(a.layout.count(), groups), warp_rows);
     plan.block_rows = static_cast<int>(std::max<int64_t>(min_rows, std::min<int64_t>(wanted, max_rows)));
     plan.partials = static_cast<int>(std::min<int64_t>(groups, ceil_div(a.layout.count(), plan.block_rows)));
-    // From norm_launch_sweep on an H200. A group waits for the thread that prefetches, which costs more than it gains
-    // in large clusters, and where a call with a residual leaves a fifth of its packs empty.
-    const bool has_idle_lanes =
-        a.dresidual && 5 * row_packs(a.C, a.dtype) < 4 * split.threads * split.cluster * split.packs;
-    const bool prefetches = limits.max_cluster > 1 && !has_idle_lanes && split.cluster <= 2;
-    plan.prefetch = plan_prefetch(a.C, a.dtype, a.dresidual ? 3 : 2, prefetches ? limits.bytes_in_flight() : 0);
-    // One stage is being worked on, and the others hold what is in flight, unless the prefetch does that as well. The
-    // driver keeps 1 KiB of shared memory for each block.
+    // The rest is from norm_launch_sweep on an H100 and an H200.
+    const int tensors = a.dresidual ? 3 : 2;
+    const int64_t in_flight = limits.bytes_in_flight();
+    if (limits.max_cluster > 1) plan.prefetch = plan_prefetch(a.C, a.dtype, tensors, in_flight, 2 * in_flight);
+    // One stage is being worked on, and the others hold what is in flight. Behind a prefetch that is nothing, unless
+    // the call is short or the SMs can barely keep up. The driver keeps 1 KiB of shared memory for each block.
     const auto stage = static_cast<int64_t>(stage_bytes(a, split, plan.block_rows));
     const auto spare = static_cast<int64_t>((limits.shared_bytes + 1024) / resident - 1024 -
                                             reduction_bytes(split, plan.block_rows, limits));
-    const int64_t stages = 1 + (prefetches && (a.dresidual || split.cluster > 1)
-                                    ? 1
-                                    : ceil_div(limits.bytes_in_flight(), stage * resident * limits.sm_count));
+    const bool is_short = a.layout.count() < 4 * int64_t{plan.prefetch.early};
+    const int64_t stages = plan.prefetch.ahead == 0 || is_short
+                               ? 1 + ceil_div(in_flight, stage * resident * limits.sm_count)
+                           : limits.has_fast_memory() || split.cluster > 1 ? 2
+                                                                           : 1;
     plan.stages = static_cast<int>(std::min({stages, spare / stage, int64_t{kMaxStages}}));
     plan.packed = plan.stages > 0;
     return plan;

@@ -51,10 +51,14 @@ LLMC_DEVICE void load_weights(const Job& job, const skinny::BlockShare& share, S
             tma_stream_panel(&shared.stages[slot].weights.at[0][64 * half], job.weights, 64 * run, row,
                              shared.ring.full[slot]);
         }
-        if (!shared.started && job.common.pause > 0) __nanosleep(job.common.pause);
+        // A sleep may last twice as long as was asked.
+        if (!shared.started && job.common.pause > 0) __nanosleep(job.common.pause / 2);
     }
-    constexpr int kPiece = sizeof(Stage::weights) / 16;
-    const int blocks = gridDim.x * gridDim.y, block = blockIdx.y * gridDim.x + blockIdx.x;
+    // The first blocks prefetch for all, at the same pace as if all took part: the others may have to wait for room
+    // until attention has ended. One in eight was the best on an H100.
+    constexpr int kShare = 8, kPiece = kShare * sizeof(Stage::weights) / 16;
+    const int blocks = (gridDim.x * gridDim.y - 1) / kShare + 1, block = blockIdx.y * gridDim.x + blockIdx.x;
+    if (block >= blocks) return;
     for (int at = block * kPiece; at < job.common.next_packets && !shared.ended; at += blocks * kPiece) {
         prefetch_l2(job.common.next + at, 16 * min(kPiece, job.common.next_packets - at));
         __nanosleep(job.common.pause);
@@ -74,29 +78,38 @@ LLMC_DEVICE void load_inputs(const Job& job, const skinny::BlockShare& share, Sh
     }
 }
 
-// A lane has adjacent pairs of columns, and a gate's `up` is 16 of its own further on.
-LLMC_DEVICE void store(const Job& job, const skinny::BlockShare& share, Accumulator<kTileOutputs>& sums) {
-    const int N = job.common.N, OC = job.common.weights.OC, first_row = 16 * warp_in_block();
+// The sums pass through shared memory, to leave in coalesced rows, which the warps take in turn. A gate's `up` is 64
+// columns further on.
+LLMC_DEVICE void store(const Job& job, const skinny::BlockShare& share, Accumulator<kTileOutputs>& sums, float* tile) {
+    constexpr int kStride = kTileOutputs + 8;  // puts the rows of a half warp on different banks
+    const int N = job.common.N, OC = job.common.weights.OC, warp = warp_in_block();
+    named_barrier(1, kWarpgroup);  // every warp has read the ring
+    sums.each([&](int r, int c) {
+        if (c % 2 == 1) return;
+        *reinterpret_cast<float2*>(tile + (16 * warp + sums.row(r)) * kStride + sums.column(c)) = {sums(r, c),
+                                                                                                   sums(r, c + 1)};
+    });
+    named_barrier(1, kWarpgroup);
+    if (4 * lane() >= share.outputs) return;
     if (job.act == nullptr) {
-        float* const parts = job.common.parts + int64_t{blockIdx.x} * N * OC + share.first_output;
-        return sums.each([&](int r, int c) {
-            if (c % 2 == 1 || first_row + sums.row(r) >= N || sums.column(c) >= share.outputs) return;
-            *reinterpret_cast<float2*>(parts + int64_t{first_row + sums.row(r)} * OC + sums.column(c)) = {
-                sums(r, c), sums(r, c + 1)};
-        });
+        float* const parts = job.common.parts + int64_t{blockIdx.x} * N * OC + share.first_output + 4 * lane();
+#pragma unroll 4
+        for (int row = warp; row < N; row += kWarpgroup / 32)
+            store128(parts + int64_t{row} * OC, load128(tile + row * kStride + 4 * lane()));
+        return;
     }
     with_activation(job.activation, [&](auto traits) {
         using F = ActivationFunctor<decltype(traits)::kind, bf16>;
         if constexpr (F::gated) {
-            sums.each([&](int r, int c) {
-                if (c % 2 == 1 || c >= 16 || first_row + sums.row(r) >= N || 2 * sums.column(c) >= share.outputs)
-                    return;
+#pragma unroll 4
+            for (int row = warp; row < N; row += kWarpgroup / 32) {
+                const float* const gates = tile + row * kStride + 2 * lane();
                 const auto value = [&](int i) {
-                    return F::value(as_stored<bf16>(sums(r, i))) * as_stored<bf16>(sums(r, i + 16));
+                    return F::value(as_stored<bf16>(gates[i])) * as_stored<bf16>(gates[i + 64]);
                 };
-                bf16* to = job.act + ((first_row + sums.row(r)) * OC + share.first_output) / 2 + sums.column(c);
-                *reinterpret_cast<uint32_t*>(to) = pack_bf16x2(value(c), value(c + 1));
-            });
+                bf16* to = job.act + (row * OC + share.first_output) / 2 + 2 * lane();
+                *reinterpret_cast<uint32_t*>(to) = pack_bf16x2(value(0), value(1));
+            }
         }
     });
 }
@@ -132,7 +145,7 @@ __global__ void __launch_bounds__(kWarpgroup + 64) kernel(const __grid_constant_
     shared.ended = true;
     wgmma_wait<0>();
     sums.pin_all();
-    store(job, share, sums);
+    store(job, share, sums, reinterpret_cast<float*>(shared.stages));
 }
 
 template <int kStages, class E>
