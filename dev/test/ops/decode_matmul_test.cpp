@@ -90,13 +90,16 @@ void check_fusions(const Layer& layer, const Tensor<floatX>& product) {
     expect(sum.download() == want_sum.download(), "the residual stream has the same bits");
     expect_like("the norm", out, want_out, 1e-5);
 
-    const Heads heads{OC / 8 - 2, 1, 8};
-    const Tensor<float> table(uniform<float>(5 * heads.HS));
-    const Tensor<int> positions(random_ids(N, 5));
-    qkv_forward(out.ptr(), {}, layer.inp.ptr(), layer.linear, {table.ptr()}, positions.ptr(), heads, N, 1);
-    device::copy(want_out.ptr(), product.ptr(), product.bytes());
-    rope_forward(want_out.ptr(), table.ptr(), positions.ptr(), heads, N, 1);
-    expect_like("qkv", out, want_out, 1e-5);
+    for (const int HS : {8, 24, 64, 128}) {
+        if (OC % HS != 0 || OC < 3 * HS) continue;
+        const Heads heads{OC / HS - 2, 1, HS};
+        const Tensor<float> table(uniform<float>(5 * heads.HS));
+        const Tensor<int> positions(random_ids(N, 5));
+        qkv_forward(out.ptr(), {}, layer.inp.ptr(), layer.linear, {table.ptr()}, positions.ptr(), heads, N, 1);
+        device::copy(want_out.ptr(), product.ptr(), product.bytes());
+        rope_forward(want_out.ptr(), table.ptr(), positions.ptr(), heads, N, 1);
+        expect_like("qkv", out, want_out, 1e-5);
+    }
 }
 
 void check_few_rows(const Row& row) {
@@ -138,6 +141,8 @@ const bool few_rows = kHalf && add_rows("MatmulFewRows", check_few_rows, kFp16 ?
     {Small, 31, 72, 24},
     {Small, 64, 200, 144},
     {Small, 2, 24, 1040},
+    {Small, 37, 128, 192},
+    {Small, 64, 64, 384},
     {Small, 3, 328, 144, WeightFormat::Int8},
     {Small, 40, 136, 32, WeightFormat::Int8},
     {Small, 8, 2120, 24, WeightFormat::Int4},
@@ -145,6 +150,8 @@ const bool few_rows = kHalf && add_rows("MatmulFewRows", check_few_rows, kFp16 ?
     {Small, 70, 40, 24, WeightFormat::Int4},
     {Small, 200, 40, 24, WeightFormat::Int8},
     {Large, 64, 2048, 3072},
+    {Large, 33, 4096, 6144},
+    {Large, 5, 960, 5120},
     {Large, 34, 128, 16400},
     {Large, 9, 8192, 2048},
     {Large, 16, 256, 49152, WeightFormat::Int8},

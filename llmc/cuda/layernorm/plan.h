@@ -209,7 +209,9 @@ inline BackwardPlan plan_packed_backward(const NormBackward& a, const Limits& li
     // The rest is from norm_launch_sweep on an H100 and an H200.
     const int tensors = a.dresidual ? 3 : 2;
     const int64_t in_flight = limits.bytes_in_flight();
-    if (limits.max_cluster > 1) plan.prefetch = plan_prefetch(a.C, a.dtype, tensors, in_flight, 2 * in_flight);
+    // A large cluster waits for the thread that prefetches, which costs more than it gains where memory is fast.
+    const bool prefetches = limits.max_cluster > 1 && (split.cluster <= 2 || !limits.has_fast_memory());
+    plan.prefetch = plan_prefetch(a.C, a.dtype, tensors, prefetches ? in_flight : 0, 2 * in_flight);
     // One stage is being worked on, and the others hold what is in flight. Behind a prefetch that is nothing, unless
     // the call is short or the SMs can barely keep up. The driver keeps 1 KiB of shared memory for each block.
     const auto stage = static_cast<int64_t>(stage_bytes(a, split, plan.block_rows));
