@@ -27,22 +27,13 @@ bool is_skinny(const floatX* inp, const Linear& linear, int64_t N) {
     return N <= std::max(3 * at_once, +skinny::kMaxRows) || int64_t{linear.OC} * linear.C > 1 << 27;
 }
 
-dim3 grid_of(const Linear& linear, int splits) {
-    return dim3(splits, static_cast<unsigned>(ceil_div(linear.OC, skinny::kTileOutputs)));
-}
-
-// parts (splits,N,OC), for rows that one launch takes.
-skinny::Job job_of(float* parts, const floatX* inp, const Linear& linear, int N, dim3 grid) {
-    const WeightRows next = rows_of(linear.next ? *linear.next : linear);
-    return skinny::make_job(parts, inp, rows_of(linear), linear.next && aligned16(next.packets) ? &next : nullptr, N,
-                            grid);
-}
-
-// sm90_skinny::launch_gemm says when it takes `act`.
+// parts (splits,N,OC), for rows that one launch takes. sm90_skinny::launch_gemm says when it takes `act`.
 void launch_gemm(float* parts, int splits, const floatX* inp, const Linear& linear, int N, floatX* act = nullptr,
                  Activation activation = {}) {
-    const dim3 grid = grid_of(linear, splits);
-    const skinny::Job job = job_of(parts, inp, linear, N, grid);
+    const dim3 grid(splits, static_cast<unsigned>(ceil_div(linear.OC, skinny::kTileOutputs)));
+    const WeightRows next = rows_of(linear.next ? *linear.next : linear);
+    const skinny::Job job = skinny::make_job(parts, inp, rows_of(linear),
+                                             linear.next && aligned16(next.packets) ? &next : nullptr, N, grid);
     if (sm90_skinny::supports(job.weights)) return sm90_skinny::launch_gemm(job, grid, act, activation, stream());
     in_16_bits([&](auto tag) { skinny::launch_gemm<decltype(tag)>(job, grid, stream()); });
 }
@@ -165,16 +156,10 @@ bool cuda::skinny_activation_forward(floatX* act, const floatX* inp, const Linea
 
 bool matmul_rope_forward(floatX* qkv, const floatX* inp, const Linear& linear, const float* table, const int* positions,
                          const Heads& heads, int64_t N) {
-    if (heads.HS % 8 != 0 || !aligned16(qkv, table)) return false;
-    if (sm90_skinny::supports(rows_of(linear)) && is_skinny(inp, linear, N) && N > 0) {
-        const dim3 grid = grid_of(linear, skinny::choose_splits(rows_of(linear), device_limits()));
-        const skinny::Job job = job_of(nullptr, inp, linear, static_cast<int>(N), grid);
-        if (sm90_skinny::launch_with_rope(job, grid, qkv, linear.bias, table, positions, heads, stream())) return true;
-    }
-    return multiply(inp, linear, N, [&](auto sums, int64_t first) {
-        launch(skinny::rope_kernel<typename decltype(sums)::Element>, over_columns(sums.OC / 2, sums.N),
-               qkv + first * sums.OC, sums, table, positions + first, heads);
-    });
+    return heads.HS % 8 == 0 && aligned16(qkv, table) && multiply(inp, linear, N, [&](auto sums, int64_t first) {
+               launch(skinny::rope_kernel<typename decltype(sums)::Element>, over_columns(sums.OC / 2, sums.N),
+                      qkv + first * sums.OC, sums, table, positions + first, heads);
+           });
 }
 
 bool matmul_residual_norm_forward(floatX* sum, floatX* out, const floatX* inp, const floatX* residual,

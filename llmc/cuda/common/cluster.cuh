@@ -60,18 +60,6 @@ LLMC_DEVICE void dsmem_wait(ClusterBarrier* barrier, int messages, unsigned use)
     }
 }
 
-// Reads what block `rank` has at the same offset. Cluster barriers must order it after the write, and before that
-// block's end.
-LLMC_DEVICE uint4 dsmem_load16(int rank, const void* own) {
-    uint4 bits;
-    asm volatile(
-        "{.reg .b32 from; mapa.shared::cluster.u32 from, %4, %5; ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [from];}"
-        : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
-        : "r"(shared_address(own)), "r"(rank)
-        : "memory");
-    return bits;
-}
-
 #else
 
 LLMC_DEVICE constexpr bool has_clusters() { return false; }
@@ -80,7 +68,6 @@ LLMC_DEVICE void init_cluster_barrier(ClusterBarrier*) { __trap(); }
 LLMC_DEVICE void await_cluster_barriers() { __trap(); }
 LLMC_DEVICE void dsmem_send(int, float2*, float2, ClusterBarrier*) { __trap(); }
 LLMC_DEVICE void dsmem_wait(ClusterBarrier*, int, unsigned) { __trap(); }
-LLMC_DEVICE uint4 dsmem_load16(int, const void*) { return __trap(), uint4{}; }
 
 #endif
 

@@ -22,7 +22,6 @@
 namespace llmc::cuda::skinny {
 
 inline constexpr int kMaxRows = 64, kTileOutputs = 128, kThreads = 256, kMaxStages = 8, kMaxSplits = 8;
-inline constexpr int kClusterSplits = 4;  // the most that sm90_skinny.cuh adds up by itself
 // Rows in shared memory are an odd number of packets apart, and neighbouring quads take rows that are four apart. Their
 // 64 bytes then lie on different banks.
 inline constexpr int kWeightStride = kRunPackets + 1;
@@ -181,13 +180,11 @@ __global__ void __launch_bounds__(kThreads, 2) gemm_kernel(const Job job, int st
 
 // ---- The launch
 
-// As many as give each SM one block, or two where one would leave a third of them idle. On Hopper five are no faster
-// than four, which can be a cluster.
+// As many as give each SM one block, or two where one would leave a third of them idle.
 inline int choose_splits(const WeightRows& weights, const DeviceLimits& limits) {
     const auto tiles = static_cast<int>(ceil_div(weights.OC, kTileOutputs));
     int splits = limits.sm_count / tiles;
     if (3 * splits * tiles < 2 * limits.sm_count) splits = 2 * limits.sm_count / tiles;
-    if (limits.arch == 90 && splits == kClusterSplits + 1) splits--;
     return std::clamp(splits, 1, std::min(kMaxSplits, weights.runs()));
 }
 

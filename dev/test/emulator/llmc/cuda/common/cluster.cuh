@@ -30,10 +30,6 @@ inline void dsmem_send(int rank, float2* slot, float2 value, ClusterBarrier* bar
     atomicAdd(&in_block(rank, barrier)->messages, uint64_t{1});
 }
 
-inline uint4 dsmem_load16(int rank, const void* own) {
-    return *in_block(rank, static_cast<uint4*>(const_cast<void*>(own)));
-}
-
 inline void dsmem_wait(ClusterBarrier* barrier, int messages, unsigned use) {
     const uint64_t goal = (uint64_t{use} + 1) * messages;
     while (atomicAdd(&barrier->messages, uint64_t{0}) < goal) spin_pause();
