@@ -2,9 +2,9 @@
 //
 // The logits are a step's largest tensor, so the aim is one read and one write of them. A persistent block takes a row
 // at a time, and makes three passes over it: for its maximum, for its sum of exponentials, and for the gradient. Rows
-// come into shared memory by cp.async. A row that also fits in registers moves on there, so that the next one loads
-// during all three passes. A longer one stays, and a packet of the next is fetched as each packet's gradient is
-// written. On Hopper, training mostly does without this kernel (llmc/cuda/matmul/sm90_softmax.cuh).
+// come into shared memory by cp.async. A row of about GPT-2's length moves on to registers, so that the next one can
+// load during the passes. Any other stays, and a packet of the next is fetched as each packet's gradient is written. On
+// Hopper, training mostly does without this kernel (llmc/cuda/matmul/sm90_softmax.cuh).
 #pragma once
 
 #include "llmc/cuda/common/spans.cuh"
@@ -158,7 +158,7 @@ void launch_classifier(const Classification<E>& job, int threads, cudaStream_t s
 }
 
 // Takes the first that can do the job: unaligned rows, rows too long for shared memory, those that registers do not
-// take, or the rest. Shorter rows need no registers, since an SM has several blocks that can take turns with memory.
+// take, or the rest. With shorter rows, an SM mostly has several blocks, which take turns with memory.
 template <class E>
 void classifier(const Classification<E>& job, cudaStream_t stream) {
     const int64_t row_bytes = int64_t{job.Vp} * sizeof(E);

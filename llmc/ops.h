@@ -91,7 +91,7 @@ struct Linear {
     // For decoding. No backward pass follows, and no op has written the weights since the last upload or wait, so a
     // kernel may read them before the ops ahead of it have ended.
     bool read_only = false;
-    const Linear* next = nullptr;  // if read_only: the one that follows, which a kernel may prefetch
+    const Linear* next = nullptr;  // if read_only: what is read next, which a kernel may prefetch
 };
 
 // Null if the back end reads `weight` as it is. Throws if it cannot hold that format.

@@ -7,7 +7,8 @@ namespace llmc::cuda::norm {
 namespace {
 
 constexpr Limits kHopper = {32, 132, 227 << 10, kMaxCluster}, kTuring = {32, 40, 64 << 10, 1};
-constexpr Limits kGpus[] = {kHopper, kTuring, {32, 170, 99 << 10, kMaxCluster}, {64, 104, 64 << 10, 1}};
+constexpr Limits kH200 = {32, 132, 227 << 10, kMaxCluster, 0x7fffffff, 4.8e12};
+constexpr Limits kGpus[] = {kHopper, kH200, kTuring, {32, 170, 99 << 10, kMaxCluster}, {64, 104, 64 << 10, 1}};
 
 alignas(16) char memory[32];
 

@@ -218,10 +218,8 @@ inline BackwardPlan plan_packed_backward(const NormBackward& a, const Limits& li
     const auto spare = static_cast<int64_t>((limits.shared_bytes + 1024) / resident - 1024 -
                                             reduction_bytes(split, plan.block_rows, limits));
     const bool is_short = a.layout.count() < 4 * int64_t{plan.prefetch.early};
-    const int64_t stages = plan.prefetch.ahead == 0 || is_short
-                               ? 1 + ceil_div(in_flight, stage * resident * limits.sm_count)
-                           : limits.has_fast_memory() || split.cluster > 1 ? 2
-                                                                           : 1;
+    int64_t stages = limits.has_fast_memory() || split.cluster > 1 ? 2 : 1;
+    if (plan.prefetch.ahead == 0 || is_short) stages = 1 + ceil_div(in_flight, stage * resident * limits.sm_count);
     plan.stages = static_cast<int>(std::min({stages, spare / stage, int64_t{kMaxStages}}));
     plan.packed = plan.stages > 0;
     return plan;
