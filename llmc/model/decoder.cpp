@@ -125,7 +125,7 @@ struct DecodeBuffers {
     }
 };
 
-// Marks the matrices, each of which then points to the next within `net`.
+// Marks the matrices, and links each to the one within `net` that is read straight after it.
 void make_read_only(NetworkWeights& net) {
     if (net.merge_block) return;  // its matrices are written between the blocks
     std::vector<Linear*> order;

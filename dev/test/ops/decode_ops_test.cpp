@@ -212,7 +212,7 @@ const bool decodes = add_rows("AttentionDecode", check_attention_decode, {
 
 // ---- The sampler
 
-enum Logits { Spread, Ties, High, Low, Flat };
+enum Logits { Spread, Ties, High, Low, Flat, Infinite };
 
 struct SampleRow {
     Kind kind;
@@ -223,7 +223,7 @@ struct SampleRow {
     float top_p = 1;
 
     std::string name() const {
-        const char* const names[] = {"Spread", "Ties", "High", "Low", "Flat"};
+        const char* const names[] = {"Spread", "Ties", "High", "Low", "Flat", "Infinite"};
         return format("N%d_V%d_Vp%d_%s_Temperature%ld_K%d_P%ld", N, V, Vp, names[logits],
                       std::lround(100 * temperature), top_k, std::lround(100 * top_p));
     }
@@ -232,9 +232,12 @@ struct SampleRow {
 std::vector<float> draw_logits(const SampleRow& row) {
     std::vector<float> logits = uniform<float>(int64_t{row.N} * row.Vp);
     for (size_t i = 0; i < logits.size(); i++) {
-        const float x = logits[i], by_kind[] = {9 * x * x * x, std::round(3 * x), 97 + 3 * x, -120 + 10 * x, -2};
+        const float x = logits[i],
+                    by_kind[] = {
+                        9 * x * x * x, std::round(3 * x), 97 + 3 * x, -120 + 10 * x, -2, x < -0.5f ? -INFINITY : x};
         logits[i] = static_cast<int>(i % row.Vp) < row.V ? by_kind[row.logits] : 1e4f;  // padding must never win
     }
+    for (int n = 0; row.logits == Infinite && n < row.N; n++) logits[n * row.Vp + (n * 701 + 1500) % row.V] = INFINITY;
     return logits;
 }
 
@@ -242,7 +245,8 @@ std::vector<float> draw_logits(const SampleRow& row) {
 bool may_draw(int token, const float* logits, int V, const SamplingRule& rule, double coin) {
     constexpr double kMassSlack = 1e-5;
     if (token < 0 || token >= V) return false;
-    if (rule.temperature == 0) return token == std::max_element(logits, logits + V) - logits;
+    const float* top = std::max_element(logits, logits + V);
+    if (rule.temperature == 0 || *top == INFINITY) return token == top - logits;
     std::vector<float> ranked(logits, logits + V);
     std::sort(ranked.begin(), ranked.end(), std::greater<>());
     const auto weight = [&](float logit) { return std::exp((double{logit} - ranked[0]) / rule.temperature); };
@@ -279,6 +283,7 @@ void check_sample_next(const SampleRow& row) {
     const std::vector<int> places = random_ids(row.N, kCapacity);
     std::vector<int> want_drawn((row.N + 1) * kCapacity, -7);
     const Tensor<float> logits(draw_logits(row));
+    const std::string logits_before = logits.download();
     Tensor<int> tokens(row.N), positions(places), slots(slot_ids), drawn(want_drawn);
     Tensor<SamplingRule> rules(rules_before);
     const DecodeRows rows{row.N, tokens.ptr(), positions.ptr(), slots.ptr(), rules.ptr(), drawn.ptr(), kCapacity};
@@ -299,7 +304,7 @@ void check_sample_next(const SampleRow& row) {
         }
     });
     expect(drawn.fetch() == want_drawn, "`drawn` gains the tokens and nothing else");
-    expect_close("logits", logits, [&](int64_t i) { return Expected{logits.at(i), 0}; });
+    expect(logits.download() == logits_before, "the logits are left as they are");
 }
 
 // clang-format off
@@ -328,6 +333,10 @@ const bool samples = add_rows("SampleNext", check_sample_next, {
     {Small, 2, 9000, 9000, High, 1, 0, 0.9f},
     {Small, 2, 9000, 9000, Spread, 1, 700},
     {Small, 2, 2000, 2000, Flat, 1, 0, 0.9f},
+    {Small, 4, 2000, 2000, Infinite},
+    {Small, 6, 2000, 2000, Infinite, 1, 3},
+    {Small, 6, 2000, 2000, Infinite, 1, 5, 0.9f},
+    {Small, 4, 2000, 2000, Infinite, 1, 0, 0.9f},
     {Large, 2, 270000, 270000, Spread, 1, 50, 0.9f},
     {Small, 1, 128256, 128256, Ties, 0},
     {Misaligned, 2, 321, 384, Spread, 1, 9, 0.9f},

@@ -310,7 +310,7 @@ class FilteredRow : public SplitRow {
             ranking.units[at] = units(own[i].logit);
         }
         certain = Threads::reduce(certain, Sum{});
-        if (count > 0 && count <= kMaxOpen) {
+        if (count > 0 && count <= kMaxOpen && top_ < INFINITY) {  // beside infinity, no token has a probability
             SamplingRule moved = rule;
             const int token = pick_kept(keep_open(own, count, certain), random_coin(moved.rng));
             if (token >= 0) return rule.rng = moved.rng, token;
