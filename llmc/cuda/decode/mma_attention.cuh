@@ -280,9 +280,8 @@ LLMC_DEVICE bool attend(const Job<E>& job, int index, float (&of_warps)[kHeads][
     const Item item = find_item(job, index);
     const HeadSet<E> set(job, item);
     const KvView cache(job.cache, job.heads, job.rows.slots[item.row], set.kv_head);
-    const auto values_of = [&](const E* keys) {
-        return job.cache.values + (keys - job.cache.keys);
-    };  // saves registers
+    // In place of KvView::value, which would take more registers and a second look at the page table.
+    const auto values_of = [&](const E* keys) { return job.cache.values + (keys - job.cache.keys); };
     const auto prefetch = [&](int at) {
         const int bytes = min(+Softmax::kKeys, item.end_key - at) * HS * static_cast<int>(sizeof(E));
         if (lane_index() > 0 || bytes <= 0) return;

@@ -51,7 +51,7 @@ LLMC_DEVICE void load_weights(const Job& job, const skinny::BlockShare& share, S
             tma_stream_panel(&shared.stages[slot].weights.at[0][64 * half], job.weights, 64 * run, row,
                              shared.ring.full[slot]);
         }
-        // A sleep lasts up to twice as long as was asked. Three quarters is the best on an H100 and an H200.
+        // A sleep lasts up to twice what was asked. On an H100 and an H200, asking for 0.3 to 0.5 us was best.
         if (!shared.started && job.common.pause > 0) __nanosleep(job.common.pause * 3 / 4);
     }
     // The first blocks prefetch for all, at the same pace as if all took part: the others may have to wait for room
