@@ -61,22 +61,36 @@ LLMC_DEVICE void prefetch_l2([[maybe_unused]] const void* global, [[maybe_unused
 }
 LLMC_DEVICE void prefetch_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
-// What createpolicy gives for a fraction of 1, from Hopper on. As constants they take no registers.
-inline constexpr uint64_t kEvictFirst = 0x12F0000000000000, kEvictLast = 0x14F0000000000000;
+// Which lines L2 gives up when it needs room.
+enum class Eviction { Normal, First, Last };
 
-// A pair for data that is prefetched megabytes ahead and then read once. L2 is told to evict it last until that read,
-// and first after it. Without the hints, lines that have been read or written push out lines that are still awaited.
-// Before Hopper they are no prefetch and a plain copy16_async.
-LLMC_DEVICE void prefetch_l2_evict_last([[maybe_unused]] const void* global, [[maybe_unused]] int bytes) {
+// The operand of an instruction's cache hint. From Hopper on, these constants are what createpolicy gives, and they
+// take no registers. Before that, Last is not needed.
+LLMC_DEVICE uint64_t eviction_policy([[maybe_unused]] Eviction eviction) {
+    uint64_t policy = 0;
+#if LLMC_HAS_HOPPER
+    policy = eviction == Eviction::First  ? 0x12F0000000000000
+             : eviction == Eviction::Last ? 0x14F0000000000000
+                                          : 0x16F0000000000000;
+#elif LLMC_HAS_AMPERE
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    if (eviction != Eviction::First) asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+#endif
+    return policy;
+}
+
+// Before Hopper these are no prefetch and a plain copy16_async.
+LLMC_DEVICE void prefetch_l2_hinted([[maybe_unused]] const void* global, [[maybe_unused]] int bytes,
+                                    [[maybe_unused]] Eviction eviction) {
 #if LLMC_HAS_HOPPER
     asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(global), "r"(bytes),
-                 "l"(kEvictLast));
+                 "l"(eviction_policy(eviction)));
 #endif
 }
-LLMC_DEVICE void copy16_async_evict_first(void* shared, const void* global) {
+LLMC_DEVICE void copy16_async_hinted(void* shared, const void* global, [[maybe_unused]] Eviction eviction) {
 #if LLMC_HAS_HOPPER
     asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
-                 "l"(global), "l"(kEvictFirst)
+                 "l"(global), "l"(eviction_policy(eviction))
                  : "memory");
 #else
     copy16_async(shared, global);

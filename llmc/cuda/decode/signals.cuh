@@ -75,22 +75,13 @@ struct PolledMbarrier {
 // With TMA a warp loads a whole slot. cp.async moves only 16 bytes an instruction, which takes several.
 LLMC_DEVICE bool has_bulk_copies() { return LLMC_HAS_HOPPER; }
 
-// A run of 16-byte packets on its way to shared memory.
+// A run of 16-byte packets on its way to shared memory. Unless a copy is told to `keep` them, they are the first to
+// leave the L2 cache.
 struct CopyRun {
     uint4* to;
     const uint4* from;
     int packets;
 };
-
-// Unless they are to be kept, the weights that a copy reads are the first to leave the L2 cache.
-LLMC_DEVICE uint64_t eviction_policy([[maybe_unused]] bool keep) {
-    uint64_t policy = 0;
-#if LLMC_HAS_AMPERE
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    if (keep) asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-#endif
-    return policy;
-}
 
 // On sm_120, a bulk copy that names the cluster's memory calls a routine of the driver's, which takes gigabytes.
 #if LLMC_ARCH >= 1000
@@ -104,7 +95,7 @@ LLMC_DEVICE void copy_runs_async(const CopyRun& own, int runs, int packets, bool
 #if LLMC_HAS_HOPPER
     const int lane = threadIdx.x % kWarpSize;
     const uint32_t barrier = shared_address(&full);
-    const uint64_t policy = eviction_policy(keep);
+    const uint64_t policy = eviction_policy(keep ? Eviction::Normal : Eviction::First);
     if (lane == 0) {
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(packets * 16) : "memory");
     }
@@ -127,7 +118,7 @@ LLMC_DEVICE void copy_shared_run_async(const CopyRun& run, bool keep, PolledMbar
 #if LLMC_HAS_AMPERE
     const int first = threadIdx.x % kLanes;
     const uint32_t to = shared_address(run.to + first);
-    const uint64_t policy = eviction_policy(keep);
+    const uint64_t policy = eviction_policy(keep ? Eviction::Normal : Eviction::First);
 #pragma unroll
     for (int p = 0; p < kMost; p += kLanes) {
         if (first + p >= run.packets) continue;

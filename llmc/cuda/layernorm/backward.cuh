@@ -31,6 +31,11 @@ struct BackwardGrid {
     Fp8Out<e5m2> dinp8;
     Prefetch prefetch;
     bool dense_inp;
+
+    // Rows that are prefetched megabytes ahead are evicted last until they are read, and first after that. Otherwise
+    // lines that have been read or written push out lines that are still awaited.
+    LLMC_DEVICE Eviction until_read() const { return prefetch.ahead > 0 ? Eviction::Last : Eviction::Normal; }
+    LLMC_DEVICE Eviction once_read() const { return prefetch.ahead > 0 ? Eviction::First : Eviction::Normal; }
 };
 
 // A thread's view of the ring, which is (stages, tensors, kPacks, threads) packs. Threads come last, so that a warp's
@@ -56,12 +61,13 @@ class RowRing {
             const T* inp =
                 static_cast<const T*>(a.inp) + (!kAny || grid.dense_inp ? dense : a.layout.offset(row) + columns.first);
             columns.each([&](int k, int at) {
-                copy16_async_evict_first(slot(kInp, k), inp + at);
-                copy16_async_evict_first(slot(kDout, k), static_cast<const T*>(a.dout) + dense + at);
+                copy16_async_hinted(slot(kInp, k), inp + at, grid.once_read());
+                copy16_async_hinted(slot(kDout, k), static_cast<const T*>(a.dout) + dense + at, grid.once_read());
             });
             if (!kPlain && a.dresidual) {
                 const T* dresidual = static_cast<const T*>(a.dresidual) + dense;
-                columns.each([&](int k, int at) { copy16_async_evict_first(slot(kDresidual, k), dresidual + at); });
+                columns.each(
+                    [&](int k, int at) { copy16_async_hinted(slot(kDresidual, k), dresidual + at, grid.once_read()); });
             }
         }
         commit_copies();  // even an empty group, since await_oldest counts groups
@@ -156,10 +162,12 @@ __global__ void __launch_bounds__(max_backward_threads(kPacks), 1)
     int64_t row = group.block() * blockDim.y + threadIdx.y;
     const auto prefetch_row = [&](int64_t wanted) {
         const int bytes = columns.width * sizeof(T);
-        prefetch_l2_evict_last(
-            static_cast<const T*>(a.inp) + (!kAny || grid.dense_inp ? wanted * a.C : a.layout.offset(wanted)), bytes);
-        prefetch_l2_evict_last(static_cast<const T*>(a.dout) + wanted * a.C, bytes);
-        if (!kPlain && a.dresidual) prefetch_l2_evict_last(static_cast<const T*>(a.dresidual) + wanted * a.C, bytes);
+        prefetch_l2_hinted(
+            static_cast<const T*>(a.inp) + (!kAny || grid.dense_inp ? wanted * a.C : a.layout.offset(wanted)), bytes,
+            grid.until_read());
+        prefetch_l2_hinted(static_cast<const T*>(a.dout) + wanted * a.C, bytes, grid.until_read());
+        if (!kPlain && a.dresidual)
+            prefetch_l2_hinted(static_cast<const T*>(a.dresidual) + wanted * a.C, bytes, grid.until_read());
     };
     // The others wait for the thread that prefetches. If any warp has fewer packs, the last has, and so time to spare.
     const bool prefetches = group.thread_rank() == group.size() - 1;

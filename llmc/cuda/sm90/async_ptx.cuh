@@ -3,7 +3,7 @@
 // mbarrier. The emulator replaces this file.
 #pragma once
 
-#include "llmc/cuda/common/ptx.cuh"
+#include "llmc/cuda/common/row_ptx.cuh"
 #include "llmc/cuda/sm90/tensor_map.h"
 
 // These instructions exist on sm_90a alone, and their kernels are launched nowhere else.
@@ -65,10 +65,9 @@ LLMC_DEVICE void tma_load_panel(void* shared, const TensorMap& map, int column, 
 // The same for data that is read once, which L2 is told to evict first.
 LLMC_DEVICE void tma_stream_panel(void* shared, const TensorMap& map, int column, int row, Mbarrier& full) {
     LLMC_SM90A(
-        "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
-        " cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1, {%2, %3, %4}], [%5], policy;}" ::"r"(shared_address(shared)),
-        "l"(&map), "r"(column), "r"(row), "r"(0), "r"(shared_address(&full))
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(shared)),
+        "l"(&map), "r"(column), "r"(row), "r"(0), "r"(shared_address(&full)), "l"(eviction_policy(Eviction::First))
         : "memory");
 }
 

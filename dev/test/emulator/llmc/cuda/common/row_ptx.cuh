@@ -19,8 +19,10 @@ inline void prefetch_l2(const void* global, int bytes) {
     prefetch_l2(first);
     prefetch_l2(first + (bytes - 1) / 16);
 }
-inline void prefetch_l2_evict_last(const void* global, int bytes) { prefetch_l2(global, bytes); }
-inline void copy16_async_evict_first(void* shared, const void* global) { copy16_async(shared, global); }
+
+enum class Eviction { Normal, First, Last };
+inline void prefetch_l2_hinted(const void* global, int bytes, Eviction) { prefetch_l2(global, bytes); }
+inline void copy16_async_hinted(void* shared, const void* global, Eviction) { copy16_async(shared, global); }
 
 inline uint32_t mask_and_flip(uint32_t word, uint32_t mask, uint32_t bits) { return (word & mask) ^ bits; }
 
