@@ -59,7 +59,8 @@ bool multiply(const floatX* inp, const Linear& linear, int64_t N, Finish finish)
 
 // A thread for every four of `columns` in each row.
 [[maybe_unused]] Launch over_columns(int columns, int rows) {
-    return {dim3(static_cast<unsigned>(ceil_div(columns, 4 * 128)), rows), 128, 0, stream(), true};
+    constexpr int kThreads = skinny::kColumnThreads;
+    return {dim3(static_cast<unsigned>(ceil_div(columns, 4 * kThreads)), rows), kThreads, 0, stream(), true};
 }
 
 template <class Out>

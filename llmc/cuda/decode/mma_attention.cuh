@@ -40,7 +40,7 @@ struct Job {
     Heads heads;
     HeadShape shape;
     FastDiv sets_per_group, sets;  // of up to kHeads query heads: in a group, and in a row
-    int max_splits;
+    int group, max_splits;
     float* partials;     // (N, NH, max_splits) partial results
     unsigned* finished;  // (N, sets) counts splits
     int early_keys;      // of its first item, that a block loads or prefetches while the kernels before it end
@@ -52,43 +52,56 @@ struct Item {
     int position, first_key, end_key;
 };
 
+// The keys that a row's newest token sees.
+struct KeyRange {
+    int first, end;
+
+    template <class E>
+    LLMC_DEVICE KeyRange(const Job<E>& job, int row) : end(job.rows.positions[row] + 1) {
+        first = job.heads.mask(job.rows.slots[row]).first_key(end - 1);
+    }
+    LLMC_DEVICE int splits() const { return splits_of(end - first); }
+};
+
 // By a whole warp.
 template <class E>
 LLMC_DEVICE int count_items(const Job<E>& job) {
     int splits = 0;
-    for (int row = lane_index(); row < job.rows.N; row += kWarpSize) {
-        const int position = job.rows.positions[row];
-        splits += splits_of(position + 1 - job.heads.mask(job.rows.slots[row]).first_key(position));
-    }
+#pragma unroll 1
+    for (int row = lane_index(); row < job.rows.N; row += kWarpSize) splits += KeyRange(job, row).splits();
     return warp_reduce(splits, Sum{}) * job.sets.divisor;
 }
 
-// Items are numbered by row, then split, then set. Rows differ in their splits, so every warp counts through them. Past
-// the last item, `row` is N.
+// By a whole warp, for an index below count_items. A split's sets are adjacent. The rows' first splits come first, and
+// need no search: a block that had to wait for room on its SM is on the step's critical path from its first
+// instruction. The other splits follow by row, and rows differ in how many they have, so the warp counts through them.
 template <class E>
 LLMC_DEVICE Item find_item(const Job<E>& job, int index) {
-    int split = job.sets.quotient(index);
-    const int set = index - split * job.sets.divisor;
-    for (int first = 0; first < job.rows.N; first += kWarpSize) {
-        const int row = min(first + lane_index(), job.rows.N - 1);
-        const int position = job.rows.positions[row];
-        const int first_key = job.heads.mask(job.rows.slots[row]).first_key(position), keys = position + 1 - first_key;
-        const int splits = first + lane_index() < job.rows.N ? splits_of(keys) : 0;
-        const Prefix<int> earlier = warp_prefix(splits);
-        if (split >= earlier.total) {
+    int row = job.sets.quotient(index), split = 0;
+    const int set = index - row * job.sets.divisor;
+    if (row >= job.rows.N) {
+        split = row - job.rows.N;
+#pragma unroll 1
+        for (row = 0;; row += kWarpSize) {
+            const int own = row + lane_index(), others = own < job.rows.N ? KeyRange(job, own).splits() - 1 : 0;
+            const Prefix<int> earlier = warp_prefix(others);
+            if (split < earlier.total) {
+                const int lane =
+                    __popc(static_cast<unsigned>(__ballot_sync(kAllLanes, earlier.before + others <= split)));
+                row += lane, split += 1 - __shfl_sync(kAllLanes, earlier.before, lane);
+                break;
+            }
             split -= earlier.total;
-            continue;
         }
-        const int lane = __popc(static_cast<unsigned>(__ballot_sync(kAllLanes, earlier.before + splits <= split)));
-        const auto chosen = [lane](int value) { return __shfl_sync(kAllLanes, value, lane); };
-        split -= chosen(earlier.before);
-        // Splits meet at the borders of pages.
-        const int count = chosen(splits), start = chosen(first_key), end = chosen(position) + 1;
-        const int first_page = start / kPagePositions, pages = (end - 1) / kPagePositions + 1 - first_page;
-        const auto border = [&](int s) { return (first_page + pages * s / count) * kPagePositions; };
-        return {first + lane, set, split, count, end - 1, max(start, border(split)), min(end, border(split + 1))};
     }
-    return {job.rows.N, 0, 0, 0, 0, 0, 0};
+    const KeyRange keys(job, row);
+    Item item{row, set, split, keys.splits(), keys.end - 1, keys.first, keys.end};
+    if (item.splits == 1) return item;
+    // Splits meet at the borders of pages.
+    const int first_page = keys.first / kPagePositions, pages = item.position / kPagePositions + 1 - first_page;
+    const auto border = [&](int s) { return (first_page + pages * s / item.splits) * kPagePositions; };
+    item.first_key = max(keys.first, border(split)), item.end_key = min(keys.end, border(split + 1));
+    return item;
 }
 
 // A warp's online softmax. Lane (g, t) has the scores of head g, and the outputs of heads 2t and 2t + 1.
@@ -113,28 +126,33 @@ class WarpSoftmax {
         uint4 k[kKeys / 8][HS / 32], v[kKeys / 4][HS / 64];
 
         LLMC_DEVICE void load_whole(const E* keys, const E* values) {
-            load(keys, values, {},
-                 [](const E* tile, const E*, int key, int column) { return load16_once(tile + key * HS + column); });
+            load(keys, values, {keys, values}, [](int) { return true; });
         }
-        // The newest token's key and value are in qkv.
+        // The newest token's key and value are in qkv. They also stand in for those that the item does not have, which
+        // get a weight of zero, so no load needs a branch.
         LLMC_DEVICE void load_edge(const Item& item, int first, const E* keys, const E* values, NewestToken newest) {
-            load(keys, values, newest, [&](const E* tile, const E* own, int key, int column) {
-                const E* from = first + key == item.position ? own : tile + key * HS;
-                return seen(item, first + key) ? load16_once(from + column) : uint4{};
-            });
+            const int begin = item.first_key - first, end = min(item.end_key, item.position) - first;
+            load(keys, values, newest, [&](int key) { return key >= begin && key < end; });
         }
 
       private:
-        template <class Load>
-        LLMC_DEVICE void load(const E* keys, const E* values, NewestToken newest, Load load16) {
+        // The lane's offsets are added first, so that the rest are constants within the load instructions.
+        template <class IsCached>
+        LLMC_DEVICE void load(const E* keys, const E* values, NewestToken newest, IsCached is_cached) {
+            keys += g() * HS + 8 * t(), newest.own_key += 8 * t();
+            values += 2 * t() * HS + 8 * g(), newest.own_value += 8 * g();
 #pragma unroll
-            for (int i = 0; i < 8; i++)
-                k[i / (HS / 32)][i % (HS / 32)] =
-                    load16(keys, newest.own_key, i / (HS / 32) * 8 + g(), i % (HS / 32) * 32 + 8 * t());
+            for (int n = 0; n < kKeys / 8; n++) {
+                const E* const from = is_cached(8 * n + g()) ? keys + 8 * n * HS : newest.own_key;
 #pragma unroll
-            for (int i = 0; i < 8; i++)
-                v[i / (HS / 64)][i % (HS / 64)] =
-                    load16(values, newest.own_value, own_key(i / (HS / 64)), i % (HS / 64) * 64 + 8 * g());
+                for (int i = 0; i < HS / 32; i++) k[n][i] = load16_once(from + 32 * i);
+            }
+#pragma unroll
+            for (int n = 0; n < kKeys / 4; n++) {
+                const E* const from = is_cached(own_key(n)) ? values + (n / 2 * 8 + n % 2) * HS : newest.own_value;
+#pragma unroll
+                for (int i = 0; i < HS / 64; i++) v[n][i] = load16_once(from + 64 * i);
+            }
         }
     };
 
@@ -223,8 +241,8 @@ struct HeadSet {
     LLMC_DEVICE HeadSet(const Job<E>& job, const Item& item)
         : kv_head(job.sets_per_group.quotient(item.set)),
           skipped(job.sets_per_group.remainder(item.set) * kHeads),
-          first(kv_head * job.heads.group() + skipped),
-          count(min(+kHeads, job.heads.group() - skipped)),
+          first(kv_head * job.group + skipped),
+          count(min(+kHeads, job.group - skipped)),
           out(job.out + (int64_t{item.row} * job.heads.NH + first) * job.heads.HS),
           of_splits(job.partials +
                     (int64_t{item.row} * job.heads.NH + first) * job.max_splits * job.shape.partial_floats()) {}
@@ -249,11 +267,10 @@ LLMC_DEVICE void merge_warps(const Job<E>& job, const Item& item, const float* o
 // Counts the block's splits as done, and merges the sets of which it has done the last. This comes after all its items,
 // because a fence takes microseconds on an SM that has loads in flight. Each warp takes items of its own.
 template <int HS, class E>
-LLMC_DEVICE void merge_splits(const Job<E>& job) {
+LLMC_DEVICE void merge_splits(const Job<E>& job, int items) {
     __threadfence();
-    for (int index = blockIdx.x + warp_index() * gridDim.x;; index += kWarps * gridDim.x) {
+    for (int index = blockIdx.x + warp_index() * gridDim.x; index < items; index += kWarps * gridDim.x) {
         const Item item = find_item(job, index);
-        if (item.row == job.rows.N) return;
         const auto last = static_cast<unsigned>(item.splits - 1);
         unsigned* const finished = job.finished + item.row * job.sets.divisor + item.set;
         if (last == 0 || !__any_sync(kAllLanes, lane_index() == 0 && atomicInc(finished, last) == last)) continue;
@@ -279,7 +296,9 @@ LLMC_DEVICE bool attend(const Job<E>& job, int index, float (&of_warps)[kHeads][
     constexpr int kRound = kWarps * Softmax::kKeys;
     const Item item = find_item(job, index);
     const HeadSet<E> set(job, item);
-    const KvView cache(job.cache, job.heads, job.rows.slots[item.row], set.kv_head);
+    Heads heads = job.heads;
+    heads.HS = HS;  // as a constant, it turns the addresses' 64-bit multiplies into shifts
+    const KvView cache(job.cache, heads, job.rows.slots[item.row], set.kv_head);
     // In place of KvView::value, which would take more registers and a second look at the page table.
     const auto values_of = [&](const E* keys) { return job.cache.values + (keys - job.cache.keys); };
     const auto prefetch = [&](int at) {
@@ -299,7 +318,7 @@ LLMC_DEVICE bool attend(const Job<E>& job, int index, float (&of_warps)[kHeads][
         pdl_wait();
     }
 
-    const E* const token = job.qkv + int64_t{item.row} * job.heads.qkv_width();
+    const E* const token = job.qkv + int64_t{item.row} * heads.qkv_width();
     const E* const key = token + (job.heads.NH + set.kv_head) * HS;
     const NewestToken newest{key, key + job.heads.NKV * HS};
     const bool real = lane_index() / 4 < set.count;
@@ -341,7 +360,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, blocks_per_sm(HS)) kernel(c
     if (index >= items) return;  // the first block never does, so the grid still waits
     bool any_split = attend<HS, true>(job, index, of_warps);
     while ((index += gridDim.x) < items) any_split |= attend<HS, false>(job, index, of_warps);
-    if (any_split) merge_splits<HS>(job);
+    if (any_split) merge_splits<HS>(job, items);
 }
 
 inline int sets_per_group(const Heads& heads) { return static_cast<int>(ceil_div(heads.group(), kHeads)); }
@@ -366,6 +385,7 @@ void run(E* out, const E* qkv, const KvCache& cache, const DecodeRows& rows, con
                      HeadShape(heads.HS),
                      FastDiv(sets_per_group(heads)),
                      FastDiv(sets),
+                     heads.group(),
                      splits_of(cache.capacity),
                      static_cast<float*>(workspace),
                      counters,

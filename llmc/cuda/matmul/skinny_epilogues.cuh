@@ -32,18 +32,38 @@ struct SplitSums {
     const E* bias;
     int splits, N, OC;
 
-    LLMC_DEVICE f128 exact(int row, int column) const {
-        f128 total = bias ? load4(bias + column) : f128{}, terms[kMaxSplits];  // all are in flight at once
+    // The totals at `column` and, if kCount is 2, `apart` columns further on. A trip to L2 takes about a microsecond
+    // while weights stream, so as many loads are in flight at once as the registers hold. With 64-bit offsets the
+    // compiler runs short of them, and adds the first terms before it asks for the last.
+    template <int kCount>
+    LLMC_DEVICE void exact(f128 (&totals)[kCount], int row, int column, int apart = 0) const {
+        constexpr int kInFlight = kCount == 1 ? kMaxSplits : 5;  // five pairs fit rope_kernel's registers
 #pragma unroll
-        for (int s = 0; s < kMaxSplits; s++)
-            terms[s] = s < splits ? load128(parts + (int64_t{s} * N + row) * OC + column) : f128{};
+        for (int k = 0; k < kCount; k++) totals[k] = bias ? load4(bias + column + k * apart) : f128{};
+        const float* part = parts + (row * OC + column);
 #pragma unroll
-        for (const f128& term : terms) total = f128::from([&](int i) { return total[i] + term[i]; });
-        return total;
+        for (int first = 0; first < kMaxSplits; first += kInFlight) {
+            if (first > 0 && first >= splits) break;
+            f128 terms[kInFlight][kCount] = {};
+#pragma unroll
+            for (int s = 0; s < kInFlight; s++, part += N * OC) {
+#pragma unroll
+                for (int k = 0; k < kCount; k++) {
+                    if (first + s < min(splits, +kMaxSplits)) terms[s][k] = load128(part + k * apart);
+                }
+            }
+#pragma unroll
+            for (int k = 0; k < kCount; k++) {
+#pragma unroll
+                for (const auto& term : terms) totals[k] = f128::from([&](int i) { return totals[k][i] + term[k][i]; });
+            }
+        }
     }
-    LLMC_DEVICE f128 stored(int row, int column) const {
-        const f128 total = exact(row, column);
-        return f128::from([&](int i) { return as_stored<E>(total[i]); });
+    template <int kCount>
+    LLMC_DEVICE void stored(f128 (&totals)[kCount], int row, int column, int apart = 0) const {
+        exact(totals, row, column, apart);
+#pragma unroll
+        for (f128& total : totals) total = f128::from([&](int i) { return as_stored<E>(total[i]); });
     }
 
     // Every kernel here starts with this. The bias was last read a whole step ago, so L2 no longer has it.
@@ -55,6 +75,7 @@ struct SplitSums {
 };
 
 // The grids of the next three are (columns, rows).
+inline constexpr int kColumnThreads = 64;
 LLMC_DEVICE int own_column() { return 4 * static_cast<int>(global_thread()); }
 
 template <class Out, class E>
@@ -62,8 +83,9 @@ __global__ void store_kernel(Out* out, SplitSums<E> sums) {
     const int column = own_column(), row = blockIdx.y;
     sums.await(column);
     if (column >= sums.OC) return;
-    const f128 total = sums.exact(row, column);
-    store4(out + int64_t{row} * sums.OC + column, [&](int i) { return total[i]; });
+    f128 total[1];
+    sums.exact(total, row, column);
+    store4(out + int64_t{row} * sums.OC + column, [&](int i) { return total[0][i]; });
 }
 
 template <class F, class E>
@@ -71,13 +93,17 @@ __global__ void activation_kernel(E* act, SplitSums<E> sums) {
     const int column = own_column(), row = blockIdx.y, H = sums.OC >> F::gated;
     sums.await(column);
     if (column >= H) return;
-    const f128 x = sums.stored(row, column), up = F::gated ? sums.stored(row, H + column) : x;
+    f128 totals[1 + F::gated];
+    sums.stored(totals, row, column, H);
+    const f128 x = totals[0], up = totals[F::gated];
     store4(act + int64_t{row} * H + column, [&](int i) { return F::gated ? F::value(x[i]) * up[i] : F::value(x[i]); });
 }
 
-// A thread also takes the columns that lie half a head further on. Values are not rotated.
+// A thread also takes the columns that lie half a head further on. Values are not rotated. Its blocks are small, and
+// capped at 80 registers, so that at 64 rows of Llama 1B they keep only one of attention's off each of an H100's SMs.
 template <class E>
-__global__ void rope_kernel(E* qkv, SplitSums<E> sums, const float* table, const int* positions, Heads heads) {
+__global__ void __launch_bounds__(kColumnThreads, 12)
+    rope_kernel(E* qkv, SplitSums<E> sums, const float* table, const int* positions, Heads heads) {
     const int half = heads.HS / 2, head = own_column() / half, pair = own_column() % half;
     const int column = head * heads.HS + pair, row = blockIdx.y;
     pdl_launch_dependents();
@@ -85,7 +111,9 @@ __global__ void rope_kernel(E* qkv, SplitSums<E> sums, const float* table, const
     const f128 cosines = load128(angles), sines = load128(angles + half);
     sums.await(column);
     if (column >= sums.OC) return;
-    const f128 x = sums.stored(row, column), y = sums.stored(row, column + half);
+    f128 halves[2];
+    sums.stored(halves, row, column, half);
+    const f128 x = halves[0], y = halves[1];
     const auto turned = [&](int i) {
         return head < heads.NH + heads.NKV ? rotated({x[i], y[i]}, {cosines[i], sines[i]}) : float2{x[i], y[i]};
     };
@@ -109,8 +137,10 @@ __global__ void __launch_bounds__(512, 2) residual_norm_kernel(E* sum, E* out, S
     sums.await(first);
     float total = 0;
     for (int c = first; c < C; c += stride) {
-        const f128 before = load4(residual + row * C + c), branch = sums.stored(row, c);
-        const f128 x = f128::from([&](int i) { return as_stored<E>(before[i] + branch[i]); });
+        const f128 before = load4(residual + row * C + c);
+        f128 branch[1];
+        sums.stored(branch, row, c);
+        const f128 x = f128::from([&](int i) { return as_stored<E>(before[i] + branch[0][i]); });
         store4(sum + row * C + c, [&](int i) { return x[i]; });
         store4(held + c, [&](int i) { return x[i]; });
         total += (x[0] + x[1]) + (x[2] + x[3]);
