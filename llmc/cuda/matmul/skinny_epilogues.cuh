@@ -32,24 +32,24 @@ struct SplitSums {
     const E* bias;
     int splits, N, OC;
 
-    // The totals at `column` and, if kCount is 2, `apart` columns further on. A trip to L2 takes about a microsecond
-    // while weights stream, so as many loads are in flight at once as the registers hold. With 64-bit offsets the
-    // compiler runs short of them, and adds the first terms before it asks for the last.
+    // The totals at `column` and, if kCount is 2, `apart` columns further on. While weights stream, a trip to an H100's
+    // L2 takes about a microsecond, so as many loads are in flight at once as the registers hold. With 64-bit offsets
+    // the compiler runs short of them, and adds the first terms before it asks for the last.
     template <int kCount>
     LLMC_DEVICE void exact(f128 (&totals)[kCount], int row, int column, int apart = 0) const {
         constexpr int kInFlight = kCount == 1 ? kMaxSplits : 5;  // five pairs fit rope_kernel's registers
 #pragma unroll
         for (int k = 0; k < kCount; k++) totals[k] = bias ? load4(bias + column + k * apart) : f128{};
-        const float* part = parts + (row * OC + column);
+        int at = row * OC + column;
 #pragma unroll
         for (int first = 0; first < kMaxSplits; first += kInFlight) {
             if (first > 0 && first >= splits) break;
             f128 terms[kInFlight][kCount] = {};
 #pragma unroll
-            for (int s = 0; s < kInFlight; s++, part += N * OC) {
+            for (int s = 0; s < kInFlight; s++, at += N * OC) {
 #pragma unroll
                 for (int k = 0; k < kCount; k++) {
-                    if (first + s < min(splits, +kMaxSplits)) terms[s][k] = load128(part + k * apart);
+                    if (first + s < min(splits, +kMaxSplits)) terms[s][k] = load128(parts + (at + k * apart));
                 }
             }
 #pragma unroll
@@ -74,7 +74,7 @@ struct SplitSums {
     }
 };
 
-// The grids of the next three are (columns, rows).
+// The grids of the next three are (columns, rows). rope_kernel sets the size of their blocks.
 inline constexpr int kColumnThreads = 64;
 LLMC_DEVICE int own_column() { return 4 * static_cast<int>(global_thread()); }
 
